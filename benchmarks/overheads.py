@@ -45,7 +45,7 @@ def python_share(bundle: str, options: dict[str, float]) -> Figures:
         inside[0] += time.perf_counter() - started
 
     with edge.Engine(bundle, threads=THREADS) as engine:
-        stream = engine.session().stream(QUESTION, max_tokens=257, ignore_eos=True, seed=0, **options)
+        stream = engine.session().stream(QUESTION, max_tokens=257, ignore_eos=True, seed=0, speculate="off", **options)
         next(stream)
         native.call, started = timed, time.perf_counter()
         steps = len(stream.reply.token_ids) - 1

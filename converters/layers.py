@@ -39,6 +39,15 @@ class Angles(NamedTuple):
     axes: int
 
 
+class Branching(NamedTuple):
+    """Where the nodes of a tree of drafts lie in the cache. Each is ones and zeros."""
+
+    ancestors: Tensor  # [1, 1, rows, T]: the nodes that a row sees
+    slots: Tensor  # [1, 1, T, S]: where each node is written
+    places: Tensor  # [1, 1, T, S]: where it would lie if its path were the only one
+    past: Tensor  # [1, 1, 1, S]: what precedes the tree
+
+
 def linear(store: Store, spec: specs.Linear, x: Tensor) -> Tensor:
     weight, bias = store.linear(spec.weight), store.exact(spec.bias) if spec.bias else None
     x = ops.clamp(x, *spec.input_range)
@@ -192,9 +201,9 @@ def longer_than(store: Store, mask: Tensor, positions: Tensor, length: int) -> T
     return ops.clamp(ops.sub(ops.greatest(ops.indices(ops.narrow(mask, 2, 0, 1), 3)), length - 1), 0, 1)
 
 
-def window_mask(store: Store, mask: Tensor, positions: Tensor, window: int) -> Tensor:
+def window_mask(mask: Tensor, positions: Tensor, window: int, *, in_half: bool) -> Tensor:
     """`mask`, which also blocks what lies `window` or more tokens back."""
-    if store.half:
+    if in_half:
         return ops.minimum(mask, ops.mul(half.before(mask, ops.sub(positions, window - 1)), BLOCKED))
     slots = ops.indices(ops.narrow(mask, 2, 0, 1), 3)
     oldest = ops.reshape(ops.sub(ops.cast(positions, DType.FLOAT32), window - 1), [1, 1, -1, 1])
@@ -210,6 +219,23 @@ def attend(store: Store, spec: specs.Attention, queries: Tensor, seen: KeysValue
     """Returns [1, T, D]. Query heads that share keys become rows of one product, so no key is ever repeated."""
     rows = ops.reshape(queries, [1, spec.kv_heads, -1, spec.head_size])
     return _merge(store, spec, _mix(rows, seen, mask))
+
+
+def attend_tree(
+    store: Store, spec: specs.Attention, queries: Tensor, seen: KeysValues, mask: Tensor, tree: Branching
+) -> Tensor:
+    """Like `attend`. For the softmax, each row's ancestors move to the columns that plain decoding would give them.
+
+    The sum then has the same order and so the same bits, which rounded activations need. Each move is exact.
+    """
+
+    def moved(x: Tensor, source: Tensor, target: Tensor) -> Tensor:
+        own = ops.mul(ops.matmul(x, source, transpose_b=True), tree.ancestors)
+        return ops.add(ops.mul(x, tree.past), ops.matmul(own, target))
+
+    scores = ops.matmul(ops.reshape(queries, [1, spec.kv_heads, -1, spec.head_size]), seen.keys, transpose_b=True)
+    weights = ops.softmax(ops.add(moved(scores, tree.slots, tree.places), mask))
+    return _merge(store, spec, ops.matmul(moved(weights, tree.places, tree.slots), seen.values, transpose_b=True))
 
 
 def by_sequence(new: KeysValues) -> KeysValues:

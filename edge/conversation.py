@@ -82,7 +82,7 @@ class Conversation:
             history.messages, history.position = earlier, position
 
         echo = text_of(messages[-1]["content"])
-        exchange = Exchange(turns.model, turns.executor, history, messages, chosen, self._toolbox, echo)
+        exchange = Exchange(turns.model, turns.feeder(chosen), history, messages, chosen, self._toolbox, echo)
         self._outcomes = []
         return turns.follow(exchange, Recorder(lambda _: None, undo))
 

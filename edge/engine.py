@@ -12,7 +12,7 @@ from edge.adapters import AdapterSource
 from edge.backends import choice
 from edge.bundle.files import user_path
 from edge.conversation import Conversation
-from edge.decoding.options import Check, Options, integer, real, switch
+from edge.decoding.options import Check, Options, integer, one_of, real, switch
 from edge.errors import UsageError
 from edge.executor import Setup
 from edge.locate import locate
@@ -31,7 +31,8 @@ class Engine:
     `backend` is "cpu", "gpu" or "tflite", and each encoder has its own. `activation_data_type` is "fp32" or "fp16", on
     a GPU. `context` lowers the bundle's token limit, `prefill_chunk_size` limits the tokens of one call, and a cache
     that can grow does so by `cache_increment` tokens. `prefix_cache_mb` is the memory for what finished conversations
-    have computed. `options` are generation options, which override the bundle's and are overridden by those of a call.
+    have computed. `draft_model` is a smaller model with the same tokenizer, to speculate with. `options` are generation
+    options, which override the bundle's and are overridden by those of a call.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Engine:
         prefill_chunk_size: int | None = None,
         cache_increment: int | None = None,
         prefix_cache_mb: float = 128,
+        draft_model: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         self._threads = _default_threads() if threads is None else int(integer(1)("threads", threads))
@@ -55,14 +57,15 @@ class Engine:
             context=_optional(integer(2), "context", context),
             chunk_size=_optional(integer(1), "prefill_chunk_size", prefill_chunk_size),
             cache_increment=_optional(integer(1), "cache_increment", cache_increment),
-            backend=_one_of(choice.KINDS)("backend", backend),
-            vision_backend=_optional(_one_of(choice.KINDS), "vision_backend", vision_backend),
-            audio_backend=_optional(_one_of(choice.KINDS), "audio_backend", audio_backend),
-            activations=_optional(_one_of(choice.ACTIVATIONS), "activation_data_type", activation_data_type),
+            backend=one_of(choice.KINDS)("backend", backend),
+            vision_backend=_optional(one_of(choice.KINDS), "vision_backend", vision_backend),
+            audio_backend=_optional(one_of(choice.KINDS), "audio_backend", audio_backend),
+            activations=_optional(one_of(choice.ACTIVATIONS), "activation_data_type", activation_data_type),
         )
         budget = real("0 or more", lambda value: 0 <= value < math.inf)("prefix_cache_mb", prefix_cache_mb)
         Options().overridden(options)  # a mistake shows before a download begins
-        self._model: Model | None = Model(locate(model), setup, int(budget * 1e6))
+        path, smaller = locate(model), None if draft_model is None else locate(draft_model)
+        self._model: Model | None = Model(path, setup, int(budget * 1e6), smaller)
         self._options = self._model.options.overridden(options)
 
     @property
@@ -162,8 +165,7 @@ class Engine:
         """Free the graphs. The engine's sessions and conversations stop working."""
         model, self._model = self._model, None
         if model:
-            model.decoder.close()
-            model.prefixes.close()
+            model.close()
 
     def __enter__(self) -> "Engine":
         return self
@@ -184,15 +186,6 @@ class Engine:
 
 def _optional(check: Check, name: str, value: object) -> Any:
     return None if value is None else check(name, value)
-
-
-def _one_of(known: tuple[str, ...]) -> Check:
-    def check(name: str, value: object) -> object:
-        if value not in known:
-            raise UsageError(f"{name} must be one of {', '.join(known)}, not {value!r}")
-        return value
-
-    return check
 
 
 def _default_threads() -> int:

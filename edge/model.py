@@ -16,6 +16,7 @@ from edge.bundle.template import ChatTemplate
 from edge.decoding.loop import Request
 from edge.decoding.options import Options
 from edge.decoding.stops import read_endings
+from edge.drafting import Drafting
 from edge.errors import ContextError, TemplateError, UsageError
 from edge.executor import Decoder, PrefixCache, Setup, Token, ids_of
 from edge.prompt.layout import Layout
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Model:
-    def __init__(self, path: Path, setup: Setup, prefix_bytes: int) -> None:
+    def __init__(self, path: Path, setup: Setup, prefix_bytes: int, draft_model: Path | None = None) -> None:
         started = time.perf_counter()
         self.path = path
         self.bundle = bundle = Bundle(path)
@@ -47,7 +48,14 @@ class Model:
         if metadata.pad_token is not None:
             self.decoder.pad_token = self.tokenizer.id_of(metadata.pad_token) or 0
         self.decoder.load()
+        self.drafting = Drafting(self.decoder)
+        if draft_model:
+            self.drafting.add_model(draft_model, setup, self.tokenizer, prefix_bytes // 4)
         self.load_s = time.perf_counter() - started
+
+    def close(self) -> None:
+        for part in (self.decoder, self.prefixes, self.drafting):
+            part.close()
 
     @cached_property
     def markup(self) -> Markup:

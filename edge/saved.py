@@ -21,7 +21,7 @@ from edge.prompt.messages import Entry
 
 FORMAT_VERSION = 1
 _FORMAT = "edge-lm chat"
-_CACHE, _MEDIA = "cache/", "media/"
+_CACHE, _MEDIA, _ACTIVATIONS = "cache/", "media/", "activations"
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -66,6 +66,8 @@ class _Contents:
 
 def write(path: Path, chat: SavedChat) -> None:
     tensors = {_CACHE + name: array for name, array in chat.snapshot.arrays.items()}
+    if chat.snapshot.activations is not None:
+        tensors[_ACTIVATIONS] = chat.snapshot.activations
     messages, media = _without_media(chat.messages, tensors)
     spans: dict[Span, int] = {}
     tokens = [
@@ -136,7 +138,7 @@ def _chat(contents: _Contents, tensors: Tensors) -> SavedChat:
         token if isinstance(token, int) else Slot(token[0], spans[token[1]], token[2]) for token in contents.tokens
     ]
     arrays = {name.removeprefix(_CACHE): array for name, array in tensors.items() if name.startswith(_CACHE)}
-    snapshot = Snapshot(tokens, arrays, contents.long)
+    snapshot = Snapshot(tokens, arrays, contents.long, tensors.get(_ACTIVATIONS))
     return SavedChat(contents.computed, contents.messages, contents.position, contents.tools, snapshot)
 
 

@@ -68,7 +68,8 @@ class Session:
         def undo() -> None:
             del tokens[position:]
 
-        generation = self._generation(prompt, sequence, self._turns.executor, self._options(options))
+        chosen = self._options(options)
+        generation = self._generation(prompt, sequence, self._turns.feeder(chosen), chosen)
         self._tokens = tokens
         return self._turns.follow(generation, Recorder(lambda piece: tokens.extend(piece.token_ids), undo))
 

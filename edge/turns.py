@@ -6,6 +6,7 @@ from typing import Any
 
 from edge.adapters import AdapterSource
 from edge.decoding.candidates import in_step
+from edge.decoding.drafters import Drafter
 from edge.decoding.feeders import Branch, Branches, Feeder
 from edge.decoding.options import Options, integer
 from edge.decoding.results import Reply, Score
@@ -27,6 +28,7 @@ class Turns:
         self.model = model
         self.executor = executor or Executor(model.decoder, prefixes=model.prefixes)
         self.options = options
+        self._drafters: dict[str, Drafter] = {}
         self._streams: Sequence[Stream] = ()
         self._branches: Branches | None = None
         self._chosen = 0
@@ -39,6 +41,10 @@ class Turns:
             sequence = sequence[:-1]
         self.executor.prefill(sequence[self.executor.reuse(sequence) :], lambda: self._cancelled)
 
+    def feeder(self, options: Options) -> Feeder:
+        """The executor, with the drafters that the options call for."""
+        return self.model.drafting.feeder(self.executor, options, self._drafters)
+
     def follow(self, source: Source, recorder: Recorder) -> Stream:
         """Make `source` the current reply."""
         stream = Stream(source, recorder, self.model.load_s)
@@ -47,8 +53,7 @@ class Turns:
 
     def candidates(self, n: int, options: Options, begin: Callable[[Feeder, Options], Source]) -> list[Reply]:
         """`n` replies, each from a call of `begin`. The first is the chosen one, until `choose` names another."""
-        if integer(1)("n", n) > _MOST_CANDIDATES:
-            raise UsageError(f"n must be at most {_MOST_CANDIDATES}, not {n}")
+        integer(1, _MOST_CANDIDATES)("n", n)
         if options.guided:
             raise UsageError("candidates cannot be guided: leave out negative_prompt and guidance_scale")
         branches = Branches(self.executor, n)
@@ -94,6 +99,7 @@ class Turns:
         self.settle()
         if (adapter and adapter.key) != (old and old.key):
             self.executor = Executor(self.model.decoder, adapter=adapter, prefixes=self.model.prefixes)
+            self._drafters = {}
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -110,4 +116,4 @@ class Turns:
 
     def reset(self) -> None:
         self.settle()
-        self.executor = self.executor.blank()
+        self.executor, self._drafters = self.executor.blank(), {}

@@ -82,7 +82,12 @@ def dialects(tmp_path_factory):
 
 
 @pytest.fixture
-def script(monkeypatch):
+def no_drafts(monkeypatch):
+    monkeypatch.setattr(Executor, "verifies", False)
+
+
+@pytest.fixture
+def script(monkeypatch, no_drafts):
     """Makes every model say the given token ids, one for each step."""
     real = Executor.decode
 
@@ -100,7 +105,7 @@ def script(monkeypatch):
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(monkeypatch, no_drafts):
     """The number of tokens in each graph call that follows. Its `after` runs at the end of each."""
     real = Executor._run
 

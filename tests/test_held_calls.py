@@ -4,7 +4,6 @@ import functools
 import json
 
 import jsonschema
-import numpy as np
 import pytest
 
 import converters
@@ -152,27 +151,3 @@ def test_an_unknown_choice_is_named(engines):
     with pytest.raises(edge.UsageError, match="required, weather, not 'rain'"):
         chat.send("Go.", tool_choice="rain")
     assert chat.messages == []
-
-
-@pytest.mark.parametrize("options", [{}, {"tool_choice": "required"}, {"regex": "a+"}], ids=str)
-def test_tokens_that_are_rolled_back_leave_no_trace(engines, options):
-    engine = engines("qwen3")
-    stream = engine.conversation(tools=[WEATHER]).stream("Go.", thinking_budget=50, **options)
-    rules = stream._generation.request.constraint
-
-    def allowed():
-        rules.restrict(scores := np.zeros(engine.vocabulary_size, np.float32))
-        return np.flatnonzero(scores == 0).tolist()
-
-    ids, masks = turns(engine, f"<think>Hm.</think>\n{hermes(OSLO, OSLO)}"), []
-    for token in ids:
-        masks.append(allowed())
-        assert token in masks[-1]
-        rules.accept(token)
-    for start in range(len(ids)):
-        rules.rollback(len(ids) - start)
-        rules.accept(allowed()[-1])
-        rules.rollback(1)
-        for token, mask in zip(ids[start:], masks[start:], strict=True):
-            assert allowed() == mask
-            rules.accept(token)

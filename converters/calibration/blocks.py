@@ -105,7 +105,7 @@ class BlockGraph:
             seen = layers.KeysValues(keys, values)
         mask = self._input("mask", 1, 1, length, length)
         if spec.window and spec.window < length:
-            mask = layers.window_mask(store, mask, self._positions, spec.window)
+            mask = layers.window_mask(mask, self._positions, spec.window, in_half=False)
         return layers.attend(store, spec, queries, seen, layers.group_mask(mask, spec.heads // spec.kv_heads))
 
 

@@ -1,4 +1,4 @@
-"""The decoder: `decode`, several `prefill` and `batch` signatures over one set of weights."""
+"""The decoder: `decode`, `prefill`, `verify` and `batch` signatures over one set of weights."""
 
 import functools
 import itertools
@@ -19,6 +19,7 @@ from edge.bundle.states import State
 
 # LiteRT-LM pads a chunk to one of these, and near the end of the context it needs one that still fits.
 PREFILL_WIDTHS = (8, 32, 128)
+_VERIFY_WIDTH = 5  # LiteRT-LM drafts one token fewer
 _WIDE_ENOUGH = max(PREFILL_WIDTHS)
 _LEAST_PLACEHOLDER = 11
 _OWN_LENGTH = 8
@@ -35,6 +36,8 @@ class DecoderGraph:
     lora_rank: int | None = None
     dynamic: bool = False  # declare the token and cache axes dynamic, for LiteRT-LM's dynamic executor
     picture_rows: int = 0  # if they attend both ways, a runtime that cannot resize needs a prefill that holds them
+    taps: Sequence[int] = ()  # the layers whose inputs a drafter reads; one past the last is the head's input
+    followed: bool = False  # that drafter reads them for the prompt too, and drafts trees
 
     def model(self) -> Model:
         wide = [self.picture_rows + self.picture_rows % 2] if self.picture_rows > _WIDE_ENOUGH else []  # so not a prime
@@ -51,6 +54,10 @@ class DecoderGraph:
         # Only edge-lm calls a batch, on a CPU, and it resizes it. Stored small, it costs LiteRT-LM the least.
         batch = {} if self.memory_rows or self.spec.rotary_switch(self.context) else {names.BATCH: 2}
         calls += [_Call(self, name, width, _OWN_LENGTH) for name, width in batch.items()]
+        if self.followed:
+            calls.append(_Call(self, names.TREE, 2, _OWN_LENGTH))
+        if not (self.memory_rows or self.dynamic):  # for LiteRT-LM and a GPU; on a CPU, edge-lm widens `decode`
+            calls.append(_Call(self, names.VERIFY, _VERIFY_WIDTH, length))
         if self.lora_rank:
             adapted = [(names.DECODE, 1), list(prefills.items())[-1]]  # at full size, since a GPU cannot resize them
             calls += [_Call(self, name, width, length, adapted=True) for name, width in adapted]
@@ -98,20 +105,25 @@ class _Call:
         self._long = layers.longer_than(self._store, self._mask, self._positions, switch) if switch else None
         self._angles = functools.cache(lambda rotary: rotary and self._rotary_angles(rotary))
         self._masks = functools.cache(self._rows_mask)
+        self._branching = functools.cache(self._tree_inputs)
 
     def signature(self) -> Signature:
         """A prefill returns no logits, so it ends with the last write to the cache."""
         spec, store = self._spec, self._store
         x = self._embeddings()
         extras = self._per_layer_inputs(spec.per_layer, x) if spec.per_layer else None
+        hidden = []
         for index, block in enumerate(spec.blocks):
+            hidden.append(x)
             own, cross = functools.partial(self._attend, index), functools.partial(self._attend_to_encoder, index)
             x = layers.block(store, block, x, own, cross, extras[index] if extras else None)
+        x = layers.norm(store, spec.norm, x)
+        hidden.append(ops.fully_connected(x, store.exact(spec.before_head)) if spec.before_head else x)
         if not self._prefills:
-            x = layers.norm(store, spec.norm, x)
-            x = ops.fully_connected(x, store.exact(spec.before_head)) if spec.before_head else x
-            logits = ops.fully_connected(x, store.table(spec.head))
+            logits = ops.fully_connected(hidden[-1], store.table(spec.head))
             self._outputs[names.LOGITS] = layers.soft_cap(logits, spec.logit_cap)
+        if self._graph.taps and not self._batched and (self._graph.followed or not self._prefills):
+            self._outputs[names.ACTIVATIONS] = ops.concat([hidden[index] for index in self._graph.taps], 2)
         return Signature(self._name, self._inputs, self._outputs)
 
     def _input(self, name: str, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> Tensor:
@@ -158,8 +170,20 @@ class _Call:
     def _rows_mask(self, window: int | None, group: int) -> Tensor:
         mask = self._local_mask if window else self._mask
         if window and window < self._graph.context:
-            mask = layers.window_mask(self._store, mask, self._slots, window)
+            in_half = self._store.half and self._name != names.TREE  # that form needs positions that rise by one
+            mask = layers.window_mask(mask, self._slots, window, in_half=in_half)
         return layers.group_mask(mask, group)
+
+    def _tree_inputs(self, group: int) -> layers.Branching:
+        width, length = self._width, self._length
+        shapes = {
+            names.TREE_ANCESTORS: (width, width),
+            names.TREE_SLOTS: (width, length),
+            names.TREE_PLACES: (width, length),
+            names.TREE_PAST: (1, length),
+        }
+        ancestors, *rest = (self._inputs.get(name) or self._input(name, [1, 1, *shapes[name]]) for name in shapes)
+        return layers.Branching(layers.group_mask(ancestors, group), *rest)
 
     def _attend(self, index: int, spec: specs.Attention, x: Tensor) -> Tensor:
         by = self._angles(spec.rotary)
@@ -171,8 +195,10 @@ class _Call:
             self._outputs.update(zip(pair, seen, strict=True))
         else:
             queries, seen = layers.project_queries(self._store, spec, x, by), self._written[spec.borrows]
-        attend = layers.attend_batch if self._batched else layers.attend
-        return attend(self._store, spec, queries, seen, self._masks(spec.window, spec.heads // spec.kv_heads))
+        mask = self._masks(spec.window, group := spec.heads // spec.kv_heads)
+        if self._name == names.TREE:
+            return layers.attend_tree(self._store, spec, queries, seen, mask, self._branching(group))
+        return (layers.attend_batch if self._batched else layers.attend)(self._store, spec, queries, seen, mask)
 
     def _attend_to_encoder(self, index: int, spec: specs.Attention, x: Tensor) -> Tensor:
         seen = self._pair(names.cross_pair(index), spec, self._graph.memory_rows)

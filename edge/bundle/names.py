@@ -16,6 +16,8 @@ END_OF_AUDIO = "tf_lite_end_of_audio"
 # The decoder's signatures
 DECODE = "decode"
 PREFILL = "prefill"  # a prefix: one signature for each width
+VERIFY = "verify"  # a prefix: like `decode`, for a token and the drafts after it
+TREE = "tree"  # edge-lm's own: the same for drafts that branch
 BATCH = "batch"  # edge-lm's own: a token for each of several sequences
 ADAPTED = "lora_"  # edge-lm's own prefix: for those signatures with an adapter, and for its inputs
 
@@ -28,6 +30,9 @@ MASK = "mask"
 LOCAL_MASK = "local_mask"
 PARAMETERS = "param_tensor"  # where the chunk starts and ends
 LOGITS = "logits"
+ACTIVATIONS = "activations"  # the hidden states that a drafter reads
+TREE_ANCESTORS, TREE_PAST = "tree_ancestors", "tree_past"
+TREE_SLOTS, TREE_PLACES = "tree_slots", "tree_places"  # where each node is written, and where its path would have it
 SLOT = "cache_slot"  # where in the cache a batch writes
 LORA_DOWN, LORA_UP = "lora_a:", "lora_b:"  # prefixes of a module's name
 LORA_SCALE = "lora_scale"
@@ -36,19 +41,22 @@ CROSS = "cross_"  # a prefix: keys and values that an encoder gives the decoder'
 # The encoders' tensors. Those that mark real rows among padding are called MASK.
 IMAGES = "images"
 PATCH_POSITIONS = "positions_xy"
+TABLE_POSITIONS = "vit_positions"
 MEL = "src_inputs"
 FEATURES = "features"
+REAL_ROWS = "mask_out"  # an output, more often called MASK
 
 _SYNONYMS = {
     TOKENS: ("token_ids",),
     POSITIONS: ("positions",),
     MASK: ("attn_mask",),
+    REAL_ROWS: (MASK,),
     LOCAL_MASK: ("attn_mask_local", "local_attn_mask"),
 }
 
 
 def spelled(role: str, present: Container[str]) -> str | None:
-    """The name under which a graph has one of the decoder's inputs."""
+    """The name under which a graph has one of those tensors."""
     return next((name for name in (role, *_SYNONYMS[role]) if name in present), None)
 
 

@@ -43,6 +43,7 @@ _ENGINE_OPTIONS = {
     "context": click.option("--context", "--max-num-tokens", type=int, help="A token limit below the bundle's."),
     "prefill_chunk_size": click.option("--prefill-chunk-size", type=int, help="Most tokens in one call of a graph."),
     "cache_increment": click.option("--cache-increment", type=int, help="Grow the KV cache by this many tokens."),
+    "draft_model": click.option("--draft-model", metavar="MODEL", help="A smaller model to speculate with."),
 }
 
 
@@ -52,6 +53,8 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def gathered(**given: Any) -> None:
         setup = {name: given.pop(name) for name in _ENGINE_OPTIONS}
+        if setup["draft_model"] is not None:
+            setup["draft_model"] = bundle_path(setup["draft_model"])
         command(setup=setup, **given)
 
     return functools.reduce(lambda inner, option: option(inner), reversed(_ENGINE_OPTIONS.values()), gathered)

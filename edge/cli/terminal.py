@@ -38,11 +38,12 @@ def describe(stats: Stats) -> str:
     memory = f", peak memory {size_text(stats.peak_memory_bytes)}" if stats.peak_memory_bytes else ""
     encoders = f", {stats.encoder_s:.2f} s of it in encoders" if stats.encoder_s else ""
     held = f" ({stats.constraint_s * 1e3:.1f} ms of it for the constraint)" if stats.constraint_s else ""
+    drafts = f" ({stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted)" if stats.drafted_tokens else ""
     return (
         f"Loaded in {stats.load_s:.2f} s. First token in {stats.first_token_s:.2f} s{encoders}. "
         f"Prefill {stats.prefill_tokens} tokens at {stats.prefill_tok_s:.0f}/s ({stats.cached_tokens} cached), "
-        f"decode {stats.decode_tokens} at {stats.decode_tok_s:.1f}/s, sampling {stats.sampling_s * 1e3:.0f} ms"
-        f"{held}{memory}."
+        f"decode {stats.decode_tokens} at {stats.decode_tok_s:.1f}/s{drafts}, "
+        f"sampling {stats.sampling_s * 1e3:.0f} ms{held}{memory}."
     )
 
 

@@ -8,7 +8,7 @@ from edge.text.tokenizer import Tokenizer
 
 
 class Reading:
-    """A value: `after` gives a new one. It has a parser of its own, as it may run ahead of the reply and come back.
+    """A value: `after` gives a new one. It has a parser of its own, as it looks ahead of the reply.
 
     Once `budget` tokens have gone into thought, the marker `end` is due. `previous` is the prompt's last token.
     """

@@ -24,7 +24,7 @@ class Feeder(Protocol):
     def decode(self, token: Token) -> Logits: ...
 
 
-class _Around:
+class Around:
     """Leaves the prompt to an executor."""
 
     def __init__(self, executor: Executor) -> None:
@@ -45,7 +45,7 @@ class _Around:
         self._executor.prefill(tokens, cancelled)
 
 
-class Guided(_Around):
+class Guided(Around):
     """Classifier-free guidance: log-probabilities move away from those that the same reply has after `negative`."""
 
     def __init__(self, executor: Executor, negative: Sequence[Token], scale: float) -> None:
@@ -103,7 +103,7 @@ class Branches:
             self.executor.load(self._rows.snapshot(row))
 
 
-class Branch(_Around):
+class Branch(Around):
     def __init__(self, branches: Branches, row: int) -> None:
         super().__init__(branches.executor)
         self._branches, self._row, self._step = branches, row, 0

@@ -11,6 +11,7 @@ from edge.decoding.feeders import Feeder, Guided
 from edge.decoding.options import Options
 from edge.decoding.results import FinishReason, Piece, Stats, ToolCall, peak_memory
 from edge.decoding.sampling import Constraint, Sampler, log_probability
+from edge.decoding.speculation import Speculating, Tally
 from edge.decoding.stops import Ending, StopSequences, StopStrings
 from edge.executor import Executor, Token, ids_of
 from edge.text.detokenizer import Detokenizer
@@ -47,7 +48,7 @@ class Generation:
         self.pieces = (self._run_guided if request.negative else self._run)(feeder, detokenizer)
         self._cached = self._prefilled = self._steps = 0
         self._encoder_s = self._prefill_s = self._first_token_s = self._decode_s = self._sampling_s = 0.0
-        self._constraint_s = 0.0
+        self._constraint_s, self._tally = 0.0, Tally()
 
     def _run_guided(self, feeder: Feeder, detokenizer: Detokenizer) -> Generator[Piece, None, None]:
         assert isinstance(feeder, Executor)
@@ -66,6 +67,9 @@ class Generation:
             return "".join(map(detokenizer.push, tokens))
 
         spell = (lambda token: spelled(endings.push(token))) if request.end_sequences else detokenizer.push
+        offered = (
+            feeder.offered if isinstance(feeder, Speculating) and options.posterior_threshold is not None else tuple
+        )
         for count in range(limit):
             started = time.perf_counter()
             if count == 0:
@@ -75,7 +79,7 @@ class Generation:
                 break
             logits = feeder.decode(last)
             decoded = time.perf_counter()
-            last = token = sampler.choose(logits)
+            last = token = sampler.choose(logits, offered())
             sampler.accept(token)
             wanted = options.logprobs or options.top_logprobs
             logprobs = [log_probability(logits, token, options.top_logprobs)] if wanted else []
@@ -108,6 +112,8 @@ class Generation:
         """All but the prompt's last token, which goes through the first step to give the first logits."""
         started, head = time.perf_counter(), self.request.prompt[:-1]
         self._cached, encoding = feeder.reuse(head), feeder.encoder_s
+        if isinstance(feeder, Speculating):
+            self._tally = feeder.tally
         if not self.cancelled.is_set():
             feeder.prefill(head[self._cached :], self.cancelled.is_set)
         self._prefilled = len(feeder.tokens) - self._cached
@@ -135,4 +141,7 @@ class Generation:
             sampling_s=self._sampling_s,
             peak_memory_bytes=peak_memory(),
             constraint_s=self._constraint_s,
+            drafted_tokens=self._tally.drafted,
+            accepted_tokens=sum(length * calls for length, calls in enumerate(self._tally.lengths)),
+            accepted_lengths=list(self._tally.lengths),
         )

@@ -13,14 +13,28 @@ from edge.errors import UsageError
 
 Check = Callable[[str, Any], Any]
 
+SPECULATION = ("off", "auto", "ngram", "mtp", "eagle", "draft")
+
+_MOST_DRAFTS = 127
 _GRAMMARS = ("json_schema", "regex", "grammar")
 
 
-def integer(least: int) -> Check:
+def integer(least: int, most: int | None = None) -> Check:
     def check(name: str, value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
             raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}")
+        if most is not None and int(value) > most:
+            raise UsageError(f"{name} must be at most {most:,}, not {value!r}")
         return int(value)
+
+    return check
+
+
+def one_of(known: tuple[str, ...]) -> Check:
+    def check(name: str, value: object) -> object:
+        if value not in known:
+            raise UsageError(f"{name} must be one of {', '.join(known)}, not {value!r}")
+        return value
 
     return check
 
@@ -67,6 +81,21 @@ def _schema(name: str, value: Any) -> str:
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"{name} is not JSON, so correct it: {error}") from error
     return _grammar(name, text)
+
+
+def _tree(name: str, value: Any) -> str:
+    """As JSON, with every path that another begins with."""
+    try:
+        given = json.loads(value) if isinstance(value, str) else value
+        paths = [tuple(integer(0, _MOST_DRAFTS)(f"each rank in {name}", rank) for rank in path) for path in given]
+    except (TypeError, ValueError, RecursionError) as error:
+        if isinstance(error, UsageError):
+            raise
+        raise UsageError(f"{name} must be a list of paths, such as [[0, 0], [1]], not {value!r:.80}") from error
+    nodes = {path[:length] for path in paths for length in range(1, min(len(path), _MOST_DRAFTS + 1) + 1)}
+    if not 0 < len(nodes) <= _MOST_DRAFTS:
+        raise UsageError(f"{name} must have from 1 to {_MOST_DRAFTS} nodes")
+    return json.dumps(sorted(nodes))
 
 
 def _strings(name: str, value: Any) -> tuple[str, ...]:
@@ -129,6 +158,16 @@ class Options:
     grammar: str | None = _option(None, _grammar, "The answer follows this Lark grammar.", file=True)
     tool_choice: str = _option("auto", _text, "Whether to call a tool: auto, none, required or a tool's name.")
     strict_tools: bool | None = _option(None, switch, "Hold each tool call to its tool's schema. On by default.")
+    speculate: str = _option("auto", one_of(SPECULATION), f"Who drafts tokens: {', '.join(SPECULATION)}.")
+    draft_tokens: int | None = _option(
+        None, integer(1, _MOST_DRAFTS), "Always draft this many, whether or not it pays."
+    )
+    draft_tree: str | None = _option(None, _tree, "For eagle, a fixed tree: paths of ranks, as in [[0, 0], [1]].")
+    posterior_threshold: float | None = _option(None, _FRACTION, "Lossy: when sampling, take any draft this likely.")
+
+    @property
+    def tree_paths(self) -> list[tuple[int, ...]]:
+        return [tuple(path) for path in json.loads(self.draft_tree)] if self.draft_tree else []
 
     @property
     def answer_grammar(self) -> tuple[str, str] | None:

@@ -1,6 +1,7 @@
 """What generation returns."""
 
 import contextlib
+import itertools
 import re
 import sys
 from collections.abc import Sequence
@@ -74,6 +75,9 @@ class Stats:
     sampling_s: float
     peak_memory_bytes: int | None  # of the whole process; None where the system does not tell
     constraint_s: float = 0.0  # for grammars, tool calls and the thinking budget; part of sampling_s
+    drafted_tokens: int = 0  # that were verified
+    accepted_tokens: int = 0
+    accepted_lengths: list[int] = field(default_factory=list)  # at index n, how many verifications accepted n drafts
 
 
 def summed(rounds: Sequence[Stats]) -> Stats:
@@ -91,6 +95,9 @@ def summed(rounds: Sequence[Stats]) -> Stats:
         decode_tok_s=rate([(stats.decode_tokens, stats.decode_tok_s) for stats in rounds]),
         sampling_s=sum(stats.sampling_s for stats in rounds),
         constraint_s=sum(stats.constraint_s for stats in rounds),
+        drafted_tokens=sum(stats.drafted_tokens for stats in rounds),
+        accepted_tokens=sum(stats.accepted_tokens for stats in rounds),
+        accepted_lengths=list(map(sum, itertools.zip_longest(*(s.accepted_lengths for s in rounds), fillvalue=0))),
         peak_memory_bytes=rounds[-1].peak_memory_bytes,
     )
 

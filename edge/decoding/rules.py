@@ -40,32 +40,28 @@ class _State(NamedTuple):
     live: tuple[tuple[Role, "Matcher"], ...] = ()  # the grammars that the text may yet follow; none in free text
     begun: bool = False
     gaps: int = 0
-    fed: tuple["Matcher", ...] = ()  # those that took the last token
 
 
 class Rules:
-    """A `Constraint` whose whole state is here, so that tokens can be tried with `accept` and undone with `rollback`.
-
-    `ends` are the tokens that end the reply. If `endless`, they are allowed only where no other token is.
-    """
+    """A `Constraint`. `ends` are the tokens that end the reply. If `endless`, they are a last resort."""
 
     def __init__(self, reading: Reading | None, plan: Plan | None, ends: Collection[int], endless: bool = False):
         self._plan, self._ends, self._endless = plan, list(ends), endless
         free = not (plan and plan.whole) or (reading and reading.parser.thinking)
-        self._states = [_State(reading) if free else self._choice(reading, thought=True)]
+        self._state = _State(reading) if free else self._choice(reading, thought=True)
 
     def finished(self) -> bool:
         """Whether the text is complete, and nothing can be added to it."""
-        state = self._states[-1]
+        state = self._state
         return state.begun and all(matcher.is_stopped() and matcher.is_accepting() for _, matcher in state.live)
 
     def answering(self) -> bool:
         """Whether the text is by now known to be the answer, in which nothing is a marker."""
-        state = self._states[-1]
+        state = self._state
         return state.begun and [role for role, _ in state.live] == ["answer"]
 
     def restrict(self, scores: Logits) -> None:
-        state = self._states[-1]
+        state = self._state
         if state.live:
             self._hold(scores, state)
         elif state.reading and (due := state.reading.due()):
@@ -75,14 +71,8 @@ class Rules:
             scores[self._missteps(state.reading, self._plan)] = -np.inf
 
     def accept(self, token: int) -> None:
-        state = self._states[-1]
-        self._states.append(self._after_held(state, token) if state.live else self._after_free(state, token))
-
-    def rollback(self, count: int) -> None:
-        """Undo the last `count` calls of `accept`."""
-        for _ in range(count):
-            for matcher in self._states.pop().fed:
-                matcher.rollback(1)
+        state = self._state
+        self._state = self._after_held(state, token) if state.live else self._after_free(state, token)
 
     def _choice(self, reading: Reading | None, *, thought: bool) -> _State:
         plan = self._plan
@@ -137,12 +127,11 @@ class Rules:
         plan, reading = self._plan, state.reading
         assert plan is not None
         live = tuple(entry for entry in state.live if token not in self._ends and entry[1].try_consume_tokens([token]))
-        fed = tuple(matcher for _, matcher in live)
         if not live:  # white space after a thought, or an end token
-            return state._replace(gaps=max(state.gaps - 1, 0), fed=())
+            return state._replace(gaps=max(state.gaps - 1, 0))
         role, first = live[0]
         if reading and role == "thought" and first.is_accepting():
-            return _State(reading.after_text(plan.thought), fed=fed)
+            return _State(reading.after_text(plan.thought))
         if reading and plan.text_after_call and first.is_accepting():
-            return _State(reading.after_call(), fed=fed)
-        return _State(reading, live, begun=True, fed=fed)
+            return _State(reading.after_call())
+        return _State(reading, live, begun=True)

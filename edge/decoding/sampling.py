@@ -40,7 +40,8 @@ class Sampler:
         self._bias_ids = np.array(list(options.logit_bias), np.intp)
         self._biases = np.array(list(options.logit_bias.values())).clip(max=1e30)
 
-    def choose(self, logits: Logits) -> int:
+    def choose(self, logits: Logits, offered: Sequence[int] = ()) -> int:
+        """The first of the `offered` drafts that is typical takes the place of a draw."""
         scores = self._adjusted(logits)
         best = int(scores.argmax())
         if not math.isfinite(scores.item(best)):
@@ -50,6 +51,8 @@ class Sampler:
             raise BackendError("the model gave logits that are not numbers: its weights may be damaged")
         if self._options.temperature == 0:
             return best
+        if offered and (passing := typical(scores, offered, self._options)):
+            return passing[0]
         return self._drawer.draw(scores, scores[best], fractions(self._seed, self._position))
 
     def accept(self, token: int) -> None:
@@ -80,6 +83,19 @@ class Sampler:
             self._constraint.restrict(scores)
             self.constraint_s += time.perf_counter() - started
         return scores
+
+
+def typical(scores: Logits, tokens: Sequence[int], options: Options) -> list[int]:
+    """Those whose probability is above the posterior threshold or, where the model is unsure, a lower bar."""
+    if not tokens or not options.temperature or (threshold := options.posterior_threshold) is None:
+        return []
+    with np.errstate(over="ignore"):
+        weights = np.exp((scores.astype(np.float64) - scores.max()) / options.temperature)
+    chances = weights / weights.sum()
+    possible = chances[chances > 0]
+    entropy = -float(possible @ np.log(possible))
+    bar = min(threshold, math.sqrt(threshold) * math.exp(-entropy))
+    return [token for token in tokens if chances[token] > bar]
 
 
 def log_softmax(logits: Logits) -> Logits:

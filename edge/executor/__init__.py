@@ -7,6 +7,7 @@ from edge.executor.prefixes import PrefixCache
 from edge.executor.setup import Setup
 from edge.executor.state import Snapshot
 from edge.executor.tokens import Slot, Span, Token, ids_of
+from edge.executor.tree import Tree
 
 __all__ = [
     "Adapter",
@@ -19,5 +20,6 @@ __all__ = [
     "Snapshot",
     "Span",
     "Token",
+    "Tree",
     "ids_of",
 ]

@@ -50,9 +50,10 @@ class _Batch:
         self._starts = np.array([self._slot - len(tokens) for tokens in self._tokens], np.int32)
         self._cache = self._decoder.new_cache(len(executors))
         self._cache.resize(self._decoder.window(self._slot + 1, long=False), keep=0)
-        arrays = {executor: executor.snapshot().arrays for executor in set(executors)}
+        snapshots = {executor: executor.snapshot() for executor in set(executors)}
+        self._activations = [snapshots[executor].activations for executor in executors]
         for row, executor in enumerate(executors):
-            self._cache.write(arrays[executor], int(self._starts[row]), row)
+            self._cache.write(snapshots[executor].arrays, int(self._starts[row]), row)
         self._step = _Step(self._first, self._cache, len(executors))
 
     def decode(self, tokens: Sequence[int | None]) -> Sequence[Logits]:
@@ -67,7 +68,8 @@ class _Batch:
 
     def snapshot(self, row: int) -> Snapshot:
         tokens = self._tokens[row]
-        return Snapshot(list(tokens), self._cache.read(len(tokens), int(self._starts[row]), row))
+        arrays = self._cache.read(len(tokens), int(self._starts[row]), row)
+        return Snapshot(list(tokens), arrays, activations=self._activations[row])
 
 
 class _Step:

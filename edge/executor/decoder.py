@@ -3,7 +3,10 @@
 import threading
 from collections.abc import Collection, Sequence
 
-from edge.backends import Graph
+import numpy as np
+from numpy.typing import NDArray
+
+from edge.backends import Graph, allocate
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.metadata import Metadata
@@ -48,6 +51,8 @@ class Decoder:
         self._capacity = self.context if self._grows else roles.length
         self._switch = metadata.extras.rotary_switch if self.resizable else None
         self.batches = self.resizable and names.BATCH in self.graph.signatures
+        # Whether a token's logits have the same bits in a call of any width, so that drafts cannot change a reply.
+        self.repeatable = self.graph.backend.kind == "cpu" and plan.keeps_sums(setup.cache_increment)
         self._inputs = self.graph.signatures[names.DECODE].inputs
         self.vocabulary = roles.logits.shape[-1]
         self._layouts = roles.layouts()
@@ -151,6 +156,25 @@ class Decoder:
             for name, layout in self._layouts.items()
         }
         return new_cache(self.graph, layouts, self._capacity)
+
+    def new_activations(self) -> NDArray[np.float32] | None:
+        given = self.graph.signatures[names.DECODE].outputs.get(names.ACTIVATIONS)
+        return given and allocate((self._capacity, given.shape[-1]), "float32", large=True)
+
+    def widest_verify(self, position: int) -> int:
+        """The most tokens in a call that verifies from there. All must lie on one side of the rotary switch."""
+        if self.resizable:
+            return (
+                min(self.context, self._switch if self._switch and position < self._switch else self.context) - position
+            )
+        return max((width for width in self.roles.verifiers if position + width <= self._capacity), default=1)
+
+    def verifier(self, count: int, *, branches: bool) -> tuple[str, int]:
+        """The signature and its width."""
+        if self.resizable:
+            return names.TREE if branches else names.DECODE, count
+        width = min(width for width in self.roles.verifiers if width >= count)
+        return self.roles.verifiers[width], width
 
     def chunks(self, position: int, count: int, whole: Collection[range], *, logits: bool) -> list[plan.Chunk]:
         """Calls for `count` tokens. Each range of `whole` goes in one, unless no fixed width holds it."""

@@ -9,14 +9,18 @@ from numpy.typing import NDArray
 
 from edge.bundle import names
 from edge.executor.adapter import Adapter
-from edge.executor.cache import Arrays
+from edge.executor.cache import Arrays, KVCache
 from edge.executor.decoder import Decoder
 from edge.executor.prefixes import PrefixCache
 from edge.executor.state import Snapshot, State
 from edge.executor.step import Step
 from edge.executor.tokens import Token, runs
+from edge.executor.tree import Tree
 
 Logits = NDArray[np.float32]
+
+_KEPT_STEPS = 3  # speculation goes back and forth among a few widths
+_WINDOW_SLACK = 32  # tokens; rejected drafts do not shrink the window only to have it grow again
 
 
 class Executor:
@@ -35,8 +39,10 @@ class Executor:
         self.decoder, self.adapter = decoder, adapter
         self.constants = {**(constants or {}), **(adapter.inputs if adapter else {})}
         self.encoder_s = 0.0  # in all, spent waiting for the rows of pictures and clips
-        self._state = State(decoder.new_cache(), adapter.key if adapter else None, decoder.rewinds)
-        self._step: Step | None = None
+        key = adapter.key if adapter else None
+        self._state = State(decoder.new_cache(), key, decoder.rewinds, decoder.new_activations())
+        self._steps: dict[tuple[str, int], Step] = {}  # the last used comes last
+        self._verified_at = 0
         self._prefixes = prefixes
         if prefixes:
             prefixes.track(self._state, self)
@@ -44,6 +50,26 @@ class Executor:
     @property
     def tokens(self) -> list[Token]:
         return self._state.tokens
+
+    @property
+    def cache(self) -> KVCache:
+        """For a drafter to read."""
+        return self._state.cache
+
+    @property
+    def activations(self) -> NDArray[np.float32]:
+        """The hidden state of each token, in a bundle with a drafter. Rows that no signature gave are arbitrary."""
+        assert self._state.activations is not None
+        return self._state.activations[: len(self.tokens)]
+
+    @property
+    def verifies(self) -> bool:
+        decoder = self.decoder
+        return decoder.rewinds and (decoder.resizable or bool(decoder.roles.verifiers and not self.adapter))
+
+    @property
+    def verifies_trees(self) -> bool:
+        return self.decoder.resizable and self.signature(names.TREE) in self.decoder.graph.signatures
 
     def signature(self, name: str) -> str:
         return names.ADAPTED + name if self.adapter else name
@@ -66,6 +92,8 @@ class Executor:
             state.tokens, state.long = [], snapshot.long
             self._fit(max(1, len(snapshot.tokens)))
             state.cache.write(snapshot.arrays)
+            if state.activations is not None and snapshot.activations is not None:
+                state.activations[: len(snapshot.activations)] = snapshot.activations
             state.tokens = list(snapshot.tokens)
 
     def reuse(self, sequence: Sequence[Token]) -> int:
@@ -95,6 +123,31 @@ class Executor:
         self._refresh(len(tokens))
         for step in filter(None, self._feed(tokens, logits=True)):
             yield step.logits()
+
+    def room_for_drafts(self) -> int:
+        """How many the next `verify` can take."""
+        return self.decoder.widest_verify(len(self.tokens)) - 1
+
+    def verify(self, tree: Tree) -> Logits:
+        """Append the tree's root, and compute the logits that follow each node. They are valid until the next run."""
+        self._refresh(1)
+        name, width = self.decoder.verifier(len(tree.tokens), branches=tree.branches)
+        with (state := self._state).lock:
+            self._verified_at = len(state.tokens)
+            step = self._call(name, width, tree.tokens, tree)
+            state.tokens.append(tree.tokens[0])
+        return step.logits()
+
+    def keep(self, tree: Tree, node: int) -> None:
+        """Append a node of the tree that was just verified. Its parent must be the last token."""
+        with (state := self._state).lock:
+            slot, position = self._verified_at + node, len(state.tokens)
+            assert position == self._verified_at + tree.depths[node]
+            if slot != position:  # nodes lie after their ancestors, so this overwrites none that can still be kept
+                state.cache.write(state.cache.read(1, slot), position)
+                if state.activations is not None:
+                    state.activations[position] = state.activations[slot]
+            state.tokens.append(tree.tokens[node])
 
     def _outdated(self, more: int) -> list[Token]:
         """Takes every token out of the cache, if `more` bring it to the other side of the model's rotary switch."""
@@ -126,24 +179,40 @@ class Executor:
 
     def _run(self, tokens: Sequence[Token], width: int, *, logits: bool) -> Step:
         with (state := self._state).lock:
-            position, name = len(state.tokens), self.signature(self.decoder.signature(width, logits=logits))
-            self._fit(position + width)
-            if self._step is None or self._step.key != (name, width):
-                self._step = Step(self.decoder, name, width, state.cache, self.constants)
-            if state.rewinds:
-                self._step.run(tokens, position)
-            else:
-                kept, state.tokens = state.tokens, []  # a call that is cut short leaves nothing usable
-                if not position:
-                    state.cache.clear()
-                self._step.run(tokens, position)
-                state.tokens = kept
+            step = self._call(self.decoder.signature(width, logits=logits), width, tokens)
             state.tokens.extend(tokens)
-            return self._step
+            return step
+
+    def _call(self, name: str, width: int, tokens: Sequence[Token], tree: Tree | None = None) -> Step:
+        """Write to the cache after the tokens that it holds."""
+        state, position = self._state, len(self._state.tokens)
+        self._fit(position + width)
+        step = self._step(self.signature(name), width)
+        if state.rewinds:
+            step.run(tokens, position, tree)
+        else:
+            kept, state.tokens = state.tokens, []  # a call that is cut short leaves nothing usable
+            if not position:
+                state.cache.clear()
+            step.run(tokens, position)
+            state.tokens = kept
+        if state.activations is not None and (rows := step.activations()) is not None:
+            state.activations[position : position + len(tokens)] = rows[: len(tokens)]
+        return step
+
+    def _step(self, name: str, width: int) -> Step:
+        steps, key = self._steps, (name, width)
+        step = steps.pop(key) if key in steps else Step(self.decoder, name, width, self._state.cache, self.constants)
+        steps[key] = step
+        if len(steps) > _KEPT_STEPS:
+            del steps[next(iter(steps))]
+        return step
 
     def _fit(self, length: int) -> None:
-        state = self._state
-        if (window := self.decoder.window(length, long=state.long)) != state.cache.window:
-            kept, state.tokens, self._step = state.tokens, [], None  # a move that is cut short leaves nothing usable
+        state, decoder = self._state, self.decoder
+        window, current = decoder.window(length, long=state.long), state.cache.window
+        slack = _WINDOW_SLACK if self._verified_at else 0
+        if window != current and not window < current <= decoder.window(length + slack, long=state.long):
+            kept, state.tokens, self._steps = state.tokens, [], {}  # a move that is cut short leaves nothing usable
             state.cache.resize(window, keep=len(kept))
             state.tokens = kept

@@ -73,6 +73,10 @@ def aligned_chunks(
     return chunks + cheapest_chunks(count - done, usual, room - done)
 
 
+def keeps_sums(step: int | None) -> bool:
+    return (step or 0) % _LEAST_WINDOW_STEP == 0
+
+
 def window(tokens: int, context: int, step: int | None = None) -> int:
     """The cache length to use for `tokens`. It grows in steps, as each change moves the cache and replans a graph."""
     step = step or _LEAST_WINDOW_STEP << max(0, tokens.bit_length() - 11)

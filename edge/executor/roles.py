@@ -42,6 +42,11 @@ class Roles:
                 known = {*needed, names.PARAMETERS, names.EMBEDDINGS, names.PER_LAYER_EMBEDDINGS}
                 if odd := sorted(key for key in signature.inputs.keys() - known if _LORA not in key):
                     raise graph.refusal(f"has the unsupported input {odd[0]}")
+        self.verifiers = {
+            info.inputs[self.positions].shape[-1]: name
+            for name, info in graph.signatures.items()
+            if name.startswith(names.VERIFY) and names.LOGITS in info.outputs and needed <= info.inputs.keys()
+        }
         self.widths = {name: info.inputs[self.positions].shape[-1] for name, info in prefills.items()}
 
         spans = [(state.name, state.axis) for state in self._states if state.reach == "global"]

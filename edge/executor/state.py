@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from edge.executor.cache import KVCache
@@ -16,13 +17,17 @@ class Snapshot:
     tokens: Sequence[Token]
     arrays: Mapping[str, NDArray[Any]]  # only the positions that are filled
     long: bool = False
+    activations: NDArray[np.float32] | None = None  # of the first tokens, or of all
 
 
 class State:
     """One thread advances it. Others may copy it, so whoever changes it holds `lock`."""
 
-    def __init__(self, cache: KVCache, adapter: str | None, rewinds: bool = True) -> None:
+    def __init__(
+        self, cache: KVCache, adapter: str | None, rewinds: bool, activations: NDArray[np.float32] | None
+    ) -> None:
         self.cache = cache
+        self.activations = activations  # a row for each position, if the bundle has a drafter that reads them
         self.rewinds = rewinds  # a ring or a recurrent state cannot go back, so it gives all its tokens or none
         self.adapter = adapter  # the key of the one with which the cache is computed
         self.tokens: list[Token] = []
@@ -43,4 +48,5 @@ class State:
         """A copy of all, or of the part that `sequence` begins with."""
         with self.lock:
             tokens = list(self.tokens if sequence is None else sequence[: self.shared(sequence)])
-            return Snapshot(tokens, self.cache.read(len(tokens)) if tokens else {}, self.long)
+            activations = None if self.activations is None else self.activations[: len(tokens)].copy()
+            return Snapshot(tokens, self.cache.read(len(tokens)) if tokens else {}, self.long, activations)

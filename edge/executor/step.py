@@ -13,13 +13,13 @@ from edge.executor.decoder import Decoder
 from edge.executor.embedder import Sources
 from edge.executor.masks import Mask
 from edge.executor.tokens import Token
+from edge.executor.tree import Tree, TreeInputs
 
 
 class Step:
     """One signature at one width, bound to a cache at its current window and to the inputs that never change."""
 
     def __init__(self, decoder: Decoder, name: str, width: int, cache: KVCache, constants: Arrays) -> None:
-        self.key = name, width
         self._decoder, self._width = decoder, width
         signature, roles = decoder.graph.signatures[name], decoder.roles
         declared = signature.inputs
@@ -33,6 +33,8 @@ class Step:
             columns = decoder.columns(declared[key].shape, rule, width, cache.window)
             self._masks.append(Mask(rule, width, columns, declared[key].dtype))
             inputs[key] = self._masks[-1].array
+        self._tree = TreeInputs(width, cache.window) if names.TREE_ANCESTORS in declared else None
+        inputs |= self._tree.arrays if self._tree else {}
         # LiteRT-LM leaves any other input at zero, and reads no other output.
         inputs |= {key: allocate(*declared[key]) for key in declared.keys() - inputs.keys() - decoder.states}
         self._parameters = inputs[names.PARAMETERS].reshape(-1) if names.PARAMETERS in inputs else None
@@ -47,7 +49,11 @@ class Step:
         """[width, vocabulary], until the next run."""
         return np.asarray(self._outputs[names.LOGITS][0], np.float32)
 
-    def run(self, tokens: Sequence[Token], position: int) -> None:
+    def activations(self) -> NDArray[Any] | None:
+        """[width, size], if the signature gives them."""
+        return self._outputs[names.ACTIVATIONS][0] if names.ACTIVATIONS in self._outputs else None
+
+    def run(self, tokens: Sequence[Token], position: int, tree: Tree | None = None) -> None:
         """Write `tokens` to the cache from `position`. Padding lands after them, where later tokens overwrite it.
 
         A graph with a ring or a recurrent state leaves the padding out, and knows it by its token or its position.
@@ -55,6 +61,9 @@ class Step:
         count = len(tokens)
         self._sources.fill(tokens)
         self._positions[:count] = self._slots[position : position + count]
+        if self._tree and tree:
+            self._tree.fill(tree, position)
+            self._positions[:] = self._slots[position:][tree.depths]
         if count < self._width:
             self._sources.pad(count, self._decoder.pad_token)
             self._positions[count:] = 0

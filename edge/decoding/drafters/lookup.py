@@ -1,0 +1,37 @@
+"""Drafts what came next when the context last ended in the same tokens."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from edge.decoding.drafters import Guess, Ids
+from edge.decoding.options import Options
+from edge.executor import Executor
+
+_LONGEST_MATCH = 40
+_EVEN_ODDS = 4  # the length of a match that is taken to go on as often as not
+
+
+class Lookup:
+    def guesses(self, executor: Executor, ids: Ids, options: Options) -> Iterator[Sequence[Guess]]:
+        length, end = _longest_match(ids)
+        path: tuple[int, ...] = ()
+        # A copy that reaches the context's end goes on into its own beginning.
+        for matched, token in enumerate(itertools.cycle(ids[end:] if length else ()), length):
+            path = (*path, token)
+            yield [Guess(path, matched / (matched + _EVEN_ODDS))]
+
+
+def _longest_match(ids: Ids) -> tuple[int, int]:
+    """The length and the end of the longest earlier run that equals the context's ending; of equals, the latest.
+
+    A search of the raw bytes takes microseconds, which is less than it would take to keep an index.
+    """
+    data, size = ids.tobytes(), ids.itemsize
+    length, end, limit = 0, 0, len(data) - size
+    while length < _LONGEST_MATCH and (start := data.rfind(data[-(length + 1) * size :], 0, limit)) >= 0:
+        limit = start + (length + 1) * size
+        if start % size:
+            limit -= 1
+        else:
+            length, end = length + 1, limit // size
+    return length, end

@@ -1,0 +1,92 @@
+"""Which drafters an engine has, and which of them a reply gets."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from edge.bundle.container import Bundle
+from edge.bundle.metadata import read_metadata
+from edge.decoding.drafters import Drafter
+from edge.decoding.drafters.lookup import Lookup
+from edge.decoding.drafters.smaller import SmallerModel
+from edge.decoding.feeders import Feeder
+from edge.decoding.options import Options
+from edge.decoding.pacing import Costs, Record
+from edge.decoding.speculation import Source, Speculating, fixed_drafts
+from edge.errors import UsageError
+from edge.executor import Decoder, Executor, PrefixCache, Setup
+from edge.text.tokenizer import Tokenizer, load_tokenizer
+
+_CURES = {
+    "draft": "give a smaller model with --draft-model",
+    "mtp": "convert it with a Gemma 4 assistant as --drafter",
+    "eagle": "convert it with an EAGLE head as --drafter",
+}
+
+
+class Drafting:
+    """What an engine's sessions share. Each keeps drafters of its own, since some have a cache."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._costs = decoder, Costs()
+        self._makers: dict[str, Callable[[], Drafter]] = {"ngram": Lookup}  # the one to prefer comes last
+        self._records = {name: Record() for name in ("ngram", *_CURES)}
+        self._smaller: tuple[Decoder, PrefixCache] | None = None
+
+    def add_model(self, path: Path, setup: Setup, tokenizer: Tokenizer, prefix_bytes: int) -> None:
+        bundle = Bundle(path)
+        metadata = read_metadata(bundle)
+        decoder = Decoder(bundle, metadata, replace(setup, context=None))
+        self._smaller = decoder, PrefixCache(prefix_bytes)
+        if metadata.extras.transcription or not decoder.rewinds:
+            raise UsageError(f"{path} cannot take back a wrong guess, so it cannot draft: choose another draft model")
+        if difference := _difference(tokenizer, load_tokenizer(bundle), self._decoder.vocabulary):
+            raise UsageError(f"{path} has another tokenizer ({difference}): choose a draft model of the same family")
+        decoder.load()
+        self._makers["draft"] = functools.partial(SmallerModel, *self._smaller)
+
+    def close(self) -> None:
+        for part in self._smaller or ():
+            part.close()
+
+    def feeder(self, executor: Executor, options: Options, drafters: dict[str, Drafter]) -> Feeder:
+        """`drafters` are the session's, and get any that it lacks."""
+        if not (names := self.chosen(options, executor)):
+            return executor
+        drafters |= {name: self._makers[name]() for name in names if name not in drafters}
+        optional = options.speculate == "auto" and not fixed_drafts(options)
+        sources = [Source(drafters[name], self._records[name], optional and name != "ngram") for name in names]
+        return Speculating(executor, sources, self._costs, options)
+
+    def chosen(self, options: Options, executor: Executor) -> list[str]:
+        """Raises if the options ask for a drafter that cannot serve."""
+        wanted = "eagle" if options.tree_paths and options.speculate == "auto" else options.speculate
+        if wanted == "off":
+            return []
+        if wanted == "auto":
+            if options.guided or not executor.verifies:
+                return []
+            if fixed_drafts(options):
+                return list(self._makers)[-1:]
+            return list(self._makers) if self._decoder.repeatable else []
+        if options.tree_paths and wanted != "eagle":
+            raise UsageError(f"only eagle drafts a tree, not {wanted}: leave out draft_tree")
+        if wanted not in self._makers:
+            raise UsageError(f"this model has no {wanted} drafter: {_CURES[wanted]}, or set speculate to auto")
+        if options.guided:
+            raise UsageError("a guided reply cannot speculate: set speculate to auto or off")
+        if not executor.verifies:
+            raise UsageError("this bundle cannot verify drafts on this backend: set speculate to auto or off")
+        return [wanted]
+
+
+def _difference(own: Tokenizer, other: Tokenizer, size: int) -> str | None:
+    """Added tokens may differ, as they do between the models of a family."""
+    if own.source != other.source:
+        added = own.added_tokens.keys() | other.added_tokens.keys()
+        for token in range(size):
+            ours, theirs = own.spelling(token), other.spelling(token)
+            if ours != theirs and token not in added:
+                return f"token {token} is {theirs!r}, not {ours!r}"
+    return None
