@@ -68,8 +68,8 @@ def omni(models):
 @pytest.fixture
 def encoded(monkeypatch):
     """Gets an entry for each run of an encoder."""
-    real, runs = Tower.encode, []
-    monkeypatch.setattr(Tower, "encode", lambda *arguments: runs.append(arguments[1]) or real(*arguments))
+    real, runs = Tower.run, []
+    monkeypatch.setattr(Tower, "run", lambda *arguments: runs.append(arguments[1]) or real(*arguments))
     return runs
 
 

@@ -43,17 +43,44 @@ class Patches:
     pooling: Size
     tokens: Size  # the budget, unless a picture brings its own
     most_tokens: Size
+    height: Size | None = None  # of a patch that is not square, in a picture of a fixed size
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """A view of the whole and then, of a larger picture, a grid of slices. Each gives the same number of rows."""
+
+    side: Size  # each view keeps its proportions, and has about the area of this square
+    patch: Size  # a patch holds one colour after another
+    most_patches: Size  # in a view
+    most_slices: Size
+    places: Size  # on a side of the encoder's table of positions
+    label: str  # opens the picture, with its {number} in the message, counted from 0
+    slice_prefix: str
+    slice_suffix: str
+    row_separator: str
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A colour from 0 to 255 is multiplied by `scale`, and then standardised."""
+
+    scale: float
+    mean: tuple[float, ...]  # of red, green and blue
+    deviation: tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class Vision:
-    """Encoders take values from 0 to 1. Each view is stretched to `size`, unless there are only `patches`."""
+    """Each view is stretched to `size`, unless there are only `patches`, or `slicing`."""
 
     markers: Markers
     size: tuple[Size, Size] | None = None  # width and height
     filter: Filter = "bicubic"
     tiling: Tiling | None = None
     patches: Patches | None = None
+    slicing: Slicing | None = None
+    levels: Levels | None = None  # without them, the encoder takes values from 0 to 1
 
 
 @dataclass(frozen=True)
@@ -66,10 +93,10 @@ class Spectrum:
     high_hz: float
     floor: float
     adds_floor: bool  # before the logarithm; if not, it bounds the logarithm from below
-    semicausal: bool  # a hop of silence comes first
     periodic: bool  # of the Hann window
     half_step: bool  # the window is sampled between its usual points, so that it is nowhere zero
     centred: bool  # which part of a frame a shorter FFT takes
+    normalised: bool = False  # by the tables of edge/media/usm.py
 
 
 @dataclass(frozen=True)
@@ -83,6 +110,7 @@ class Mel:
     fft: Size
     bins: Size
     spectrum: Spectrum | None = None  # without it, a generic frame's bins are its samples
+    semicausal: bool = False  # in the generic style, a hop of silence comes first
 
 
 USM_MEL = Mel("usm", rate=16_000, frame=320, hop=160, fft=512, bins=128)  # the only one that LiteRT-LM gives Gemma 4

@@ -185,7 +185,7 @@ def _token(union: Any) -> Token | None:
 def _read_extras(bundle: Bundle, llm: Any) -> Extras:
     section = bundle.find(Kind.DATA, _OWN_SECTION)
     if section is None:
-        vision, hearing = model_types.media_settings(llm.llm_model_type, llm.jinja_prompt_template)
+        vision, hearing = model_types.media_settings(model_types.inferred(llm), llm.jinja_prompt_template)
         return Extras(sampling=_sampling(llm.sampler_params), vision=vision, hearing=hearing)
     try:
         values = json.loads(bytes(bundle.view(section)))

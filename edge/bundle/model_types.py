@@ -3,7 +3,37 @@
 import re
 from typing import Any
 
-from edge.bundle.media import USM_MEL, Hearing, Markers, Mel, Patches, Spectrum, Vision
+from edge.bundle.media import USM_MEL, Hearing, Levels, Markers, Mel, Patches, Slicing, Spectrum, Vision
+
+_USM_BINS = 128  # as many as the normalising tables have
+_GEMMA3N_SPECTRUM = Spectrum(
+    scale=32768.0,
+    emphasis=0.97,
+    low_hz=125.0,
+    high_hz=7500.0,
+    floor=1e-6,
+    adds_floor=False,
+    periodic=True,
+    half_step=True,
+    centred=False,
+    normalised=True,
+)
+_GEMMA3N_MEL = Mel("generic", rate=16_000, frame=512, hop=160, fft=1024, bins=_USM_BINS, spectrum=_GEMMA3N_SPECTRUM)
+_GEMMA4_SAMPLES = Mel("generic", rate=16_000, frame=640, hop=640, fft=512, bins=640, semicausal=True)
+
+_SOFT_TOKEN = "<image_soft_token>"
+_AROUND_ZERO = Levels(1 / 255, mean=(0.5, 0.5, 0.5), deviation=(0.5, 0.5, 0.5))
+_MINICPM_SLICING = Slicing(
+    side=448,
+    patch=14,
+    most_patches=1088,
+    most_slices=9,
+    places=70,
+    label="<image_id>{number}</image_id>",
+    slice_prefix="<slice>",
+    slice_suffix="</slice>",
+    row_separator="\n",
+)
 
 
 def describe(proto: Any, kind: str, vision: Vision | None, hearing: Hearing | None) -> None:
@@ -29,6 +59,14 @@ def describe(proto: Any, kind: str, vision: Vision | None, hearing: Hearing | No
         model.end_of_audio_token.token_str = hearing.markers.end
 
 
+def inferred(llm: Any) -> Any:
+    """The `LlmModelType`. A bundle that names none, and has Gemma's turns, takes its media as Gemma 3n does."""
+    turns = llm.jinja_prompt_template + llm.prompt_templates.user.prefix
+    if llm.HasField("llm_model_type") or "<start_of_turn>" not in turns:
+        return llm.llm_model_type
+    return type(llm.llm_model_type)(gemma3n={})
+
+
 def media_settings(proto: Any, template: str) -> tuple[Vision | None, Hearing | None]:
     """What LiteRT-LM would do with a picture and a clip, if the bundle has the encoders.
 
@@ -37,8 +75,15 @@ def media_settings(proto: Any, template: str) -> tuple[Vision | None, Hearing | 
     match kind := proto.WhichOneof("model_type"):
         case "gemma4":
             return _gemma4(proto.gemma4, template)
-        case "gemma3" | "gemma3n":  # their audio is normalised with tables that only LiteRT-LM has
-            return _gemma3_vision(getattr(proto, kind), template), None
+        case "gemma3" | "gemma3n":
+            return _gemma3_vision(getattr(proto, kind), template), _gemma3_hearing(proto.gemma3n, template)
+        case "fast_vlm":
+            return Vision(Markers(_SOFT_TOKEN, _SOFT_TOKEN), _size(proto.fast_vlm)), None
+        case "lfm2":
+            return _lfm2_vision(proto.lfm2, template), None
+        case "minicpmv4":
+            markers = Markers(_SOFT_TOKEN, _SOFT_TOKEN, prefix="<image>", suffix="</image>")
+            return Vision(markers, slicing=_MINICPM_SLICING, levels=_AROUND_ZERO), None
         case "generic_model":
             return _generic_vision(proto.generic_model, template), _generic_hearing(proto.generic_model, template)
     return None, None
@@ -54,11 +99,35 @@ def _gemma4(model: Any, template: str) -> tuple[Vision | None, Hearing | None]:
         placeholder = _written(template, f"<|{medium}|>", f"<start_of_{medium}>")
         return Markers(placeholder, f"<|{medium}|>", start or f"<|{medium}>", end or f"<{medium}|>")
 
-    pooling = model.pooling_kernel_size or 3
-    tokens = (model.max_num_patches or 2520) // pooling**2
-    vision = Vision(markers("image"), patches=Patches(model.patch_width or 16, pooling, tokens, tokens))
-    hearing = Hearing(markers("audio"), USM_MEL)
-    return None if model.merge_patches else vision, None if model.skip_mel_spectrogram_extraction else hearing
+    patches = _patches(model, pooling=3, most=2520)
+    if patches and model.merge_patches:  # each pooled square is one patch
+        patches = Patches(patches.size * patches.pooling, 1, patches.tokens, patches.most_tokens)
+    vision = Vision(markers("image"), patches=patches) if patches else None
+    hearing = Hearing(markers("audio"), _GEMMA4_SAMPLES if model.skip_mel_spectrogram_extraction else USM_MEL)
+    return vision, hearing
+
+
+def _patches(model: Any, *, pooling: int, most: int) -> Patches | None:
+    """With these defaults. None if the settings leave no room for a picture."""
+    width, height, pooling = model.patch_width or 16, model.patch_height or 16, model.pooling_kernel_size or pooling
+    tokens = (model.max_num_patches or most) // pooling**2
+    return Patches(width, pooling, tokens, tokens, height) if min(width, height, pooling, tokens) > 0 else None
+
+
+def _lfm2_vision(model: Any, template: str) -> Vision | None:
+    start = model.start_of_image_token.token_str or "<|image_start|>"
+    end = model.end_of_image_token.token_str or "<|image_end|>"
+    markers = Markers(_written(template, "<image>", "<|image_start|>"), "<image>", start, suffix=end)
+    size = model.image_tensor_width or 512, model.image_tensor_height or 512
+    levels = Levels(
+        model.normalization_rescale_factor or _AROUND_ZERO.scale,
+        tuple(model.normalization_mean) or _AROUND_ZERO.mean,
+        tuple(model.normalization_std) or _AROUND_ZERO.deviation,
+    )
+    patches = _patches(model, pooling=2, most=1024)
+    if patches and min(size) > 0 and len(levels.mean) == len(levels.deviation) == 3 and all(levels.deviation):
+        return Vision(markers, size, patches=patches, levels=levels)
+    return None
 
 
 def _gemma3_vision(model: Any, template: str) -> Vision:
@@ -67,6 +136,13 @@ def _gemma3_vision(model: Any, template: str) -> Vision:
     prefix = "\n\n" + (model.start_of_image_token.token_str or "<start_of_image>")
     closing = model.end_of_image_token.token_str or "<end_of_image>"
     return Vision(Markers(placeholder, "<image_soft_token>", prefix, suffix="\n\n", closing=closing), _size(model))
+
+
+def _gemma3_hearing(model: Any, template: str) -> Hearing:
+    placeholder = _written(template, "<start_of_audio>", "<audio_soft_token>")
+    prefix = "\n\n" + (model.start_of_audio_token.token_str or "<start_of_audio>")
+    end = model.end_of_audio_token.token_str or "<end_of_audio>"
+    return Hearing(Markers(placeholder, "<audio_soft_token>", prefix, end, "\n\n", end_is_token=False), _GEMMA3N_MEL)
 
 
 def _size(model: Any) -> tuple[int, int] | None:
@@ -93,9 +169,8 @@ def _generic_vision(model: Any, template: str) -> Vision | None:
         return None
     if not any(map(model.HasField, ("patch_width", "patch_height", "max_num_patches", "pooling_kernel_size"))):
         return Vision(markers, _size(model))
-    pooling = model.pooling_kernel_size or 1
-    tokens = (model.max_num_patches or 2520) // pooling**2
-    return Vision(markers, _size(model), patches=Patches(model.patch_width or 16, pooling, tokens, tokens))
+    patches = _patches(model, pooling=1, most=2520)
+    return Vision(markers, _size(model), patches=patches) if patches else None
 
 
 def _generic_hearing(model: Any, template: str) -> Hearing | None:
@@ -103,14 +178,16 @@ def _generic_hearing(model: Any, template: str) -> Hearing | None:
         return getattr(model, f"audio_{key}") if model.HasField(f"audio_{key}") else default
 
     markers = _generic_markers(model, "audio", template)
-    if markers is None or model.audio_normalize_mel or given("num_channels", 1) != 1:
+    if markers is None or given("num_channels", 1) != 1:
         return None
     rate, frame, hop = given("sample_rate_hz", 16_000), given("frame_length", 512), given("hop_length", 160)
     fft, bins = given("fft_length", 1024), given("num_mel_bins", 128)
     if min(rate, frame - 1, hop, fft, bins) < 1:
         return None
     if model.skip_mel_spectrogram_extraction:
-        return Hearing(markers, Mel("generic", rate, frame, hop, fft, frame))
+        return Hearing(markers, Mel("generic", rate, frame, hop, fft, frame, semicausal=model.audio_semicausal_padding))
+    if model.audio_normalize_mel and bins > _USM_BINS:
+        return None
     padding = model.DESCRIPTOR.fields_by_name["audio_fft_padding_type"].enum_type.values_by_number
     spectrum = Spectrum(
         scale=given("input_scale", 32768.0),
@@ -119,9 +196,9 @@ def _generic_hearing(model: Any, template: str) -> Hearing | None:
         high_hz=given("mel_high_hz", 7500.0),
         floor=given("mel_floor", 1e-6),
         adds_floor=model.audio_add_floor_to_mel_before_log,
-        semicausal=model.audio_semicausal_padding,
         periodic=model.audio_periodic_hanning,
         half_step=model.audio_non_zero_hanning,
         centred=padding[model.audio_fft_padding_type].name.endswith("CENTER"),
+        normalised=model.audio_normalize_mel,
     )
-    return Hearing(markers, Mel("generic", rate, frame, hop, fft, bins, spectrum))
+    return Hearing(markers, Mel("generic", rate, frame, hop, fft, bins, spectrum, model.audio_semicausal_padding))

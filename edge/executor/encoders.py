@@ -44,7 +44,8 @@ class Tower:
         self._adapter = decoder.open(adapter) if decoder.has(adapter) else None
         self._end = decoder.open(end) if decoder.has(end) else None
         self.resizable = decoder.resizes(self._encoder)
-        self.has_end = self._end is not None
+        self.has_end, self.has_adapter = self._end is not None, self._adapter is not None
+        self.refusal = self._encoder.refusal
         self._encoder.first_signature()
         for name in self._encoder.signatures:
             decoder.check_rows(self._adapter or self._encoder, self._output(name), names.EMBEDDINGS)
@@ -53,6 +54,9 @@ class Tower:
 
     def inputs(self, signature: str) -> Mapping[str, TensorInfo]:
         return self._encoder.signatures[signature].inputs
+
+    def outputs(self, signature: str) -> Mapping[str, TensorInfo]:
+        return self._encoder.signatures[signature].outputs
 
     def main_input(self, signature: str) -> TensorInfo:
         return _main(self.inputs(signature))
@@ -68,15 +72,19 @@ class Tower:
 
     def encode(self, signature: str, inputs: Mapping[str, NDArray[Any]], rows: int | None = None) -> Rows:
         """[rows, width]. With `rows`, the graphs are resized to give that many."""
+        return self.run(signature, inputs, rows)[0]
+
+    def run(self, signature: str, inputs: Mapping[str, Rows], rows: int | None) -> tuple[Rows, Mapping[str, Rows]]:
+        """The rows, and all that the encoder itself gave."""
         found = self._encoder.run(signature, inputs, rows)
         features = _main(found)
         if self._adapter:
             name = self._adapter_for(signature)
             wanted = self._adapter.signatures[name].inputs
-            given = {key: found[names.MASK] if names.MASK in key else features for key in wanted}
+            mask = names.spelled(names.REAL_ROWS, found)
+            given = {key: found[mask] if mask and names.MASK in key else found.get(key, features) for key in wanted}
             features = _main(self._adapter.run(name, given, rows))
-        result: Rows = features[0].copy()
-        return result
+        return (features if features.ndim == 2 else features[0]).copy(), found
 
     def end_rows(self) -> Rows:
         assert self._end
@@ -84,9 +92,10 @@ class Tower:
         return result
 
     def _output(self, signature: str) -> TensorInfo:
-        if self._adapter:
-            return _main(self._adapter.signatures[self._adapter_for(signature)].outputs)
-        return _main(self._encoder.signatures[signature].outputs)
+        """With a batch axis, even if the graph leaves that out."""
+        graph, name = (self._adapter, self._adapter_for(signature)) if self._adapter else (self._encoder, signature)
+        rows = _main(graph.signatures[name].outputs)
+        return rows._replace(shape=(1, *rows.shape)) if len(rows.shape) == 2 else rows
 
     def _adapter_for(self, signature: str) -> str:
         assert self._adapter
@@ -94,11 +103,11 @@ class Tower:
         features = _main(outputs)
         for name, info in self._adapter.signatures.items():
             masked = any(names.MASK in key for key in info.inputs)
-            if _main(info.inputs).shape == features.shape and (names.MASK in outputs or not masked):
+            if _main(info.inputs).shape == features.shape and (names.spelled(names.REAL_ROWS, outputs) or not masked):
                 return name
         raise self._adapter.refusal(f"does not take the encoder's output, of shape {list(features.shape)}")
 
 
 def _main(tensors: Mapping[str, T]) -> T:
-    """Of a signature's tensors, the one that is not a mask."""
-    return tensors[min(tensors, key=lambda name: names.MASK in name)]
+    """Of a signature's tensors, the features, or else one that is not a mask."""
+    return tensors[min(tensors, key=lambda name: (name != names.FEATURES, names.MASK in name))]

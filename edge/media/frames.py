@@ -4,19 +4,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.bundle.media import Mel, Spectrum
+from edge.media import usm
 
 _BATCH = 512  # frames at a time
 
 
 def count(settings: Mel, samples: int) -> int:
-    """A last frame that is not full is dropped."""
-    return max(0, (samples + _lead(settings) - settings.frame) // settings.hop + 1)
+    """A last frame that is not full is dropped, unless it is the only one."""
+    return max(min(1, samples), (samples + _lead(settings) - settings.frame) // settings.hop + 1)
 
 
 def features(settings: Mel, waveform: NDArray[np.float32]) -> NDArray[np.float32]:
     result = np.empty((count(settings, len(waveform)), settings.bins), np.float32)
     if len(result):
-        padded = np.pad(waveform, (_lead(settings), 0))
+        padded = np.pad(waveform, (_lead(settings), max(0, settings.frame - _lead(settings) - len(waveform))))
         frames = np.lib.stride_tricks.sliding_window_view(padded, settings.frame)[:: settings.hop]
         for start in range(0, len(result), _BATCH):
             batch = frames[start : start + _BATCH]
@@ -27,7 +28,7 @@ def features(settings: Mel, waveform: NDArray[np.float32]) -> NDArray[np.float32
 
 
 def _lead(settings: Mel) -> int:
-    return settings.hop if settings.spectrum and settings.spectrum.semicausal else 0
+    return settings.hop if settings.semicausal else 0
 
 
 def _log_mel(settings: Mel, spectrum: Spectrum, frames: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -40,6 +41,8 @@ def _log_mel(settings: Mel, spectrum: Spectrum, frames: NDArray[np.float32]) -> 
     bands = np.einsum("fk,bk->fb", magnitudes, _filters(settings, spectrum))  # which wakes no BLAS threads
     with np.errstate(divide="ignore"):
         logs = np.log(bands + spectrum.floor) if spectrum.adds_floor else np.log(bands).clip(min=spectrum.floor)
+    if spectrum.normalised:
+        logs = (logs - usm.MEAN[: settings.bins]) / usm.DEVIATION[: settings.bins]
     return np.asarray(logs, np.float64)
 
 

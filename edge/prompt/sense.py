@@ -40,6 +40,10 @@ class Sense:
         span = self._span(key, count, compute, bidirectional, per_layer_token=0)
         return [Slot(self._token if row + 1 < count else self._last, span, row) for row in range(count)]
 
+    def measured_slots(self, key: object, compute: Callable[[], Rows], bidirectional: bool = False) -> list[Slot]:
+        """For rows whose number only the encoder knows. It runs at once, unless they are cached."""
+        return self.slots(key, len(self._cache.get(_digest(key), compute)), compute, bidirectional)
+
     def expansion(self, slots: list[list[Slot]], before: str = "", runs: int = 1) -> Expansion:
         """The markers around the last `runs` of `slots`. The text `before` them has a token for each of the others."""
         markers, end = self.markers, self.markers.end
@@ -55,5 +59,9 @@ class Sense:
     def _span(
         self, key: object, count: int, compute: Callable[[], Rows], bidirectional: bool, per_layer_token: int
     ) -> Span:
-        digest = hashlib.sha256(repr(key).encode()).digest()
+        digest = _digest(key)
         return Span(digest, count, functools.partial(self._cache.get, digest, compute), bidirectional, per_layer_token)
+
+
+def _digest(key: object) -> bytes:
+    return hashlib.sha256(repr(key).encode()).digest()

@@ -115,7 +115,8 @@ class ChatEncoder:
         return value
 
     def _alias(self, control: str) -> str:
-        return f"\ue002{self._key}.{self._tokenizer.id_of(control)}\ue003"
+        token = self._tokenizer.id_of(control)  # a medium's placeholder may be plain text to the tokenizer
+        return control if token is None else f"\ue002{self._key}.{token}\ue003"
 
     @cached_property
     def _renamed(self) -> tuple[Tokenizer, dict[int, int]]:
