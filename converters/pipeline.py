@@ -12,6 +12,7 @@ from converters import specs
 from converters.chat import Chat, read_chat, unapplied_settings
 from converters.checkpoint import Checkpoint
 from converters.families import FAMILIES
+from converters.families.drafters import with_drafter
 from converters.graph import Model
 from converters.networks.decoder import PREFILL_WIDTHS
 from converters.networks.model import build
@@ -44,6 +45,7 @@ def convert(
     context: int | None = None,
     lora: str | os.PathLike[str] | None = None,
     lora_rank: int | None = None,
+    drafter: str | os.PathLike[str] | None = None,
     separate_embedder: bool = False,
     dynamic: bool = False,
     activation_data_type: str = "fp32",
@@ -58,6 +60,7 @@ def convert(
         context: The most tokens that the bundle holds. By default 4,096, or the model's own limit if that is less.
         lora: A PEFT adapter's folder or Hub id, to merge into the weights.
         lora_rank: Add inputs through which edge-lm's runtime takes adapters of up to this rank.
+        drafter: A Gemma 4 assistant's or an EAGLE head's folder or Hub id, for speculative decoding.
         separate_embedder: Look tokens up in a graph of their own, and give the decoder embeddings.
         dynamic: Declare dynamic shapes, so that LiteRT-LM's cache too grows with the chat. No GPU runs such a bundle.
         activation_data_type: What the decoder asks of a GPU: "fp32", or "fp16", which adds ops that make that safe.
@@ -70,17 +73,22 @@ def convert(
     if progress is not None and not callable(progress):
         raise UsageError(f"progress must be a function, not {progress!r}")
     user_path("source", source)
-    if lora is not None:
-        user_path("lora", lora)
+    for name, value in {"lora": lora, "drafter": drafter}.items():
+        if value is not None:
+            user_path(name, value)
     path = user_path("output", output)
     if os.path.split(output)[1] in ("", ".", ".."):  # `Path` drops the ending that says so
         raise StorageError(f"cannot write {output}: it is a folder, so name a file in it")
     checkpoint = Checkpoint(source, lora)
-    if _is_part_of(checkpoint, path):
+    second = None if drafter is None else Checkpoint(drafter)
+    if _is_part_of(checkpoint, path) or (second and _is_part_of(second, path)):
         raise UsageError(f"{path} is a file of the checkpoint: give the bundle another name")
     family, chat = _family(checkpoint), read_chat(checkpoint)
     spec = FAMILIES[family](checkpoint)
     checkpoint.require_all_read(ignore_settings)
+    if second:
+        spec = with_drafter(spec, second)
+        second.require_all_read(ignore_settings)
     context = _context(spec.decoder, context)
     _warn_of_differences(checkpoint, family, spec)
 

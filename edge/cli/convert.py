@@ -19,6 +19,7 @@ from edge.locate import convert
 @click.option("--context", type=int, help="Most tokens in a chat. By default 4096, or the model's limit if less.")
 @click.option("--lora", metavar="DIR", help="A PEFT adapter, as a folder or a Hub id, to merge into the weights.")
 @click.option("--lora-rank", type=int, help="Add inputs for adapters of up to this rank, to switch at run time.")
+@click.option("--drafter", metavar="DIR", help="A Gemma 4 assistant or an EAGLE head, as a folder or a Hub id.")
 @click.option("--separate-embedder", is_flag=True, help="Look tokens up in a graph of their own.")
 @click.option("--dynamic", is_flag=True, help="Let LiteRT-LM's cache grow with the chat. Only a CPU runs the bundle.")
 @click.option(
