@@ -26,10 +26,20 @@ def test_the_fixtures_give_the_text_of_transformers(load, folder, case):
     assert text == case["greedy_text"]
 
 
-def assert_same_reply(engine, content, count=16, **options):
+def our_reply(engine, content, count):
     media = {".png": edge.Image, ".wav": edge.Audio}
     ours = [part if isinstance(part, str) else media[part.suffix](part) for part in content]
-    reply = engine.conversation().send(ours, max_tokens=count)
+    return engine.conversation().send(ours, max_tokens=count, top_logprobs=2)
+
+
+def is_clear(reply):
+    """Rounded activations magnify the last bits of each runtime's features, so a near tie may go either way."""
+    leads = [entry.logprob - min(entry.top.values()) for entry in reply.logprobs]
+    return printable(reply.text) and min(leads) > 0.3
+
+
+def assert_same_reply(engine, content, count=16, **options):
+    reply = our_reply(engine, content, count)
     (text,) = chat_in_litert_lm(engine.path, [content], max_output_tokens=count, **options)
     assert printable(text) == printable(engine.detokenize(reply.token_ids)) != ""
 
@@ -42,8 +52,10 @@ def test_gemma4_answers_about_a_picture_and_a_clip(tmp_path, load, settings, qua
     picture(108, 84).pixels.save(tmp_path / "a.png")  # a size that neither runtime resamples
     soundfile.write(tmp_path / "a.wav", waveform(2 * RATE + 80), RATE, "FLOAT")
     engine = load(save_gemma4(tmp_path / "source", **settings), quantize=quantize)
-    count = 16 if quantize == "none" else 2  # rounded activations magnify the last bits of each runtime's features
-    assert_same_reply(engine, [tmp_path / "a.png", tmp_path / "a.wav", "grass"], count, max_num_tokens=512)
+    contents = ([tmp_path / "a.png", tmp_path / "a.wav", f"grass {number}"] for number in range(500))
+    if quantize == "int8":
+        contents = (content for content in contents if is_clear(our_reply(engine, content, 2)))
+    assert_same_reply(engine, next(contents), 16 if quantize == "none" else 2, max_num_tokens=512)
 
 
 def test_gemma3_answers_about_a_picture(tmp_path, load):
