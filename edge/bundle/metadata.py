@@ -127,6 +127,7 @@ def read_metadata(bundle: Bundle) -> Metadata:
     if bundle.find(Kind.EXECUTOR_METADATA):
         executor = _read_proto(bundle, Kind.EXECUTOR_METADATA, executor_metadata_pb2.ExecutorMetadata)
     masks = executor.llm_executor_metadata.attention_mask_settings
+    kinds = {name: getattr(masks, key) or masks.attention_mask_type for name, key in _MASK_FIELDS.items()}
     context = llm.max_num_tokens if llm.max_num_tokens > 0 else None
     return Metadata(
         context=context,
@@ -136,12 +137,10 @@ def read_metadata(bundle: Bundle) -> Metadata:
         template=llm.jinja_prompt_template or _affix_template(llm),
         extras=_read_extras(bundle, llm),
         kind=llm.llm_model_type.WhichOneof("model_type") or "generic_model",
-        bidirectional_masks=[
-            name for name, key in _MASK_FIELDS.items() if getattr(masks, key) == _BIDIRECTIONAL_IMAGES
-        ],
+        bidirectional_masks=[name for name, kind in kinds.items() if kind == _BIDIRECTIONAL_IMAGES],
         thought=_thought(llm),
         calls_tools=llm.supports_function_calling,
-        unmasked=[name for name, key in _MASK_FIELDS.items() if getattr(masks, key) == _BIDIRECTIONAL],
+        unmasked=[name for name, kind in kinds.items() if kind == _BIDIRECTIONAL],
         sliding_window=masks.sliding_window_size or None,
         pad_token=_token(llm.pad_token),
         stop_sequences=[list(stop.token_ids.ids) for stop in llm.stop_tokens if len(stop.token_ids.ids) > 1],

@@ -56,7 +56,8 @@ class Decoder:
         self._inputs = self.graph.signatures[names.DECODE].inputs
         self.vocabulary = roles.logits.shape[-1]
         self._layouts = roles.layouts()
-        self.states, self.rewinds = self._layouts.keys(), roles.rewinds
+        self._looks_ahead = any(role in roles.masks for role in metadata.unmasked)  # so no prefix stands by itself
+        self.states, self.rewinds = self._layouts.keys(), roles.rewinds and not self._looks_ahead
         self.pad_token = 0  # until the tokenizer has been asked
         self.bidirectional_masks = [role for role in metadata.bidirectional_masks if role in roles.masks]
         self.masks = {name: self._rule(role, metadata) for role, name in roles.masks.items()}
@@ -182,15 +183,26 @@ class Decoder:
             if logits and any(len(span) > 1 for span in whole):
                 raise UsageError("this graph gives logits one by one, but a picture's rows see each other: prefill it")
             return [plan.Chunk(1, 1)] * count
+        if self._looks_ahead and not (logits or whole):
+            return self._official_chunks(position, count)
         if self._grows and not (self.rewinds or self.embedders):
             return plan.cut_around(count, whole, self._chunk_size)
         if self._grows:
             return plan.keeping_whole(plan.even_chunks(count, self._chunk_size), whole)
         return plan.aligned_chunks(count, self._by_width, self._capacity - position, whole, self._chunk_size)
 
+    def _official_chunks(self, position: int, count: int) -> list[plan.Chunk]:
+        """LiteRT-LM's own, for a mask in which a chunk's end decides what each token sees."""
+        widest = self._chunk_size or self._capacity
+        if self._grows:
+            chunks = plan.greedy_chunks(count, [widest], count + widest, opening=not position)
+            return [plan.Chunk(tokens, tokens) for tokens, _ in chunks]
+        widths = [width for width in self._by_width if 1 < width <= widest]
+        return plan.greedy_chunks(count, widths, self._capacity - position, opening=not position)
+
     def loners(self, tokens: Sequence[Token]) -> list[range]:
         """The tokens that a prefill would take for padding, and that therefore go through `decode`."""
-        if self.rewinds or self.embedders:
+        if self.roles.rewinds or self.embedders:
             return []
         return [range(index, index + 1) for index, token in enumerate(tokens) if token == self.pad_token]
 
@@ -198,7 +210,7 @@ class Decoder:
         """The length of a mask that the graph stores in that shape."""
         if not self._grows:
             return stored[-1]
-        if rule.rings and not self.rewinds:
+        if rule.rings and not self.roles.rewinds:
             return stored[-1] if stored[-1] in rule.rings else stored[-1] - stored[-2] + width
         return window
 

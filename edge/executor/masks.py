@@ -20,7 +20,7 @@ class Rule:
 
     window: int | None = None  # counts the row's own token
     pictures: bool = False  # a picture's rows see each other
-    everything: bool = False  # each row sees the whole chunk
+    everything: bool = False  # each row sees the whole chunk, or as far ahead as its window reaches back
     rings: Collection[int] = ()  # the lengths of the ring buffers that it may cover
     half: bool = False  # the graph may compute in float16, whatever the mask's type
 
@@ -52,6 +52,8 @@ class Mask:
         hidden = keys > reach[:, None]
         if rule.window:
             hidden |= keys <= positions[:, None] - rule.window
+        if rule.window and rule.everything:
+            hidden |= keys >= positions[:, None] + rule.window
         if rule.rings:  # a row that saw nothing could put NaN in the cache
             hidden[len(tokens) :] = hidden[0]
         if self._blocked is None:

@@ -73,6 +73,20 @@ def aligned_chunks(
     return chunks + cheapest_chunks(count - done, usual, room - done)
 
 
+def greedy_chunks(count: int, widths: Collection[int], room: int, *, opening: bool) -> list[Chunk]:
+    """As LiteRT-LM cuts on a CPU: the widest that the tokens fill, and the narrowest for the rest.
+
+    It holds a token back from each call for the next, so the `opening` call of a sequence has one fewer.
+    """
+    chunks = []
+    while count:
+        fitting = [width for width in widths if width <= room] or [1]
+        width = max((width for width in fitting if width <= count + opening), default=min(fitting))
+        chunks.append(Chunk(min(count, max(1, width - opening)), width))
+        count, room, opening = count - chunks[-1].tokens, room - chunks[-1].tokens, False
+    return chunks
+
+
 def keeps_sums(step: int | None) -> bool:
     return (step or 0) % _LEAST_WINDOW_STEP == 0
 

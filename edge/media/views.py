@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from edge.bundle.media import Filter, Patches
+from edge.bundle.media import Filter, Levels, Patches
 
 Size = tuple[int, int]
 
@@ -15,9 +15,13 @@ def resized(picture: Image.Image, size: Size, filter_name: Filter) -> Image.Imag
     return picture.resize(size, Image.Resampling[filter_name.upper()])
 
 
-def colours(picture: Image.Image) -> NDArray[np.float32]:
-    """[height, width, 3], from 0 to 1."""
-    return np.asarray(picture, np.float32) / np.float32(255)
+def colours(picture: Image.Image, levels: Levels | None = None) -> NDArray[np.float32]:
+    """[height, width, 3], from 0 to 1 unless there are `levels`."""
+    values = np.asarray(picture, np.float32)
+    if levels is None:
+        return values / np.float32(255)
+    mean, deviation = np.array([levels.mean, levels.deviation], np.float32)
+    return np.asarray((values * np.float32(levels.scale) - mean) / deviation)
 
 
 def fitted(size: Size, longest_edge: int) -> Size:
@@ -51,9 +55,12 @@ def pooled_grid(size: Size, settings: Patches, budget: int) -> Size:
     return _oriented(size, longer, shorter)
 
 
-def patches(picture: Image.Image, side: int) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-    """Row by row: each patch's colours, and its column and row."""
-    columns, rows = picture.width // side, picture.height // side
-    values = colours(picture).reshape(rows, side, columns, side * 3).transpose(0, 2, 1, 3)
+def patches(
+    values: NDArray[np.float32], patch: Size, *, planar: bool = False
+) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    """Row by row: each patch's colours, and its column and row. A `planar` patch has one colour after another."""
+    columns, rows = values.shape[1] // patch[0], values.shape[0] // patch[1]
+    values = values.reshape(rows, patch[1], columns, patch[0], 3)
+    values = values.transpose((0, 2, 4, 1, 3) if planar else (0, 2, 1, 3, 4))
     row, column = np.divmod(np.arange(rows * columns, dtype=np.int32), columns)
     return values.reshape(rows * columns, -1), np.stack([column, row], axis=1)

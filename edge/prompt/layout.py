@@ -1,7 +1,11 @@
-"""Lays a whole prompt out as ids and slots. No encoder runs here, so a prompt that is refused has cost nothing."""
+"""Lays a whole prompt out as ids and slots.
 
+No encoder runs here, unless only it can count its rows, so a prompt that is refused has cost nothing.
+"""
+
+import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +37,7 @@ class Layout:
 
     def medium(self, item: Image | Audio) -> list[Token]:
         """A picture or a clip with its markers."""
-        expansion = self._expand(item)
+        expansion = self._expand(item, itertools.count())
         texts = expansion.text.split(expansion.spelling) if expansion.token == HOLE else [expansion.text]
         ids = [token for text in texts for token in (HOLE, *self._tokenizer.encode(text))][1:]
         return _filled(ids, {expansion.token: deque(expansion.slots)})
@@ -49,29 +53,31 @@ class Layout:
         fills: defaultdict[int, deque[Sequence[Token]]] = defaultdict(deque)
         replacements: defaultdict[str, list[str]] = defaultdict(list)
 
-        def for_template(part: Mapping[str, Any]) -> Mapping[str, Any]:
+        def for_template(part: Mapping[str, Any], numbers: Iterator[int]) -> Mapping[str, Any]:
             kind = part["type"]
             if kind == "token_ids":
                 fills[HOLE].append(part[kind])
                 return {"type": "text", "text": encoder.hole}
             if kind == "text":
                 return part
-            expansion = self._expand(part[kind])
+            expansion = self._expand(part[kind], numbers)
             fills[expansion.token].extend(expansion.slots)
             place = encoder.hole if expansion.token == HOLE else expansion.spelling
             replacements[expansion.placeholder].append(expansion.text.replace(expansion.spelling, place))
             return {"type": kind, "placeholder": expansion.placeholder}
 
+        def with_placeholders(message: Mapping[str, Any]) -> Mapping[str, Any]:
+            numbers = itertools.count()
+            return {**message, "content": [for_template(part, numbers) for part in message["content"]]}
+
         plain = [
-            {**message, "content": [for_template(part) for part in message["content"]]}
-            if isinstance(message.get("content"), list)
-            else message
-            for message in messages
+            with_placeholders(message) if isinstance(message.get("content"), list) else message for message in messages
         ]
         return _filled(encoder.encode(plain, replacements, tools, thinking), fills)
 
-    def _expand(self, item: Image | Audio) -> Expansion:
-        return self._sight.expand(item) if isinstance(item, Image) else self._ear.expand(item)
+    def _expand(self, item: Image | Audio, numbers: Iterator[int]) -> Expansion:
+        """A picture takes the next of `numbers`."""
+        return self._sight.expand(item, next(numbers)) if isinstance(item, Image) else self._ear.expand(item)
 
     @cached_property
     def _sight(self) -> "Sight":
