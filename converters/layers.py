@@ -221,6 +221,19 @@ def attend(store: Store, spec: specs.Attention, queries: Tensor, seen: KeysValue
     return _merge(store, spec, _mix(rows, seen, mask))
 
 
+def attend_unpacked(
+    store: Store, spec: specs.Attention, queries: Tensor, seen: KeysValues, mask: Tensor | None
+) -> Tensor:
+    """Like `attend`, to the bit. XNNPACK repacks a product's second operand at each call, so here the cache is first.
+
+    The few rows are then padded to a whole tile of columns, which costs less unless the vectors are very wide.
+    """
+    rows, turned = ops.reshape(queries, [1, spec.kv_heads, -1, spec.head_size]), [0, 1, 3, 2]
+    scores = ops.transpose(ops.matmul(seen.keys, rows, transpose_b=True), turned)
+    weights = ops.softmax(ops.add(scores, mask) if mask else scores)
+    return _merge(store, spec, ops.transpose(ops.matmul(seen.values, weights, transpose_b=True), turned))
+
+
 def attend_tree(
     store: Store, spec: specs.Attention, queries: Tensor, seen: KeysValues, mask: Tensor, tree: Branching
 ) -> Tensor:

@@ -23,7 +23,7 @@ def speedup(bundle, monkeypatch):
 
     def speedup(levels, cost, level_cost=None, replies=1):
         def timed(self, name, width, *rest):
-            clock[0] += cost(width) if name == "decode" else 0
+            clock[0] += cost(width) if name in ("decode", "verify") else 0
             return call(self, name, width, *rest)
 
         def slowly(future):

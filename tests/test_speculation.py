@@ -96,6 +96,17 @@ def test_rounded_activations_round_alike(load, checkpoint, compare, quantize):
     assert compare(engine, right_twice, max_tokens=150).accepted_tokens > 90
 
 
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_the_signatures_for_wide_and_narrow_vectors_give_the_same_bits(load, checkpoint, monkeypatch, quantize):
+    logits = {}
+    for wide in (False, True):
+        monkeypatch.setattr("edge.executor.decoder.has_wide_vectors", lambda wide=wide: wide)
+        engine = load(checkpoint, quantize=quantize)
+        rows = [(session := engine.session()).logits(random_ids(100)), session.logits([9]), session.logits([9, 8, 7])]
+        logits[engine._model.decoder.graph.loaded - {"prefill_128"}] = np.concatenate(rows)
+    np.testing.assert_array_equal(logits[frozenset({"decode"})], logits[frozenset({"verify"})])
+
+
 def test_the_reply_runs_to_the_end_of_the_context(load, checkpoint, compare):
     assert compare(load(checkpoint, context=45), right).decode_tokens == 45 - len(PROMPT) - 1
 

@@ -38,6 +38,7 @@ class DecoderGraph:
     picture_rows: int = 0  # if they attend both ways, a runtime that cannot resize needs a prefill that holds them
     taps: Sequence[int] = ()  # the layers whose inputs a drafter reads; one past the last is the head's input
     followed: bool = False  # that drafter reads them for the prompt too, and drafts trees
+    other_sizes: Collection[int] = ()  # the dimensions of a graph that reads this one's cache
 
     def model(self) -> Model:
         wide = [self.picture_rows + self.picture_rows % 2] if self.picture_rows > _WIDE_ENOUGH else []  # so not a prime
@@ -46,7 +47,7 @@ class DecoderGraph:
         # rescales every dimension that the prime divides, so the prime must divide no other.
         draft = _Call(self, names.DECODE, width=1, length=1, adapted=bool(self.lora_rank)).signature()
         sizes = {size for tensor in draft.tensors() for size in tensor.shape}
-        length = _prime_above(self.context, dividing_none_of=sizes)
+        length = _prime_above(self.context, dividing_none_of={*sizes, *self.other_sizes})
         prefills = {f"{names.PREFILL}_{width}": width for width in widths}
         if self.dynamic:
             prefills, length = {names.PREFILL: 2}, _OWN_LENGTH
@@ -56,8 +57,7 @@ class DecoderGraph:
         calls += [_Call(self, name, width, _OWN_LENGTH) for name, width in batch.items()]
         if self.followed:
             calls.append(_Call(self, names.TREE, 2, _OWN_LENGTH))
-        if not (self.memory_rows or self.dynamic):  # for LiteRT-LM and a GPU; on a CPU, edge-lm widens `decode`
-            calls.append(_Call(self, names.VERIFY, _VERIFY_WIDTH, length))
+        calls.append(_Call(self, names.VERIFY, _VERIFY_WIDTH, length))
         if self.lora_rank:
             adapted = [(names.DECODE, 1), list(prefills.items())[-1]]  # at full size, since a GPU cannot resize them
             calls += [_Call(self, name, width, length, adapted=True) for name, width in adapted]
@@ -87,6 +87,7 @@ class _Call:
         self._graph, self._spec, self._store = graph, graph.spec, graph.store
         self._name, self._width, self._length = name, width, length
         self._batched, self._prefills = name == names.BATCH, name.startswith(names.PREFILL)
+        self._attention = layers.attend_unpacked if name == names.VERIFY else layers.attend
         self._rows = width if self._batched else 1
         self._inputs: dict[str, Tensor] = {}
         self._outputs: dict[str, Tensor] = {}
@@ -198,11 +199,11 @@ class _Call:
         mask = self._masks(spec.window, group := spec.heads // spec.kv_heads)
         if self._name == names.TREE:
             return layers.attend_tree(self._store, spec, queries, seen, mask, self._branching(group))
-        return (layers.attend_batch if self._batched else layers.attend)(self._store, spec, queries, seen, mask)
+        return (layers.attend_batch if self._batched else self._attention)(self._store, spec, queries, seen, mask)
 
     def _attend_to_encoder(self, index: int, spec: specs.Attention, x: Tensor) -> Tensor:
         seen = self._pair(names.cross_pair(index), spec, self._graph.memory_rows)
-        return layers.attend(self._store, spec, layers.project_queries(self._store, spec, x, None), seen, None)
+        return self._attention(self._store, spec, layers.project_queries(self._store, spec, x, None), seen, None)
 
 
 def _prime_above(number: int, dividing_none_of: Collection[int]) -> int:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 KINDS = ("cpu", "gpu", "tflite")
 ACTIVATIONS = ("fp32", "fp16")
 
@@ -11,3 +13,10 @@ class Backend:
     kind: str
     threads: int
     activations: str | None = None  # on a GPU; by default, what the bundle asks for
+
+
+def has_wide_vectors() -> bool:
+    """Whether the processor has AVX-512."""
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    names = [*extensions.get("baseline", ()), *extensions.get("found", ())]
+    return any(name.startswith(("AVX512", "X86_V4")) for name in names)

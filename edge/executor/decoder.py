@@ -1,5 +1,6 @@
 """A bundle's decoder graphs, which all sessions of an engine share."""
 
+import contextlib
 import threading
 from collections.abc import Collection, Sequence
 
@@ -7,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.backends import Graph, allocate
+from edge.backends.choice import has_wide_vectors
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import TensorInfo
-from edge.errors import ContextError, UsageError
+from edge.errors import BundleError, ContextError, UsageError
 from edge.executor import placeholders, plan
 from edge.executor.cache import KVCache
 from edge.executor.device_cache import new_cache
@@ -53,6 +55,9 @@ class Decoder:
         self.batches = self.resizable and names.BATCH in self.graph.signatures
         # Whether a token's logits have the same bits in a call of any width, so that drafts cannot change a reply.
         self.repeatable = self.graph.backend.kind == "cpu" and plan.keeps_sums(setup.cache_increment)
+        # Once resized, `verify` and `decode` give the same bits, and differ in which processors they suit.
+        swaps = self.resizable and roles.verifiers and self.graph.backend.kind == "cpu" and not has_wide_vectors()
+        self._stepper = names.VERIFY if swaps else names.DECODE
         self._inputs = self.graph.signatures[names.DECODE].inputs
         self.vocabulary = roles.logits.shape[-1]
         self._layouts = roles.layouts()
@@ -60,7 +65,8 @@ class Decoder:
         self.states, self.rewinds = self._layouts.keys(), roles.rewinds and not self._looks_ahead
         self.pad_token = 0  # until the tokenizer has been asked
         self.bidirectional_masks = [role for role in metadata.bidirectional_masks if role in roles.masks]
-        self.masks = {name: self._rule(role, metadata) for role, name in roles.masks.items()}
+        self.rules = {role: self._rule(role, metadata) for role in (names.MASK, names.LOCAL_MASK)}
+        self.masks = {name: self.rules[role] for role, name in roles.masks.items()}
 
         self._by_width = {width: name for name, width in roles.widths.items()} | {1: names.DECODE}
         self._widest = max(roles.widths, key=roles.widths.__getitem__, default=names.DECODE)
@@ -100,6 +106,9 @@ class Decoder:
         if lengths:
             self._graphs.pop(names.DECODER).close()
             placeholders.fill_in(self._bundle, self._bundle.require(Kind.GRAPH, names.DECODER), lengths)
+            if roles.length in lengths and (drafter := self._bundle.find(Kind.GRAPH, names.MTP_DRAFTER)):
+                with contextlib.suppress(BundleError):  # it is refused when it is wanted
+                    placeholders.fill_in(self._bundle, drafter, {roles.length: lengths[roles.length]})
             self.graph = self.open(names.DECODER)
             self.roles = Roles(self.graph, metadata)
 
@@ -142,7 +151,7 @@ class Decoder:
 
     def load(self) -> None:
         """Compile what every reply needs. Any other signature waits for its first use."""
-        self.graph.load({names.DECODE, self._widest})
+        self.graph.load({self._stepper, self._widest})
 
     def close(self) -> None:
         with self._lock:
@@ -173,7 +182,7 @@ class Decoder:
     def verifier(self, count: int, *, branches: bool) -> tuple[str, int]:
         """The signature and its width."""
         if self.resizable:
-            return names.TREE if branches else names.DECODE, count
+            return names.TREE if branches else self._stepper, count
         width = min(width for width in self.roles.verifiers if width >= count)
         return self.roles.verifiers[width], width
 
@@ -229,5 +238,5 @@ class Decoder:
 
     def signature(self, width: int, *, logits: bool) -> str:
         if logits or (width == 1 and not self.resizable):
-            return names.DECODE
+            return self._stepper
         return self._widest if self._grows else self._by_width[width]

@@ -72,7 +72,7 @@ class Executor:
         return self.decoder.resizable and self.signature(names.TREE) in self.decoder.graph.signatures
 
     def signature(self, name: str) -> str:
-        return names.ADAPTED + name if self.adapter else name
+        return names.ADAPTED + (names.DECODE if name == names.VERIFY else name) if self.adapter else name
 
     def blank(self) -> "Executor":
         """Another like this, with an empty cache."""
