@@ -12,6 +12,7 @@ from edge.bundle.container import Bundle, Kind
 from edge.bundle.gpu import preferred_activations
 from tests.checkpoints import assert_close, random_ids, reference_logits
 from tests.command import EDGE
+from tests.gpu import one_bank
 from tests.multimodal import FIXTURES, OMNI
 from tests.test_families import save_published
 
@@ -35,6 +36,13 @@ def test_composites_are_refused_where_they_would_crash_the_delegate(monkeypatch)
     monkeypatch.setattr(device, "runtime", lambda: device.Runtime(native.Library(), complete=False))
     with pytest.raises(edge.BackendError, match=r"composite ops\. Install edge-lm\[gpu\], or use --backend cpu"):
         edge.Engine(FIXTURES / "llama-static/model.litertlm", backend="gpu")
+
+
+def test_attention_that_the_delegate_gets_wrong_is_refused(tmp_path):
+    with pytest.raises(edge.BackendError, match=r"grouped heads.*--use_sdpa_composite=False, or use --backend cpu"):
+        edge.Engine(one_bank.MAGIC, backend="gpu")
+    with pytest.raises(edge.BackendError, match="a mask is added to its scores, so use --backend cpu"):
+        edge.Engine(one_bank.rewritten(tmp_path / "b.litertlm", one_bank.with_added_mask), backend="gpu")
 
 
 def test_fp16_needs_a_gpu(bundle):

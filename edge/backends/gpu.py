@@ -55,8 +55,10 @@ def compile_for_gpu(
 
 def _obstacle(needs: Needs, complete: bool) -> str | None:
     """Worded to lead on to the cure."""
-    if needs.fused_attention:  # it gives zeros for query heads that share keys, and errs in a prefill
-        return "the delegate computes its odml.sdpa_transposed wrongly, so"
+    if needs.grouped_attention:
+        return "the delegate's odml.sdpa_transposed errs on grouped heads. Export with --use_sdpa_composite=False, or"
+    if needs.added_mask:
+        return "the delegate's odml.runtime_bmm errs where a mask is added to its scores, so"
     if needs.shared_constants and needs.own_constants:
         return "the delegate cannot look up both a float table and one in blocks, so"
     if (needs.composites or needs.shared_constants) and not complete:

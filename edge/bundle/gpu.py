@@ -4,7 +4,7 @@ LiteRT-LM hands a graph to its GPU delegate, ML Drift, whole. The delegate names
 ml_drift_delegate/tflite/support/support.cc, and refuses the rest. It can still refuse a listed op for its operands.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from edge.bundle import names
@@ -14,6 +14,7 @@ from edge.bundle.tflite import block_size, schema
 
 ACTIVATIONS_KEY = "prefer_activation_type"
 _LOOKUP = "EMBEDDING_LOOKUP"
+_TELLING = {getattr(schema.BuiltinOperator, name): name for name in (_LOOKUP, "ADD", "SOFTMAX")}
 
 # LiteRT-LM keeps embedders, adapters and end-of-media graphs on the CPU.
 _GPU_GRAPHS = (names.DECODER, names.VISION_ENCODER, names.AUDIO_ENCODER, "tf_lite_mtp_drafter")
@@ -64,36 +65,63 @@ class Needs(NamedTuple):
     composites: bool
     shared_constants: bool  # to look up a table that is quantised in blocks
     own_constants: bool  # to look up a float table
-    one_bank: bool  # a kernel writes the cache in place, in an order of its own
-    fused_attention: bool
+    in_place: Mapping[str, bool]  # the caches that a kernel writes in an order of its own, and whether each holds keys
+    grouped_attention: bool  # in the fused kernel, query heads share keys
+    added_mask: bool  # on scores of which a kernel computes only the filled part
 
     @classmethod
     def of(cls, bundle: Bundle, section: Section) -> "Needs":
         try:
-            found = list(_telling_ops(schema.Model.GetRootAs(bundle.view(section))))
-            tables = [operands[1] for name, operands in found if name == _LOOKUP]
+            model = schema.Model.GetRootAs(bundle.view(section))
+            found = list(_telling_ops(model))
+            tables = [op.operand(1) for op in found if op.name == _LOOKUP]
+            fused = (op for op in found if op.name == "odml.sdpa_transposed")
             return cls(
-                composites=len(found) > len(tables),
+                composites=any(op.name not in _TELLING.values() for op in found),
                 shared_constants=any(table.Quantization() and block_size(table.Quantization()) for table in tables),
                 own_constants=any(table.Type() == schema.TensorType.FLOAT32 for table in tables),
-                one_bank=any(name == "odml.cache_update" for name, _ in found),
-                fused_attention=any(name == "odml.sdpa_transposed" for name, _ in found),
+                in_place=_written_in_place(model, found),
+                grouped_attention=any(op.operand(0).Shape(1) != op.operand(1).Shape(1) for op in fused),
+                added_mask=any(op.name == "odml.runtime_bmm" for op in found) and _adds_mask(found),
             )
         except FLATBUFFER_ERRORS as error:
             raise bundle.damaged(f"{section.label} section") from error
 
 
-def _telling_ops(model: Any) -> Iterator[tuple[str, list[Any]]]:
-    """The name and the first two operands of each lookup and composite."""
+class _Op(NamedTuple):
+    name: str
+    subgraph: int
+    graph: Any
+    table: Any
+
+    def operand(self, index: int) -> Any:
+        return self.graph.Tensors(self.table.Inputs(index))
+
+
+def _telling_ops(model: Any) -> Iterator[_Op]:
+    """Each composite, and each of the few built-in ops that matter."""
     codes = [model.OperatorCodes(index).BuiltinCode() for index in range(model.OperatorCodesLength())]
-    for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
+    for number, graph in enumerate(map(model.Subgraphs, range(model.SubgraphsLength()))):
         for op in map(graph.Operators, range(graph.OperatorsLength())):
             if (code := codes[op.OpcodeIndex()]) == schema.BuiltinOperator.STABLEHLO_COMPOSITE:
                 options = schema.StableHLOCompositeOptions()
                 options.Init(op.BuiltinOptions2().Bytes, op.BuiltinOptions2().Pos)
-                name = options.Name().decode()
-            elif code == schema.BuiltinOperator.EMBEDDING_LOOKUP:
-                name = _LOOKUP
-            else:
-                continue
-            yield name, [graph.Tensors(index) for index in op.InputsAsNumpy()[:2].tolist()]
+                yield _Op(options.Name().decode(), number, graph, op)
+            elif code in _TELLING:
+                yield _Op(_TELLING[code], number, graph, op)
+
+
+def _written_in_place(model: Any, ops: Sequence[_Op]) -> dict[str, bool]:
+    updates = (op for op in ops if op.name == "odml.cache_update")
+    keys = {(op.subgraph, op.table.Outputs(index)): index == 0 for op in updates for index in (0, 1)}
+    return {
+        output.Name().decode(): keys[place]
+        for signature in map(model.SignatureDefs, range(model.SignatureDefsLength()))
+        for output in map(signature.Outputs, range(signature.OutputsLength()))
+        if (place := (signature.SubgraphIndex(), output.TensorIndex())) in keys
+    }
+
+
+def _adds_mask(ops: Sequence[_Op]) -> bool:
+    sums = {(op.subgraph, op.table.Outputs(0)) for op in ops if op.name == "ADD"}
+    return any((op.subgraph, op.table.Inputs(0)) in sums for op in ops if op.name == "SOFTMAX")

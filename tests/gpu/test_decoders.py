@@ -12,10 +12,6 @@ import pytest
 
 import edge
 from converters.graph import DType, ops
-from edge.bundle import names
-from edge.bundle.container import Bundle, Kind
-from edge.bundle.gpu import Needs
-from edge.bundle.tflite import schema
 from edge.executor import Executor
 from tests.checkpoints import PROSE, assert_close, save_llama
 from tests.command import edge_command
@@ -150,50 +146,6 @@ class TestState:
             thread.join()
         for start in range(3):
             assert_close(found[start], engines[0].session().logits(IDS[start : start + 12]))
-
-
-class TestOneBank:
-    MAGIC = FIXTURES / "llama-magic/model.litertlm"
-
-    def test_the_fused_attention_is_refused(self):
-        with pytest.raises(edge.BackendError, match=r"odml\.sdpa_transposed wrongly, so use --backend cpu"):
-            edge.Engine(self.MAGIC, backend="gpu")
-
-    @pytest.fixture
-    def one_head(self, tmp_path, monkeypatch):
-        """The fixture, with only its first query head in use: for that one the kernel decodes rightly."""
-        bundle = Bundle(self.MAGIC)
-        section, data = bundle.require(Kind.GRAPH, names.DECODER), bytearray(self.MAGIC.read_bytes())
-        graph = memoryview(data)[section.begin : section.end]
-        model = schema.Model.GetRootAs(graph)
-        decode = model.Subgraphs(1)
-        for op in map(decode.Operators, range(decode.OperatorsLength())):
-            result = decode.Tensors(op.Outputs(0))
-            if model.OperatorCodes(op.OpcodeIndex()).BuiltinCode() == schema.BuiltinOperator.FULLY_CONNECTED and (
-                b"o_proj" in result.Name()
-            ):
-                buffer = model.Buffers(decode.Tensors(op.Inputs(1)).Buffer())
-                stored = buffer.DataAsNumpy() if buffer.DataLength() else graph[buffer.Offset() :][: buffer.Size()]
-                np.frombuffer(stored, np.float32).reshape(64, 64)[:, 16:] = 0
-        (tmp_path / "one-head.litertlm").write_bytes(data)
-        real = Needs.of
-        monkeypatch.setattr(Needs, "of", lambda *graph: real(*graph)._replace(fused_attention=False))
-        return tmp_path / "one-head.litertlm"
-
-    def test_it_gives_the_logits_and_the_snapshots_of_the_cpu(self, one_head, pair):
-        cpu, on_gpu = (Executor(engine._model.decoder) for engine in pair(one_head, activation_data_type="fp32"))
-        for executor in (cpu, on_gpu):
-            for token in IDS[:45]:
-                executor.decode(token)
-        expected = cpu.snapshot()
-        for name, array in on_gpu.snapshot().arrays.items():
-            assert_close(array, expected.arrays[name])
-        restored = on_gpu.blank()
-        restored.load(expected)
-        logits = cpu.decode(IDS[45])
-        assert_close(on_gpu.decode(IDS[45]), logits)
-        assert_close(restored.decode(IDS[45]), logits)
-        assert on_gpu._state.cache.nbytes == cpu._state.cache.nbytes
 
 
 class TestOptions:
