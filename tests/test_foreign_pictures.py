@@ -244,6 +244,7 @@ def looking_ahead(folder, base, **settings):
             llm.jinja_prompt_template = llm.jinja_prompt_template.replace("['content']", "['content'][0]['text']")
 
     def change(executor):
+        executor.llm_executor_metadata.attention_mask_settings.Clear()
         ParseDict(settings, executor.llm_executor_metadata.attention_mask_settings)
 
     return repacked(fixture(base), folder / f"{len(settings)}.litertlm", llm=describe, executor=change)
