@@ -9,6 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from converters import lora
 from converters.repository import Repository, Stored
 from converters.settings import Settings, read_json
@@ -87,15 +90,21 @@ class Checkpoint:
             raise CheckpointError(f"{name} in {self.name} is NaN: the checkpoint is damaged")
         return value
 
+    def integers(self, name: str, count: int) -> NDArray[np.int64]:
+        return self._stored(name, (count,)).integers()
+
     def weight(self, name: str, *shape: int) -> Weight:
+        weight = self._stored(name, shape).weight()
+        return self._lora.merged(weight) if self._lora else weight
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
         stored = self._tensors.get(name)
         if stored is None:
             raise CheckpointError(f"{self.name} lacks the weight {name}, which its config.json calls for")
-        weight = stored.weight()
         if stored.shape != shape:
             raise CheckpointError(f"{name} has shape {list(stored.shape)}, but config.json calls for {list(shape)}")
         self._read.add(name)
-        return self._lora.merged(weight) if self._lora else weight
+        return stored
 
     def tied(self, name: str, to: Weight) -> Weight:
         """A weight that is stored as another. An adapter changes each of the two on its own."""

@@ -11,7 +11,7 @@ from typing import Any
 from converters import specs
 from converters.chat import Chat, read_chat, unapplied_settings
 from converters.checkpoint import Checkpoint
-from converters.families import FAMILIES
+from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
 from converters.graph import Model
 from converters.networks.decoder import PREFILL_WIDTHS
@@ -128,7 +128,10 @@ def _family(checkpoint: Checkpoint) -> str:
             raise CheckpointError(
                 f"{checkpoint.name} is already quantised (see its {key}): use the original checkpoint"
             )
-    if (family := checkpoint.config.get("model_type", str)) not in FAMILIES:
+    if (family := checkpoint.config.get("model_type", str)) == gemma4_assistant.MODEL_TYPE:
+        cure = f"use `edge convert MODEL --drafter {checkpoint.name}`"
+        raise CheckpointError(f"{checkpoint.name} is an assistant, which only drafts for another model: {cure}")
+    if family not in FAMILIES:
         advice = f"edge-lm supports {', '.join(sorted(FAMILIES))}: choose a model of one of those types"
         raise checkpoint.config.refuse("model_type", advice)
     return family
@@ -221,7 +224,8 @@ def _graph_parts(graphs: Mapping[str, Model], half: bool, progress: Progress | N
 
     def items(name: str) -> dict[str, str]:
         """A GPU computes in float16 unless told otherwise, and the squares in a plain norm overflow that."""
-        return {"model_type": name, ACTIVATIONS_KEY: "fp16" if half and name == names.DECODER else "fp32"}
+        safe = half and name in (names.DECODER, names.MTP_DRAFTER)
+        return {"model_type": name, ACTIVATIONS_KEY: "fp16" if safe else "fp32"}
 
     return [
         Part(Kind.GRAPH, functools.partial(model.write, advance=advance), items(name)) for name, model in graphs.items()

@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import safetensors
+from numpy.typing import NDArray
 
 from converters import hub
 from converters.settings import read_json
@@ -23,6 +24,7 @@ _FLOATS: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
+_INTEGERS: dict[str, np.dtype[Any]] = {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,16 @@ class Stored:
         origins = (Origin(self.name, self.shape[0], range(self.shape[0])),) if len(self.shape) == 2 else ()
         return Weight(self.name, self.shape, self._rows, origins=origins)
 
+    def integers(self) -> NDArray[np.int64]:
+        if self.dtype not in _INTEGERS:
+            raise CheckpointError(f"{self.name} is stored as {self.dtype}, but it should hold integers")
+        return self._raw(0, self.shape[0], _INTEGERS[self.dtype]).astype(np.int64)
+
     def values(self, start: int, stop: int) -> Floats:
-        raw = np.empty((stop - start, *self.shape[1:]), _FLOATS[self.dtype])
+        return self._raw(start, stop, _FLOATS[self.dtype]).astype(np.float32, copy=False)
+
+    def _raw(self, start: int, stop: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        raw = np.empty((stop - start, *self.shape[1:]), dtype)
         try:
             with self.file.open("rb") as file:
                 file.seek(self.offset + start * math.prod(self.shape[1:]) * raw.itemsize)
@@ -51,7 +61,7 @@ class Stored:
                     raise CheckpointError(f"{self.file} was cut short while it was being read")
         except OSError as error:
             raise CheckpointError(f"cannot read {self.file}: {error.strerror}") from error
-        return raw.astype(np.float32, copy=False)
+        return raw
 
     def _rows(self, start: int, stop: int) -> Floats:
         rows = self.values(start, stop)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from converters.weights import Weight, stack
 from edge.bundle import media
@@ -185,6 +186,27 @@ class Decoder:
         return next((switch for switch in switches if switch and switch < context), None)
 
 
+@dataclass(frozen=True, eq=False)
+class Clusters:
+    """A vocabulary in equal parts, of which only those with the best centroids get logits."""
+
+    centroids: Weight
+    tokens: NDArray[np.int64]  # a row for each
+    chosen: int
+
+
+@dataclass(frozen=True)
+class Assistant:
+    """Drafts a token from the one before it and a hidden state. Each block borrows a decoder layer's keys."""
+
+    inward: Linear  # from the token's embedding beside that state
+    blocks: Sequence[Block]
+    norm: Norm
+    outward: Linear  # to the state for the next draft
+    head: Weight
+    clusters: Clusters | None
+
+
 @dataclass(frozen=True)
 class Adapter:
     """From an encoder's rows to the decoder's embeddings."""
@@ -306,4 +328,5 @@ class Model:
     vision: GridVision | PatchVision | None = None
     audio: Conformer | None = None
     speech: SpeechEncoder | None = None
+    assistant: Assistant | None = None
     kind: str = "generic_model"  # which of LiteRT-LM's processors prepares its prompts

@@ -1,23 +1,28 @@
 """Which drafters an engine has, and which of them a reply gets."""
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from edge.bundle import names
 from edge.bundle.container import Bundle
 from edge.bundle.metadata import read_metadata
 from edge.decoding.drafters import Drafter
 from edge.decoding.drafters.lookup import Lookup
+from edge.decoding.drafters.mtp import MultiToken
 from edge.decoding.drafters.smaller import SmallerModel
 from edge.decoding.feeders import Feeder
 from edge.decoding.options import Options
 from edge.decoding.pacing import Costs, Record
 from edge.decoding.speculation import Source, Speculating, fixed_drafts
-from edge.errors import UsageError
+from edge.errors import BackendError, BundleError, UsageError
 from edge.executor import Decoder, Executor, PrefixCache, Setup
+from edge.executor.assistant import Assistant
 from edge.text.tokenizer import Tokenizer, load_tokenizer
 
+_LOG = logging.getLogger("edge")
 _CURES = {
     "draft": "give a smaller model with --draft-model",
     "mtp": "convert it with a Gemma 4 assistant as --drafter",
@@ -33,6 +38,25 @@ class Drafting:
         self._makers: dict[str, Callable[[], Drafter]] = {"ngram": Lookup}  # the one to prefer comes last
         self._records = {name: Record() for name in ("ngram", *_CURES)}
         self._smaller: tuple[Decoder, PrefixCache] | None = None
+        if decoder.has(names.MTP_DRAFTER):
+            self._makers["mtp"] = lambda: MultiToken(self._assistant)
+
+    @functools.cached_property
+    def _assistant(self) -> Assistant:
+        return Assistant(self._decoder)
+
+    @functools.cached_property
+    def _working(self) -> list[str]:
+        """A drafter that cannot run fails only the replies that ask for it by name."""
+        working = []
+        for name, make in self._makers.items():
+            try:
+                make()
+            except (BundleError, BackendError) as error:
+                _LOG.warning("%s. Replies go on without the %s drafter", error, name)
+            else:
+                working.append(name)
+        return working
 
     def add_model(self, path: Path, setup: Setup, tokenizer: Tokenizer, prefix_bytes: int) -> None:
         bundle = Bundle(path)
@@ -52,11 +76,11 @@ class Drafting:
 
     def feeder(self, executor: Executor, options: Options, drafters: dict[str, Drafter]) -> Feeder:
         """`drafters` are the session's, and get any that it lacks."""
-        if not (names := self.chosen(options, executor)):
+        if not (chosen := self.chosen(options, executor)):
             return executor
-        drafters |= {name: self._makers[name]() for name in names if name not in drafters}
+        drafters |= {name: self._makers[name]() for name in chosen if name not in drafters}
         optional = options.speculate == "auto" and not fixed_drafts(options)
-        sources = [Source(drafters[name], self._records[name], optional and name != "ngram") for name in names]
+        sources = [Source(drafters[name], self._records[name], optional and name != "ngram") for name in chosen]
         return Speculating(executor, sources, self._costs, options)
 
     def chosen(self, options: Options, executor: Executor) -> list[str]:
@@ -68,8 +92,8 @@ class Drafting:
             if options.guided or not executor.verifies:
                 return []
             if fixed_drafts(options):
-                return list(self._makers)[-1:]
-            return list(self._makers) if self._decoder.repeatable else []
+                return self._working[-1:]
+            return self._working if self._decoder.repeatable else []
         if options.tree_paths and wanted != "eagle":
             raise UsageError(f"only eagle drafts a tree, not {wanted}: leave out draft_tree")
         if wanted not in self._makers:

@@ -1,6 +1,7 @@
 """Gemma 4's decoder, with per-layer embeddings and layers that share keys and values. Its towers have a file each."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from converters import specs
 from converters.checkpoint import Checkpoint
@@ -10,6 +11,7 @@ from converters.families.module import Module
 from converters.families.rotary import rotary_from
 from converters.settings import Settings
 
+MEDIA_TOKENS = tuple(f"{name}_token_id" for name in ("audio", "boa", "eoa", "image", "boi", "eoi", "video"))
 _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 10_000.0},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000.0},
@@ -18,12 +20,11 @@ _ROPE = {
 
 def read(checkpoint: Checkpoint) -> specs.Model:
     config, model = checkpoint.config, Module(checkpoint, "model")
-    config.ignore("audio_token_id", "boa_token_id", "eoa_token_id", "eoa_token_index")
-    config.ignore("image_token_id", "boi_token_id", "eoi_token_id", "video_token_id", "vision_soft_tokens_per_image")
+    config.ignore(*MEDIA_TOKENS, "eoa_token_index", "vision_soft_tokens_per_image")
     text = config.child("text_config")
     text.expect(pad_token_id=0)  # whose per-layer row stands for each row of a picture or a clip
     text.ignore("tie_word_embeddings")
-    decoder = _decoder(text, model / "language_model", config.get("tie_word_embeddings", bool, True))
+    decoder = read_decoder(text, model / "language_model", config.get("tie_word_embeddings", bool, True))
     width = decoder.embedding.table.shape[1]
     return specs.Model(
         decoder,
@@ -35,10 +36,13 @@ def read(checkpoint: Checkpoint) -> specs.Model:
 
 def read_text(checkpoint: Checkpoint) -> specs.Model:
     tied = checkpoint.config.get("tie_word_embeddings", bool, True)
-    return specs.Model(_decoder(checkpoint.config, Module(checkpoint, "model"), tied), kind="gemma4")
+    return specs.Model(read_decoder(checkpoint.config, Module(checkpoint, "model"), tied), kind="gemma4")
 
 
-def _decoder(config: Settings, model: Module, tied: bool) -> specs.Decoder:
+def read_decoder(
+    config: Settings, model: Module, tied: bool, lenders: Mapping[str, int] | None = None
+) -> specs.Decoder:
+    """With `lenders`, every layer reads the keys and values of another model: of that layer for each kind."""
     config.expect(enable_moe_block=False)
     config.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")
     width, inner = config.size("hidden_size", 2304), config.size("intermediate_size", 9216)
@@ -79,7 +83,7 @@ def _decoder(config: Settings, model: Module, tied: bool) -> specs.Decoder:
             norm=(model / "per_layer_projection_norm").rms_norm(extra, epsilon),
         )
     bidirectional = "use_bidirectional_attention" in config and config.choice("use_bidirectional_attention", ["vision"])
-    attentions = _attentions(config, model, width, count, epsilon)
+    attentions = _attentions(config, model, width, count, epsilon, lenders)
     return specs.Decoder(
         embedding=specs.Embedding(table, width**0.5),
         blocks=[block(model / "layers" / index, attention) for index, attention in enumerate(attentions)],
@@ -92,15 +96,24 @@ def _decoder(config: Settings, model: Module, tied: bool) -> specs.Decoder:
     )
 
 
-def _attentions(config: Settings, model: Module, width: int, count: int, epsilon: float) -> list[specs.Attention]:
+def _attentions(
+    config: Settings, model: Module, width: int, count: int, epsilon: float, lenders: Mapping[str, int] | None
+) -> list[specs.Attention]:
     kinds = config.choices("layer_types", _ROPE, [SLIDING if (index + 1) % 6 else FULL for index in range(count)])
     kinds[-1] = FULL  # transformers forces this
     heads, bias = config.size("num_attention_heads", 8), config.get("attention_bias", bool, False)
     window, keys_are_values = config.size("sliding_window", 512), config.get("attention_k_eq_v", bool, False)
     own = count - config.get("num_kv_shared_layers", int, 0)
-    lenders = {kind: index for index, kind in enumerate(kinds[: max(own, 0)])}
-    if lenders.keys() != set(kinds):
-        raise config.refuse("num_kv_shared_layers", "that leaves a kind of layer with no keys to share")
+    if lenders is None:
+        lenders = {kind: index for index, kind in enumerate(kinds[: max(own, 0)])}
+        if lenders.keys() != set(kinds):
+            raise config.refuse("num_kv_shared_layers", "that leaves a kind of layer with no keys to share")
+    elif own not in (0, count):
+        raise config.refuse("num_kv_shared_layers", "every layer of an assistant shares them")
+    elif missing := set(kinds) - lenders.keys():
+        raise config.refuse("layer_types", f"the main model has no {missing.pop()} layer: use its own assistant")
+    else:
+        own = 0
     ropes = config.child("rope_parameters", _ROPE)
     ropes.ignore(*_ROPE)
     attentions = []

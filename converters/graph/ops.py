@@ -236,15 +236,26 @@ def convolve_channels(x: Tensor, weight: Tensor) -> Tensor:
     return Tensor((1, *sizes, x.shape[3]), x.dtype, op)
 
 
+def top_indices(x: Tensor, count: int) -> Tensor:
+    """Where the `count` greatest entries lie on the last axis."""
+    _require(0 < count <= x.shape[-1], f"TOPK_V2 of {count}", x)
+    values = Tensor(_replaced(x.shape, -1, count), x.dtype)
+    return Tensor(values.shape, DType.INT32, Op("TOPK_V2", [x, constant(count, DType.INT32)], unread=[values]))
+
+
+def gather(x: Tensor, ids: Tensor) -> Tensor:
+    """The entries of the first axis that a vector of ids names."""
+    _require(len(ids.shape) == 1 and ids.dtype == DType.INT32, "GATHER", x, ids)
+    return Tensor((*ids.shape, *x.shape[1:]), x.dtype, Op("GATHER", [x, ids], ("GatherOptions", {})))
+
+
 def lookup(table: Tensor, ids: Tensor) -> Tensor:
     """The float32 rows of `table` that a vector of ids names."""
     per_row = not (isinstance(table.source, Stream) and table.source.block)
     _require(len(ids.shape) == 1 and ids.dtype == DType.INT32 and per_row, "EMBEDDING_LOOKUP", table, ids)
     if table.dtype == DType.FLOAT32:  # a GPU that shares constants aborts at a float EMBEDDING_LOOKUP
-        op = Op("GATHER", [table, ids], ("GatherOptions", {}))
-    else:
-        op = Op("EMBEDDING_LOOKUP", [ids, table], version=3)
-    return Tensor((*ids.shape, *table.shape[1:]), DType.FLOAT32, op)
+        return gather(table, ids)
+    return Tensor((*ids.shape, *table.shape[1:]), DType.FLOAT32, Op("EMBEDDING_LOOKUP", [ids, table], version=3))
 
 
 def update_slice(x: Tensor, update: Tensor, start: Tensor) -> Tensor:

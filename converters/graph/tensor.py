@@ -50,6 +50,7 @@ class Op:
     inputs: Sequence["Tensor | None"]
     options: tuple[str, Mapping[str, Any]] | None = None
     version: int = 1
+    unread: Sequence["Tensor"] = ()  # results that come before the one in use
     order: int = field(default_factory=itertools.count().__next__)
 
 
@@ -104,6 +105,7 @@ class Signature:
                 raise ValueError(f"signature {self.name} reads a {tensor.shape} input that it does not list")
             if isinstance(tensor.source, Op):
                 results[tensor.source.order] = tensor
+                constants += tensor.source.unread
                 pending.extend(operand for operand in tensor.source.inputs if operand is not None)
             else:
                 constants.append(tensor)

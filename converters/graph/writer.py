@@ -227,7 +227,7 @@ class _Encoder:
         fields = {
             "OpcodeIndex": self._opcodes.setdefault((op.code, op.version), len(self._opcodes)),
             "Inputs": self._integers([-1 if operand is None else numbers[operand] for operand in op.inputs]),
-            "Outputs": self._integers([numbers[result]]),
+            "Outputs": self._integers([numbers[tensor] for tensor in (*op.unread, result)]),
         }
         if op.options:
             kind, values = op.options

@@ -1,7 +1,10 @@
 """All the graphs of a model."""
 
+from dataclasses import replace
+
 from converters import specs
 from converters.graph import Model
+from converters.networks.assistant import assistant_signature
 from converters.networks.conformer import conformer_graphs
 from converters.networks.decoder import DecoderGraph
 from converters.networks.embedder import embedder, end_of_media, per_layer_embedder
@@ -29,14 +32,22 @@ def build(
         for name, tower in towers.items()
         if isinstance(tower, specs.PatchVision | specs.Conformer)
     }
-    takes_embeddings = bool(separate_embedder or text.per_layer or spec.vision or spec.audio)
+    takes_embeddings = bool(separate_embedder or text.per_layer or spec.vision or spec.audio or spec.assistant)
     memory_rows = spec.speech.positions.shape[0] if spec.speech else 0
     picture_rows = spec.vision.rows if spec.vision and text.bidirectional_images else 0
     decoder = DecoderGraph(
         text, store, context, takes_embeddings, list(ends.values()), memory_rows, lora_rank, dynamic, picture_rows
     )
+    if spec.assistant:
+        tensors = assistant_signature(store, spec.assistant, context, length=1).tensors()
+        sizes = {size for tensor in tensors for size in tensor.shape}
+        decoder = replace(decoder, taps=[len(text.blocks)], other_sizes=sizes)
 
     graphs = {names.DECODER: decoder.model()}
+    if spec.assistant:
+        length = graphs[names.DECODER].signatures[0].inputs[names.MASK].shape[-1]
+        own = Store(recipe.for_encoders(), half=half)  # it is small, and each rounding error costs drafts
+        graphs[names.MTP_DRAFTER] = Model([assistant_signature(own, spec.assistant, context, length)])
     if takes_embeddings:
         graphs[names.EMBEDDER] = embedder(store, text.embedding)
     if text.per_layer:

@@ -12,6 +12,7 @@ END_OF_VISION = "tf_lite_end_of_vision"
 AUDIO_ENCODER = "tf_lite_audio_encoder_hw"
 AUDIO_ADAPTER = "tf_lite_audio_adapter"
 END_OF_AUDIO = "tf_lite_end_of_audio"
+MTP_DRAFTER = "tf_lite_mtp_drafter"
 
 # The decoder's signatures
 DECODE = "decode"
@@ -31,6 +32,7 @@ LOCAL_MASK = "local_mask"
 PARAMETERS = "param_tensor"  # where the chunk starts and ends
 LOGITS = "logits"
 ACTIVATIONS = "activations"  # the hidden states that a drafter reads
+PROJECTED = "projected_activations"  # those that it gives, for its next draft
 TREE_ANCESTORS, TREE_PAST = "tree_ancestors", "tree_past"
 TREE_SLOTS, TREE_PLACES = "tree_slots", "tree_places"  # where each node is written, and where its path would have it
 SLOT = "cache_slot"  # where in the cache a batch writes

@@ -1,0 +1,63 @@
+"""The drafter for multi-token prediction: one draft a call, from the decoder's hidden state and cache."""
+
+import functools
+
+import numpy as np
+
+from converters import half, layers, specs
+from converters.graph import DType, Signature, Tensor, constant, ops, placeholder
+from converters.quantize import Store
+from edge.bundle import names
+
+
+def assistant_signature(store: Store, spec: specs.Assistant, context: int, length: int) -> Signature:
+    """For a cache of `length`. As in LiteRT-LM, the position and the mask are those of the last token in the cache."""
+    last, mask = placeholder([1], DType.INT32), placeholder([1, 1, 1, length])
+    given = placeholder([1, 1, spec.inward.weight.shape[1]])
+    inputs = {names.ACTIVATIONS: given, names.POSITIONS: last, names.MASK: mask}
+    position = ops.add(last, 1)
+
+    @functools.cache
+    def angles(rotary: specs.Rotary) -> layers.Angles:
+        if store.half:
+            return layers.tabled_angles(rotary, half.Waves(position, context), None)
+        return layers.angles(rotary, position)
+
+    @functools.cache
+    def rows_mask(window: int | None, group: int) -> Tensor:
+        if window and window < context:  # in transformers, this window does not count the last token
+            return layers.group_mask(layers.window_mask(mask, last, window + 1, in_half=store.half), group)
+        return layers.group_mask(mask, group)
+
+    def attend(own: specs.Attention, x: Tensor) -> Tensor:
+        assert own.borrows is not None
+        keys = inputs.setdefault(names.key_cache(own.borrows), placeholder([1, own.kv_heads, length, own.head_size]))
+        values = placeholder([1, own.kv_heads, own.head_size, length])
+        seen = layers.KeysValues(keys, inputs.setdefault(names.value_cache(own.borrows), values))
+        queries = layers.project_queries(store, own, x, angles(own.rotary) if own.rotary else None)
+        return layers.attend(store, own, queries, seen, rows_mask(own.window, own.heads // own.kv_heads))
+
+    x = layers.linear(store, spec.inward, given)
+    for block in spec.blocks:
+        x = layers.block(store, block, x, attend)
+    x = layers.norm(store, spec.norm, x)
+    head = store.table(spec.head)
+    logits = _clustered_logits(store, spec.clusters, head, x) if spec.clusters else ops.fully_connected(x, head)
+    return Signature("draft", inputs, {names.LOGITS: logits, names.PROJECTED: layers.linear(store, spec.outward, x)})
+
+
+def _clustered_logits(store: Store, spec: specs.Clusters, head: Tensor, x: Tensor) -> Tensor:
+    """Reads only the head's rows for the best clusters. Every other token gets the least of their logits, less one.
+
+    No GPU delegate scatters, so a product puts each cluster in its place, and a gather each token.
+    """
+    count = len(spec.tokens)
+    best = ops.top_indices(ops.reshape(ops.fully_connected(x, store.exact(spec.centroids)), [count]), spec.chosen)
+    rows = ops.lookup(head, ops.reshape(ops.gather(constant(spec.tokens, DType.INT32), best), [-1]))
+    scores = ops.reshape(ops.matmul(x, ops.reshape(rows, [1, *rows.shape]), transpose_b=True), [1, -1])
+    floor = ops.sub(ops.mul(ops.greatest(ops.mul(scores, -1)), -1), 1)
+    distances = ops.sub(ops.reshape(ops.cast(best, DType.FLOAT32), [1, 1, -1]), constant(np.arange(count)[:, None]))
+    places = ops.relu(ops.add(ops.mul(ops.absolute(distances), -1), 1))
+    by_cluster = ops.matmul(places, ops.reshape(ops.sub(scores, floor), [1, spec.chosen, -1]))
+    by_token = ops.gather(ops.reshape(by_cluster, [-1]), constant(np.argsort(spec.tokens.ravel()), DType.INT32))
+    return ops.add(ops.reshape(by_token, [1, 1, -1]), floor)
