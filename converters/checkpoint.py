@@ -20,6 +20,7 @@ from edge.errors import CheckpointError
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_PICKLE = "pytorch_model.bin"
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 _TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
 _OTHER_FILES = ["generation_config.json", "processor_config.json", "preprocessor_config.json", _INDEX, lora.CONFIG]
@@ -78,6 +79,17 @@ class Checkpoint:
     @functools.cached_property
     def _added_tokens(self) -> dict[int, str]:
         return {token["id"]: token["content"] for token in self.json("tokenizer.json").get("added_tokens", ())}
+
+    def allow_pickles(self) -> None:
+        """For a kind of checkpoint that is seldom published as safetensors. Call it before any weight is read."""
+        files = self._files
+        for name in (_SINGLE, _PICKLE):
+            if not (files.has(_SINGLE) or files.has(_INDEX)):
+                files.fetch([name])
+        if not (files.has(_SINGLE) or files.has(_INDEX)):
+            if not files.has(_PICKLE):
+                raise CheckpointError(f"{self.name} has neither {_SINGLE} nor {_PICKLE}: download it again")
+            self._tensors = files.pickled(_PICKLE)
 
     def names(self) -> Collection[str]:
         return self._tensors.keys()
@@ -139,7 +151,7 @@ class Checkpoint:
     @functools.cached_property
     def _tensors(self) -> dict[str, Stored]:
         if self._files.has(_SINGLE) or not self._files.has(_INDEX):
-            advice = "edge-lm never reads pickles. If you trust them, load the model in transformers and save it again"
+            advice = "edge-lm never reads pickles of a model. To trust them, load it in transformers and save it again"
             return self._files.tensors([_SINGLE], advice)
         shards = Settings(self.json(_INDEX), f"{self.name}/{_INDEX}").get("weight_map", dict).values()
         return self._files.tensors(sorted({str(shard) for shard in shards}), "download it again")

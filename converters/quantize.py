@@ -49,6 +49,18 @@ def int4(weight: Weight) -> Tensor:
     return _encoded(weight, DType.INT4, _round_blocks, BLOCK)
 
 
+def taken_apart(table: Tensor) -> tuple[Tensor, Tensor]:
+    """An int8 matrix as bare integers, and its rows' scales."""
+    stream = table.source
+    assert isinstance(stream, Stream)
+    levels = Stream(lambda: (Piece(piece.values) for piece in stream.pieces()), bare=True)
+    scales = Stream(lambda: (Piece(np.asarray(piece.scales)) for piece in stream.pieces()))
+    return (
+        Tensor(table.shape, table.dtype, levels, table.name),
+        Tensor(table.shape[:1], DType.FLOAT32, scales, f"{table.name}.scales"),
+    )
+
+
 def _round_rows(rows: Floats, least_scale: float = _LEAST_ROW_SCALE) -> Piece:
     flat = rows.reshape(len(rows), -1)
     scales = np.maximum(np.abs(flat).max(axis=1) / np.float32(127), np.float32(least_scale))
@@ -119,6 +131,12 @@ class Store:
         self.table = table
         self.exact = functools.cache(float32)
         self.change: Change | None = None
+
+    def finest(self) -> "Store":
+        """The same constants, for layers that are small enough to be stored as the tables are."""
+        store = copy.copy(self)
+        store.linear = self.table
+        return store
 
     def adapted(self, change: Change) -> "Store":
         """The same constants, for a signature in which `change` gives an addition to each linear layer's output."""

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from converters import hub
 from converters.settings import read_json
 from converters.weights import Floats, Origin, Weight
+from edge.bundle.pickles import read_pickle
 from edge.errors import CheckpointError
 
 _FLOATS: dict[str, np.dtype[Any]] = {
@@ -70,6 +71,14 @@ class Stored:
         return rows
 
 
+@dataclass(frozen=True, eq=False)
+class _Pickled(Stored):
+    array: NDArray[Any]
+
+    def _raw(self, start: int, stop: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        return self.array[start:stop].copy()
+
+
 class Repository:
     """From the Hub, `small_files` are downloaded at once, and weights when they are asked for."""
 
@@ -90,10 +99,24 @@ class Repository:
         """The contents of an optional file."""
         return read_json(self.folder / name) if self.has(name) else {}
 
-    def tensors(self, files: list[str], advice: str) -> dict[str, Stored]:
-        """`advice` is for a file that is missing."""
+    def fetch(self, files: list[str]) -> None:
         if self._on_hub:
             self.folder = hub.download(self.name, files)
+
+    def pickled(self, file: str) -> dict[str, Stored]:
+        """The tensors in a file from `torch.save`, once it has been fetched."""
+        found = read_pickle(path := self.folder / file)
+        if not isinstance(found, dict) or not all(isinstance(array, np.ndarray) for array in found.values()):
+            raise CheckpointError(f"{path} should hold only tensors by name: save the model's state_dict() in it")
+        kinds = {dtype: name for name, dtype in (_FLOATS | _INTEGERS).items()}
+        return {
+            str(name): _Pickled(str(name), path, 0, kinds.get(array.dtype, array.dtype.name), array.shape, array)
+            for name, array in found.items()
+        }
+
+    def tensors(self, files: list[str], advice: str) -> dict[str, Stored]:
+        """`advice` is for a file that is missing."""
+        self.fetch(files)
         for name in files:
             if not self.has(name):
                 raise CheckpointError(f"{self.name} has no {name}: {advice}")

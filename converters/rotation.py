@@ -6,7 +6,7 @@ orthogonal matrix spreads them over every entry, and its inverse is folded into 
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -78,10 +78,29 @@ def rotated(model: specs.Model) -> specs.Model:
         before_head=Weight.computed("norm.rotated", (width, width), final_gains),
         head=table if text.head is text.embedding.table else _mapped(text.head, stream),
     )
+    if model.eagle:
+        shared = {text.embedding.table: table}, {text.head: decoder.head}
+        model = replace(model, eagle=_eagle(model.eagle, stream, *shared))
     if (vision := model.vision) is None:
         return replace(model, decoder=decoder)
     adapter = replace(vision.adapter, projection=_writing(vision.adapter.projection, stream))
     return replace(model, decoder=decoder, vision=replace(vision, adapter=adapter))
+
+
+def _eagle(
+    spec: specs.Eagle, outer: _Rotation, tables: Mapping[Weight, Weight], heads: Mapping[Weight, Weight]
+) -> specs.Eagle:
+    """For a decoder that `outer` rotates, with the new forms of its tables. A head of its width shares its basis."""
+    table, stream = spec.embedding.table, _Rotation(spec.fuse.weight.shape[0])
+    head = _reading(specs.Linear(spec.head), spec.norm, stream).weight if spec.norm else heads.get(spec.head)
+    return replace(
+        spec,
+        embedding=replace(spec.embedding, table=tables.get(table) or _mapped(table, stream)),
+        fuse=_writing(_with_weight(spec.fuse, outer), stream),
+        blocks=[_block(block, stream, mixes=True) for block in spec.blocks],
+        norm=spec.norm and replace(spec.norm, weight=None),
+        head=head or _mapped(spec.head, stream),
+    )
 
 
 def _can_rotate(block: specs.Block) -> bool:
@@ -158,8 +177,7 @@ def _with_weight(linear: specs.Linear, change: Callable[[Floats], Floats]) -> sp
 
 def _reading(linear: specs.Linear, norm: specs.Norm, rotation: _Rotation) -> specs.Linear:
     """For an input that is rotated, and that the norm no longer multiplies by its gains."""
-    assert norm.weight
-    gains = functools.cache(norm.weight.read)
+    gains = functools.cache(norm.weight.read if norm.weight else lambda: np.ones(1, np.float32))
     return _with_weight(linear, lambda rows: rotation(rows * gains()))
 
 

@@ -178,6 +178,7 @@ class Decoder:
     per_layer: PerLayerEmbedding | None = None
     before_head: Weight | None = None  # a square matrix, kept in float
     logit_cap: float | None = None
+    norm_scale: float = 1.0  # a factor of the logits that has been folded into `norm`
     bidirectional_images: Literal["sliding", "all"] | None = None  # the layers in which a picture's rows see each other
 
     def rotary_switch(self, context: int) -> int | None:
@@ -205,6 +206,24 @@ class Assistant:
     outward: Linear  # to the state for the next draft
     head: Weight
     clusters: Clusters | None
+
+
+@dataclass(frozen=True)
+class Eagle:
+    """Predicts a token from the one before it and the decoder's hidden state before that. It has its own cache.
+
+    Without `norm` it is EAGLE's head: `fuse` takes the embedding beside the state, and the first attention has no norm.
+    With it, EAGLE-3's: `fuse` takes only the decoder's states, and the first attention the embedding beside the result,
+    each half normalised on its own.
+    """
+
+    taps: Sequence[int]  # the layers whose inputs are those states; one past the last is the head's input
+    embedding: Embedding
+    fuse: Linear
+    blocks: Sequence[Block]
+    head: Weight
+    norm: Norm | None = None
+    token_ids: Weight | None = None  # [rows of the head, 1], if it has only some of the vocabulary
 
 
 @dataclass(frozen=True)
@@ -329,4 +348,5 @@ class Model:
     audio: Conformer | None = None
     speech: SpeechEncoder | None = None
     assistant: Assistant | None = None
+    eagle: Eagle | None = None
     kind: str = "generic_model"  # which of LiteRT-LM's processors prepares its prompts

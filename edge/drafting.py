@@ -40,6 +40,11 @@ class Drafting:
         self._smaller: tuple[Decoder, PrefixCache] | None = None
         if decoder.has(names.MTP_DRAFTER):
             self._makers["mtp"] = lambda: MultiToken(self._assistant)
+        if names.EAGLE_DRAFT in decoder.graph.signatures and decoder.resizable:
+            from edge.decoding.drafters.eagle import Eagle
+            from edge.executor.eagle import Head
+
+            self._makers["eagle"] = functools.partial(Eagle, Head(decoder))
 
     @functools.cached_property
     def _assistant(self) -> Assistant:
@@ -96,6 +101,8 @@ class Drafting:
             return self._working if self._decoder.repeatable else []
         if options.tree_paths and wanted != "eagle":
             raise UsageError(f"only eagle drafts a tree, not {wanted}: leave out draft_tree")
+        if wanted == "eagle" and names.EAGLE_DRAFT in self._decoder.graph.signatures and not self._decoder.resizable:
+            raise UsageError("an EAGLE head runs only on a CPU: choose that backend, or set speculate to auto")
         if wanted not in self._makers:
             raise UsageError(f"this model has no {wanted} drafter: {_CURES[wanted]}, or set speculate to auto")
         if options.guided:

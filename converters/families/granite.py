@@ -51,4 +51,5 @@ def _model(
 
     tied = config.get("tie_word_embeddings", bool, False)
     decoder = dense.decoder(list(map(block, dense.layers)), tied, config.positive("embedding_multiplier", 1.0))
-    return specs.Model(replace(decoder, norm=decoder.norm.scaled(1 / config.positive("logits_scaling", 1.0))))
+    factor = 1 / config.positive("logits_scaling", 1.0)
+    return specs.Model(replace(decoder, norm=decoder.norm.scaled(factor), norm_scale=factor))

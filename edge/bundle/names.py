@@ -20,6 +20,8 @@ PREFILL = "prefill"  # a prefix: one signature for each width
 VERIFY = "verify"  # a prefix: like `decode`, for a token and the drafts after it
 TREE = "tree"  # edge-lm's own: the same for drafts that branch
 BATCH = "batch"  # edge-lm's own: a token for each of several sequences
+EAGLE_FOLLOW, EAGLE_DRAFT = "eagle_follow", "eagle_draft"  # edge-lm's own: a head, on the model's states or its own
+EAGLE_TOKENS = "eagle_tokens"  # the ids that a head with a smaller vocabulary can draft
 ADAPTED = "lora_"  # edge-lm's own prefix: for those signatures with an adapter, and for its inputs
 
 # Their tensors
@@ -35,7 +37,9 @@ ACTIVATIONS = "activations"  # the hidden states that a drafter reads
 PROJECTED = "projected_activations"  # those that it gives, for its next draft
 TREE_ANCESTORS, TREE_PAST = "tree_ancestors", "tree_past"
 TREE_SLOTS, TREE_PLACES = "tree_slots", "tree_places"  # where each node is written, and where its path would have it
-SLOT = "cache_slot"  # where in the cache a batch writes
+SLOT = "cache_slot"  # where in the cache a batch or a head writes
+EAGLE_KEYS, EAGLE_VALUES = "eagle_k_", "eagle_v_"  # prefixes: a head's own cache
+EAGLE_LAST = "last_row"  # 1 for the row that a head predicts from, and 0 for the others
 LORA_DOWN, LORA_UP = "lora_a:", "lora_b:"  # prefixes of a module's name
 LORA_SCALE = "lora_scale"
 CROSS = "cross_"  # a prefix: keys and values that an encoder gives the decoder's cross-attention
@@ -68,6 +72,10 @@ def key_cache(layer: int) -> str:
 
 def value_cache(layer: int) -> str:
     return f"kv_cache_v_{layer}"
+
+
+def eagle_pair(layer: int) -> tuple[str, str]:
+    return f"{EAGLE_KEYS}{layer}", f"{EAGLE_VALUES}{layer}"
 
 
 def cross_pair(layer: int) -> tuple[str, str]:

@@ -1,0 +1,133 @@
+"""EAGLE heads, in the two formats that their authors publish. EAGLE-2 uses the first one's heads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from converters import specs
+from converters.checkpoint import Checkpoint
+from converters.families.dense import Dense
+from converters.families.module import Module
+from converters.families.rotary import read_rotary
+from converters.settings import Settings
+from converters.weights import Weight, stack
+from edge.errors import CheckpointError
+
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")  # whatever the type, a head has Llama's layers
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+_CURE = "use a head that was trained for this model"
+
+
+def read(checkpoint: Checkpoint, model: specs.Model) -> specs.Eagle:
+    config, text = checkpoint.config, model.decoder
+    if model.speech:
+        raise CheckpointError("a speech model cannot have an EAGLE head: leave out the drafter")
+    vocabulary, width = text.embedding.table.shape
+    own_width = "target_hidden_size" if "target_hidden_size" in config else "hidden_size"
+    for key, size in {own_width: width, "vocab_size": vocabulary}.items():
+        if config.size(key) != size:
+            raise config.refuse(key, f"the model's is {size}: {_CURE}")
+    config.expect(use_sliding_window=False, norm_before_residual=False)
+    config.ignore("attention_bias", "bias", "mlp_bias", "qkv_bias")  # the weights show which layers have one
+    config.ignore("layer_types", "max_window_layers", "pretraining_tp", "sliding_window", "tie_word_embeddings")
+    checkpoint.allow_pickles()
+    if not Module(checkpoint, "fc").exists():
+        advice = "a smaller model drafts through --draft-model"
+        raise CheckpointError(f"{checkpoint.name} has no fc.weight, so it is not an EAGLE head: {advice}")
+    checkpoint.ignore_weights("*rotary_emb.inv_freq")
+    dense, first = Dense(config, Module(checkpoint, "")), Module.first_of(checkpoint, "layers.0", "midlayer")
+    layers = [first, *(Module(checkpoint, "layers") / index for index in range(1, len(dense.layers)))]
+    table = _own_or(text.embedding.table, Module(checkpoint, "embed_tokens"), dense.width)
+    if (first / "hidden_norm").exists():
+        return _third(dense, layers, table, text)
+    return _first(dense, layers, table, text)
+
+
+def _first(dense: Dense, layers: Sequence[Module], table: Weight, text: specs.Decoder) -> specs.Eagle:
+    checkpoint, (_, width), scale = layers[0].checkpoint, text.head.shape, text.norm_scale
+    checkpoint.config.expect(hidden_size=width)
+    fuse = _linear(Module(checkpoint, "fc"), width, 2 * width)
+    blocks = _blocks(dense, layers, specs.Norm(None, dense.epsilon), width)
+    head = _own_or(text.head, Module(checkpoint, "lm_head"), width)
+    if scale != 1:  # the head was trained on hidden states without it, and its own must match the model's
+        stored, columns = fuse.weight, np.repeat(np.array([1, 1 / scale], np.float32), width)
+        fuse = replace(fuse, weight=replace(stored, rows=lambda start, stop: stored.rows(start, stop) * columns))
+        blocks[-1] = replace(blocks[-1], scale=scale)
+    return specs.Eagle([len(text.blocks)], specs.Embedding(table), fuse, blocks, head)
+
+
+def _third(dense: Dense, layers: Sequence[Module], table: Weight, text: specs.Decoder) -> specs.Eagle:
+    checkpoint, (vocabulary, width), first = layers[0].checkpoint, text.head.shape, layers[0]
+    taps, drafted = _taps(checkpoint.config, len(text.blocks)), checkpoint.config.size("draft_vocab_size", vocabulary)
+    gains = [(first / name).weight(dense.width) for name in ("input_layernorm", "hidden_norm")]
+    return specs.Eagle(
+        taps=taps,
+        embedding=specs.Embedding(table),
+        fuse=_linear(Module(checkpoint, "fc"), dense.width, len(taps) * width),
+        blocks=_blocks(dense, layers, specs.Norm(stack(gains[0].name, gains), dense.epsilon), 2 * dense.width),
+        head=Module(checkpoint, "lm_head").weight(drafted, dense.width),
+        norm=dense.norm(Module(checkpoint, "norm")),
+        token_ids=_token_ids(checkpoint, drafted, vocabulary),
+    )
+
+
+def _blocks(dense: Dense, layers: Sequence[Module], first_norm: specs.Norm, first_inputs: int) -> list[specs.Block]:
+    rotary, size = read_rotary(layers[0].checkpoint.config, dense.head_size), dense.head_size
+
+    def block(layer: Module, norm: specs.Norm, inputs: int) -> specs.Block:
+        part, counts = layer / "self_attn", {"q_proj": dense.heads, "k_proj": dense.kv_heads, "v_proj": dense.kv_heads}
+        query, key, value = (_linear(part / name, count * size, inputs) for name, count in counts.items())
+        output = _linear(part / "o_proj", dense.width, dense.heads * size)
+        attention = specs.Attention(query, key, value, output, dense.heads, dense.kv_heads, size, size**-0.5, rotary)
+        mlp = dense.mlp(layer, _has_bias(layer / "mlp.up_proj"))
+        return specs.Block(norm, attention, dense.norm(layer / "post_attention_layernorm"), mlp)
+
+    later = (block(layer, dense.norm(layer / "input_layernorm"), dense.width) for layer in layers[1:])
+    return [block(layers[0], first_norm, first_inputs), *later]
+
+
+def _has_bias(module: Module) -> bool:
+    return f"{module.path}.bias" in module.checkpoint.names()
+
+
+def _linear(module: Module, outputs: int, inputs: int) -> specs.Linear:
+    return module.linear(outputs, inputs, _has_bias(module))
+
+
+def _own_or(table: Weight, module: Module, width: int) -> Weight:
+    """Most heads that store one of the model's tables store a copy, rounded to 16 bits."""
+    if width == table.shape[1] and not module.exists():
+        return table
+    own = module.weight(table.shape[0], width)
+    pairs = zip(own.pieces(), table.pieces(), strict=True)
+    return table if own.shape == table.shape and all(np.allclose(*pair, 2**-8, 2**-24) for pair in pairs) else own
+
+
+def _taps(config: Settings, count: int) -> list[int]:
+    """At the top of config.json the ids are of the layers that take each hidden state, and further in of its maker."""
+    nested = config.child("eagle_config")
+    nested.expect(use_aux_hidden_state=True, use_input_layernorm_in_first_layer=True, use_last_layernorm=True)
+    nested.expect(use_mtp_layernorm=False)
+    nested.ignore(_TAPS)
+    for settings, shift in ((config, 0), (nested, 1)):
+        if ids := settings.get(_TAPS, list, []):
+            if not all(type(each) is int and 0 <= each < count - shift for each in ids) or len(set(ids)) < len(ids):
+                raise settings.refuse(_TAPS, f"they should be distinct layers from 0 to {count - shift - 1}: {_CURE}")
+            return sorted(each + shift for each in ids)
+    if not 2 < count // 2 < count - 3:
+        raise CheckpointError(f"an EAGLE-3 head without {_TAPS} needs 7 layers, but the model has {count}: {_CURE}")
+    return [2, count // 2, count - 3]
+
+
+def _token_ids(checkpoint: Checkpoint, drafted: int, vocabulary: int) -> Weight | None:
+    """`d2t` holds what to add to each index. `t2d` only marks the same tokens, for training."""
+    checkpoint.ignore_weights("t2d")
+    if drafted == vocabulary:
+        checkpoint.ignore_weights("d2t")
+        return None
+    ids = np.arange(drafted) + checkpoint.integers("d2t", drafted)
+    if ids.min() < 0 or ids.max() >= vocabulary or len(np.unique(ids)) < drafted:
+        raise CheckpointError(f"d2t in {checkpoint.name} does not lead to distinct tokens below {vocabulary}: {_CURE}")
+    return Weight.computed("d2t", (drafted, 1), lambda: ids)
