@@ -112,6 +112,11 @@ class Vocabulary:
             if part
         )
 
+    def bytes_of(self, token: int) -> bytes:
+        """What the token adds to a text, or the spelling of a special one."""
+        spelled = self._speller.tokens[token]
+        return spelled.removeprefix(_NOT_TEXT) or spelled
+
     def ids(self, text: bytes) -> list[int]:
         """Some tokens that spell `text`."""
         return self._native.greedy_tokenize(text.decode(errors="replace"))

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -22,15 +22,28 @@ _LEAD_S = 0.2  # of a silence, kept before the sound that ends it
 _SHORTEST_WORD_S = 0.1
 
 
-def transcribe(model: Model, audio: Audio | File, *, language: str | None, translate: bool) -> Transcript:
+def transcribe(
+    model: Model,
+    audio: Audio | File,
+    *,
+    language: str | None,
+    translate: bool,
+    watch: Callable[[str], object] = lambda _: None,
+) -> Transcript:
+    """`watch` gets the text so far before each window, and may raise to end the work."""
     if model.transcription is None:
         raise UsageError(f"{model.path} is not a speech recogniser: use a Whisper model, such as openai/whisper-base")
     transcriber = _Transcriber(model, model.transcription, language, translate)
-    spoken = list(transcriber.segments(audio if isinstance(audio, Audio) else Audio(audio)))
-    # A segment brings its own leading space, or none in a script that has no spaces.
-    text = _one_line("".join(segment.text for segment in spoken))
+    spoken: list[Segment] = []
+
+    def text() -> str:
+        """A segment brings its own leading space, or none in a script that has no spaces."""
+        return _one_line("".join(segment.text for segment in spoken))
+
+    for segment in transcriber.segments(audio if isinstance(audio, Audio) else Audio(audio), lambda: watch(text())):
+        spoken.append(segment)
     segments = tuple(Segment(segment.start, segment.end, _one_line(segment.text)) for segment in spoken)
-    return Transcript(text, transcriber.language, segments)
+    return Transcript(text(), transcriber.language, segments)
 
 
 class _Transcriber:
@@ -45,13 +58,14 @@ class _Transcriber:
         model.check_fits(len(self._prompt(next(iter(settings.languages), "en"))), replying=True)
         self._encoder = Encoder(model, settings)
 
-    def segments(self, audio: Audio) -> Iterator[Segment]:
+    def segments(self, audio: Audio, before_window: Callable[[], object]) -> Iterator[Segment]:
         rate, offset = self._settings.mel.rate, 0
         waveform, last = audio.waveform(rate), math.floor(audio.seconds * 1000) / 1000
         while len(sound := waveform[offset : offset + self._encoder.samples]) >= _SHORTEST_WORD_S * rate:
             if silent := self._silent_start(sound):
                 offset += silent
                 continue
+            before_window()
             language, reading = self._read(sound)
             whole, ticks = self._whole_phrases(reading, offset / rate) if reading else ([], None)
             for phrase in whole:

@@ -1,0 +1,82 @@
+"""edge serve"""
+
+import importlib.util
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edge.cli import common
+from edge.cli.flags import generation_flags
+from edge.decoding.options import Options
+from edge.engine import Engine
+from edge.errors import UsageError
+
+_LOG = logging.getLogger("edge")
+_EXTRA = ("fastapi", "uvicorn", "python_multipart")
+
+
+def _key(_context: click.Context, _flag: click.Parameter, key: str | None) -> str | None:
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise click.BadParameter("a key is printable ASCII, with no spaces, and is not empty.")
+    return key
+
+
+def _origins(_context: click.Context, _flag: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    origins = tuple(origin.lower().removesuffix("/") for origin in given)
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin) for origin in origins):
+        raise click.BadParameter("write each as a scheme and a host, as in http://localhost:3000, or as *.")
+    return origins
+
+
+def _hosts(_context: click.Context, _flag: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"\*|[\w.-]+|[0-9a-f]*(:[0-9a-f]*){2,}", host.lower()) for host in given):
+        raise click.BadParameter("write each as a name with no scheme or port, as in box.local, or as *.")
+    return tuple(host.lower() for host in given)
+
+
+@click.command("serve", context_settings={"show_default": True})
+@common.model_argument
+@click.option("--host", default="127.0.0.1", help="The address to listen on. 0.0.0.0 lets other machines in.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any free one.")
+@click.option("--api-key", envvar="EDGE_API_KEY", show_envvar=True, callback=_key, help="Demand this key of clients.")
+@click.option("--allow-host", "hosts", multiple=True, metavar="NAME", callback=_hosts, help="Answer to this name too.")
+@click.option(
+    "--allow-origin", "origins", multiple=True, metavar="URL", callback=_origins, help="Let this site's pages call."
+)
+@click.option("--max-request-mb", type=click.IntRange(1), default=32, help="The largest request.")
+@click.option("--parallel", type=click.IntRange(1), default=4, help="Requests that are answered at once.")
+@click.option("--queue", type=click.IntRange(0), default=32, help="Requests that may wait. One more gets a 429.")
+@click.option("--prefix-cache-mb", type=float, default=128, help="Memory for what earlier requests have computed.")
+@generation_flags
+@common.engine_options
+@common.verbose_flag
+def command(model: str, host: str, port: int, parallel: int, queue: int, **settings: Any) -> None:
+    """Serve OpenAI's API and a chat page.
+
+    The generation flags are the defaults for requests.
+    """
+    if not all(map(importlib.util.find_spec, _EXTRA)):
+        raise UsageError("the server needs FastAPI and uvicorn: pip install 'edge-lm[server]'")
+    from edge.server import guard, jobs, listening, served
+
+    key, hosts, origins, megabytes = map(settings.pop, ("api_key", "hosts", "origins", "max_request_mb"))
+    setup = settings.pop("setup") | {"prefix_cache_mb": settings.pop("prefix_cache_mb")}
+    Options().overridden(settings)  # a mistake, or a port in use, shows before a download begins
+    with listening.listen(host, port) as listener, Engine(common.bundle_path(model), **setup, **settings) as engine:
+        engine.warm_up()
+        loopback, url, name = listening.is_loopback(listener), listening.url_of(listener), _name_of(model)
+        if not loopback and key is None:
+            _LOG.warning("anyone who can reach this machine can use the model: consider --api-key")
+        access = guard.Access(loopback, (*hosts, host.lower()), origins, key, megabytes * 1_000_000)
+        server = listening.Server(served.Served(engine, name, jobs.Jobs(parallel, queue)), access)
+        click.echo(f"Serving {name} at {url} with the API under {url}/v1", err=True)
+        server.run([listener])
+
+
+def _name_of(model: str) -> str:
+    """A Hub id as it is, and a path without the folders that lead to it."""
+    path = Path(model).expanduser()
+    return path.absolute().name.removesuffix(".litertlm") if path.exists() else model

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server behind `edge serve`. Its routes are public, and its Python names are not."""

@@ -1,0 +1,35 @@
+"""The routes, behind the guard."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from edge.errors import EdgeError
+from edge.server.failures import Failure, failure_of
+from edge.server.guard import Access, Guard
+from edge.server.routes import chat, completions, page, status, transcriptions
+from edge.server.served import Served
+
+_ROUTES = (chat, completions, transcriptions, status, page)
+
+
+def create_app(served: Served, access: Access) -> ASGIApp:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)  # FastAPI's own pages load scripts from elsewhere
+    app.state.served = served
+    for module in _ROUTES:
+        app.include_router(module.router)
+    for kind in (EdgeError, HTTPException, ClientDisconnect, RecursionError, Exception):
+        app.add_exception_handler(kind, _refuse)
+    guarded = Guard(app, access)
+    if not access.origins:
+        return guarded
+    return CORSMiddleware(guarded, access.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code in (404, 405):
+        message = f"there is no route {request.method} {request.url.path}: the API's base URL ends in /v1"
+        error = Failure(message, error.status_code, code="unknown_url", headers=error.headers)
+    return failure_of(error).response()

@@ -1,0 +1,58 @@
+"""The socket, and uvicorn on it."""
+
+import ipaddress
+import socket
+
+import uvicorn
+
+from edge.errors import UsageError
+from edge.server.app import create_app
+from edge.server.guard import Access
+from edge.server.served import Served
+
+_LAST_WRITES_S = 2
+_IDLE_CONNECTION_S = 75  # longer than clients keep one, so that none is closed as it is being used again
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise UsageError(f"cannot listen on {host}, port {port} ({reason}): give another --port or --host") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    """One that works on this machine."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """Ends the replies when it stops, where uvicorn would wait for them."""
+
+    def __init__(self, served: Served, access: Access) -> None:
+        config = uvicorn.Config(
+            create_app(served, access),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_CONNECTION_S,
+            timeout_graceful_shutdown=_LAST_WRITES_S,
+        )
+        super().__init__(config)
+        self._jobs = served.jobs
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._jobs.stop()
+        await super().shutdown(sockets)

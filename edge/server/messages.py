@@ -1,0 +1,96 @@
+"""OpenAI's messages as ours.
+
+The library opens a path that a message's part names. So no part is passed on: each is built anew, from text or from
+bytes that were inline.
+"""
+
+import base64
+from typing import Any, Literal
+
+import msgspec
+
+from edge.errors import MediaError
+from edge.media.inputs import Audio, Image
+from edge.prompt.messages import Entry
+from edge.server.failures import Failure
+
+
+class _Text(msgspec.Struct, tag="text"):
+    text: str
+
+
+class _Refusal(msgspec.Struct, tag="refusal"):
+    refusal: str
+
+
+class _Url(msgspec.Struct):
+    url: str
+
+
+class _Picture(msgspec.Struct, tag="image_url"):
+    image_url: _Url | str
+
+
+class _Data(msgspec.Struct):
+    data: str
+
+
+class _Clip(msgspec.Struct, tag="input_audio"):
+    input_audio: _Data
+
+
+_Part = _Text | _Refusal | _Picture | _Clip
+
+
+class Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+def entries(messages: list[Message]) -> list[Entry]:
+    """The last is one that a conversation can be sent."""
+    result = [_entry(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    if result[-1]["role"] == "assistant":
+        raise Failure("the last message is the assistant's: end with a user's or a tool's", param="messages")
+    if result[-1]["role"] == "system":  # a template answers only a user or a tool
+        result[-1]["role"] = "user"
+    return result
+
+
+def _entry(message: Message, place: str) -> Entry:
+    content: Any = message.content
+    if content is None and message.role != "assistant":
+        raise Failure(f"{place} needs content", param=f"{place}.content")
+    if isinstance(content, list):
+        content = [_part(part, f"{place}.content[{index}]") for index, part in enumerate(content)]
+    role = "system" if message.role == "developer" else message.role
+    return msgspec.structs.asdict(message) | {"role": role, "content": content or ""}
+
+
+def _part(part: _Part, place: str) -> Entry:
+    if isinstance(part, _Text | _Refusal):
+        return {"type": "text", "text": part.text if isinstance(part, _Text) else part.refusal}
+    try:
+        if isinstance(part, _Clip):
+            return {"type": "audio", "audio": Audio(_inline(part.input_audio.data, place, bare=True))}
+        url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
+        return {"type": "image", "image": Image(_inline(url, place, bare=False))}
+    except MediaError as error:
+        raise Failure(f"{place}: {error}", param=place) from None
+
+
+def _inline(text: str, place: str, *, bare: bool) -> bytes:
+    """The bytes of a data URL or, if `bare`, also of base64 alone."""
+    head, _, data = text.rpartition(",")
+    try:
+        if (head.lower().startswith("data:") and head.lower().endswith(";base64")) or (bare and not head):
+            return base64.b64decode("".join(data.split()), validate=True)
+    except ValueError:
+        pass
+    form = "base64" if bare else "a URL of the form data:image/png;base64,..."
+    raise Failure(f"{place} must hold its file as {form}: the server opens no URL or path", param=place)

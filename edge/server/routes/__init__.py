@@ -1,0 +1,1 @@
+"""Each module has a `router` for one kind of request."""

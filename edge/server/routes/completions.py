@@ -1,0 +1,144 @@
+"""/v1/completions"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from edge.conversation import Conversation
+from edge.decoding.results import Logprob, Piece, Reply
+from edge.decoding.sampling import log_probability
+from edge.server import fields
+from edge.server.choices import Choices, Json, finish_reason, finite
+from edge.server.failures import Failure
+from edge.server.jobs import Job
+from edge.server.served import Served
+from edge.session import Session
+from edge.text.detokenizer import Detokenizer
+
+router = APIRouter()
+
+Prompt = str | list[int]
+
+_MAX_TOKENS = 16  # OpenAI's default, as plain text has no turn to end
+_SCORED_AT_ONCE = 64  # rows of logits
+
+
+class _Body(fields.Body):
+    prompt: str | list[str | int | list[int]]
+    logprobs: Annotated[int, msgspec.Meta(ge=0, le=fields.MOST_TOP_LOGPROBS)] | None = None
+    echo: bool = False
+    best_of: int | None = None
+
+
+@router.post("/v1/completions")
+async def create(request: Request) -> Response:
+    served = Served.of(request, "completion")
+    body, options = fields.read(await request.body(), _Body)
+    prompts = _prompts(body)
+    if body.best_of not in (None, 1, body.n):
+        raise Failure("best_of is not supported: ask for n choices with logprobs", param="best_of")
+    if served.options.max_tokens is None:
+        options.setdefault("max_tokens", _MAX_TOKENS)
+    options |= {"echo": False, "logprobs": body.logprobs is not None, "top_logprobs": body.logprobs or 0}
+
+    def work(job: Job) -> Response | None:
+        return Choices(job, served, body, options, _Completion(job, served, body, prompts)).answer()
+
+    return await served.jobs.run(request, work)
+
+
+def _prompts(body: _Body) -> list[Prompt]:
+    if isinstance(body.prompt, str):
+        return [body.prompt]
+    ids = [item for item in body.prompt if isinstance(item, int)]
+    prompts: list[Prompt] = [ids] if ids else [item for item in body.prompt if not isinstance(item, int)]
+    if not prompts or 0 < len(ids) < len(body.prompt):
+        raise Failure("prompt must be a text, a list of token ids, or a list of either", param="prompt")
+    if len(prompts) * body.n > fields.MOST_CHOICES:
+        raise Failure(f"the prompts times n must be at most {fields.MOST_CHOICES}: send fewer", param="prompt")
+    return prompts
+
+
+class _Completion:
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, job: Job, served: Served, body: _Body, prompts: Sequence[Prompt]) -> None:
+        self._job, self._served, self._body, self._model = job, served, body, served.model
+        for ids in map(self._ids, prompts):  # a stream can no longer be refused once it has begun
+            self._model.check_ids(ids, "the prompt")
+            self._model.check_fits(len(ids), replying=True)
+        self._session = served.engine.session()
+        self.speaker: Conversation | Session = self._session
+        self.prompts: Sequence[Any] = prompts
+        self._scored: tuple[Prompt | None, list[Logprob]] = None, []
+        self._detokenizer, self._offset = Detokenizer(self._model.tokenizer), 0
+
+    def rewind(self) -> None:
+        self._session.rewind(0)
+
+    def opening(self, prompt: Prompt) -> Json:
+        tokenizer, ids = self._model.tokenizer, self._ids(prompt)
+        text = "" if not self._body.echo else prompt if isinstance(prompt, str) else tokenizer.decode(ids)
+        logprobs = self._echoed(prompt) if self._body.echo and self._body.logprobs is not None else self._listed([])
+        self._detokenizer, self._offset = Detokenizer(tokenizer, ids), len(text)
+        return {"text": text, "logprobs": logprobs}
+
+    def delta(self, piece: Piece) -> Json | None:
+        return {"text": piece.text, "logprobs": self._listed(piece.logprobs)} if piece.text or piece.logprobs else None
+
+    def closing(self, reply: Reply) -> list[Json]:
+        return [{"text": "", "finish_reason": finish_reason(reply)}]
+
+    def whole(self, prompt: Prompt, reply: Reply) -> Json:
+        head, tail = self.opening(prompt), self._listed(reply.logprobs)
+        logprobs = tail and {key: head["logprobs"][key] + values for key, values in tail.items()}
+        return {"text": head["text"] + reply.text, "logprobs": logprobs, "finish_reason": finish_reason(reply)}
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        return self._model.opening(prompt) if isinstance(prompt, str) else prompt
+
+    def _echoed(self, prompt: Prompt) -> Json | None:
+        """The prompt's own tokens, without a start token that was added to it. The very first has no probability."""
+        tokenizer, ids, text = self._model.tokenizer, self._ids(prompt), isinstance(prompt, str)
+        if self._scored[0] is not prompt:
+            self._scored = prompt, [Logprob(ids[0], 0.0, {}), *self._scores(ids)]
+        added = len(ids) - len(tokenizer.encode(prompt)) if isinstance(prompt, str) else 0
+        self._detokenizer, self._offset = Detokenizer(tokenizer, (), tokenizer.special_texts if text else ()), 0
+        listed = self._listed(self._scored[1][added:])
+        if listed and not added:
+            listed["token_logprobs"][0] = listed["top_logprobs"][0] = None
+        return listed
+
+    def _scores(self, ids: list[int]) -> list[Logprob]:
+        session, scores = self._served.engine.session(), list[Logprob]()
+        for start in range(0, len(ids) - 1, _SCORED_AT_ONCE):
+            self._job.check()
+            following = ids[start + 1 : start + 1 + _SCORED_AT_ONCE]
+            rows = zip(session.logits(ids[start : start + len(following)]), following, strict=True)
+            scores += [log_probability(row, token, self._body.logprobs or 0) for row, token in rows]
+        return scores
+
+    def _listed(self, logprobs: Sequence[Logprob]) -> Json | None:
+        if self._body.logprobs is None:
+            return None
+        offsets = []
+        for entry in logprobs:
+            offsets.append(self._offset)
+            self._offset += len(self._detokenizer.push(entry.token_id))
+        tops = ({**entry.top, entry.token_id: entry.logprob} for entry in logprobs)
+        return {
+            "tokens": [self._spelled(entry.token_id) for entry in logprobs],
+            "token_logprobs": [finite(entry.logprob) for entry in logprobs],
+            "top_logprobs": [{self._spelled(token): finite(value) for token, value in top.items()} for top in tops],
+            "text_offset": offsets,
+        }
+
+    def _spelled(self, token: int) -> str:
+        """Parts of characters are written out, or they would all be the same key."""
+        data = self._model.vocabulary.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,38 @@
+"""The chat page's files."""
+
+import functools
+from importlib import resources
+
+from fastapi import APIRouter, HTTPException, Response
+
+router = APIRouter()
+
+# Python takes media types from the system, where Windows may call a script plain text.
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' data:; "
+        "media-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+@functools.cache
+def _files() -> dict[str, bytes]:
+    folder = resources.files("edge.server") / "page"
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.rpartition(".")[2] in _TYPES}
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+async def index() -> Response:
+    return await file("index.html")
+
+
+@router.get("/page/{name}")
+async def file(name: str) -> Response:
+    if name not in _files():
+        raise HTTPException(404)
+    return Response(_files()[name], headers=_HEADERS, media_type=_TYPES[name.rpartition(".")[2]])

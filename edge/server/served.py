@@ -1,0 +1,42 @@
+"""The one model that a server has, and the queue for it."""
+
+import time
+
+from starlette.requests import Request
+
+from edge.bundle.metadata import Metadata, read_metadata
+from edge.bundle.summary import modalities
+from edge.conversation import Conversation
+from edge.engine import Engine
+from edge.server.failures import Failure
+from edge.server.jobs import Jobs
+from edge.session import Session
+
+
+class Served:
+    def __init__(self, engine: Engine, name: str, jobs: Jobs) -> None:
+        self.engine, self.name, self.jobs = engine, name, jobs
+        self.model, self.options = engine._open(), engine._options
+        self.created = int(time.time())
+        metadata = read_metadata(self.model.bundle)
+        self.modalities, self.tasks = modalities(self.model.bundle, metadata), _tasks(metadata)
+        # The prefix cache borrows from what is alive, so the latest chat can go on even if it is over the budget.
+        self.latest: Conversation | Session | None = None
+
+    @staticmethod
+    def of(request: Request, task: str | None = None) -> "Served":
+        """The request's server, if its model can do the task."""
+        served: Served = request.app.state.served
+        if task and task not in served.tasks:
+            message = (
+                f"{request.url.path} needs a model for {task}, and {served.name} is one for "
+                f"{' and '.join(served.tasks)}: serve another model for it"
+            )
+            raise Failure(message, code="model_not_supported", param="model")
+        return served
+
+
+def _tasks(metadata: Metadata) -> list[str]:
+    if metadata.extras.transcription:
+        return ["transcription"]
+    return ["chat", "completion"] if metadata.extras.source_template or metadata.template else ["completion"]
