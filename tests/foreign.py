@@ -63,7 +63,7 @@ def fed(signature, inputs, replacements):
     for tensor in signature.tensors():
         if isinstance(op := tensor.source, Op):
             operands = [new.get(operand, operand) for operand in op.inputs]
-            new[tensor] = dataclasses.replace(tensor, source=Op(op.code, operands, op.options, op.version))
+            new[tensor] = dataclasses.replace(tensor, source=Op(op.code, operands, op.options, op.version, op.unread))
     kept = {name: tensor for name, tensor in signature.inputs.items() if name not in replacements}
     return Signature(signature.name, kept | inputs, {name: new[tensor] for name, tensor in signature.outputs.items()})
 

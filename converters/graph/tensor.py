@@ -40,6 +40,7 @@ class Stream:
 
     pieces: Callable[[], Iterator[Piece]]
     block: int | None = None
+    bare: bool = False  # each integer stands for itself, and the pieces have no scales
 
 
 @dataclass(frozen=True, eq=False)

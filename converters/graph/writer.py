@@ -171,6 +171,9 @@ class _Encoder:
                 quantization = self._block_quantization(count + len(block_scales), source.block)
                 shape = (tensor.shape[0], tensor.shape[1] // source.block)
                 block_scales.append(self._tensor_table(shape, DType.FLOAT16, scales, f"{name}.scales", None))
+            elif source.bare:  # with no scale at all, it crashes the GPU delegate
+                scale, zero = map(self._builder.CreateNumpyVector, (np.ones(1, "<f4"), np.zeros(1, "<i8")))
+                quantization = self._table("QuantizationParameters", Scale=scale, ZeroPoint=zero)
             elif tensor.dtype in (DType.INT8, DType.INT4):
                 quantization = self._once(tensor, lambda: self._row_quantization(tensor))
         return self._tensor_table(tensor.shape, tensor.dtype, buffer, name, quantization)

@@ -6,7 +6,7 @@ import numpy as np
 
 from converters import half, layers, specs
 from converters.graph import DType, Signature, Tensor, constant, ops, placeholder
-from converters.quantize import Store
+from converters.quantize import Store, taken_apart
 from edge.bundle import names
 
 
@@ -19,14 +19,12 @@ def assistant_signature(store: Store, spec: specs.Assistant, context: int, lengt
 
     @functools.cache
     def angles(rotary: specs.Rotary) -> layers.Angles:
-        if store.half:
-            return layers.tabled_angles(rotary, half.Waves(position, context), None)
-        return layers.angles(rotary, position)
+        return layers.tabled_angles(rotary, half.Waves(position, context), None)
 
     @functools.cache
     def rows_mask(window: int | None, group: int) -> Tensor:
         if window and window < context:  # in transformers, this window does not count the last token
-            return layers.group_mask(layers.window_mask(mask, last, window + 1, in_half=store.half), group)
+            return layers.group_mask(layers.window_mask(mask, last, window + 1, in_half=True), group)
         return layers.group_mask(mask, group)
 
     def attend(own: specs.Attention, x: Tensor) -> Tensor:
@@ -35,7 +33,8 @@ def assistant_signature(store: Store, spec: specs.Assistant, context: int, lengt
         values = placeholder([1, own.kv_heads, own.head_size, length])
         seen = layers.KeysValues(keys, inputs.setdefault(names.value_cache(own.borrows), values))
         queries = layers.project_queries(store, own, x, angles(own.rotary) if own.rotary else None)
-        return layers.attend(store, own, queries, seen, rows_mask(own.window, own.heads // own.kv_heads))
+        # LiteRT-LM's GPU cannot take the cache as a product's second operand.
+        return layers.attend_unpacked(store, own, queries, seen, rows_mask(own.window, own.heads // own.kv_heads))
 
     x = layers.linear(store, spec.inward, given)
     for block in spec.blocks:
@@ -53,11 +52,18 @@ def _clustered_logits(store: Store, spec: specs.Clusters, head: Tensor, x: Tenso
     """
     count = len(spec.tokens)
     best = ops.top_indices(ops.reshape(ops.fully_connected(x, store.exact(spec.centroids)), [count]), spec.chosen)
-    rows = ops.lookup(head, ops.reshape(ops.gather(constant(spec.tokens, DType.INT32), best), [-1]))
-    scores = ops.reshape(ops.matmul(x, ops.reshape(rows, [1, *rows.shape]), transpose_b=True), [1, -1])
+    scores = _some_logits(head, ops.reshape(ops.gather(constant(spec.tokens, DType.INT32), best), [-1]), x)
     floor = ops.sub(ops.mul(ops.greatest(ops.mul(scores, -1)), -1), 1)
     distances = ops.sub(ops.reshape(ops.cast(best, DType.FLOAT32), [1, 1, -1]), constant(np.arange(count)[:, None]))
     places = ops.relu(ops.add(ops.mul(ops.absolute(distances), -1), 1))
     by_cluster = ops.matmul(places, ops.reshape(ops.sub(scores, floor), [1, spec.chosen, -1]))
     by_token = ops.gather(ops.reshape(by_cluster, [-1]), constant(np.argsort(spec.tokens.ravel()), DType.INT32))
     return ops.add(ops.reshape(by_token, [1, 1, -1]), floor)
+
+
+def _some_logits(head: Tensor, tokens: Tensor, x: Tensor) -> Tensor:
+    """[1, tokens]. A quantised lookup, or a product that first packs the rows, would cost as much as the whole head."""
+    levels, scales = (head, None) if head.dtype == DType.FLOAT32 else taken_apart(head)
+    terms = ops.mul(ops.reshape(ops.cast(ops.gather(levels, tokens), DType.FLOAT32), [1, -1, x.shape[2]]), x)
+    logits = ops.reshape(ops.mul(ops.mean(terms), x.shape[2]), [1, -1])
+    return ops.mul(logits, ops.reshape(ops.gather(scales, tokens), [1, -1])) if scales else logits

@@ -17,7 +17,7 @@ _LOOKUP = "EMBEDDING_LOOKUP"
 _TELLING = {getattr(schema.BuiltinOperator, name): name for name in (_LOOKUP, "ADD", "SOFTMAX")}
 
 # LiteRT-LM keeps embedders, adapters and end-of-media graphs on the CPU.
-_GPU_GRAPHS = (names.DECODER, names.VISION_ENCODER, names.AUDIO_ENCODER, "tf_lite_mtp_drafter")
+_GPU_GRAPHS = (names.DECODER, names.VISION_ENCODER, names.AUDIO_ENCODER, names.MTP_DRAFTER)
 _ACCEPTED_BY_KIND = {
     "arithmetic": "ABS ADD ATAN2 CEIL COS DIV EXP FLOOR FLOOR_DIV FLOOR_MOD LOG MAXIMUM MINIMUM MUL NEG POW "
     "ROUND RSQRT SIGN SIN SQRT SQUARE SQUARED_DIFFERENCE SUB STABLEHLO_CBRT STABLEHLO_CLAMP STABLEHLO_REMAINDER",
