@@ -4,19 +4,22 @@ BIN := .venv/bin
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
 TFLITE_PYTHON ?= $(PYTHON)
 
-.PHONY: run test test-gpu test-models test-install test-tflite lint format
+.PHONY: run test test-gpu test-models test-page test-install test-tflite lint format
 
 run: .venv/.runtime
 	$(BIN)/edge run $(MODEL) --prompt "What is the capital of France?"
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not models and not gpu"
+	$(BIN)/pytest -m "not models and not gpu and not page"
 
 test-models: .venv/.dev
 	$(BIN)/pytest -m "models and not gpu"
 
 test-gpu: .venv/.dev
 	tests/gpu/on-vulkan $(BIN)/pytest -m gpu
+
+test-page: .venv/.dev
+	$(BIN)/pytest -m page
 
 test-install:
 	PYTHON=$(PYTHON) tests/install/check
