@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from converters import specs
 from converters.checkpoint import Checkpoint
-from converters.families import gemma4_assistant
+from converters.families import eagle, gemma4_assistant
 
 
 def with_drafter(spec: specs.Model, checkpoint: Checkpoint) -> specs.Model:
     if checkpoint.config.get("model_type", str, "") == gemma4_assistant.MODEL_TYPE:
         return replace(spec, assistant=gemma4_assistant.read(checkpoint, spec))
+    if checkpoint.config.get("model_type", str, "") in eagle.MODEL_TYPES:
+        return replace(spec, eagle=eagle.read(checkpoint, spec))
     raise checkpoint.config.refuse("model_type", "a drafter must be a Gemma 4 assistant or an EAGLE head")
