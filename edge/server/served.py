@@ -12,6 +12,8 @@ from edge.server.failures import Failure
 from edge.server.jobs import Jobs
 from edge.session import Session
 
+_MOST_CHARACTERS = 128  # for each token of the context, which no real text comes near
+
 
 class Served:
     def __init__(self, engine: Engine, name: str, jobs: Jobs) -> None:
@@ -22,6 +24,12 @@ class Served:
         self.modalities, self.tasks = modalities(self.model.bundle, metadata), _tasks(metadata)
         # The prefix cache borrows from what is alive, so the latest chat can go on even if it is over the budget.
         self.latest: Conversation | Session | None = None
+
+    def check_length(self, characters: int) -> None:
+        """Counting the tokens of a huge text would take minutes and gigabytes, and could not be cancelled."""
+        if characters > _MOST_CHARACTERS * (limit := self.engine.context):
+            message = f"the prompt has {characters:,} characters, but the context holds {limit:,} tokens: shorten it"
+            raise Failure(message, code="context_length_exceeded")
 
     @staticmethod
     def of(request: Request, task: str | None = None) -> "Served":

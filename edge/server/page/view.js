@@ -38,7 +38,7 @@ export class Turn {
     this.#article.ariaBusy = String(role === "assistant");
     this.#part("h2").textContent = role === "user" ? "You" : "The model";
     this.#part(".media").append(...attachments.map(player));
-    this.add(text);
+    this.#part(".text").textContent = text;
     byId("log").append(this.#article);
     following = true;
   }
@@ -46,9 +46,10 @@ export class Turn {
   add(text = "", reasoning = "") {
     const thought = this.#part("details");
     if (reasoning && !this.reasoning) Object.assign(thought, { hidden: false, open: true });
-    if (text && !this.text) thought.open = false;
+    const begun = /\S/.test(this.text);
+    if (text && !begun) thought.open = false;
     if (reasoning) this.#part(".reasoning").append(reasoning);
-    if (text) this.#part(".text").append(text);
+    if (text) this.#part(".text").append(begun ? text : text.trimStart()); // some models open with a space
     this.text += text;
     this.reasoning += reasoning;
   }

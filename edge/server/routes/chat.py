@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from edge.conversation import Conversation
 from edge.decoding.results import Logprob, Piece, Reply
+from edge.prompt.content import text_of
 from edge.server import fields
 from edge.server.choices import Choices, Json, finish_reason, finite
 from edge.server.failures import Failure
@@ -111,6 +112,7 @@ class _Chat:
 
     def __init__(self, served: Served, body: _Body, tools: list[Json]) -> None:
         messages = entries(body.messages)
+        served.check_length(sum(len(text_of(entry["content"])) for entry in messages))
         # Results are put in the order of their calls, so those at the end are sent, and taken back, together.
         last = max((index for index, entry in enumerate(messages) if entry["role"] != "tool"), default=-1)
         self._kept, self._model = min(last + 1, len(messages) - 1), served.model
