@@ -1,0 +1,116 @@
+package edgelm.demo
+
+import android.Manifest
+import android.app.Activity
+import android.content.ActivityNotFoundException
+import android.content.Intent
+import android.content.pm.PackageManager.PERMISSION_GRANTED
+import android.os.Bundle
+import android.text.Editable
+import android.text.TextWatcher
+import android.view.View
+import android.widget.EditText
+import android.widget.PopupMenu
+import edgelm.chat.Chat
+import edgelm.chat.Processor
+import edgelm.chat.Task
+
+/** Passes what the user does to the [Chat], and draws the chat's state. */
+class ChatActivity : Activity() {
+    private val chat: Chat get() = (application as DemoApplication).chat
+    private val redraw: () -> Unit = { runOnUiThread { draw() } }
+    private var isDrawing = false
+
+    override fun onCreate(savedInstanceState: Bundle?) {
+        super.onCreate(savedInstanceState)
+        setContentView(R.layout.chat)
+        onClick(R.id.bundle) { showBundles() }
+        onClick(R.id.cpu) { chat.chooseProcessor(Processor.CPU) }
+        onClick(R.id.gpu) { chat.chooseProcessor(Processor.GPU) }
+        onClick(R.id.new_chat) { chat.newChat() }
+        onClick(R.id.photo) { pick("image/*", PICK_PHOTO) }
+        onClick(R.id.record) { record() }
+        onClick(R.id.detach) { chat.detach() }
+        onClick(R.id.send) { chat.send() }
+        onClick(R.id.stop) { chat.stop() }
+        onClick(R.id.problem) { chat.report(null) }
+        findViewById<EditText>(R.id.draft).addTextChangedListener(
+            object : TextWatcher {
+                override fun beforeTextChanged(text: CharSequence?, start: Int, count: Int, after: Int) = Unit
+
+                override fun onTextChanged(text: CharSequence?, start: Int, before: Int, count: Int) = Unit
+
+                override fun afterTextChanged(text: Editable) {
+                    // Passing back what was just drawn could overwrite a newer draft.
+                    if (!isDrawing) chat.edit(text.toString())
+                }
+            },
+        )
+    }
+
+    override fun onStart() {
+        super.onStart()
+        chat.onChange = redraw
+        redraw()
+    }
+
+    override fun onStop() {
+        if (chat.onChange === redraw) chat.onChange = null
+        // In the background, Android gives an app only silence.
+        if (chat.state.task == Task.RECORDING && !isChangingConfigurations) chat.stop()
+        super.onStop()
+    }
+
+    override fun onActivityResult(requestCode: Int, resultCode: Int, data: Intent?) {
+        val uri = data?.data?.takeIf { resultCode == RESULT_OK } ?: return
+        val resolver = applicationContext.contentResolver
+        when (requestCode) {
+            PICK_BUNDLE -> chat.addBundle(resolver.displayName(uri)) { checkNotNull(resolver.openInputStream(uri)) }
+            PICK_PHOTO -> chat.attachPicture { resolver.saveJpeg(uri, it) }
+        }
+    }
+
+    override fun onRequestPermissionsResult(requestCode: Int, permissions: Array<out String>, grantResults: IntArray) {
+        if (PERMISSION_GRANTED in grantResults) record() else chat.report(getString(R.string.no_microphone))
+    }
+
+    private fun draw() {
+        isDrawing = true
+        findViewById<View>(R.id.screen).showChat(chat.state)
+        isDrawing = false
+    }
+
+    private fun onClick(id: Int, action: () -> Unit) = findViewById<View>(id).setOnClickListener { action() }
+
+    private fun showBundles() {
+        val popup = PopupMenu(this, findViewById<View>(R.id.bundle))
+        fun add(title: String, action: () -> Unit) = popup.menu.add(title).setOnMenuItemClickListener {
+            action()
+            true
+        }
+        for (name in chat.state.bundles) add(name) { chat.chooseBundle(name) }
+        add(getString(R.string.add_bundle)) { pick("*/*", PICK_BUNDLE) }
+        chat.state.bundle?.let { add(getString(R.string.delete_bundle, it)) { chat.deleteBundle() } }
+        popup.show()
+    }
+
+    private fun pick(type: String, request: Int) {
+        try {
+            startActivityForResult(Intent(Intent.ACTION_OPEN_DOCUMENT).addCategory(Intent.CATEGORY_OPENABLE).setType(type), request)
+        } catch (_: ActivityNotFoundException) {
+            chat.report(getString(R.string.no_picker))
+        }
+    }
+
+    private fun record() {
+        if (checkSelfPermission(Manifest.permission.RECORD_AUDIO) == PERMISSION_GRANTED) {
+            chat.record(::PhoneMicrophone)
+        } else {
+            requestPermissions(arrayOf(Manifest.permission.RECORD_AUDIO), ALLOW_MICROPHONE)
+        }
+    }
+}
+
+private const val PICK_BUNDLE = 1
+private const val PICK_PHOTO = 2
+private const val ALLOW_MICROPHONE = 3

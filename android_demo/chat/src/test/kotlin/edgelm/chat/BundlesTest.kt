@@ -1,0 +1,114 @@
+package edgelm.chat
+
+import java.io.File
+import java.io.FileNotFoundException
+import java.io.IOException
+import java.io.InputStream
+import java.io.SequenceInputStream
+import kotlin.test.Test
+import kotlin.test.assertContains
+import kotlin.test.assertContentEquals
+import kotlin.test.assertEquals
+import kotlin.test.assertFalse
+import kotlin.test.assertNotNull
+import kotlin.test.assertNull
+import kotlin.test.assertTrue
+
+class BundlesTest : ChatFixture() {
+    private val omni = File(INPUTS, "omni.litertlm").readBytes()
+    private val storedOmni get() = File(folder.root, "files/bundles/omni.litertlm")
+
+    @Test
+    fun `bundles are there after a restart, until they are deleted`() {
+        assertEquals("Choose a bundle first.", problem { say(FRANCE) })
+        succeed { add("omni") }
+        succeed { add("dynamic") }
+        File(folder.root, "files/bundles/partial").writeText("of a copy that was killed")
+        newChat(runtime).use { assertEquals(listOf("dynamic", "omni"), it.state.bundles) }
+        assertTrue(succeed { chooseBundle("omni") }.canRecord)
+        assertEquals(State(listOf("dynamic"), draft = Prompt(FRANCE)), succeed { deleteBundle() })
+        assertEquals(listOf("dynamic.litertlm"), stored("files/bundles"))
+        assertEquals(listOf("dynamic.litertlm"), stored("caches/bundles"))
+    }
+
+    @Test
+    fun `a bad file is refused, and changes nothing`() {
+        val before = succeed { add("omni") }
+        val breaking = object : InputStream() {
+            override fun read(): Int = throw IOException("The cable was pulled")
+        }
+        val sources = listOf<Pair<String, () -> InputStream>>(
+            "is not a .litertlm bundle" to { File(INPUTS, "house.jpg").inputStream() },
+            "is not a .litertlm bundle" to { InputStream.nullInputStream() },
+            "is damaged or incomplete" to { omni.inputStream(0, 20) },
+            "is damaged or incomplete" to { omni.inputStream(0, omni.size / 2) },
+            "could not be copied. (No such file)" to { throw FileNotFoundException("No such file") },
+            "could not be copied. (The cable was pulled)" to { SequenceInputStream(omni.inputStream(0, 999), breaking) },
+        )
+        for ((expected, open) in sources) {
+            assertContains(problem { addBundle("omni.litertlm", open) }, "omni.litertlm $expected")
+            assertEquals(before, chat.state.copy(problem = null))
+            assertEquals(listOf("omni.litertlm"), stored("files/bundles"))
+            assertContentEquals(omni, storedOmni.readBytes())
+        }
+    }
+
+    @Test
+    fun `a stored bundle that is damaged or missing is reported`() {
+        succeed { add("omni") }
+        succeed { add("dynamic") }
+        storedOmni.writeBytes(omni.copyOf(omni.size / 2))
+        assertContains(problem { chooseBundle("omni") }, "omni is damaged or incomplete")
+        storedOmni.delete()
+        assertEquals("The file of omni is missing. Add it again.", problem { chooseBundle("omni") })
+        assertEquals(listOf("dynamic") to null, chat.state.bundles to chat.state.abilities)
+        assertNotNull(succeed { add("omni") }.abilities)
+    }
+
+    @Test
+    fun `a bundle that replaces another does not get its cache`() {
+        succeed { add("omni") }
+        val stale = File(folder.root, "caches/bundles/omni.litertlm/stale").apply { writeText("old weights") }
+        val state = succeed { addBundle("../omni.litertlm") { File(INPUTS, "dynamic.litertlm").inputStream() } }
+        assertEquals(listOf("omni"), state.bundles)
+        assertFalse(state.canRecord || stale.exists())
+    }
+
+    @Test
+    fun `a speech recogniser is refused`() {
+        assertEquals("whisper is not a model that LiteRT-LM can chat with.", problem { add("whisper") })
+        assertEquals(0, runtime.open)
+    }
+
+    @Test
+    fun `a bundle that the GPU refuses goes on with its chat on the CPU`() {
+        succeed { add("dynamic") }
+        stopWhen { state -> state.turns.any { it.reply.isNotBlank() } }
+        val first = ask("Hello")
+        assertContains(problem { chooseProcessor(Processor.GPU) }, "dynamic did not load on the GPU. Try the CPU.")
+        assertNull(chat.state.abilities)
+        assertEquals(listOf(first), succeed { chooseProcessor(Processor.CPU) }.turns)
+        assertEquals(2, chat.settle { say("Again") }.turns.size)
+    }
+
+    @Test
+    fun `the GPU gives the reply that the CPU gives`() {
+        succeed { add("float") }
+        val (cpu, gpu) = Processor.entries.map { processor ->
+            succeed { newChat() }
+            assertEquals(processor, succeed { chooseProcessor(processor) }.processor)
+            stopWhen { state -> state.turns.any { it.reply.length > 20 } }
+            ask("Hello").reply
+        }
+        assertTrue(cpu.length > 20)
+        assertEquals(cpu, gpu)
+    }
+
+    @Test
+    fun `a device without LiteRT-LM's library is told so`() {
+        val absent = object : Runtime by runtime {
+            override fun describe(bundle: File): Abilities = throw UnsatisfiedLinkError("No litertlm_jni")
+        }
+        newChat(absent).use { assertEquals("LiteRT-LM does not run on this device. (No litertlm_jni)", it.settle { add("omni") }.problem) }
+    }
+}
