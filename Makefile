@@ -4,7 +4,7 @@ BIN := .venv/bin
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
 TFLITE_PYTHON ?= $(PYTHON)
 
-.PHONY: run test test-gpu test-models test-page test-install test-tflite lint format
+.PHONY: run test test-gpu test-models test-page test-install test-tflite test-android lint format
 
 run: .venv/.runtime
 	$(BIN)/edge run $(MODEL) --prompt "What is the capital of France?"
@@ -20,6 +20,9 @@ test-gpu: .venv/.dev
 
 test-page: .venv/.dev
 	$(BIN)/pytest -m page
+
+test-android: .venv/.dev
+	android_demo/check
 
 test-install:
 	PYTHON=$(PYTHON) tests/install/check
