@@ -113,23 +113,16 @@ def per_layer_blend(store: Store, spec: specs.PerLayerEmbedding, x: Tensor, rows
     return ops.mul(ops.add(norm(store, spec.norm, projected), rows), 0.5**0.5)
 
 
-def angles(spec: specs.Rotary, *positions: Tensor, long: Tensor | None = None) -> Angles:
-    """From the tokens' positions on each axis. `long` is 1 for a sequence that is past the switch, and else 0."""
-
-    def signed(waves: Sequence[float]) -> Tensor:
-        return constant(np.concatenate([np.negative(waves), waves]).reshape(1, 1, 1, -1))
-
-    frequencies = signed(spec.frequencies)
-    if long and spec.switch:
-        short = ops.add(ops.mul(long, -1), 1)
-        frequencies = ops.add(ops.mul(short, frequencies), ops.mul(long, signed(spec.long_frequencies)))
+def angles(spec: specs.Rotary, *positions: Tensor) -> Angles:
+    """From the tokens' positions on each axis."""
+    frequencies = constant(np.concatenate([np.negative(spec.frequencies), spec.frequencies]).reshape(1, 1, 1, -1))
     columns = [ops.reshape(ops.cast(axis, DType.FLOAT32), [1, 1, -1, 1]) for axis in positions]
     radians = ops.concat([ops.mul(column, frequencies) for column in columns], 3)
     return Angles(scaled(ops.cos(radians), spec.scale), scaled(ops.sin(radians), spec.scale), spec.axes)
 
 
 def tabled_angles(spec: specs.Rotary, waves: half.Waves, long: Tensor | None) -> Angles:
-    """Like `angles` on one axis, and safe in float16."""
+    """Like `angles` on one axis, and safe in float16. `long` is 1 for a sequence past the switch, and else 0."""
 
     def signed(frequencies: Sequence[float]) -> tuple[Tensor, Tensor]:
         return waves.at(np.concatenate([np.negative(frequencies), frequencies]))
@@ -192,13 +185,6 @@ def write_positions(positions: Tensor) -> KeysValues:
 
 def write(cache: KeysValues, new: KeysValues, at: KeysValues) -> KeysValues:
     return KeysValues(*map(ops.update_slice, cache, new, at))
-
-
-def longer_than(store: Store, mask: Tensor, positions: Tensor, length: int) -> Tensor:
-    """[1, 1, 1, 1]: 1 if the cache has more positions than that, and else 0."""
-    if store.half:
-        return half.longer_than(mask, positions, length)
-    return ops.clamp(ops.sub(ops.greatest(ops.indices(ops.narrow(mask, 2, 0, 1), 3)), length - 1), 0, 1)
 
 
 def window_mask(mask: Tensor, positions: Tensor, window: int, *, in_half: bool) -> Tensor:

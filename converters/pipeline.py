@@ -63,7 +63,7 @@ def convert(
         drafter: A Gemma 4 assistant's or an EAGLE head's folder or Hub id, for speculative decoding.
         separate_embedder: Look tokens up in a graph of their own, and give the decoder embeddings.
         dynamic: Declare dynamic shapes, so that LiteRT-LM's cache too grows with the chat. No GPU runs such a bundle.
-        activation_data_type: What the decoder asks of a GPU: "fp32", or "fp16", which adds ops that make that safe.
+        activation_data_type: What the decoder asks of a GPU: "fp32", or "fp16", which some models outgrow.
         ignore_settings: Keys of config.json that edge-lm does not know, and that you know to be harmless.
         progress: Called with the work done so far, and its total: bytes of weights or, with calibration, thousandths.
     """
@@ -98,10 +98,9 @@ def convert(
     if quantize == "int4" and calibration is not False:
         require_writable(path)
         recipe, progress = _calibrate(spec, chat, None if calibration is True else calibration, progress)
-    half = activation_data_type == "fp16"
-    graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic, half)
+    graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic)
     metadata = _metadata(spec, chat, family, quantize, context, states)
-    write_bundle(path, metadata_parts(metadata, chat.tokenizer) + _graph_parts(graphs, half, progress))
+    write_bundle(path, metadata_parts(metadata, chat.tokenizer) + _graph_parts(graphs, activation_data_type, progress))
     return path
 
 
@@ -213,7 +212,7 @@ def _custom_class(checkpoint: Checkpoint, family: str) -> str | None:
     return None
 
 
-def _graph_parts(graphs: Mapping[str, Model], half: bool, progress: Progress | None) -> list[Part]:
+def _graph_parts(graphs: Mapping[str, Model], precision: str, progress: Progress | None) -> list[Part]:
     done, total = 0, sum(model.weight_bytes() for model in graphs.values())
 
     def advance(count: int) -> None:
@@ -223,9 +222,9 @@ def _graph_parts(graphs: Mapping[str, Model], half: bool, progress: Progress | N
             progress(done, total)
 
     def items(name: str) -> dict[str, str]:
-        """A GPU computes in float16 unless told otherwise, and the squares in a plain norm overflow that."""
-        safe = half and name in (names.DECODER, names.MTP_DRAFTER)
-        return {"model_type": name, ACTIVATIONS_KEY: "fp16" if safe else "fp32"}
+        """A GPU computes in float16 unless told otherwise, and the squares in an encoder's norms overflow that."""
+        safe = name in (names.DECODER, names.MTP_DRAFTER)
+        return {"model_type": name, ACTIVATIONS_KEY: precision if safe else "fp32"}
 
     return [
         Part(Kind.GRAPH, functools.partial(model.write, advance=advance), items(name)) for name, model in graphs.items()

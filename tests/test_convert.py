@@ -11,6 +11,7 @@ import tracemalloc
 import huggingface_hub
 import pytest
 import torch
+from ai_edge_litert.interpreter import Interpreter
 from huggingface_hub.utils import tqdm
 from safetensors.torch import load_file, save_file
 
@@ -29,10 +30,15 @@ def test_the_same_input_gives_the_same_bytes_from_any_folder(checkpoint, editabl
     assert first.read_bytes() == second.read_bytes()
 
 
-def test_signatures_share_one_set_of_weights(checkpoint, bundle):
+def test_signatures_share_one_set_of_weights_and_other_runtimes_see_only_their_own(checkpoint, bundle):
     opened = Bundle(bundle)
     section = opened.require(Kind.GRAPH)
-    assert list(read_signatures(opened, section)) == ["decode", "prefill_8", "prefill_32", "prefill_128", "batch"]
+    official = ["decode", "prefill_8", "prefill_32", "prefill_128"]
+    assert list(read_signatures(opened, section)) == [*official, "batch", "verify"]
+    with bundle.open("rb") as file:
+        file.seek(section.begin)
+        interpreter = Interpreter(model_content=file.read(section.end - section.begin))
+    assert sorted(interpreter.get_signature_list()) == sorted(official)
     assert section.end - section.begin < 1.1 * (checkpoint / "model.safetensors").stat().st_size
 
 

@@ -63,13 +63,18 @@ def test_googles_bundles_are_described_by_their_tensors(fixture, modalities, qua
     assert found["memory"]["cache"] == 256 * found["memory"]["cache_per_token"] > 0
 
 
+def rotary_tables(context, head_size):
+    """Cosines and sines in float32, of 64 fine steps and of the coarse ones with 4 to spare."""
+    return 2 * 4 * head_size * (64 + context // 64 + 4)
+
+
 def test_memory_follows_from_the_config(checkpoint, tmp_path):
     memory = facts(converters.convert(checkpoint, tmp_path / "b", quantize="none", context=100))["memory"]
     weights, per_token = 4 * (LINEAR + TABLE), 4 * 2 * LAYERS * KV_WIDTH
     assert memory == {
         "weights": weights,
         "encoders": 0,
-        "on_disk": 4 * TABLE,
+        "on_disk": 4 * TABLE + rotary_tables(100, 16),
         "cache_per_token": per_token,
         "cache": 100 * per_token,
         "total": weights + 100 * per_token,
@@ -80,14 +85,15 @@ def test_a_tied_table_counts_once_and_int4_counts_its_scales(tmp_path):
     source = save_llama(tmp_path / "tied", tie_word_embeddings=True)
     memory = facts(converters.convert(source, tmp_path / "b", quantize="int4", calibration=False))["memory"]
     assert memory["weights"] == LINEAR // 2 + 2 * LINEAR // 32 + TABLE + 4 * LLAMA["vocab_size"]
-    assert memory["on_disk"] == 0
+    assert memory["on_disk"] == rotary_tables(512, 16)
 
 
 def test_embedders_stay_on_disk_and_each_graph_has_its_own_quantisation(tmp_path):
-    found = facts(converters.convert(OMNI, tmp_path / "b", quantize="int4"))
+    found = facts(converters.convert(OMNI, tmp_path / "b", quantize="int4", context=256))
     graphs = {section["name"].removesuffix(" graph"): section for section in found["sections"]}
     tables = graphs[names.EMBEDDER]["bytes"] + graphs[names.PER_LAYER_EMBEDDER]["bytes"]
-    assert 0.8 * tables < found["memory"]["on_disk"] < 1.2 * tables
+    looked_up = found["memory"]["on_disk"] - rotary_tables(256, 16) - rotary_tables(256, 32)
+    assert 0.8 * tables < looked_up < 1.2 * tables
     assert 0 < found["memory"]["encoders"] < found["memory"]["total"]
     assert [graphs[name]["quantization"] for name in (names.DECODER, names.VISION_ENCODER)] == ["int4", "int8"]
 

@@ -53,7 +53,7 @@ def test_a_graph_that_was_patched_in_memory_has_a_file_of_its_own(bundle, home):
     opened = Bundle(bundle)
     section = opened.require(Kind.GRAPH, names.DECODER)
     before = extraction.extracted(opened, section, legacy=False)
-    opened.patch(section, {section.end - section.begin - 1: b"!"})
+    opened.patch(section, {len(opened.view(section)) - 1: b"!"})
     after = extraction.extracted(opened, section, legacy=False)
     assert (before.read_bytes()[-1:], after.read_bytes()[-1:]) == (b"\0", b"!")
 

@@ -6,7 +6,7 @@ one copy in the flatbuffer.
 
 import math
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -15,6 +15,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from converters.graph.tensor import DType, Op, Shape, Signature, Stream, Tensor
+from edge.bundle.container import OWN_MODEL_AT, OWN_MODEL_MARK
 
 _ALIGNMENT = 64
 _SCHEMA_VERSION = 3
@@ -34,6 +35,7 @@ class Model:
     """The signatures of one TFLite file."""
 
     signatures: Sequence[Signature]
+    hidden: Collection[str] = ()  # from other runtimes, which would compile them all
 
     def weight_bytes(self) -> int:
         """What `write` reports to `advance`, in all."""
@@ -42,9 +44,10 @@ class Model:
 
     def write(self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None) -> None:
         """Write from the file's position, and leave it at the model's end."""
-        origin = file.tell()
         encoder = _Encoder()
-        head = encoder.encode(self.signatures)
+        shown = [signature for signature in self.signatures if signature.name not in self.hidden]
+        opening, head = encoder.encode(shown, [each for each in self.signatures if each.name in self.hidden])
+        origin = file.tell() + file.write(opening)
         file.write(head)
         for tensor, (values_at, scales_at) in encoder.places.items():
             assert isinstance(tensor.source, Stream)
@@ -75,24 +78,39 @@ class _Encoder:
         self._opcodes: dict[tuple[str, int], int] = {}
         # The builder works backwards, so until it finishes a place is known by its distance from the end.
         self._offset_fields: dict[int, tuple[int, int]] = {}  # buffer index: (its offset field, its size)
+        self._outer_fields: dict[int, int] = {}  # the same fields of the outer model, whose offsets count from earlier
         self._row_scales: dict[Tensor, int] = {}
 
-    def encode(self, signatures: Sequence[Signature]) -> bytearray:
-        graphs, entries = zip(*(self._signature(*entry) for entry in enumerate(signatures)), strict=True)
+    def encode(self, shown: Sequence[Signature], hidden: Sequence[Signature]) -> tuple[bytes, bytearray]:
+        """With hidden signatures, an opening makes the file a model of the others, which shares every table."""
+        tables = [self._signature(*entry) for entry in enumerate(shown)]
+        outer = self._model(tables, self._outer_buffers()) if hidden else None
+        tables += [self._signature(*entry) for entry in enumerate(hidden, len(shown))]
+        self._builder.Finish(self._model(tables, self._buffers), b"TFL3")
+        head = bytearray(self._builder.Output())
+        self._place_weights(head)
+        if outer is None:
+            return b"", head
+        return (struct.pack("<I", OWN_MODEL_AT + len(head) - outer) + OWN_MODEL_MARK).ljust(OWN_MODEL_AT, b"\0"), head
+
+    def _outer_buffers(self) -> list[int]:
+        buffers = list(self._buffers)
+        for index, (_, size) in self._offset_fields.items():
+            buffers[index], self._outer_fields[index] = self._unplaced_buffer(size)
+        return buffers
+
+    def _model(self, signatures: Sequence[tuple[int, int]], buffers: Sequence[int]) -> int:
+        graphs, entries = zip(*signatures, strict=True)
         codes = [self._opcode(code, version) for code, version in self._opcodes]
-        model = self._table(
+        return self._table(
             "Model",
             Version=_SCHEMA_VERSION,
             OperatorCodes=self._tables(codes),
             Subgraphs=self._tables(graphs),
             Description=self._string("edge-lm"),
-            Buffers=self._tables(self._buffers),
+            Buffers=self._tables(buffers),
             SignatureDefs=self._tables(entries),
         )
-        self._builder.Finish(model, b"TFL3")
-        head = bytearray(self._builder.Output())
-        self._place_weights(head)
-        return head
 
     def _place_weights(self, head: bytearray) -> None:
         self.end = _aligned(len(head))
@@ -101,6 +119,8 @@ class _Encoder:
             struct.pack_into("<Q", head, len(head) - distance, self.end)
             offsets[index] = self.end
             self.end = _aligned(self.end + size)
+        for index, distance in self._outer_fields.items():
+            struct.pack_into("<Q", head, len(head) - distance, OWN_MODEL_AT + offsets[index])
         for tensor, (values, scales) in self.places.items():
             inline = self._row_scales.get(tensor)
             self.places[tensor] = offsets[values], offsets.get(scales, 0) if inline is None else len(head) - inline + 4
@@ -202,12 +222,18 @@ class _Encoder:
         return len(self._buffers) - 1
 
     def _streamed_buffer(self, size: int) -> int:
+        table, field = self._unplaced_buffer(size)
+        self._offset_fields[len(self._buffers)] = field, size
+        self._buffers.append(table)
+        return len(self._buffers) - 1
+
+    def _unplaced_buffer(self, size: int) -> tuple[int, int]:
+        """The table, and its offset field."""
         schema.BufferStart(self._builder)
         schema.BufferAddOffset(self._builder, 1)
-        self._offset_fields[len(self._buffers)] = self._builder.Offset(), size
+        field = self._builder.Offset()
         schema.BufferAddSize(self._builder, size)
-        self._buffers.append(self._builder.EndObject())
-        return len(self._buffers) - 1
+        return self._builder.EndObject(), field
 
     def _weight_buffers(self, tensor: Tensor, block: int | None) -> tuple[int, int]:
         if tensor not in self.places:

@@ -17,8 +17,10 @@ from converters.quantize import Store
 from edge.bundle import names
 from edge.bundle.states import State
 
-# LiteRT-LM pads a chunk to one of these, and near the end of the context it needs one that still fits.
+# LiteRT-LM pads a chunk to one of these, and near the end of the context it needs one that still fits. Each adds to
+# its load time, so the narrowest is only for a context so small that its last tokens count.
 PREFILL_WIDTHS = (8, 32, 128)
+_SMALL_CONTEXT = 1024
 _VERIFY_WIDTH = 5  # LiteRT-LM drafts one token fewer
 _WIDE_ENOUGH = max(PREFILL_WIDTHS)
 _LEAST_PLACEHOLDER = 11
@@ -42,7 +44,8 @@ class DecoderGraph:
 
     def model(self) -> Model:
         wide = [self.picture_rows + self.picture_rows % 2] if self.picture_rows > _WIDE_ENOUGH else []  # so not a prime
-        widths = [width for width in (*PREFILL_WIDTHS, *wide) if width <= self.context]
+        usual = PREFILL_WIDTHS if self.context <= _SMALL_CONTEXT else PREFILL_WIDTHS[1:]
+        widths = [width for width in (*usual, *wide) if width <= self.context]
         # LiteRT-LM takes a prime cache length for a placeholder, and lets an app choose any context below it. It
         # rescales every dimension that the prime divides, so the prime must divide no other.
         draft = _Call(self, names.DECODE, width=1, length=1, adapted=bool(self.lora_rank)).signature()
@@ -52,7 +55,7 @@ class DecoderGraph:
         if self.dynamic:
             prefills, length = {names.PREFILL: 2}, _OWN_LENGTH
         calls = [_Call(self, name, width, length) for name, width in {names.DECODE: 1, **prefills}.items()]
-        # Only edge-lm calls a batch, on a CPU, and it resizes it. Stored small, it costs LiteRT-LM the least.
+        # Only edge-lm calls a batch, on a CPU, and it resizes it.
         batch = {} if self.memory_rows or self.spec.rotary_switch(self.context) else {names.BATCH: 2}
         calls += [_Call(self, name, width, _OWN_LENGTH) for name, width in batch.items()]
         if self.followed:
@@ -103,7 +106,7 @@ class _Call:
             self._local_mask = self._input(names.LOCAL_MASK, self._mask.shape)
         # Cached keys keep the frequencies that they were written with, so the cache's length chooses among them.
         switch = self._spec.rotary_switch(graph.context)
-        self._long = layers.longer_than(self._store, self._mask, self._positions, switch) if switch else None
+        self._long = half.longer_than(self._mask, self._positions, switch) if switch else None
         self._angles = functools.cache(lambda rotary: rotary and self._rotary_angles(rotary))
         self._masks = functools.cache(self._rows_mask)
         self._branching = functools.cache(self._tree_inputs)
@@ -164,14 +167,12 @@ class _Call:
         return ops.add(ops.mul(rows, other), ops.mul(ops.add(ops.mul(other, -1), 1), row))
 
     def _rotary_angles(self, spec: specs.Rotary) -> layers.Angles:
-        if self._store.half:
-            return layers.tabled_angles(spec, half.Waves(self._positions, self._graph.context), self._long)
-        return layers.angles(spec, self._positions, long=self._long)
+        return layers.tabled_angles(spec, half.Waves(self._positions, self._graph.context), self._long)
 
     def _rows_mask(self, window: int | None, group: int) -> Tensor:
         mask = self._local_mask if window else self._mask
         if window and window < self._graph.context:
-            in_half = self._store.half and self._name != names.TREE  # that form needs positions that rise by one
+            in_half = self._name != names.TREE  # that form needs positions that rise by one
             mask = layers.window_mask(mask, self._slots, window, in_half=in_half)
         return layers.group_mask(mask, group)
 

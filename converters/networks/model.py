@@ -7,6 +7,7 @@ from converters.graph import Model
 from converters.networks.assistant import assistant_signature
 from converters.networks.conformer import conformer_graphs
 from converters.networks.decoder import DecoderGraph
+from converters.networks.eagle import eagle_signatures
 from converters.networks.embedder import embedder, end_of_media, per_layer_embedder
 from converters.networks.speech import speech_graphs
 from converters.networks.vision import vision_graphs
@@ -22,10 +23,9 @@ def build(
     separate_embedder: bool,
     lora_rank: int | None = None,
     dynamic: bool = False,
-    half: bool = False,
 ) -> tuple[dict[str, Model], list[State]]:
     """The graphs by their sections' names, and the tensors of the decoder's cache."""
-    text, store, encoders = spec.decoder, Store(recipe, half=half), Store(recipe.for_encoders())
+    text, store, encoders = spec.decoder, Store(recipe, half=True), Store(recipe.for_encoders())
     towers = {names.END_OF_VISION: spec.vision, names.END_OF_AUDIO: spec.audio}
     ends = {
         name: tower.end_token
@@ -42,11 +42,19 @@ def build(
         tensors = assistant_signature(store, spec.assistant, context, length=1).tensors()
         sizes = {size for tensor in tensors for size in tensor.shape}
         decoder = replace(decoder, taps=[len(text.blocks)], other_sizes=sizes)
+    head = eagle_signatures(store, spec.eagle, text.embedding if takes_embeddings else None) if spec.eagle else []
+    if spec.eagle:
+        sizes = {size for signature in head for tensor in signature.tensors() for size in tensor.shape}
+        decoder = replace(decoder, taps=spec.eagle.taps, followed=True, other_sizes=sizes)
 
-    graphs = {names.DECODER: decoder.model()}
+    signatures = [*decoder.model().signatures, *head]
+    official = (names.DECODE, names.PREFILL, *([names.VERIFY] if spec.assistant else []))
+    graphs = {
+        names.DECODER: Model(signatures, {each.name for each in signatures if not each.name.startswith(official)})
+    }
     if spec.assistant:
         length = graphs[names.DECODER].signatures[0].inputs[names.MASK].shape[-1]
-        own = Store(recipe.for_encoders(), half=half)  # it is small, and each rounding error costs drafts
+        own = Store(recipe.for_encoders(), half=True)  # it is small, and each rounding error costs drafts
         graphs[names.MTP_DRAFTER] = Model([assistant_signature(own, spec.assistant, context, length)])
     if takes_embeddings:
         graphs[names.EMBEDDER] = embedder(store, text.embedding)

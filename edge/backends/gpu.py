@@ -69,7 +69,7 @@ def _obstacle(needs: Needs, complete: bool) -> str | None:
 
 @functools.cache  # once, however often the graph is compiled
 def _warn_of_overflow(path: Path) -> None:
-    _LOG.warning("%s asks for fp32, and may be wrong in fp16: convert it with --activation-data-type fp16", path)
+    _LOG.warning("%s asks for fp32, and may be wrong in fp16: if it is, leave --activation-data-type out", path)
 
 
 def delegate_options(activations: str, *, share_constants: bool) -> dict[str, Any]:

@@ -28,6 +28,11 @@ _PREAMBLE = struct.Struct("<8s3I4xQ")  # magic, version, end of the header
 _DIGEST_PIECE = 8 << 20
 _BLOCK = 16 * 1024
 
+# A graph's section may hold a second TFLite model, which starts this far in and adds edge-lm's own signatures to the
+# first. Other runtimes then spend no time on them. The mark follows the first model's root offset.
+OWN_MODEL_AT = 64
+OWN_MODEL_MARK = b"TFL3edge-lm\0"
+
 # What the flatbuffers package raises when it follows a bad offset.
 FLATBUFFER_ERRORS = (struct.error, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
@@ -153,7 +158,11 @@ class Bundle:
         raise BundleError(f"{self.path} has no {label} section, which edge-lm needs: convert it with `edge convert`")
 
     def view(self, section: Section) -> memoryview:
-        return memoryview(self._private or self._memory)[section.begin : section.end]
+        return memoryview(self._private or self._memory)[self._start(section) : section.end]
+
+    def _start(self, section: Section) -> int:
+        mark = self._memory[section.begin + 4 : section.begin + 4 + len(OWN_MODEL_MARK)]
+        return section.begin + (OWN_MODEL_AT if section.kind == Kind.GRAPH and mark == OWN_MODEL_MARK else 0)
 
     def patch(self, section: Section, edits: Mapping[int, bytes]) -> None:
         """Change what later views show at these offsets. Only the pages that change are copied, and not to the file."""
@@ -162,8 +171,9 @@ class Bundle:
                 self._private = mmap.mmap(self._descriptor, self.size, access=mmap.ACCESS_COPY)
             except (OSError, ValueError) as error:
                 raise BundleError(f"cannot map {self.path}: {error}") from error
+        origin = self._start(section)
         for offset, data in edits.items():
-            start, end = section.begin + offset, section.begin + offset + len(data)
+            start, end = origin + offset, origin + offset + len(data)
             self._patched.update(range(start // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE + 1))
             self._private[start:end] = data
             self.edits = zlib.crc32(b"%d %b" % (start, data), self.edits)

@@ -26,7 +26,7 @@ from edge.locate import convert
     "--activation-data-type",
     type=click.Choice(["fp32", "fp16"]),
     default="fp32",
-    help="The decoder's precision on a GPU. fp16 adds ops that make it safe.",
+    help="The decoder's precision on a GPU. fp16 is faster, but some models outgrow it.",
 )
 @click.option(
     "--ignore-setting", "ignore_settings", multiple=True, metavar="KEY", help="Pass over an unknown key of config.json."

@@ -168,7 +168,8 @@ class Decoder:
         return new_cache(self.graph, layouts, self._capacity)
 
     def new_activations(self) -> NDArray[np.float32] | None:
-        given = self.graph.signatures[names.DECODE].outputs.get(names.ACTIVATIONS)
+        drafts = self.has(names.MTP_DRAFTER) or names.EAGLE_DRAFT in self.graph.signatures
+        given = self.graph.signatures[names.DECODE].outputs.get(names.ACTIVATIONS) if drafts else None
         return given and allocate((self._capacity, given.shape[-1]), "float32", large=True)
 
     def widest_verify(self, position: int) -> int:

@@ -170,9 +170,9 @@ class TestOptions:
         apart, shared = (in_a_process(RESIDENT_BYTES, path, share) for share in (False, True))
         assert apart - shared > 1.5 * path.stat().st_size  # of three copies saved, each lacks the last layer's MLP
 
-    def test_fp16_on_a_bundle_that_is_not_made_for_it_warns(self, checkpoint, convert, pair, caplog):
+    def test_fp16_on_a_bundle_that_asks_for_fp32_warns(self, checkpoint, convert, pair, caplog):
         pair(convert(checkpoint), activation_data_type="fp16")
-        assert "convert it with --activation-data-type fp16" in caplog.text
+        assert "may be wrong in fp16" in caplog.text
 
 
 def test_a_graph_that_is_not_fully_delegated_is_refused_with_the_op(checkpoint, convert, monkeypatch):

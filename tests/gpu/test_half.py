@@ -1,9 +1,13 @@
-"""Decoders that are converted for float16, where the plain ones go wrong."""
+"""Decoders in float16, where the textbook forms go wrong."""
+
+import functools
 
 import numpy as np
 import pytest
 import safetensors.torch
 
+from converters import half, layers
+from converters.networks import decoder
 from tests.checkpoints import mean_kl, random_ids
 from tests.gpu.compare import distance, last_logits
 from tests.test_families import save_published
@@ -16,9 +20,14 @@ WRONG = 0.15
 
 
 def errors(source, convert, pair, ids, **options):
-    """Of the safe bundle and of the plain one, both in float16."""
-    cpu, safe = pair(convert(source, activation_data_type="fp16", **options))
-    plain = pair(convert(source, **options), activation_data_type="fp16")[1]
+    """In float16, of a default bundle and of one with the textbook forms."""
+    cpu, safe = pair(convert(source, **options), activation_data_type="fp16")
+    with pytest.MonkeyPatch.context() as patch:
+        plain_window = functools.partial(layers.window_mask, in_half=False)
+        patch.setattr(half, "shrunk", lambda x: x)
+        patch.setattr(layers, "window_mask", lambda *arguments, in_half: plain_window(*arguments))
+        patch.setattr(decoder._Call, "_rotary_angles", lambda call, spec: layers.angles(spec, call._positions))
+        plain = pair(convert(source, activation_data_type="fp16", **options))[1]
     expected = last_logits(cpu, ids)
     return [distance(np.nan_to_num(last_logits(engine, ids)), expected) for engine in (safe, plain)]
 
