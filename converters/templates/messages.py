@@ -10,6 +10,8 @@ IN_MINIJINJA = "'split' is filter"
 def prepared_messages(markup: Markup) -> list[str]:
     """Sets `_lm.messages`."""
     lines = [tag("set _lm = namespace(messages=messages)")]
+    # Some versions of LiteRT-LM's Kotlin API give an earlier reply this role.
+    lines += _replaced("message.role == 'model'", "role='assistant'")
     if markup.calls or markup.reads_tools:
         lines += _each(_results())
     if markup.calls or markup.reads_tools or markup.thinks:

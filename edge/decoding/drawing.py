@@ -15,7 +15,6 @@ from edge.decoding.options import Options
 from edge.executor import Logits
 
 _RUN = 512  # tokens whose weights are summed together
-_NEGLIGIBLE = np.float32(-1e7)  # no temperature takes a score from here out of float32's range
 
 
 def fractions(seed: int, position: int) -> Iterator[float]:
@@ -67,10 +66,9 @@ class Drawer:
             self._weights, self._spare = np.zeros((2, -(-len(scores) // _RUN), _RUN), np.float32)
             self._front = self._weights.reshape(-1)[: len(scores)]
         front = np.subtract(scores, best, out=self._front)
-        if self._sharpness > 1:
-            np.maximum(front, _NEGLIGIBLE, out=front)
         if self._sharpness != 1:
-            front *= self._sharpness
+            with np.errstate(over="ignore"):
+                front *= self._sharpness
         np.exp(front, out=front)
         return self._weights
 

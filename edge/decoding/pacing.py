@@ -17,7 +17,7 @@ _LEAST_SPEEDUP = 1.05
 
 _BINS = 10
 _MEMORY = 0.95  # of a bin's earlier outcomes, at each new one
-_PRIOR_WEIGHT = 2.0
+_PRIOR_WEIGHT = 4.0
 
 _MOST_CREDIT = 8.0
 _ALLOWANCE = 0.02  # for each token: what a drafter that never pays may still spend on trying

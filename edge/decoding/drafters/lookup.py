@@ -8,25 +8,29 @@ from edge.decoding.options import Options
 from edge.executor import Executor
 
 _LONGEST_MATCH = 40
-_EVEN_ODDS = 4  # the length of a match that is taken to go on as often as not
+_EVEN_ODDS = 3  # the length of a match that is taken to go on as often as not
 
 
 class Lookup:
     def guesses(self, executor: Executor, ids: Ids, options: Options) -> Iterator[Sequence[Guess]]:
-        length, end = _longest_match(ids)
+        data, size = ids.tobytes(), ids.itemsize
+        length, end = _longest_match(data, size)
+        if not length:
+            return
+        # Of all the earlier places that match as far, the share that go on as this one does.
+        ending, onward = data[-length * size :], data[(end - length) * size : (end + 1) * size]
+        agreement = min(1.0, data.count(onward) / max(1, data.count(ending) - 1))
         path: tuple[int, ...] = ()
-        # A copy that reaches the context's end goes on into its own beginning.
-        for matched, token in enumerate(itertools.cycle(ids[end:] if length else ()), length):
+        for matched, token in enumerate(itertools.cycle(ids[end:]), length):  # past the end, a copy copies itself
             path = (*path, token)
-            yield [Guess(path, matched / (matched + _EVEN_ODDS))]
+            yield [Guess(path, matched / (matched + _EVEN_ODDS) * (1 if path[1:] else agreement))]
 
 
-def _longest_match(ids: Ids) -> tuple[int, int]:
+def _longest_match(data: bytes, size: int) -> tuple[int, int]:
     """The length and the end of the longest earlier run that equals the context's ending; of equals, the latest.
 
     A search of the raw bytes takes microseconds, which is less than it would take to keep an index.
     """
-    data, size = ids.tobytes(), ids.itemsize
     length, end, limit = 0, 0, len(data) - size
     while length < _LONGEST_MATCH and (start := data.rfind(data[-(length + 1) * size :], 0, limit)) >= 0:
         limit = start + (length + 1) * size
