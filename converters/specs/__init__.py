@@ -1,0 +1,56 @@
+"""What a model is, in the terms of its paper. Families write specs, and layers and networks turn them into ops."""
+
+from dataclasses import dataclass
+
+from converters.specs.decoders import Assistant, Clusters, Decoder, Eagle, Embedding, PerLayerEmbedding
+from converters.specs.encoders import (
+    Adapter,
+    Conformer,
+    ConformerBlock,
+    ConformerConvolution,
+    ConformerFeed,
+    GridVision,
+    LocalAttention,
+    PatchVision,
+    SpeechEncoder,
+)
+from converters.specs.parts import ACTIVATIONS, Attention, Block, Convolution, Linear, Mlp, Norm, PerLayerMix, Rotary
+
+__all__ = [
+    "ACTIVATIONS",
+    "Adapter",
+    "Assistant",
+    "Attention",
+    "Block",
+    "Clusters",
+    "Conformer",
+    "ConformerBlock",
+    "ConformerConvolution",
+    "ConformerFeed",
+    "Convolution",
+    "Decoder",
+    "Eagle",
+    "Embedding",
+    "GridVision",
+    "Linear",
+    "LocalAttention",
+    "Mlp",
+    "Model",
+    "Norm",
+    "PatchVision",
+    "PerLayerEmbedding",
+    "PerLayerMix",
+    "Rotary",
+    "SpeechEncoder",
+]
+
+
+@dataclass(frozen=True)
+class Model:
+    decoder: Decoder
+    vision: GridVision | PatchVision | None = None
+    audio: Conformer | None = None
+    speech: SpeechEncoder | None = None
+    assistant: Assistant | None = None
+    eagle: Eagle | None = None
+    kind: str = "generic_model"  # which of LiteRT-LM's processors prepares its prompts

@@ -1,0 +1,86 @@
+"""Models that predict tokens: a decoder, and the drafters for one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from converters.specs.parts import Block, Linear, Norm
+from converters.weights import Weight
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Weight
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding:
+    """Each layer's extra input: its part of a row of the table, blended with a projection of the token's embedding."""
+
+    embedding: Embedding
+    width: int
+    projection: Linear
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class Decoder:
+    embedding: Embedding
+    blocks: Sequence[Block]
+    norm: Norm
+    head: Weight  # the embedding's table, when the two are tied
+    trained_context: int
+    positions: Weight | None = None  # a learned row for each, so the context cannot be longer
+    per_layer: PerLayerEmbedding | None = None
+    before_head: Weight | None = None  # a square matrix, kept in float
+    logit_cap: float | None = None
+    norm_scale: float = 1.0  # a factor of the logits that has been folded into `norm`
+    bidirectional_images: Literal["sliding", "all"] | None = None  # the layers in which a picture's rows see each other
+
+    def rotary_switch(self, context: int) -> int | None:
+        """The length past which the frequencies change, if the context reaches it."""
+        switches = (block.attention.rotary and block.attention.rotary.switch for block in self.blocks)
+        return next((switch for switch in switches if switch and switch < context), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Clusters:
+    """A vocabulary in equal parts, of which only those with the best centroids get logits."""
+
+    centroids: Weight
+    tokens: NDArray[np.int64]  # a row for each
+    chosen: int
+
+
+@dataclass(frozen=True)
+class Assistant:
+    """Drafts a token from the one before it and a hidden state. Each block borrows a decoder layer's keys."""
+
+    inward: Linear  # from the token's embedding beside that state
+    blocks: Sequence[Block]
+    norm: Norm
+    outward: Linear  # to the state for the next draft
+    head: Weight
+    clusters: Clusters | None
+
+
+@dataclass(frozen=True)
+class Eagle:
+    """Predicts a token from the one before it and the decoder's hidden state before that. It has its own cache.
+
+    Without `norm` it is EAGLE's head: `fuse` takes the embedding beside the state, and the first attention has no norm.
+    With it, EAGLE-3's: `fuse` takes only the decoder's states, and the first attention the embedding beside the result,
+    each half normalised on its own.
+    """
+
+    taps: Sequence[int]  # the layers whose inputs are those states; one past the last is the head's input
+    embedding: Embedding
+    fuse: Linear
+    blocks: Sequence[Block]
+    head: Weight
+    norm: Norm | None = None
+    token_ids: Weight | None = None  # [rows of the head, 1], if it has only some of the vocabulary

@@ -1,0 +1,123 @@
+"""Models that read pictures and sound."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from converters.specs.parts import Block, Convolution, Linear, Mlp, Norm
+from converters.weights import Weight
+from edge.bundle import media
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """From an encoder's rows to the decoder's embeddings."""
+
+    norm: Norm | None
+    projection: Linear
+
+
+@dataclass(frozen=True)
+class GridVision:
+    """A vision transformer for square views of one size, in the manner of SigLIP."""
+
+    settings: media.Vision
+    side: int
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    patch: Convolution
+    positions: Weight
+    blocks: Sequence[Block]
+    norm: Norm
+    merge: int  # each square of this many patches a side becomes one row
+    adapter: Adapter
+    averages: bool = False  # if not, a square's patches are laid side by side
+
+    @property
+    def rows(self) -> int:
+        return (self.side // self.patch.stride[0] // self.merge) ** 2
+
+
+@dataclass(frozen=True)
+class PatchVision:
+    """A vision transformer for a list of patches, each with its column and row."""
+
+    settings: media.Vision
+    patch: Linear
+    positions: tuple[Weight, Weight]
+    blocks: Sequence[Block]
+    standardize: tuple[Weight, Weight] | None  # what is subtracted from the pooled rows, and what then scales them
+    adapter: Adapter
+    end_token: int
+
+    @property
+    def rows(self) -> int:
+        """At most, for a picture with no budget of its own."""
+        assert self.settings.patches
+        return self.settings.patches.tokens
+
+
+@dataclass(frozen=True)
+class LocalAttention:
+    """Causal attention over the last `window` rows, with a learned key for each distance."""
+
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    heads: int
+    query_scale: Weight  # [head size]
+    key_scale: float
+    distances: Weight  # [1, heads, window, head size], from distance 0 up
+    cap: float
+
+
+@dataclass(frozen=True)
+class ConformerFeed:
+    norm: Norm
+    mlp: Mlp
+    after: Norm
+
+
+@dataclass(frozen=True)
+class ConformerConvolution:
+    norm: Norm
+    gated: Linear
+    depthwise: Weight  # [1, length, 1, channels], causal
+    inner_norm: Norm
+    activation: str
+    output: Linear
+
+
+@dataclass(frozen=True)
+class ConformerBlock:
+    first_feed: ConformerFeed
+    attention_norm: Norm
+    attention: LocalAttention
+    after_attention: Norm
+    convolution: ConformerConvolution
+    second_feed: ConformerFeed
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class Conformer:
+    settings: media.Hearing
+    frames: int
+    subsampling: Sequence[tuple[Convolution, Norm]]  # each halves the time and the frequency
+    projection: Linear
+    blocks: Sequence[ConformerBlock]
+    output: Linear
+    adapter: Adapter
+    end_token: int
+
+
+@dataclass(frozen=True)
+class SpeechEncoder:
+    """A transformer over a fixed window of a spectrogram, to which the decoder attends."""
+
+    settings: media.Transcription
+    frames: int
+    stem: Sequence[Convolution]
+    positions: Weight
+    blocks: Sequence[Block]
+    norm: Norm
