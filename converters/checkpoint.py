@@ -24,21 +24,27 @@ _PICKLE = "pytorch_model.bin"
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 _TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
 _OTHER_FILES = ["generation_config.json", "processor_config.json", "preprocessor_config.json", _INDEX, lora.CONFIG]
+# Chatterbox has no config.json, so it is known by these.
+VOICE, _CHATTERBOX_WEIGHTS = "conds.pt", ["t3_cfg.safetensors", "s3gen.safetensors"]
 
 
 class Checkpoint:
     """A folder, or a Hub repository whose weights are downloaded only once its settings prove usable."""
 
     def __init__(self, source: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None) -> None:
-        self._files = files = Repository(source, ["config.json", *_TOKENIZER_FILES, *_TEMPLATE_FILES, *_OTHER_FILES])
+        small = ["config.json", *_TOKENIZER_FILES, *_TEMPLATE_FILES, *_OTHER_FILES, VOICE]
+        self._files = files = Repository(source, small)
         self.name = files.name
-        if not files.has("config.json"):
+        self._is_chatterbox = not files.has("config.json") and any(map(files.has, [VOICE, *_CHATTERBOX_WEIGHTS]))
+        if not (files.has("config.json") or self._is_chatterbox):
             if files.has(lora.CONFIG):
                 base = files.json(lora.CONFIG).get("base_model_name_or_path") or "MODEL"
                 raise CheckpointError(f"{self.name} is an adapter: use `edge convert {base} --lora {self.name}`")
             raise CheckpointError(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint")
         self._lora = None if adapter is None else lora.Lora(adapter, [*_TOKENIZER_FILES, *_TEMPLATE_FILES])
-        self.config = Settings(self.json("config.json"), f"{self.name}/config.json")
+        values = {"model_type": "chatterbox"} if self._is_chatterbox else self.json("config.json")
+        self.config = Settings(values, f"{self.name}/config.json")
+        self._plan = "the English Chatterbox" if self._is_chatterbox else "its config.json"
         self._read: set[str] = set()
 
     @property
@@ -94,6 +100,13 @@ class Checkpoint:
     def names(self) -> Collection[str]:
         return self._tensors.keys()
 
+    def shape(self, name: str, axes: int) -> tuple[int, ...]:
+        """For a model whose sizes only its weights tell."""
+        shape = self._find(name).shape
+        if len(shape) != axes or not all(shape):
+            raise CheckpointError(f"{name} has shape {list(shape)}, but {self._plan} calls for {axes} axes")
+        return shape
+
     def number(self, name: str) -> float:
         """A weight with no axes. As a bound, it may be infinite."""
         self.weight(name)
@@ -109,12 +122,15 @@ class Checkpoint:
         weight = self._stored(name, shape).weight()
         return self._lora.merged(weight) if self._lora else weight
 
+    def _find(self, name: str) -> Stored:
+        if name not in self._tensors:
+            raise CheckpointError(f"{self.name} lacks the weight {name}, which {self._plan} calls for")
+        return self._tensors[name]
+
     def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
-        stored = self._tensors.get(name)
-        if stored is None:
-            raise CheckpointError(f"{self.name} lacks the weight {name}, which its config.json calls for")
-        if stored.shape != shape:
-            raise CheckpointError(f"{name} has shape {list(stored.shape)}, but config.json calls for {list(shape)}")
+        if (stored := self._find(name)).shape != shape:
+            plan = self._plan.removeprefix("its ")
+            raise CheckpointError(f"{name} has shape {list(stored.shape)}, but {plan} calls for {list(shape)}")
         self._read.add(name)
         return stored
 
@@ -142,14 +158,16 @@ class Checkpoint:
         if weights := sorted(self._tensors.keys() - self._read):
             more = f" and {len(weights) - 3} more" if len(weights) > 3 else ""
             raise CheckpointError(
-                f"{self.name} has weights that its config.json does not account for: {', '.join(weights[:3])}{more}. "
-                "A bundle without them would be a different model: check that the two come from one release"
+                f"{self.name} has weights that {self._plan} does not account for: {', '.join(weights[:3])}{more}. "
+                "A bundle without them would be a different model: check that all its files come from one release"
             )
         if self._lora:
             self._lora.require_all_read(self.name)
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Stored]:
+        if self._is_chatterbox:
+            return self._files.tensors(_CHATTERBOX_WEIGHTS, "download it from ResembleAI/chatterbox")
         if self._files.has(_SINGLE) or not self._files.has(_INDEX):
             advice = "edge-lm never reads pickles of a model. To trust them, load it in transformers and save it again"
             return self._files.tensors([_SINGLE], advice)

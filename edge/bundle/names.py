@@ -13,6 +13,7 @@ AUDIO_ENCODER = "tf_lite_audio_encoder_hw"
 AUDIO_ADAPTER = "tf_lite_audio_adapter"
 END_OF_AUDIO = "tf_lite_end_of_audio"
 MTP_DRAFTER = "tf_lite_mtp_drafter"
+FLOW, VOCODER = "edge_lm_flow", "edge_lm_vocoder"  # edge-lm's own: speech tokens to a spectrogram, and that to sound
 
 # The decoder's signatures
 DECODE = "decode"

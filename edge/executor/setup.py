@@ -31,5 +31,7 @@ class Setup:
             names.AUDIO_ENCODER: self.audio_backend,
             names.VISION_ADAPTER: host,
             names.AUDIO_ADAPTER: host,
+            names.FLOW: host,
+            names.VOCODER: host,
         }
         return Backend(chosen.get(section) or host, self.threads if section in chosen else 1, self.activations)

@@ -1,0 +1,80 @@
+"""A voice for speech synthesis, as Chatterbox's own package saves it and as a bundle holds it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from edge.bundle.container import Bundle, Kind, Part
+from edge.bundle.pickles import read_pickle
+from edge.errors import CheckpointError, EdgeError
+
+_SECTION = "edge-lm voice"
+_MOST_TOKENS = 1500  # a minute; the makers keep ten seconds
+
+
+@dataclass(frozen=True, eq=False)
+class Voice:
+    """The first two steer the speech-token model, and the others the flow that turns its tokens into a spectrogram."""
+
+    speaker: NDArray[np.float32]  # [width]
+    tokens: NDArray[np.int32]  # [count]
+    flow_speaker: NDArray[np.float32]  # [width]
+    flow_tokens: NDArray[np.int32]  # [count]
+    flow_mel: NDArray[np.float32]  # [frames, bins], two frames for each of those tokens
+
+
+# Each field's place in the makers' file, its number of axes, and its type.
+_FIELDS = {
+    "speaker": ("t3", "speaker_emb", 1, np.float32),
+    "tokens": ("t3", "cond_prompt_speech_tokens", 1, np.int32),
+    "flow_speaker": ("gen", "embedding", 1, np.float32),
+    "flow_tokens": ("gen", "prompt_token", 1, np.int32),
+    "flow_mel": ("gen", "prompt_feat", 2, np.float32),
+}
+
+
+def read_voice(path: Path) -> Voice:
+    """From a file such as conds.pt."""
+    found, arrays = read_pickle(path), {}
+    for name, (group, key, _, _) in _FIELDS.items():
+        part = found.get(group) if isinstance(found, dict) else None
+        arrays[name] = part.get(key) if isinstance(part, dict) else None
+    cure = "save one with chatterbox's `model.prepare_conditionals(recording)` and `model.conds.save(path)`"
+    return _checked(arrays, lambda problem: CheckpointError(f"{path} is not a voice, as {problem}: {cure}"))
+
+
+def voice_part(voice: Voice) -> Part:
+    return Part(Kind.DATA, safetensors.numpy.save(dataclasses.asdict(voice)), {"name": _SECTION})
+
+
+def built_in_voice(bundle: Bundle) -> Voice:
+    damaged = bundle.damaged("voice section")
+    try:
+        arrays = safetensors.numpy.load(bytes(bundle.view(bundle.require(Kind.DATA, _SECTION))))
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise damaged from error
+    return _checked(arrays, lambda _: damaged)
+
+
+def _checked(arrays: Mapping[str, Any], refusal: Callable[[str], EdgeError]) -> Voice:
+    fields: dict[str, Any] = {}
+    for name, (group, key, axes, dtype) in _FIELDS.items():
+        array, label = arrays.get(name), f"{group}.{key}"
+        if not isinstance(array, np.ndarray):
+            raise refusal(f"it has no tensor {label}")
+        shape = array.shape[-axes:]
+        if len(shape) != axes or not 0 < array.size == np.prod(shape) or max(shape) > 2 * _MOST_TOKENS:
+            raise refusal(f"its {label} has the shape {list(array.shape)}")
+        with np.errstate(over="ignore", invalid="ignore"):
+            fields[name] = np.ascontiguousarray(array.reshape(shape), dtype)
+        if not np.isfinite(fields[name]).all() or (
+            dtype is np.int32 and not np.array_equal(fields[name], array.ravel())
+        ):
+            raise refusal(f"its {label} holds values that it cannot have")
+    return Voice(**fields)
