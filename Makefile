@@ -4,13 +4,13 @@ BIN := .venv/bin
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
 TFLITE_PYTHON ?= $(PYTHON)
 
-.PHONY: run test test-gpu test-models test-page test-install test-tflite test-android lint format
+.PHONY: run test test-gpu test-models test-page test-speech test-install test-tflite test-android lint format
 
 run: .venv/.runtime
 	$(BIN)/edge run $(MODEL) --prompt "What is the capital of France?"
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not models and not gpu and not page"
+	$(BIN)/pytest -m "not models and not gpu and not page and not speech"
 
 test-models: .venv/.dev
 	$(BIN)/pytest -m "models and not gpu"
@@ -20,6 +20,9 @@ test-gpu: .venv/.dev
 
 test-page: .venv/.dev
 	$(BIN)/pytest -m page
+
+test-speech: build/speech/.ready
+	PYTHONPATH=$(CURDIR)/build/speech $(BIN)/pytest -m speech tests/speech
 
 test-android: .venv/.dev
 	android_demo/check
@@ -56,4 +59,11 @@ build/tflite/.ready: pyproject.toml | .venv/.dev
 	$(BIN)/python tests/tflite/requirements.py > $(@D)/requirements.txt
 	$(@D)/bin/pip install --quiet --requirement $(@D)/requirements.txt
 	$(@D)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+# torchaudio's libraries are CUDA builds that the CPU's torch cannot load, and its Python parts suffice.
+build/speech/.ready: tests/speech/requirements.txt | .venv/.dev
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
+	rm -f $(@D)/torchaudio/lib/*.so
 	touch $@

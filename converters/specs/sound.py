@@ -1,0 +1,136 @@
+"""From speech tokens to sound: a flow that makes a spectrogram, and a vocoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from converters.specs.parts import Block, Linear, Norm
+from converters.weights import Weight
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A convolution along time."""
+
+    weight: Weight  # [outputs, taps, inputs]
+    bias: Weight
+    padding: tuple[int, int]  # before and after
+    stride: int = 1
+    dilation: int = 1
+
+
+@dataclass(frozen=True)
+class RelativeBlock:
+    """As in Transformer-XL, its scores have a second term, from a query and the sinusoids of its distance to a key."""
+
+    block: Block
+    distances: Weight  # [heads * size, width]: makes a key of those sinusoids, which alternate sine and cosine
+    content_bias: Weight  # [heads, size]: added to the queries for the first term
+    distance_bias: Weight  # and for the second
+
+
+@dataclass(frozen=True)
+class EncoderStage:
+    projection: Linear
+    norm: Norm
+    blocks: Sequence[RelativeBlock]
+
+
+@dataclass(frozen=True)
+class FlowEncoder:
+    """Gives a row for each frame, two for each token."""
+
+    embedding: Weight  # [codes, width]
+    tokens: EncoderStage
+    lookahead: tuple[Filter, Filter]  # a residual branch, before that stage's blocks
+    doubling: Filter  # follows the repeating of each row
+    frames: EncoderStage
+    norm: Norm
+    output: Linear
+
+
+@dataclass(frozen=True)
+class NormedFilter:
+    """Mish follows the norm."""
+
+    filter: Filter
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class EstimatorStage:
+    """A residual pair of filters with the time added between them, and then a transformer."""
+
+    first: NormedFilter
+    time: Linear
+    second: NormedFilter
+    shortcut: Filter
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """The flow's velocity. It is a U-Net with one level, so every stage runs at the rate of the frames."""
+
+    speaker: Linear
+    time: tuple[Linear, Linear]
+    down: EstimatorStage
+    after_down: Filter
+    middle: Sequence[EstimatorStage]
+    up: EstimatorStage
+    after_up: Filter
+    final: NormedFilter
+    output: Filter
+
+
+@dataclass(frozen=True)
+class SnakeFilter:
+    """Filters x + sin(ax)^2 / a."""
+
+    alpha: Weight  # [inputs]
+    filter: Filter
+
+
+Residuals = Sequence[tuple[SnakeFilter, SnakeFilter]]  # branches, one after another
+
+
+@dataclass(frozen=True)
+class VocoderStage:
+    upsampling: Weight  # [inputs, outputs, taps], of a transposed convolution
+    bias: Weight
+    rate: int
+    source: Filter  # brings the source's spectrum to this stage's rate
+    source_residuals: Residuals
+    residuals: Sequence[Residuals]  # side by side, and averaged
+
+
+@dataclass(frozen=True)
+class Vocoder:
+    """HiFT: shapes a source of sines at the spectrogram's pitch into short spectra, whose inverse is the sound."""
+
+    pitch_filters: Sequence[Filter]
+    pitch: Linear
+    harmonics: Linear  # mixes the sines into the source
+    first: Filter
+    stages: Sequence[VocoderStage]
+    last: Filter
+    window: int  # of those spectra, in samples
+    hop: int
+
+
+@dataclass(frozen=True)
+class Sound:
+    encoder: FlowEncoder
+    estimator: Estimator
+    vocoder: Vocoder
+
+    @property
+    def codes(self) -> int:
+        return self.encoder.embedding.shape[0]
+
+    @property
+    def speaker_width(self) -> int:
+        return self.estimator.speaker.weight.shape[1]
+
+    @property
+    def mel_bins(self) -> int:
+        return self.encoder.output.weight.shape[0]
