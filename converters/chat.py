@@ -13,6 +13,7 @@ from converters.settings import Settings
 from converters.templates import make_portable
 from edge.bundle.markup import Markup, Thought
 from edge.bundle.template import ChatTemplate
+from edge.bundle.texts import decoded
 from edge.errors import CheckpointError, TemplateError
 
 _LOG = logging.getLogger("edge")
@@ -180,10 +181,9 @@ def _template_source(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | 
     path = checkpoint.path("chat_template.jinja")
     if path.exists():
         try:
-            data = path.read_bytes()
-            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-        except (OSError, UnicodeDecodeError) as error:
-            raise CheckpointError(f"cannot read {path}: {error}") from error
+            return decoded(path.read_bytes(), path, CheckpointError)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
     source = checkpoint.json("chat_template.json").get("chat_template") or settings.get("chat_template")
     if isinstance(source, list):
         source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)

@@ -11,6 +11,7 @@ import numpy as np
 from converters.repository import Repository, Stored
 from converters.settings import Settings
 from converters.weights import Floats, Weight
+from edge.bundle.texts import decoded
 from edge.errors import CheckpointError
 
 CONFIG = "adapter_config.json"
@@ -77,7 +78,7 @@ class Lora:
     def template(self) -> object:
         """The chat template that was saved with it, if any."""
         if self.files.has(_TEMPLATE):
-            return (self.files.folder / _TEMPLATE).read_text("utf-8-sig", errors="replace")
+            return decoded((path := self.files.folder / _TEMPLATE).read_bytes(), path, CheckpointError)
         return self.files.json(_TOKENIZER).get("chat_template")
 
     @property

@@ -7,23 +7,21 @@ from typing import Any
 import tokenizers
 
 from edge.bundle.files import user_path
+from edge.bundle.texts import decoded
 from edge.errors import UsageError
 
 
 def read_prose(option: str, file: str | os.PathLike[str]) -> str:
     """In UTF-8 or UTF-16, with or without a byte-order mark. `option` is the argument that named the file."""
     try:
-        data = user_path(option, file).read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = decoded(user_path(option, file).read_bytes(), file, UsageError)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from error
-    except UnicodeDecodeError:
-        text = "\0"
     if "\0" in text:
-        raise UsageError(f"{file} is not text in UTF-8 or UTF-16: save it as UTF-8")
+        raise UsageError(f"{file} is not UTF-8 or UTF-16 text: save it as UTF-8")
     if not text.strip():
         raise UsageError(f"{file} is empty: give a file with some text, or leave out --{option}")
-    return text.replace("\r\n", "\n")
+    return text
 
 
 def load_tokenizer(definition: dict[str, Any]) -> Any:

@@ -12,6 +12,8 @@ from typing import Any
 import click
 
 from edge.backends import choice
+from edge.bundle.texts import decoded
+from edge.errors import UsageError
 from edge.locate import Progress, locate
 
 
@@ -58,6 +60,19 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
         command(setup=setup, **given)
 
     return functools.reduce(lambda inner, option: option(inner), reversed(_ENGINE_OPTIONS.values()), gathered)
+
+
+def piped_text(flag: str) -> str:
+    """In place of that flag, and without the last line break, which editors and shells add."""
+    if sys.stdin is None or sys.stdin.isatty():
+        raise UsageError(f"standard input is {'a terminal' if sys.stdin else 'closed'}: give the {flag} with --{flag}")
+    try:
+        text = decoded(sys.stdin.buffer.read(), "the piped input", UsageError)
+    except OSError as error:
+        raise UsageError(f"cannot read standard input ({error.strerror}): give the {flag} with --{flag}") from error
+    if not text.strip():
+        raise UsageError(f"the piped input is empty: give a {flag} there, or with --{flag}")
+    return text.removesuffix("\n")
 
 
 def print_json(value: Any) -> None:

@@ -1,7 +1,6 @@
 """edge run"""
 
 import dataclasses
-import json
 import logging
 import sys
 from pathlib import Path
@@ -69,10 +68,8 @@ def command(model: str, prompt: str | None, raw: bool, system: str | None, **set
         raise UsageError("--lora-scale needs an adapter: give one with --lora")
     if save is not None:
         require_writable(user_path("--save", save))
-    if prompt is None and sys.stdin is None:
-        raise UsageError("standard input is closed: give the prompt with --prompt")
-    if prompt is None and not sys.stdin.isatty():
-        prompt = _piped_text()
+    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+        prompt = common.piped_text("prompt")
     if prompt is None and as_json:
         raise UsageError("--json prints one reply, so it needs --prompt or piped input")
 
@@ -118,19 +115,3 @@ def _warn_of_idle_flags(settings: dict[str, Any], bundle: Path, as_json: bool) -
             _LOG.warning("%s can have no effect at a temperature of 0: give a --temperature above it", flags)
     if not as_json and (flags := given("logprobs", "top_logprobs")):
         _LOG.warning("%s can have no effect without --json", flags)
-
-
-def _piped_text() -> str:
-    """Without the byte-order mark, carriage returns and last line break that editors and shells add."""
-    try:
-        data = sys.stdin.buffer.read()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise UsageError(f"cannot read standard input ({error.strerror}): give the prompt with --prompt") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(
-            f"the piped input is not UTF-8 or UTF-16 text (see byte {error.start}): save it as UTF-8"
-        ) from error
-    if not text.strip():
-        raise UsageError("the piped input is empty: give a prompt there, or with --prompt")
-    return text.replace("\r\n", "\n").removesuffix("\n")
