@@ -60,3 +60,9 @@ def test_sampling_defaults_reach_it(editable, load, engine):
     edit_json(editable / "generation_config.json", do_sample=True, temperature=3.0, top_k=0)
     with official_engine(load(editable).path) as official:
         assert official_completion(official, QUESTIONS[0]) not in ("", our_completion(engine, QUESTIONS[0]))
+
+
+def test_an_earlier_reply_may_have_the_role_that_the_kotlin_api_gives_it(engine):
+    history = [{"role": "user", "content": QUESTIONS[0]}, {"role": "model", "content": "Alice."}]
+    with official_engine(engine.path) as official, official.create_conversation(messages=history) as chat:
+        assert "<|turn|>assistant\nAlice.<|end|>\n" in chat.render_message_to_string(QUESTIONS[2])
