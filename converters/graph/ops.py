@@ -100,6 +100,18 @@ def relu(x: Tensor) -> Tensor:
     return _unary("RELU", x)
 
 
+def leaky_relu(x: Tensor, slope: float) -> Tensor:
+    return _unary("LEAKY_RELU", x, ("LeakyReluOptions", {"alpha": slope}))
+
+
+def elu(x: Tensor) -> Tensor:
+    return _unary("ELU", x)
+
+
+def exp(x: Tensor) -> Tensor:
+    return _unary("EXP", x)
+
+
 def tanh(x: Tensor) -> Tensor:
     return _unary("TANH", x)
 
@@ -219,11 +231,12 @@ def fully_connected(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     return Tensor((*x.shape[:-1], weight.shape[0]), x.dtype, op, weight.name.removesuffix(".weight"))
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: tuple[int, int] = (1, 1)) -> Tensor:
-    """[1, H, W, in] by a weight of [out, h, w, in], with no padding."""
+def convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: tuple[int, int] = (1, 1), dilation: int = 1) -> Tensor:
+    """[1, H, W, in] by a weight of [out, h, w, in], with no padding. `dilation` spreads the weight along H."""
     _require(len(x.shape) == len(weight.shape) == 4 and x.shape[3] == weight.shape[3], "CONV_2D", x, weight)
-    sizes = ((x.shape[axis] - weight.shape[axis]) // stride[axis - 1] + 1 for axis in (1, 2))
-    options = {"padding": Padding.VALID, "strideH": stride[0], "strideW": stride[1]}
+    spans = (weight.shape[1] - 1) * dilation + 1, weight.shape[2]
+    sizes = ((size - span) // step + 1 for size, span, step in zip(x.shape[1:3], spans, stride, strict=True))
+    options = {"padding": Padding.VALID, "strideH": stride[0], "strideW": stride[1], "dilationHFactor": dilation}
     return Tensor((1, *sizes, weight.shape[0]), x.dtype, Op("CONV_2D", [x, weight, bias], ("Conv2DOptions", options)))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from converters.specs.parts import Block, Linear, Norm
+from converters.specs.parts import Block, Linear, Mlp, Norm, Rotary
 from converters.weights import Weight
 
 
@@ -24,8 +24,7 @@ class RelativeBlock:
 
     block: Block
     distances: Weight  # [heads * size, width]: makes a key of those sinusoids, which alternate sine and cosine
-    content_bias: Weight  # [heads, size]: added to the queries for the first term
-    distance_bias: Weight  # and for the second
+    distance_bias: Weight  # [heads, size]: added to the queries for that term alone
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class FlowEncoder:
     """Gives a row for each frame, two for each token."""
 
     embedding: Weight  # [codes, width]
+    sinusoids: Rotary  # of the distances between rows
     tokens: EncoderStage
     lookahead: tuple[Filter, Filter]  # a residual branch, before that stage's blocks
     doubling: Filter  # follows the repeating of each row
@@ -72,7 +72,8 @@ class Estimator:
     """The flow's velocity. It is a U-Net with one level, so every stage runs at the rate of the frames."""
 
     speaker: Linear
-    time: tuple[Linear, Linear]
+    frequencies: tuple[float, ...]  # of the time's sines, which its cosines follow
+    time: Mlp
     down: EstimatorStage
     after_down: Filter
     middle: Sequence[EstimatorStage]
@@ -95,8 +96,7 @@ Residuals = Sequence[tuple[SnakeFilter, SnakeFilter]]  # branches, one after ano
 
 @dataclass(frozen=True)
 class VocoderStage:
-    upsampling: Weight  # [inputs, outputs, taps], of a transposed convolution
-    bias: Weight
+    upsampling: Filter  # its outputs are `rate` rows side by side
     rate: int
     source: Filter  # brings the source's spectrum to this stage's rate
     source_residuals: Residuals

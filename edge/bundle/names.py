@@ -53,6 +53,21 @@ MEL = "src_inputs"
 FEATURES = "features"
 REAL_ROWS = "mask_out"  # an output, more often called MASK
 
+# edge-lm's own, in the embedder of a model that speaks
+CONDITIONING, TEXT_ROWS, SPEECH_ROWS = "conditioning", "text_rows", "speech_rows"
+SPEAKER, EMOTION = "speaker", "emotion"
+GAIN = "gain"  # of the text's embeddings: 0 leaves their positions alone
+
+# The signatures of the flow and the vocoder, and their tensors
+FLOW_ENCODE, FLOW_VELOCITY = "encode", "velocity"  # the second also names its output
+PITCH, WAVEFORM = "pitch", "waveform"  # and so do these
+SPECTROGRAM = "mel"
+PROMPT_SPECTROGRAM = "prompt_mel"  # the voice's own frames, then zeros
+FLOW_SPEAKER = "speaker"
+FLOW_TIME = "time"  # from 0 for noise to 1 for speech
+CONDITIONED = "conditioned"  # 1, or 0 to hide the tokens and the voice
+HARMONICS = "harmonics"
+
 _SYNONYMS = {
     TOKENS: ("token_ids",),
     POSITIONS: ("positions",),

@@ -1,7 +1,10 @@
 """Chatterbox's own sound model with random weights, and the files that its makers would release for it."""
 
+import contextlib
 import math
+from unittest import mock
 
+import numpy as np
 import safetensors.torch
 import torch
 from chatterbox.models.s3gen import S3Gen
@@ -81,3 +84,19 @@ def save_s3gen(model, folder):
     tensors = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
     safetensors.torch.save_file(tensors, folder / "s3gen.safetensors")
     return folder
+
+
+@contextlib.contextmanager
+def drawing_from(random):
+    """Makes the flow and the vocoder draw their noise from a NumPy generator, in the order in which edge-lm does."""
+
+    def normal(like):
+        if like.shape[-1] == 1:  # the vocoder draws this last, and never uses it
+            return torch.zeros_like(like)
+        return torch.from_numpy(random.standard_normal(like.shape[:0:-1], np.float32).T[None].copy())
+
+    def uniform(self, sample_shape):
+        return torch.from_numpy(random.uniform(float(self.low), float(self.high), sample_shape)).float()
+
+    with mock.patch("torch.randn_like", normal), mock.patch("torch.distributions.Uniform.sample", uniform):
+        yield

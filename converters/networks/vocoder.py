@@ -1,0 +1,106 @@
+"""The vocoder: a spectrogram's pitch, and its sound given the sines that the host makes at that pitch.
+
+It takes any length, and is always in float. Between its layers, tensors are [1, T, 1, channels].
+"""
+
+import functools
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from converters import specs
+from converters.graph import Model, Signature, Tensor, constant, ops, placeholder
+from converters.networks.filters import convolved
+from converters.quantize import Store
+from converters.specs import sound
+from converters.weights import Weight
+from edge.bundle import names
+
+_FRAMES = 8  # as stored
+_SLOPE, _LAST_SLOPE = 0.1, 0.01
+_LOUDEST = 100.0  # of the magnitudes
+_SNAKE_EPSILON = 1e-9
+
+
+def vocoder_graph(store: Store, spec: sound.Sound) -> Model:
+    return Model([_pitch(store, spec.vocoder, spec.mel_bins), _waveform(store, spec.vocoder, spec.mel_bins)])
+
+
+def _pitch(store: Store, spec: sound.Vocoder, bins: int) -> Signature:
+    mel = placeholder([1, _FRAMES, bins])
+    x = ops.reshape(mel, [1, -1, 1, bins])
+    for layer in spec.pitch_filters:
+        x = ops.elu(convolved(store, layer, x))
+    hertz = ops.reshape(ops.absolute(_linear(store, spec.pitch, x)), [1, -1, 1])
+    return Signature(names.PITCH, {names.SPECTROGRAM: mel}, {names.PITCH: hertz})
+
+
+def _waveform(store: Store, spec: sound.Vocoder, bins: int) -> Signature:
+    """The harmonics have a row for each sample, and half a window more at each end."""
+    samples = spec.hop * math.prod(stage.rate for stage in spec.stages)
+    mel = placeholder([1, _FRAMES, bins])
+    harmonics = placeholder([1, _FRAMES * samples + spec.window, spec.harmonics.weight.shape[1]])
+    source = _spectra(spec, ops.reshape(ops.tanh(_linear(store, spec.harmonics, harmonics)), [1, -1, 1, 1]))
+    x = convolved(store, spec.first, ops.reshape(mel, [1, -1, 1, bins]))
+    for stage in spec.stages:
+        x = convolved(store, stage.upsampling, ops.leaky_relu(x, _SLOPE))
+        x = ops.reshape(x, [1, -1, 1, x.shape[3] // stage.rate])
+        if stage is spec.stages[-1]:  # there is one more spectrum than hops, and a reflection makes up for it
+            x = ops.concat([ops.narrow(x, 1, 1, 1), x], 1)
+        x = ops.add(x, _residuals(store, stage.source_residuals, convolved(store, stage.source, source)))
+        branches = [_residuals(store, branch, x) for branch in stage.residuals]
+        x = ops.mul(functools.reduce(ops.add, branches), 1 / len(branches))
+    x = convolved(store, spec.last, ops.leaky_relu(x, _LAST_SLOPE))
+    levels, turns = ops.split(x, 3, [x.shape[3] // 2] * 2)
+    magnitudes, phases = ops.exp(ops.minimum(levels, math.log(_LOUDEST))), ops.sin(turns)
+    spectra = ops.concat([ops.mul(magnitudes, wave(phases)) for wave in (ops.cos, ops.sin)], 3)
+    waveform = ops.reshape(_samples(spec, spectra), [1, -1, samples])
+    return Signature(names.WAVEFORM, {names.SPECTROGRAM: mel, names.HARMONICS: harmonics}, {names.WAVEFORM: waveform})
+
+
+def _linear(store: Store, spec: specs.Linear, x: Tensor) -> Tensor:
+    return ops.fully_connected(x, store.exact(spec.weight), store.exact(spec.bias) if spec.bias else None)
+
+
+def _residuals(store: Store, branches: sound.Residuals, x: Tensor) -> Tensor:
+    for first, second in branches:
+        x = ops.add(x, _snake_filter(store, second, _snake_filter(store, first, x)))
+    return x
+
+
+def _snake_filter(store: Store, spec: sound.SnakeFilter, x: Tensor) -> Tensor:
+    alpha = spec.alpha
+    inverse = Weight.computed(f"{alpha.name}.inverse", alpha.shape, lambda: 1 / (alpha.read() + _SNAKE_EPSILON))
+    sine = ops.sin(ops.mul(x, store.exact(alpha)))
+    return convolved(store, spec.filter, ops.add(x, ops.mul(ops.mul(sine, sine), store.exact(inverse))))
+
+
+def _hann(size: int) -> NDArray[np.float64]:
+    return np.hanning(size + 1)[:-1]
+
+
+def _fixed_filter(x: Tensor, weight: NDArray[np.float64], stride: int = 1) -> Tensor:
+    """By [outputs, taps, inputs]."""
+    return ops.convolve(x, constant(weight[:, :, None]), constant(np.zeros(len(weight))), (stride, 1))
+
+
+def _spectra(spec: sound.Vocoder, samples: Tensor) -> Tensor:
+    """The short-time Fourier transform: real parts, then imaginary ones."""
+    basis = np.fft.rfft(np.diag(_hann(spec.window)), axis=0)
+    return _fixed_filter(samples, np.concatenate([basis.real, basis.imag])[:, :, None], spec.hop)
+
+
+def _samples(spec: sound.Vocoder, spectra: Tensor) -> Tensor:
+    """Its inverse, with a row for each hop. Half a window at each end is left out."""
+    window, overlap = _hann(spec.window), spec.window // spec.hop
+
+    def overlapped(x: Tensor, shapes: NDArray[np.float64]) -> Tensor:
+        """Each channel of a row adds its shape, of [channels, window], to the hops that the row covers."""
+        weight = shapes.reshape(len(shapes), overlap, spec.hop)[:, ::-1].transpose(2, 1, 0)
+        return _fixed_filter(ops.pad(x, {1: (overlap // 2 - 1, overlap // 2 - 1)}), weight)
+
+    units = np.eye(spec.window // 2 + 1)
+    sums = overlapped(spectra, np.fft.irfft(np.concatenate([units, 1j * units])) * window)
+    ones = ops.add(ops.mul(ops.narrow(spectra, 3, 0, 1), 0), 1)
+    return ops.div(sums, overlapped(ones, np.square(window)[None]))
