@@ -73,11 +73,15 @@ class Sound:
             mel += (following - time) * (conditional + _GUIDANCE * (conditional - plain))
         return mel[known:]
 
+    def pitch(self, mel: Floats) -> Floats:
+        """Each frame's, in hertz."""
+        return _run(self._open(names.VOCODER), names.PITCH, {names.SPECTROGRAM: mel[None]}, len(mel))[:, 0]
+
     def waveform(self, mel: Floats, random: np.random.Generator, check: Callable[[], object]) -> Floats:
         """Samples at `RATE`. The chunks overlap by enough to give what one call on the whole would."""
         vocoder = self._open(names.VOCODER)
         check()
-        source = _Source(_run(vocoder, names.PITCH, {names.SPECTROGRAM: mel[None]}, len(mel))[:, 0], random)
+        source = _Source(self.pitch(mel), random)
         frames = np.empty((len(mel), _FRAME), np.float32)
         for start in range(0, len(mel), _CHUNK):
             check()
