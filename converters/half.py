@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from converters.graph import DType, Tensor, constant, ops
 
 _NORM_PEAK = 128.0  # its square fits, and beside it a norm's epsilon is lost in float32's rounding
-_FINE = 64  # positions for each row of the coarse table
+FINE = 64  # positions for each row of the coarse table
 _SPARE_ROWS = 4  # the cache's stored length is a prime above the context
 
 
@@ -22,14 +22,14 @@ class Waves:
     """Cosines and sines of position times frequency. No angle is ever held: each is a sum of two from tables."""
 
     def __init__(self, positions: Tensor, context: int) -> None:
-        self._rows = context // _FINE + _SPARE_ROWS
-        self._coarse = ops.floor_div(positions, _FINE)
-        self._fine = ops.sub(positions, ops.mul(self._coarse, _FINE))
+        self._rows = context // FINE + _SPARE_ROWS
+        self._coarse = ops.floor_div(positions, FINE)
+        self._fine = ops.sub(positions, ops.mul(self._coarse, FINE))
 
     def at(self, frequencies: NDArray[np.float64]) -> tuple[Tensor, Tensor]:
         """Both are [1, 1, T, frequencies]."""
-        cos_a, sin_a = _looked_up(self._coarse, np.arange(self._rows)[:, None] * _FINE * frequencies)
-        cos_b, sin_b = _looked_up(self._fine, np.arange(_FINE)[:, None] * frequencies)
+        cos_a, sin_a = _looked_up(self._coarse, np.arange(self._rows)[:, None] * FINE * frequencies)
+        cos_b, sin_b = _looked_up(self._fine, np.arange(FINE)[:, None] * frequencies)
         cos = ops.sub(ops.mul(cos_a, cos_b), ops.mul(sin_a, sin_b))
         return cos, ops.add(ops.mul(sin_a, cos_b), ops.mul(cos_a, sin_b))
 

@@ -4,12 +4,14 @@ Wrong ones can move a real model's logits less than 4-bit weights do. But they a
 from the graph and compared directly.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from numpy.typing import NDArray
 
+from converters import half
 from converters.check.report import Agreement
 from converters.checkpoint import Checkpoint
 from converters.families import FAMILIES
@@ -60,17 +62,29 @@ def _stored(bundle: Bundle) -> list[float]:
         makers[op.Outputs(0)] = max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), inputs
 
     waiting, seen = [tensor for tensor, (code, _) in makers.items() if code == _OPS.COS], set()
+    if not waiting:
+        tables = {inputs[0] for code, inputs in makers.values() if code == _OPS.GATHER}
+        return _tabled(_values(model, data, graph.Tensors(table)) for table in tables)
     while waiting:
         if (tensor := waiting.pop()) not in seen:
             seen.add(tensor)
             waiting += makers[tensor][1] if tensor in makers else []
     if any(makers[tensor][0] in _DERIVING for tensor in seen & makers.keys()):
         return []
-    return [value for tensor in seen - makers.keys() for value in _vector(model, data, graph.Tensors(tensor))]
+    constants = (_values(model, data, graph.Tensors(tensor)) for tensor in seen - makers.keys())
+    return [float(value) for values in constants for value in values.flat]
 
 
-def _vector(model: Any, data: memoryview, tensor: Any) -> Iterator[float]:
+def _tabled(tables: Iterable[NDArray[np.float32]]) -> list[float]:
+    """Our own graphs look sines up by position, so the row of position 1 has those of the frequencies."""
+    sines = (table[1] for table in tables if table.ndim == 2 and len(table) == half.FINE and not table[0].any())
+    return [value for row in sines for value in np.arcsin(row.clip(-1, 1)).tolist()]
+
+
+def _values(model: Any, data: memoryview, tensor: Any) -> NDArray[np.float32]:
+    """Empty for anything but a float constant with several."""
     buffer = model.Buffers(tensor.Buffer())
     raw = buffer.DataAsNumpy() if buffer.DataLength() else data[buffer.Offset() : buffer.Offset() + buffer.Size()]
-    if tensor.Type() == schema.TensorType.FLOAT32 and len(raw) > 4:
-        yield from np.frombuffer(raw, "<f4").tolist()
+    if tensor.Type() != schema.TensorType.FLOAT32 or len(raw) <= 4:
+        return np.zeros(0, np.float32)
+    return np.frombuffer(raw, "<f4").reshape(tensor.ShapeAsNumpy())
