@@ -17,11 +17,11 @@ import edge
 MODEL, SMALLER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 SYSTEM = "You are a helpful assistant."
 TOKENS = 128
-NOTICE = """The town libary will be closed on Monday while the heating is repaired. Books that are due on that day may be \
-returned on Tuesday without a fine. The reading group, which usualy meets in the upstairs room, will meet in the church \
-hall instead. Members who have reserved a computer should call the front desk to choose another time. We are sorry for \
-the trouble, and we hope to welcome you back to a warmer bilding very soon."""
-CODE = '''def average_by_city(readings):
+NOTICE = """The town libary will be closed on Monday while the heating is repaired. Books that are due on that day may \
+be returned on Tuesday without a fine. The reading group, which usualy meets in the upstairs room, will meet in the \
+church hall instead. Members who have reserved a computer should call the front desk to choose another time. We are \
+sorry for the trouble, and we hope to welcome you back to a warmer bilding very soon."""
+CODE = """def average_by_city(readings):
     totals = {}
     counts = {}
     for city, temperature in readings:
@@ -33,11 +33,11 @@ CODE = '''def average_by_city(readings):
     averages = {}
     for city in totals:
         averages[city] = totals[city] / counts[city]
-    return averages'''
-MINUTES = """The committee met at seven. Action: Maria will ask the council for a permit to close Harbour Street on the \
-day of the fair. The treasurer said that ticket sales were good. Action: Tom will order two hundred folding chairs from \
-the hire shop in Westfield. There was a long talk about the weather. Action: Priya will write to the school to ask if the \
-band can play in the afternoon. The meeting ended at nine."""
+    return averages"""
+MINUTES = """The committee met at seven. Action: Maria will ask the council for a permit to close Harbour Street on \
+the day of the fair. The treasurer said that ticket sales were good. Action: Tom will order two hundred folding chairs \
+from the hire shop in Westfield. There was a long talk about the weather. Action: Priya will write to the school to \
+ask if the band can play in the afternoon. The meeting ended at nine."""
 TASKS = {
     "Edit a text": f"Repeat this text with its spelling mistakes corrected, and change nothing else.\n\n{NOTICE}",
     "Fix code": f"Fix the bug in this function, and give the whole function.\n\n```python\n{CODE}\n```",

@@ -24,6 +24,7 @@ from edge.bundle.files import require_writable, user_path
 from edge.bundle.gpu import ACTIVATIONS_KEY
 from edge.bundle.metadata import Extras, Metadata, metadata_parts
 from edge.bundle.states import State
+from edge.bundle.voice import voice_part
 from edge.errors import CheckpointError, StorageError, UsageError
 
 Progress = Callable[[int, int], None]
@@ -89,6 +90,8 @@ def convert(
     if second:
         spec = with_drafter(spec, second)
         second.require_all_read(ignore_settings)
+    if spec.synthesis and lora_rank:
+        raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
     context = _context(spec.decoder, context)
     _warn_of_differences(checkpoint, family, spec)
 
@@ -100,7 +103,8 @@ def convert(
         recipe, progress = _calibrate(spec, chat, None if calibration is True else calibration, progress)
     graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic)
     metadata = _metadata(spec, chat, family, quantize, context, states)
-    write_bundle(path, metadata_parts(metadata, chat.tokenizer) + _graph_parts(graphs, activation_data_type, progress))
+    parts = metadata_parts(metadata, chat.tokenizer) + ([voice_part(spec.synthesis.voice)] if spec.synthesis else [])
+    write_bundle(path, parts + _graph_parts(graphs, activation_data_type, progress))
     return path
 
 
@@ -153,10 +157,11 @@ def _metadata(
         rotary_switch=spec.decoder.rotary_switch(context),
         source_template=chat.template.source if chat.template else None,
         template_tokens=chat.template.tokens if chat.template else {},
-        sampling=chat.sampling,
+        sampling=spec.synthesis.sampling if spec.synthesis else chat.sampling,
         vision=spec.vision.settings if spec.vision else None,
         hearing=spec.audio.settings if spec.audio else None,
         transcription=spec.speech.settings if spec.speech else None,
+        synthesis=spec.synthesis.settings if spec.synthesis else None,
     )
     kind = chat.kind(spec.kind, text_only=not (spec.vision or spec.audio))
     return Metadata(

@@ -81,10 +81,23 @@ def rotated(model: specs.Model) -> specs.Model:
     if model.eagle:
         shared = {text.embedding.table: table}, {text.head: decoder.head}
         model = replace(model, eagle=_eagle(model.eagle, stream, *shared))
+    if model.synthesis:
+        model = replace(model, synthesis=_synthesis(model.synthesis, stream))
     if (vision := model.vision) is None:
         return replace(model, decoder=decoder)
     adapter = replace(vision.adapter, projection=_writing(vision.adapter.projection, stream))
     return replace(model, decoder=decoder, vision=replace(vision, adapter=adapter))
+
+
+def _synthesis(spec: specs.Synthesis, stream: _Rotation) -> specs.Synthesis:
+    width = spec.text.shape[1]
+    return replace(
+        spec,
+        text=_mapped(spec.text, stream),
+        text_positions=_mapped(spec.text_positions, stream),
+        speech_positions=_mapped(spec.speech_positions, stream),
+        basis=Weight.computed("basis", (width, width), lambda: stream(np.eye(width, dtype=np.float32)).T),
+    )
 
 
 def _eagle(

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from edge.engine import Engine
     from edge.media.inputs import Audio, Image
     from edge.session import Session
+    from edge.speech.spoken import Speech, SpeechStats
     from edge.speech.transcript import Segment, Transcript
 
 __all__ = [
@@ -43,6 +44,8 @@ __all__ = [
     "Score",
     "Segment",
     "Session",
+    "Speech",
+    "SpeechStats",
     "Stats",
     "StorageError",
     "Stream",
@@ -61,6 +64,7 @@ _HOMES = {
     **dict.fromkeys(("Audio", "Image"), "media.inputs"),
     **dict.fromkeys(("Logprob", "Piece", "Reply", "Score", "Stats", "ToolCall"), "decoding.results"),
     **dict.fromkeys(("Segment", "Transcript"), "speech.transcript"),
+    **dict.fromkeys(("Speech", "SpeechStats"), "speech.spoken"),
 }
 
 

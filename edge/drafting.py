@@ -68,12 +68,16 @@ class Drafting:
         metadata = read_metadata(bundle)
         decoder = Decoder(bundle, metadata, replace(setup, context=None))
         self._smaller = decoder, PrefixCache(prefix_bytes)
-        if metadata.extras.transcription or not decoder.rewinds:
+        if metadata.extras.only_task or not decoder.rewinds:
             raise UsageError(f"{path} cannot take back a wrong guess, so it cannot draft: choose another draft model")
         if difference := _difference(tokenizer, load_tokenizer(bundle), self._decoder.vocabulary):
             raise UsageError(f"{path} has another tokenizer ({difference}): choose a draft model of the same family")
         decoder.load()
         self._makers["draft"] = functools.partial(SmallerModel, *self._smaller)
+
+    def release(self) -> None:
+        for part in self._smaller or ():
+            part.release()
 
     def close(self) -> None:
         for part in self._smaller or ():

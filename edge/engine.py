@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ from edge.session import Session
 from edge.turns import Turns
 
 if TYPE_CHECKING:
+    from edge.speech.spoken import Speech
     from edge.speech.transcript import Transcript
 
 
@@ -138,6 +139,33 @@ class Engine:
 
         return transcribe(self._open(), audio, language=language, translate=translate)
 
+    def speak(self, text: str, **settings: Any) -> "Speech":
+        """The whole of `stream_speech`, joined."""
+        from edge.speech.spoken import joined
+
+        return joined(list(self.stream_speech(text, **settings)))
+
+    def stream_speech(
+        self,
+        text: str,
+        *,
+        voice: str | os.PathLike[str] | None = None,
+        exaggeration: float = 0.5,
+        guidance_weight: float = 0.5,
+        speech_tokens: Iterable[int] = (),
+        **options: Any,
+    ) -> Iterator["Speech"]:
+        """The sound of `text`, a few sentences at a time.
+
+        `voice` is a file that Chatterbox's own package saved. `exaggeration` is how much feeling there is, and
+        `guidance_weight` how closely the speech keeps to the text. The speech begins with `speech_tokens`, which are
+        the first `token_ids` of an earlier one. `options` are the generation options that concern sampling.
+        """
+        from edge.speech.speaker import Speaker
+
+        speaker = Speaker(self._open(), self._options, options)
+        return speaker.speak(text, speaker.voice(voice), exaggeration, guidance_weight, speech_tokens)
+
     def tokenize(self, text: str) -> list[int]:
         """The ids of `text`, with no start token added."""
         if not isinstance(text, str):
@@ -157,9 +185,16 @@ class Engine:
         if self._open().transcription:
             self.transcribe(Audio(np.sin(np.arange(8000.0)), sample_rate=16_000))
             return
+        if self._open().synthesis:
+            self.speak("Ready.", speech_tokens=[0], max_tokens=2)
+            return
         session = self.session()
         session.prefill([0] * min(16, self.context - 1))
         session.logits([0])
+
+    def release(self) -> None:
+        """Free the compiled graphs and the prefix cache. All goes on working, and loads again what it needs."""
+        self._open().release()
 
     def close(self) -> None:
         """Free the graphs. The engine's sessions and conversations stop working."""

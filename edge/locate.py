@@ -13,6 +13,7 @@ from edge.errors import BundleError, UsageError
 
 Progress = Callable[[int, int], None]
 
+_READ = (".json", ".jinja", ".safetensors", ".pt")
 _FORMS = "give a .litertlm file, a checkpoint folder or a Hub id (owner/name)"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -58,5 +59,5 @@ def open_adapter(source: str | os.PathLike[str]) -> Any:
 
 def checkpoint_files(folder: Path) -> dict[str, Any]:
     """What changes when the folder's model does."""
-    files = (path for path in sorted(folder.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors"))
+    files = (path for path in sorted(folder.iterdir()) if path.suffix in _READ)
     return {file.name: fingerprint(file.stat()) for file in files if file.is_file()}

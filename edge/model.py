@@ -41,7 +41,8 @@ class Model:
             PrefixCache(prefix_bytes),
             Adapters(self.decoder, metadata.extras.source_template),
         )
-        self.transcription = metadata.extras.transcription
+        self.transcription, self.synthesis = metadata.extras.transcription, metadata.extras.synthesis
+        self.only_task = metadata.extras.only_task
         self.options = Options().overridden(metadata.extras.sampling)
         self.start_token = None if metadata.start_token is None else self.tokenizer.id_of(metadata.start_token)
         self.end_tokens, self._end_sequences = read_endings(metadata, self.tokenizer)
@@ -52,6 +53,10 @@ class Model:
         if draft_model:
             self.drafting.add_model(draft_model, setup, self.tokenizer, prefix_bytes // 4)
         self.load_s = time.perf_counter() - started
+
+    def release(self) -> None:
+        for part in (self.decoder, self.prefixes, self.drafting):
+            part.release()
 
     def close(self) -> None:
         for part in (self.decoder, self.prefixes, self.drafting):

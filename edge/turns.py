@@ -23,8 +23,8 @@ _UNRECORDED = Recorder(lambda _: None, lambda: None)
 
 class Turns:
     def __init__(self, model: Model, options: Options, executor: Executor | None = None) -> None:
-        if model.transcription:
-            raise UsageError(f"{model.path} only transcribes speech: use `edge transcribe` or Engine.transcribe()")
+        if model.only_task:
+            raise UsageError(f"{model.path} {model.only_task}")
         self.model = model
         self.executor = executor or Executor(model.decoder, prefixes=model.prefixes)
         self.options = options

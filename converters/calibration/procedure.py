@@ -29,7 +29,7 @@ def calibrated(
 ) -> quantize.Recipe:
     """The recipe for int4, from `file` or the model's own text. `advance` gets the fraction that is done."""
     spec, plain = model.decoder, quantize.RECIPES["int4"]
-    if model.speech:
+    if model.speech or model.synthesis:
         _LOG.warning("a speech model cannot be calibrated on text, so int4 uses the scale search alone")
         return plain
     given, head = (None, _WRITING) if file is None else (given_text(spec, chat, file), 0)

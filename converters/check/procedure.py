@@ -59,10 +59,8 @@ def check(
         raise UsageError(f"--max-kl must be a number of 0 or more, not {max_kl}")
     bundle, notes = Bundle(path), list[str]()
     metadata = read_metadata(bundle)
-    if metadata.extras.transcription:
-        raise UsageError(
-            f"{path} is a speech recogniser, whose logits cannot be checked: try it with `edge transcribe`"
-        )
+    if metadata.extras.only_task:
+        raise UsageError(f"the logits of {path} cannot be checked, as it {metadata.extras.only_task}")
     prose, media = read_text(text), _read_media(modalities(bundle, metadata), image, audio, notes)
     user_path("--against", against)
     if lora is not None:

@@ -4,9 +4,22 @@ from collections.abc import Callable
 
 from converters import specs
 from converters.checkpoint import Checkpoint
-from converters.families import gemma3, gemma4, granite, idefics3, llama, mistral, phi3, qwen, smollm3, whisper
+from converters.families import (
+    chatterbox,
+    gemma3,
+    gemma4,
+    granite,
+    idefics3,
+    llama,
+    mistral,
+    phi3,
+    qwen,
+    smollm3,
+    whisper,
+)
 
 FAMILIES: dict[str, Callable[[Checkpoint], specs.Model]] = {
+    "chatterbox": chatterbox.read,
     "gemma3": gemma3.read,
     "gemma3_text": gemma3.read_text,
     "gemma4": gemma4.read,

@@ -22,7 +22,7 @@ _CURE = "use a head that was trained for this model"
 
 def read(checkpoint: Checkpoint, model: specs.Model) -> specs.Eagle:
     config, text = checkpoint.config, model.decoder
-    if model.speech:
+    if model.speech or model.synthesis:
         raise CheckpointError("a speech model cannot have an EAGLE head: leave out the drafter")
     vocabulary, width = text.embedding.table.shape
     own_width = "target_hidden_size" if "target_hidden_size" in config else "hidden_size"

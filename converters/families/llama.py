@@ -14,13 +14,17 @@ def read(checkpoint: Checkpoint) -> specs.Model:
 
 
 def decoder(config: Settings, model: Module, tied: bool) -> specs.Decoder:
+    dense, stack = blocks(config, model)
+    return dense.decoder(stack, tied)
+
+
+def blocks(config: Settings, model: Module) -> tuple[Dense, list[specs.Block]]:
     config.expect(rope_interleaved=False)
     config.ignore("is_llama_config", "pretraining_tp")
     dense = Dense(config, model)
     bias, mlp_bias = config.get("attention_bias", bool, False), config.get("mlp_bias", bool, False)
     rotary = read_rotary(config, dense.head_size)
-    blocks = [
+    return dense, [
         dense.block(layer, dense.attention(layer, bias, bias, rotary=rotary), dense.mlp(layer, mlp_bias))
         for layer in dense.layers
     ]
-    return dense.decoder(blocks, tied)

@@ -9,8 +9,11 @@ from converters.networks.conformer import conformer_graphs
 from converters.networks.decoder import DecoderGraph
 from converters.networks.eagle import eagle_signatures
 from converters.networks.embedder import embedder, end_of_media, per_layer_embedder
+from converters.networks.flow import flow_graph
+from converters.networks.script import script_signatures
 from converters.networks.speech import speech_graphs
 from converters.networks.vision import vision_graphs
+from converters.networks.vocoder import vocoder_graph
 from converters.quantize import Recipe, Store
 from edge.bundle import names
 from edge.bundle.states import State
@@ -32,7 +35,7 @@ def build(
         for name, tower in towers.items()
         if isinstance(tower, specs.PatchVision | specs.Conformer)
     }
-    takes_embeddings = bool(separate_embedder or text.per_layer or spec.vision or spec.audio or spec.assistant)
+    takes_embeddings = any((separate_embedder, text.per_layer, spec.vision, spec.audio, spec.assistant, spec.synthesis))
     memory_rows = spec.speech.positions.shape[0] if spec.speech else 0
     picture_rows = spec.vision.rows if spec.vision and text.bidirectional_images else 0
     decoder = DecoderGraph(
@@ -58,6 +61,11 @@ def build(
         graphs[names.MTP_DRAFTER] = Model([assistant_signature(own, spec.assistant, context, length)])
     if takes_embeddings:
         graphs[names.EMBEDDER] = embedder(store, text.embedding)
+    if spec.synthesis:
+        script = script_signatures(store, spec.synthesis, text.embedding)
+        graphs[names.EMBEDDER] = Model([*graphs[names.EMBEDDER].signatures, *script])
+        graphs[names.FLOW] = flow_graph(encoders, spec.synthesis.sound)
+        graphs[names.VOCODER] = vocoder_graph(encoders, spec.synthesis.sound)
     if text.per_layer:
         graphs[names.PER_LAYER_EMBEDDER] = per_layer_embedder(store, text.per_layer)
     if spec.vision:

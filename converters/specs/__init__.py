@@ -15,6 +15,7 @@ from converters.specs.encoders import (
     SpeechEncoder,
 )
 from converters.specs.parts import ACTIVATIONS, Attention, Block, Convolution, Linear, Mlp, Norm, PerLayerMix, Rotary
+from converters.specs.synthesis import Perceiver, Synthesis
 
 __all__ = [
     "ACTIVATIONS",
@@ -40,8 +41,10 @@ __all__ = [
     "PatchVision",
     "PerLayerEmbedding",
     "PerLayerMix",
+    "Perceiver",
     "Rotary",
     "SpeechEncoder",
+    "Synthesis",
 ]
 
 
@@ -51,6 +54,7 @@ class Model:
     vision: GridVision | PatchVision | None = None
     audio: Conformer | None = None
     speech: SpeechEncoder | None = None
+    synthesis: Synthesis | None = None
     assistant: Assistant | None = None
     eagle: Eagle | None = None
     kind: str = "generic_model"  # which of LiteRT-LM's processors prepares its prompts

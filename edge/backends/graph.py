@@ -142,6 +142,12 @@ class Graph:
     def refusal(self, problem: str) -> BundleError:
         return BundleError(f"edge-lm cannot run {self._bundle.path}: its {self._section.label} {problem}")
 
+    def release(self) -> None:
+        """Free the compiled graph until it next runs. A GPU's stays, as the caches on the device belong to it."""
+        with self._lock:
+            if self.backend.kind != "gpu":
+                self._unload()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

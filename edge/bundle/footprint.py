@@ -11,6 +11,7 @@ from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import TensorInfo, read_signatures
 
 _MEDIA = (names.VISION_ENCODER, names.VISION_ADAPTER, names.AUDIO_ENCODER, names.AUDIO_ADAPTER)
+_SOUND = (names.FLOW, names.VOCODER)
 _ITEM_BYTES = {"int8": 1, "uint8": 1, "int16": 2, "float16": 2, "bfloat16": 2}
 
 
@@ -19,7 +20,7 @@ class Footprint:
     """In bytes. It leaves out the process itself, the tokenizer and the graphs' activations."""
 
     weights: int  # resident from the first token
-    encoders: int  # resident from the first picture or clip
+    encoders: int  # resident from the first picture, clip or spoken sentence
     on_disk: int  # tables of which only the rows in use are read
     cache_per_token: int
     cache: int  # at the full context
@@ -29,7 +30,7 @@ class Footprint:
 def estimate(bundle: Bundle, metadata: Metadata, graphs: Mapping[str, Contents]) -> Footprint:
     """XNNPACK keeps a packed copy of each weight that is multiplied, and a lookup reads the mapped bundle."""
     packed = {name: sum(matrix.bytes for matrix in graph.multiplied.values()) for name, graph in graphs.items()}
-    encoders = sum(packed.get(name, 0) for name in _MEDIA)
+    encoders = sum(packed.get(name, 0) for name in (*_MEDIA, *_SOUND))
     weights = sum(packed.values()) - encoders
     on_disk = sum(
         matrix.bytes

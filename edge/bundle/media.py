@@ -136,3 +136,19 @@ class Transcription:
     latest_first_timestamp: TokenId
     suppressed: Sequence[TokenId]
     suppressed_first: Sequence[TokenId]
+
+
+@dataclass(frozen=True)
+class Synthesis:
+    """A decoder that writes speech tokens after a voice's conditioning and a text."""
+
+    text_start: TokenId
+    text_end: TokenId
+    text_tokens: Size
+    text_positions: Size
+    codes: Size  # the tokens that stand for sound; the next one starts the speech, and the one after it ends it
+    speech_positions: Size
+    conditioning_rows: Size
+    speaker_width: Size
+    flow_speaker_width: Size
+    mel_bins: Size

@@ -15,7 +15,7 @@ from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_
 from edge.bundle import affixes, model_types, names
 from edge.bundle.container import Bundle, Kind, Part
 from edge.bundle.markup import Thought
-from edge.bundle.media import Hearing, Transcription, Vision
+from edge.bundle.media import Hearing, Synthesis, Transcription, Vision
 from edge.bundle.states import State, listed_states, named_states
 from edge.errors import BundleError
 
@@ -45,6 +45,14 @@ class Extras:
     vision: Vision | None = None  # for another converter's bundle, these two come from LiteRT-LM's metadata
     hearing: Hearing | None = None
     transcription: Transcription | None = None
+    synthesis: Synthesis | None = None
+
+    @property
+    def only_task(self) -> str | None:
+        """For a model that does not write free text, what it does and where."""
+        if self.synthesis:
+            return "only speaks: use `edge speak` or Engine.speak()"
+        return "only transcribes speech: use `edge transcribe` or Engine.transcribe()" if self.transcription else None
 
 
 @dataclass(frozen=True)

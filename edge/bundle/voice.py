@@ -1,6 +1,7 @@
 """A voice for speech synthesis, as Chatterbox's own package saves it and as a bundle holds it."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,12 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from edge.bundle.container import Bundle, Kind, Part
+from edge.bundle.media import Synthesis
 from edge.bundle.pickles import read_pickle
 from edge.errors import CheckpointError, EdgeError
 
 _SECTION = "edge-lm voice"
-_MOST_TOKENS = 1500  # a minute; the makers keep ten seconds
+_TOKENS_A_SECOND, _MOST_TOKENS = 25, 1500  # the makers keep ten seconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,42 +41,45 @@ _FIELDS = {
 }
 
 
-def read_voice(path: Path) -> Voice:
+def read_voice(path: Path, model: Synthesis) -> Voice:
     """From a file such as conds.pt."""
     found, arrays = read_pickle(path), {}
     for name, (group, key, _, _) in _FIELDS.items():
         part = found.get(group) if isinstance(found, dict) else None
         arrays[name] = part.get(key) if isinstance(part, dict) else None
     cure = "save one with chatterbox's `model.prepare_conditionals(recording)` and `model.conds.save(path)`"
-    return _checked(arrays, lambda problem: CheckpointError(f"{path} is not a voice, as {problem}: {cure}"))
+    return _checked(arrays, model, lambda problem: CheckpointError(f"{path} is not a voice, as {problem}: {cure}"))
 
 
 def voice_part(voice: Voice) -> Part:
     return Part(Kind.DATA, safetensors.numpy.save(dataclasses.asdict(voice)), {"name": _SECTION})
 
 
-def built_in_voice(bundle: Bundle) -> Voice:
+def built_in_voice(bundle: Bundle, model: Synthesis) -> Voice:
     damaged = bundle.damaged("voice section")
     try:
         arrays = safetensors.numpy.load(bytes(bundle.view(bundle.require(Kind.DATA, _SECTION))))
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise damaged from error
-    return _checked(arrays, lambda _: damaged)
+    return _checked(arrays, model, lambda _: damaged)
 
 
-def _checked(arrays: Mapping[str, Any], refusal: Callable[[str], EdgeError]) -> Voice:
+def _checked(arrays: Mapping[str, Any], model: Synthesis, refusal: Callable[[str], EdgeError]) -> Voice:
     fields: dict[str, Any] = {}
+    widths = {"speaker": model.speaker_width, "flow_speaker": model.flow_speaker_width, "flow_mel": model.mel_bins}
     for name, (group, key, axes, dtype) in _FIELDS.items():
         array, label = arrays.get(name), f"{group}.{key}"
         if not isinstance(array, np.ndarray):
             raise refusal(f"it has no tensor {label}")
-        shape = array.shape[-axes:]
-        if len(shape) != axes or not 0 < array.size == np.prod(shape) or max(shape) > 2 * _MOST_TOKENS:
+        shape, width = array.shape[-axes:], widths.get(name)
+        if len(shape) != axes or not 0 < array.size == math.prod(shape) or width not in (None, shape[-1]):
             raise refusal(f"its {label} has the shape {list(array.shape)}")
+        if shape[0] > (width if axes == 1 and width else axes * min(_MOST_TOKENS, model.speech_positions)):
+            raise refusal(f"its {label} is from more than {_MOST_TOKENS // _TOKENS_A_SECOND} s of sound")
         with np.errstate(over="ignore", invalid="ignore"):
-            fields[name] = np.ascontiguousarray(array.reshape(shape), dtype)
-        if not np.isfinite(fields[name]).all() or (
-            dtype is np.int32 and not np.array_equal(fields[name], array.ravel())
-        ):
-            raise refusal(f"its {label} holds values that it cannot have")
+            fields[name] = values = np.array(array.reshape(shape), dtype, order="C")
+        if not (np.isfinite(values) if width else (values == array) & (values >= 0) & (values < model.codes)).all():
+            raise refusal(f"its {label} holds values that the model cannot take")
+    if abs(len(fields["flow_mel"]) - 2 * len(fields["flow_tokens"])) > 1:
+        raise refusal("its gen.prompt_feat does not have two frames for each of gen.prompt_token")
     return Voice(**fields)

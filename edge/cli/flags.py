@@ -1,15 +1,15 @@
 """The generation options as command-line flags."""
 
 import dataclasses
-import json
 import typing
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import click
 
-from edge.decoding.options import Options
+from edge.bundle.files import expanded
+from edge.bundle.texts import decoded
+from edge.decoding.options import SAMPLING, Options
 from edge.errors import UsageError
 
 
@@ -21,16 +21,12 @@ def _biases(_context: click.Context, _flag: click.Parameter, pairs: tuple[str, .
 
 
 def _file_text(_context: click.Context, flag: click.Parameter, path: str | None) -> str | None:
-    """Without the byte-order mark and the carriage returns that editors add."""
     if path is None:
         return None
     try:
-        data = Path(path).expanduser().read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return decoded(expanded(path).read_bytes(), path, UsageError)
     except OSError as error:
         raise UsageError(f"cannot read {path!r:.200} ({error.strerror}): give {flag.opts[0]} a file's path") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 or UTF-16 text (see byte {error.start}): save it as UTF-8") from error
 
 
 def _flag_settings(kind: Any) -> dict[str, Any]:
@@ -44,9 +40,13 @@ def _flag_settings(kind: Any) -> dict[str, Any]:
     return {"type": arguments[0] if arguments else kind}
 
 
-def generation_flags(command: Callable[..., None]) -> Callable[..., None]:
+def sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
+    return generation_flags(command, SAMPLING)
+
+
+def generation_flags(command: Callable[..., None], only: Collection[str] = ()) -> Callable[..., None]:
     """A flag that is not given arrives as None or empty, which leaves the bundle's value in force."""
-    for option in reversed(dataclasses.fields(Options)):
+    for option in reversed([option for option in dataclasses.fields(Options) if not only or option.name in only]):
         name = option.name.replace("_", "-")
         flag = f"--{name}/--no-{name}" if option.type == bool | None else f"--{name}"
         from_file: dict[str, Any] = {"metavar": "FILE", "callback": _file_text} if option.metadata["file"] else {}

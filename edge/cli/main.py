@@ -14,7 +14,7 @@ import click
 
 from edge.errors import EdgeError
 
-_COMMANDS = ("run", "serve", "transcribe", "convert", "check", "inspect", "bench", "cache")
+_COMMANDS = ("run", "serve", "transcribe", "speak", "convert", "check", "inspect", "bench", "cache")
 _MISTAKE = 2
 
 

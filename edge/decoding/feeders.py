@@ -46,11 +46,18 @@ class Around:
 
 
 class Guided(Around):
-    """Classifier-free guidance: log-probabilities move away from those that the same reply has after `negative`."""
+    """Classifier-free guidance: the `scores` of the logits move away from those that `other` gives after `negative`."""
 
-    def __init__(self, executor: Executor, negative: Sequence[Token], scale: float) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        other: Executor,
+        negative: Sequence[Token],
+        scale: float,
+        scores: Callable[[Logits], Logits] = log_softmax,
+    ) -> None:
         super().__init__(executor)
-        self._other, self._negative, self._scale = executor.blank(), negative, scale
+        self._other, self._negative, self._scale, self._scores = other, negative, scale, scores
         self._begun = False
         self._rows: Rows | None = None
 
@@ -62,12 +69,11 @@ class Guided(Around):
 
     def decode(self, token: Token) -> Logits:
         if self._begun:
-            assert isinstance(token, int)
             self._rows = self._rows or together([self._executor, self._other])
-            wanted, unwanted = map(log_softmax, self._rows.decode([token, token]))
+            wanted, unwanted = map(self._scores, self._rows.decode([token, token]))
         else:
-            wanted = log_softmax(self._executor.decode(token))
-            unwanted, self._begun = log_softmax(self._other.decode(self._negative[-1])), True
+            wanted = self._scores(self._executor.decode(token))
+            unwanted, self._begun = self._scores(self._other.decode(self._negative[-1])), True
         guided: Logits = unwanted + self._scale * (wanted - unwanted)
         return guided
 

@@ -53,7 +53,8 @@ class Generation:
     def _run_guided(self, feeder: Feeder, detokenizer: Detokenizer) -> Generator[Piece, None, None]:
         assert isinstance(feeder, Executor)
         scale = self.request.options.guidance_scale
-        with contextlib.closing(Guided(feeder, self.request.negative, _GUIDANCE if scale is None else scale)) as guided:
+        guided = Guided(feeder, feeder.blank(), self.request.negative, _GUIDANCE if scale is None else scale)
+        with contextlib.closing(guided):
             yield from self._run(guided, detokenizer)
 
     def _run(self, feeder: Feeder, detokenizer: Detokenizer) -> Generator[Piece, None, None]:

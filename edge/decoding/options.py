@@ -14,6 +14,7 @@ from edge.errors import UsageError
 Check = Callable[[str, Any], Any]
 
 SPECULATION = ("off", "auto", "ngram", "mtp", "eagle", "draft")
+SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty")  # what speech takes
 
 _MOST_DRAFTS = 127
 _GRAMMARS = ("json_schema", "regex", "grammar")

@@ -12,10 +12,11 @@ from edge.executor.embedder import Sources
 from edge.executor.executor import Executor, Logits
 from edge.executor.masks import BLOCKED
 from edge.executor.state import Snapshot
+from edge.executor.tokens import Token
 
 
 class Rows(Protocol):
-    def decode(self, tokens: Sequence[int | None]) -> Sequence[Logits]:
+    def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits]:
         """Append a token to each row. None ends a row, whose logits then mean nothing."""
 
     def snapshot(self, row: int) -> Snapshot: ...
@@ -32,7 +33,7 @@ class _Apart:
     def __init__(self, executors: Sequence[Executor]) -> None:
         self._forks = [executor.fork() for executor in executors]
 
-    def decode(self, tokens: Sequence[int | None]) -> Sequence[Logits]:
+    def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits]:
         pairs = zip(self._forks, tokens, strict=True)
         return [np.empty(0, np.float32) if token is None else fork.decode(token) for fork, token in pairs]
 
@@ -56,7 +57,7 @@ class _Batch:
             self._cache.write(snapshots[executor].arrays, int(self._starts[row]), row)
         self._step = _Step(self._first, self._cache, len(executors))
 
-    def decode(self, tokens: Sequence[int | None]) -> Sequence[Logits]:
+    def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits]:
         if (window := self._decoder.window(self._slot + 1, long=False)) != self._cache.window:
             self._cache.resize(window, keep=self._slot)
             self._step = _Step(self._first, self._cache, len(tokens))
@@ -83,7 +84,7 @@ class _Step:
         inputs |= {**self._sources.arrays, **executor.constants}
         self._call = cache.bind(name, inputs, {names.LOGITS: self._logits})
 
-    def run(self, tokens: Sequence[int], starts: np.typing.NDArray[np.int32], slot: int) -> Logits:
+    def run(self, tokens: Sequence[Token], starts: np.typing.NDArray[np.int32], slot: int) -> Logits:
         self._sources.fill(tokens)
         self._positions[:], self._slot[0] = slot - starts, slot
         slots = np.arange(self._mask.shape[3])

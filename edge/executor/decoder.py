@@ -153,6 +153,10 @@ class Decoder:
         """Compile what every reply needs. Any other signature waits for its first use."""
         self.graph.load({self._stepper, self._widest})
 
+    def release(self) -> None:
+        for graph in list(self._graphs.values()):
+            graph.release()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

@@ -37,6 +37,9 @@ class PrefixCache:
         self._kept = tuple(sorted(self._kept, key=lambda state: state is not best))
         return best.snapshot(sequence)
 
+    def release(self) -> None:
+        self._kept = ()
+
     def close(self) -> None:
         self._budget, self._kept = 0, ()
 

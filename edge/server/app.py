@@ -9,10 +9,10 @@ from starlette.types import ASGIApp
 from edge.errors import EdgeError
 from edge.server.failures import Failure, failure_of
 from edge.server.guard import Access, Guard
-from edge.server.routes import chat, completions, page, status, transcriptions
+from edge.server.routes import chat, completions, page, speech, status, transcriptions
 from edge.server.served import Served
 
-_ROUTES = (chat, completions, transcriptions, status, page)
+_ROUTES = (chat, completions, transcriptions, speech, status, page)
 
 
 def create_app(served: Served, access: Access) -> ASGIApp:

@@ -47,7 +47,7 @@ class Body(msgspec.Struct, kw_only=True):
     max_completion_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=msgspec.Struct)
 
 
 def read(data: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
@@ -65,12 +65,12 @@ def read(data: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
     rest = {name: value for name, value in given.items() if name not in kind.__struct_fields__}
     _check_unknown({name: value for name, value in rest.items() if name not in _OPTIONS | _IDLE}, kind)
     options = {name: value for name, value in rest.items() if name in _OPTIONS}
-    if body.max_completion_tokens is not None:
+    if isinstance(body, Body) and body.max_completion_tokens is not None:
         options["max_tokens"] = body.max_completion_tokens
     return body, _respelled(options)
 
 
-def _check_unknown(fields: Mapping[str, Any], kind: type[Body]) -> None:
+def _check_unknown(fields: Mapping[str, Any], kind: type[msgspec.Struct]) -> None:
     """Apps send what other servers take, so only a misspelling, or what would change the answer, is refused."""
     if len(fields) > _MOST_UNKNOWN:
         raise Failure(f"the request has {len(fields):,} fields that mean nothing here: leave them out")

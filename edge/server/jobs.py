@@ -14,17 +14,21 @@ from edge.server.wire import event
 # Each write wakes the event loop and the client, which take a core from the decoder. Events within this time share one.
 _WRITE_INTERVAL_S = 0.025
 _CANCEL_INTERVAL_S = 0.01
+_EVENTS = "text/event-stream"
 
 Work = Callable[["Job"], Response | None]
 
 
 class Job:
     """The work returns a whole response, or calls `send` with events and returns None. Its thread also calls `check`,
-    and may set `interrupt` to a function that makes a long call return early. All else belongs to the event loop.
+    and may set `interrupt` to a function that makes a long call return early, and the `headers` and `media_type` of
+    what it sends. All else belongs to the event loop.
     """
 
     def __init__(self, work: Work, slots: asyncio.Semaphore, threads: ThreadPoolExecutor) -> None:
         self.interrupt: Callable[[], object] = lambda: None
+        self.headers: dict[str, str] = {}
+        self.media_type = _EVENTS
         self.running = self._cancelled = self._signalled = False
         self._events: collections.deque[bytes] = collections.deque()
         self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()
@@ -54,8 +58,8 @@ class Job:
         """No header goes out before the first event, so that a request which is refused gets its true status."""
         await self._ready.wait()
         if self._events:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._stream(), headers=headers, media_type="text/event-stream")
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **self.headers}
+            return StreamingResponse(self._stream(), headers=headers, media_type=self.media_type)
         outcome = self._outcome()
         assert outcome is not None
         return outcome.response() if isinstance(outcome, Failure) else outcome
@@ -71,6 +75,8 @@ class Job:
                 break
             await asyncio.wait([self.task], timeout=_WRITE_INTERVAL_S)
         if isinstance(outcome := self._outcome(), Failure):
+            if self.media_type != _EVENTS:
+                raise ConnectionAbortedError(str(outcome))  # sound has no place for an error, so it must not end well
             yield event(outcome.body())
 
     def _outcome(self) -> Response | Failure | None:

@@ -1,6 +1,8 @@
 """The one model that a server has, and the queue for it."""
 
 import time
+from collections.abc import Sequence
+from pathlib import Path
 
 from starlette.requests import Request
 
@@ -8,20 +10,25 @@ from edge.bundle.metadata import Metadata, read_metadata
 from edge.bundle.summary import modalities
 from edge.conversation import Conversation
 from edge.engine import Engine
+from edge.errors import UsageError
 from edge.server.failures import Failure
 from edge.server.jobs import Jobs
 from edge.session import Session
+from edge.speech.speaker import Speaker
 
 _MOST_CHARACTERS = 128  # for each token of the context, which no real text comes near
 
 
 class Served:
-    def __init__(self, engine: Engine, name: str, jobs: Jobs) -> None:
+    def __init__(self, engine: Engine, name: str, jobs: Jobs, voices: Sequence[str] = ()) -> None:
         self.engine, self.name, self.jobs = engine, name, jobs
         self.model, self.options = engine._open(), engine._options
         self.created = int(time.time())
         metadata = read_metadata(self.model.bundle)
         self.modalities, self.tasks = modalities(self.model.bundle, metadata), _tasks(metadata)
+        self.voices = {Path(file).stem: Speaker(self.model, self.options, {}).voice(file) for file in voices}
+        if len(self.voices) < len(voices):
+            raise UsageError("two voices' files have the same name, by which requests choose: rename one")
         # The prefix cache borrows from what is alive, so the latest chat can go on even if it is over the budget.
         self.latest: Conversation | Session | None = None
 
@@ -45,6 +52,8 @@ class Served:
 
 
 def _tasks(metadata: Metadata) -> list[str]:
+    if metadata.extras.synthesis:
+        return ["speech"]
     if metadata.extras.transcription:
         return ["transcription"]
     return ["chat", "completion"] if metadata.extras.source_template or metadata.template else ["completion"]

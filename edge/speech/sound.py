@@ -10,7 +10,6 @@ from edge.backends import Graph
 from edge.bundle import names
 from edge.bundle.signatures import SignatureInfo
 from edge.bundle.voice import Voice
-from edge.errors import UsageError
 
 Floats = NDArray[np.float32]
 
@@ -39,18 +38,10 @@ class Sound:
         self._open = open
 
     def encode(self, voice: Voice, tokens: Sequence[int]) -> Floats:
-        """[frames, bins], with the frames of the voice's prompt first."""
-        flow = self._open(names.FLOW)
-        self._require_fit(flow, voice)
+        """[frames, bins], for one token or more, with the frames of the voice's prompt first."""
         ids = np.concatenate([voice.flow_tokens, np.asarray(tokens, np.int32)])
-        frames = _FRAMES_PER_TOKEN * len(ids)
-        if not len(tokens):
-            raise UsageError("there are no speech tokens to make a sound of: give at least one")
-        if frames <= len(voice.flow_mel):
-            found = f"{len(voice.flow_mel)} frames for {len(voice.flow_tokens)} tokens"
-            raise UsageError(f"the voice's prompt has {found}, and should have two for each: save the voice again")
         inputs = {names.TOKENS: ids, names.POSITIONS: np.arange(len(ids))}
-        return _run(flow, names.FLOW_ENCODE, inputs, frames, names.FEATURES)
+        return _run(self._open(names.FLOW), names.FLOW_ENCODE, inputs, _FRAMES_PER_TOKEN * len(ids), names.FEATURES)
 
     def mel(self, voice: Voice, rows: Floats, random: np.random.Generator, check: Callable[[], object]) -> Floats:
         """[frames, bins]. It starts where the prompt's spectrogram ends, even if its tokens end elsewhere."""
@@ -93,14 +84,6 @@ class Sound:
         samples = frames.ravel().clip(-_LIMIT, _LIMIT)
         samples[: len(_FADE_IN)] *= _FADE_IN[: len(samples)]
         return samples
-
-    @staticmethod
-    def _require_fit(flow: Graph, voice: Voice) -> None:
-        inputs = _signature(flow, names.FLOW_VELOCITY).inputs
-        for name, array in ((names.FLOW_SPEAKER, voice.flow_speaker), (names.PROMPT_SPECTROGRAM, voice.flow_mel)):
-            if name in inputs and array.shape[-1] != inputs[name].shape[-1]:
-                found = f"{name} has width {array.shape[-1]}, but the model takes {inputs[name].shape[-1]}"
-                raise UsageError(f"the voice's {found}: use a voice that was saved for this model")
 
 
 class _Source:

@@ -18,7 +18,7 @@ from edge.backends import Backend, Graph
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind, Part, write_bundle
 from edge.bundle.voice import Voice
-from edge.errors import CheckpointError, UsageError
+from edge.errors import CheckpointError
 from edge.speech import sound as sound_module
 from edge.speech.sound import Sound
 from tests.speech import reference
@@ -184,20 +184,6 @@ def test_a_check_can_cancel(sounds):
         sound.mel(voice, sound.encode(voice, [1]), seeded(), mock.Mock(side_effect=[None, None, TimeoutError]))
     with pytest.raises(TimeoutError):
         sound.waveform(spectrogram(3), seeded(), mock.Mock(side_effect=[None, TimeoutError]))
-
-
-@pytest.mark.parametrize(
-    ("changes", "tokens", "message"),
-    [
-        ({}, [], "no speech tokens"),
-        ({"prompt_feat": torch.zeros(1, 14, 80)}, [1], "14 frames for 6 tokens"),
-        ({"prompt_feat": torch.zeros(1, 12, 64)}, [1], "width 64, but the model takes 80"),
-        ({"embedding": torch.ones(1, 256)}, [1], "width 256, but the model takes 192"),
-    ],
-)
-def test_what_cannot_be_spoken_is_refused(sounds, changes, tokens, message):
-    with pytest.raises(UsageError, match=message):
-        sounds().encode(voice_of(reference.flow_conditioning(0) | changes), tokens)
 
 
 def rewritten(folder, target, rename):

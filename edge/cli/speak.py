@@ -1,0 +1,60 @@
+"""edge speak"""
+
+import dataclasses
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from edge.bundle.files import require_writable, user_path
+from edge.cli import common
+from edge.cli.flags import sampling_flags
+from edge.engine import Engine
+from edge.errors import UsageError
+from edge.media import recording
+from edge.speech import wording
+from edge.speech.spoken import Speech, joined
+
+
+@click.command("speak", context_settings={"show_default": True})
+@common.model_argument
+@click.option("--text", help="What to say. By default it is read from standard input.")
+@click.option("-o", "--output", required=True, metavar="OUT.wav", help="Also .flac, .mp3 or .opus. - streams a WAV.")
+@click.option("--voice", metavar="FILE", help="A voice that Chatterbox's package saved, in place of the built-in one.")
+@click.option("--exaggeration", default=0.5, help="How much feeling there is.")
+@click.option("--guidance-weight", default=0.5, help="How closely the speech keeps to the text. 0 is faster.")
+@sampling_flags
+@common.json_flag
+@common.engine_options
+@common.verbose_flag
+def command(model: str, text: str | None, output: str, as_json: bool, **settings: Any) -> None:
+    """Say a text, with a Chatterbox model."""
+    text = common.piped_text("text") if text is None else text
+    wording.require_words(text)
+    path = None if output == "-" else user_path("output", output)
+    if path:  # a bad path shows before the work begins
+        recording.format_of(path)
+        require_writable(path)
+    elif as_json or sys.stdout.isatty():
+        raise UsageError("-o - writes sound to standard output: pipe it into a player without --json, or name a file")
+
+    with Engine(common.bundle_path(model), **settings.pop("setup")) as engine:
+        parts = engine.stream_speech(text, **settings)
+        if path is None:
+            _stream(parts)
+            return
+        speech = joined(list(parts))
+    speech.save(path)
+    if as_json:
+        facts = {name: getattr(speech, name) for name in ("seconds", "token_ids", "finish_reason", "watermarked")}
+        common.print_json({"path": str(path), **facts, "stats": dataclasses.asdict(speech.stats)})
+    else:
+        click.echo(f"Wrote {path} ({speech.seconds:.1f} s, {'with' if speech.watermarked else 'with no'} watermark)")
+
+
+def _stream(parts: Iterable[Speech]) -> None:
+    for index, part in enumerate(parts):
+        header = b"" if index else recording.endless_wav_header(part.sample_rate)
+        sys.stdout.buffer.write(header + recording.encoded(part.samples, part.sample_rate, "pcm"))
+        sys.stdout.buffer.flush()

@@ -1,0 +1,90 @@
+"""/v1/audio/speech"""
+
+import base64
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from edge.bundle.voice import Voice
+from edge.decoding.options import one_of
+from edge.media import recording
+from edge.server import fields
+from edge.server.failures import Failure
+from edge.server.jobs import Job
+from edge.server.served import Served
+from edge.server.wire import event
+from edge.speech import watermark
+from edge.speech.speaker import Speaker
+from edge.speech.spoken import joined
+
+router = APIRouter()
+
+_MOST_CHARACTERS = 4096  # as at OpenAI
+# Apps send OpenAI's names unasked, so each stands for the built-in voice.
+_BUILT_IN = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
+
+
+class _Named(msgspec.Struct):
+    id: str
+
+
+class _Body(msgspec.Struct):
+    input: Annotated[str, msgspec.Meta(max_length=_MOST_CHARACTERS)]
+    voice: str | _Named = "default"
+    response_format: str = "mp3"
+    stream_format: Literal["audio", "sse"] = "audio"
+    speed: float = 1.0
+    instructions: str = ""
+    exaggeration: float = 0.5
+    guidance_weight: float = 0.5
+
+
+@router.post("/v1/audio/speech")
+async def speech(request: Request) -> Response:
+    served = Served.of(request, "speech")
+    body, options = fields.read(await request.body(), _Body)
+    form, voice = _checked_format(body), _voice(served, body.voice if isinstance(body.voice, str) else body.voice.id)
+    as_events, media_type = body.stream_format == "sse", recording.FORMATS[form][2]
+
+    def work(job: Job) -> Response | None:
+        def send(data: bytes) -> None:
+            job.send(
+                event({"type": "speech.audio.delta", "audio": base64.b64encode(data).decode()}) if as_events else data
+            )
+
+        speaker = Speaker(served.model, served.options, options, job.check)
+        passages = speaker.speak(body.input, voice or speaker.voice(None), body.exaggeration, body.guidance_weight)
+        job.headers["X-Watermarked"] = str(watermark.is_ready()).lower()
+        job.media_type, parts = job.media_type if as_events else media_type, []
+        for part in passages:
+            parts.append(part)
+            if form == "pcm":
+                send(recording.encoded(part.samples, part.sample_rate, form))
+        whole = joined(parts)
+        if form != "pcm":
+            data = recording.encoded(whole.samples, whole.sample_rate, form)
+            if not as_events:
+                return Response(data, headers=job.headers, media_type=media_type)
+            send(data)
+        if as_events:
+            counts = {"input_tokens": whole.stats.prefill_tokens, "output_tokens": len(whole.token_ids)}
+            job.send(event({"type": "speech.audio.done", "usage": {**counts, "total_tokens": sum(counts.values())}}))
+        return None
+
+    return await served.jobs.run(request, work)
+
+
+def _checked_format(body: _Body) -> str:
+    for name, given in {"speed": body.speed != 1, "instructions": body.instructions}.items():
+        if given:
+            message = f"{name} is not supported: use exaggeration and guidance_weight"
+            raise Failure(message, code="unsupported_parameter", param=name)
+    return str(one_of(tuple(recording.FORMATS))("response_format", body.response_format))
+
+
+def _voice(served: Served, name: str) -> Voice | None:
+    if name not in served.voices and name not in _BUILT_IN:
+        known = ", ".join(["default", *served.voices])
+        raise Failure(f"there is no voice {name!r:.80}: choose {known}, or serve more with --voice", param="voice")
+    return served.voices.get(name)
