@@ -50,7 +50,7 @@ def engines(dialects, tmp_path_factory):
 
 
 @pytest.fixture
-def nudge(monkeypatch):
+def nudge(monkeypatch, no_drafts):
     """Makes every model prefer these ids, one for each step, and then go its own way."""
     real = Executor.decode
 
