@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import edge
+from edge.backends.choice import has_wide_vectors
 from edge.decoding import stream as stream_module
 from edge.executor import Executor
 from edge.executor.cache import KVCache
@@ -238,7 +239,8 @@ def test_a_closed_engine_says_so(bundle):
 def test_graphs_and_signatures_are_loaded_on_first_use(checkpoint, load):
     engine = load(checkpoint, separate_embedder=True)
     decoder, embedder = engine._model.decoder._graphs.values()
-    assert (decoder.loaded, embedder.loaded) == ({"decode", "prefill_128"}, set())
+    step = "decode" if has_wide_vectors() else "verify"
+    assert (decoder.loaded, embedder.loaded) == ({step, "prefill_128"}, set())
     engine.session().prefill("the")
     assert embedder.loaded == {"embedder"}
 
