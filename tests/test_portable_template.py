@@ -238,7 +238,7 @@ def test_a_construct_renders_as_in_transformers(engine, source):
         ("{{ s.zfill(3) }}", "method `zfill`"),
         ("{{ s.startswith('a', 1) }}", "method `startswith` with these arguments"),
         ("{{ '{:>3}'.format(s) }}", "method `format`"),
-        ("{{ s|wordwrap }}", "filter `wordwrap`"),
+        ("{{ s|filesizeformat }}", "filter `filesizeformat`"),
         ("{{ s|map('title') }}", "filter `map` with 'title'"),
         ("{{ s|select('sequence') }}", "test 'sequence'"),
         ("{{ s|tojson(ensure_ascii=true) }}", "`ensure_ascii`"),

@@ -11,8 +11,8 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from edge.bundle import sandbox
 from edge.errors import TemplateError
 
 Message = Mapping[str, Any]
@@ -20,6 +20,7 @@ Message = Mapping[str, Any]
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # the names by which templates know it
 
 _PROBE = "7130258"
+_WIDEST_INDENT = 64
 
 
 class _GenerationBlock(Extension):
@@ -35,7 +36,12 @@ class _GenerationBlock(Extension):
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    if indent is None and separators is None:
+        return json.dumps(value, ensure_ascii=ensure_ascii, sort_keys=sort_keys)
+    if (indent if isinstance(indent, int) else len(indent or "")) > _WIDEST_INDENT:
+        raise TemplateError(f"the chat template indents JSON by more than {_WIDEST_INDENT}")
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return "".join(map(sandbox.charged, encoder.iterencode(value)))
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -43,11 +49,9 @@ def _refuse(reason: str) -> NoReturn:
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _tojson
+def _environment() -> sandbox.Sandbox:
+    extensions = [_GenerationBlock, "jinja2.ext.loopcontrols"]
+    environment = sandbox.Sandbox({"tojson": _tojson}, trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
@@ -59,8 +63,12 @@ class ChatTemplate:
     def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
         self.source = source
         self.tokens = dict(tokens)
+        if len(source) > sandbox.MOST_SOURCE:
+            raise TemplateError(f"the chat template has more than the limit of {sandbox.MOST_SOURCE:,} characters")
         try:
-            self._compiled = _environment().from_string(source)
+            self._compiled = _environment().bounded(source)
+        except (MemoryError, RecursionError, SyntaxError, ValueError) as error:  # from Python's own compiler
+            raise TemplateError("the chat template is nested too deeply, or has a huge number") from error
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"the chat template is not valid Jinja: {error} (line {error.lineno})") from error
 
@@ -111,7 +119,7 @@ class ChatTemplate:
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool, **given: Any) -> str:
         variables = {**self.tokens, "tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._compiled.render(variables | given, messages=messages)
+            return sandbox.render(self._compiled, {**variables, **given, "messages": messages}, len(messages))
         except TemplateError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way

@@ -1,0 +1,214 @@
+"""A Jinja environment for strangers' templates. They reach only plain data, and have a budget of memory and time.
+
+Jinja's own sandbox hides Python's internals but bounds nothing. Here every value that a template makes is charged at
+the size that it would print at, and what can multiply a size is charged before it runs.
+"""
+
+import contextvars
+import functools
+import re
+import string
+import time
+from collections.abc import Callable, Iterable, Mapping, MappingView, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jinja2
+from jinja2 import nodes, runtime, utils
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from edge.errors import TemplateError
+
+T = TypeVar("T")
+
+MOST_SOURCE = 200_000  # characters; real templates have up to 20,000
+_ROOM = 32 << 20  # characters in all, for a short chat
+_LARGEST = 1 << 20  # and in one value
+_SECONDS = 5.0  # of the processor
+_ITEM = 32  # what a list, or an entry of one, counts for beside its text
+_INTEGER_BITS = 256
+_CHARGE = "edge_lm_charge"
+
+_PLAIN = (dict, list, tuple, runtime.LoopContext, runtime.Undefined, utils.Cycler, utils.Namespace)
+_TEXT_METHODS = {name for name in dir("") if not name.startswith("_")}
+_TEXT_METHODS -= {"encode", "expandtabs", "format_map", "maketrans", "translate"}
+_UNBOUNDED_FILTERS = ("pprint", "striptags", "urlize", "wordwrap")
+
+
+@dataclass
+class _Budget:
+    room: int
+    largest: int
+    deadline: float
+
+
+_budget = contextvars.ContextVar[_Budget]("budget")
+
+
+def _spend(amount: int) -> None:
+    budget = _budget.get()
+    budget.room -= max(amount, 0)
+    if amount > budget.largest or budget.room < 0:
+        raise TemplateError("the chat template makes far more text than its messages hold: use another bundle")
+    if time.thread_time() > budget.deadline:
+        raise TemplateError("the chat template runs for too long: use another bundle")
+
+
+def _size(value: object, limit: float) -> int:
+    """It stops counting past `limit`, since a list that holds one thing many times costs nothing to make."""
+    total, waiting = 0, [value]
+    while waiting and total <= limit:
+        item = waiting.pop()
+        if isinstance(item, str):
+            total += len(item)
+        elif isinstance(item, list | tuple | set | dict | MappingView):
+            total += _ITEM * (1 + len(item))
+            waiting += [*item, *item.values()] if isinstance(item, dict) else item  # type: ignore[arg-type]
+        elif isinstance(item, int) and item.bit_length() > _INTEGER_BITS:
+            raise TemplateError(f"the chat template has a number of more than {_INTEGER_BITS} bits")
+    return total
+
+
+def charged(value: T) -> T:
+    _spend(len(value) if isinstance(value, str) else _size(value, _budget.get().largest))
+    return value
+
+
+def _formatted(pattern: str, specifications: Iterable[str], arguments: object) -> int:
+    specifications = list(specifications)
+    if any(re.search(r"\d{4}|[*{(]", each) for each in specifications):
+        raise TemplateError("the chat template formats a value to a huge or computed width, or by name after a %")
+    return len(pattern) + len(specifications) * _size(arguments, _budget.get().largest)
+
+
+def _percent(pattern: object, arguments: object) -> int:
+    return _formatted(str(pattern), re.findall(r"%([^a-zA-Z%]*)", str(pattern)), arguments)
+
+
+def _growth(name: str, subject: Any, given: Sequence[Any]) -> int:
+    """An upper bound, in characters or in steps, for those methods and filters that outdo the sum of their operands."""
+    number = max((abs(each) for each in given if isinstance(each, int)), default=0)
+    match name:
+        case "center" | "ljust" | "rjust" | "zfill" | "round":
+            return number
+        case "batch" | "slice":
+            return number * _size(given, _budget.get().largest)
+        case "indent":
+            return (len(str(subject).splitlines()) + 1) * max([number, *(len(str(each)) for each in given)])
+        case "join":
+            return len(subject) * max((len(str(each)) for each in given), default=0)
+        case "replace":  # by keyword, the two may come in either order
+            pairs = [given[:2]] if len(given) == 2 else [(old, new) for old in given for new in given]
+            return max(str(subject).count(str(old)) * len(str(new)) for old, new in pairs)
+        case "strip" | "lstrip" | "rstrip" | "trim" | "rfind" | "rindex" | "rsplit" | "rpartition":
+            return len(str(subject)) * sum(len(each) for each in given if isinstance(each, str)) // 64
+        case "sum" if any(isinstance(each, list | tuple) for each in given):
+            return len(subject) * sum(map(len, filter(lambda each: isinstance(each, list | tuple), subject)))
+    return 0
+
+
+def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A filter or a test. Jinja gives some a context before their subject."""
+    at = int(hasattr(function, "jinja_pass_arg"))
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        subject, *rest = arguments[at:]
+        if name in ("join", "sum"):
+            subject = charged(list(subject))
+        given = [*rest, *named.values(), *([None] if named else [])]
+        _spend(_percent(subject, given) if name == "format" else _growth(name, subject, given))
+        return charged(function(*arguments[:at], subject, *rest, **named))
+
+    return call
+
+
+class _Namespace(utils.Namespace):
+    """It is the one thing that a template can change, so its size is not known, and it must not print its contents."""
+
+    def __repr__(self) -> str:
+        return "<Namespace>"
+
+
+class _Charging(NodeTransformer):
+    """Has the expressions and loops that Jinja compiles to plain Python charge for what they make."""
+
+    def generic_visit(self, node: nodes.Node, *_: Any, **__: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.Output | nodes.Concat):
+            node.nodes = list(map(self._charge, node.nodes))
+        if isinstance(node, nodes.For):
+            node.body.insert(0, nodes.ExprStmt(self._charge(nodes.Const("."))).set_lineno(node.lineno))
+        builds = isinstance(node, nodes.List | nodes.Dict | nodes.Compare | nodes.Concat)
+        builds |= isinstance(node, nodes.Tuple) and node.ctx == "load"
+        builds |= isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+        return self._charge(node) if builds else node
+
+    @staticmethod
+    def _charge(node: Any) -> nodes.Expr:
+        return nodes.Filter(node, _CHARGE, [], [], None, None, lineno=node.lineno)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("+", "*", "**", "%"))
+
+    def __init__(self, filters: Mapping[str, Callable[..., Any]], **settings: Any) -> None:
+        super().__init__(optimized=False, **settings)
+        kept = {name: each for name, each in {**self.filters, **filters}.items() if name not in _UNBOUNDED_FILTERS}
+        self.filters = {name: _metered(name, each) for name, each in kept.items()} | {_CHARGE: charged}
+        self.tests = {name: _metered(name, each) for name, each in self.tests.items()}  # type: ignore[arg-type]
+        self.globals["namespace"] = _Namespace
+        del self.globals["lipsum"]
+
+    def bounded(self, source: str) -> jinja2.Template:
+        """For `render`."""
+        return self.from_string(_Charging().visit(self.parse(source)).set_environment(self))
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        plain = attr in _TEXT_METHODS if isinstance(obj, str) else isinstance(obj, _PLAIN) and attr != "fromkeys"
+        return plain and super().is_safe_attribute(obj, attr, value)
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        if getattr(value, "__name__", None) != "format" or not (safe := super().wrap_str_format(value)):
+            return None
+
+        def bounded(*arguments: Any, **named: Any) -> str:
+            fields = [each or "" for _, name, each, _ in string.Formatter().parse(value.__self__) if name is not None]
+            _spend(_formatted(value.__self__, fields, (arguments, named)))
+            return safe(*arguments, **named)
+
+        return bounded
+
+    def call(self, context: runtime.Context, callee: Any, /, *arguments: Any, **named: Any) -> Any:
+        given = [*arguments, *(value for key, value in named.items() if key not in ("_loop_vars", "_block_vars"))]
+        charged(given)
+        if isinstance(text := getattr(callee, "__self__", None), str):
+            if callee.__name__ == "join" and len(arguments) == 1:
+                arguments = (charged(list(arguments[0])),)
+                _spend(_growth("join", arguments[0], [text]))
+            else:
+                _spend(_growth(callee.__name__, text, given[:2]))
+        return charged(super().call(context, callee, *arguments, **named))
+
+    def call_binop(self, context: runtime.Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%" and isinstance(left, str):
+            _spend(_percent(left, right))
+        elif operator == "**" and isinstance(right, int):
+            charged(1 << min(max(right, 0), _INTEGER_BITS + 1))
+            charged(left)
+        elif operator == "*":
+            for count, repeated in ((left, right), (right, left)):
+                _spend(count * _size(repeated, _budget.get().largest) if isinstance(count, int) else 0)
+        return charged(super().call_binop(context, operator, left, right))
+
+
+def render(template: jinja2.Template, variables: Mapping[str, Any], turns: int) -> str:
+    """The budget grows with the input. Many templates add each turn to a text that holds those before it."""
+    size = _size(dict(variables), float("inf"))
+    budget = _Budget(_ROOM + 16 * size * (4 + turns), _LARGEST + 16 * size, time.thread_time() + _SECONDS + size / 1e5)
+    token = _budget.set(budget)
+    try:
+        return charged(template.render(variables))
+    finally:
+        _budget.reset(token)
