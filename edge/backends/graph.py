@@ -21,9 +21,10 @@ from edge.backends.compiled import Arrays, CompiledModel
 from edge.backends.gpu import Tensors, compile_for_gpu
 from edge.backends.memory import allocate
 from edge.bundle.container import Bundle, Kind
-from edge.bundle.files import fingerprint, replacing
+from edge.bundle.files import fingerprint, replacing, require_room
 from edge.bundle.gpu import Needs
 from edge.bundle.signatures import SignatureInfo, read_signatures
+from edge.bundle.verifier import verify_graph
 from edge.errors import BundleError, StorageError, UsageError
 
 Call = Callable[[], None]
@@ -60,6 +61,8 @@ class Graph:
             if self._model is None or not self.loaded.issuperset(names):
                 wanted = self.loaded.union(names)
                 self._unload()
+                if self.backend.kind != "cpu":  # there, packed weights show that this has been done
+                    verify_graph(self._bundle, self._section)
                 if self.backend.kind == "gpu":
                     activations = self.backend.activations
                     self._model = compile_for_gpu(self._bundle, self._section, self.gpu_needs, activations, wanted)
@@ -163,15 +166,21 @@ class Graph:
             self._bundle.view(self._section), self.backend.threads, weight_cache, selected, self._profiled
         )
 
+    def _packed_size(self) -> int:
+        """An upper estimate, with room for padding."""
+        return (self._section.end - self._section.begin) * 5 // 4 + (1 << 20)
+
     def _packed_weights(self) -> Path | None:
         """XNNPACK's weight cache, built for every signature at once because it cannot be added to later."""
         entry = cache.Entry.of(cache.WEIGHTS, str(self._bundle.path.resolve()), self._section.name)
         origin = [self._bundle.fingerprint, fingerprint(native.library_path().stat()), platform.machine()]
         if entry.is_fresh(origin):
             return entry.path
+        verify_graph(self._bundle, self._section)
         try:
             cache.remove_orphans()
             with replacing(entry.path) as draft:
+                require_room(draft, self._packed_size())  # XNNPACK aborts the process if a write fails
                 self._compile(draft).close()
             entry.record(origin)
         except StorageError as error:

@@ -1,8 +1,10 @@
 """Paths that users give, and files that appear whole or not at all."""
 
 import contextlib
+import errno
 import os
 import secrets
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -66,6 +68,15 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def require_room(draft: Path, size: int) -> None:
+    """Raises OSError unless the empty file could grow so large. This is for a writer that cannot fail cleanly."""
+    if shutil.disk_usage(draft).free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with draft.open("r+b") as file:
+        file.truncate(size)  # some file systems limit a file's size
+        file.truncate(0)
 
 
 def sweep_drafts(folder: Path) -> None:

@@ -15,15 +15,15 @@ except ImportError:
     except ImportError as error:
         raise BackendError("no runtime is installed: install ai-edge-litert, or tflite and tflite-runtime") from error
 
-__all__ = ["block_size", "schema"]
+__all__ = ["BLOCKWISE", "block_size", "schema"]
 
-_BLOCKWISE = 2  # of the union QuantizationDetails
+BLOCKWISE = 2  # of the union QuantizationDetails
 _BLOCK_SIZE_SLOT = 8  # the third field of its table
 
 
 def block_size(quantization: Any) -> int | None:
     """How many weights share a scale, if a tensor's scales are blockwise."""
-    if quantization.DetailsType() != _BLOCKWISE:
+    if quantization.DetailsType() != BLOCKWISE:
         return None
     table = quantization.Details()
     at = table.Pos + table.Offset(_BLOCK_SIZE_SLOT)

@@ -1,0 +1,166 @@
+"""Checks a graph's offsets, indices and sizes, on which native code relies. Each check covers all tables at once.
+
+It does not know what each op asks of its operands, which the runtime checks as it compiles.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge.bundle.container import Bundle, Section
+from edge.bundle.tflite import BLOCKWISE, schema
+
+Numbers = NDArray[np.int64]
+
+_MOST_ENTRIES = 1 << 24  # of one kind, as tables that share a vector could name any number
+_MOST_AXES = 8
+_TYPES = {code: name for name, code in vars(schema.TensorType).items() if name.isupper()}
+_BITS = np.array([int("".join(filter(str.isdigit, _TYPES.get(code, "").split("_")[0])) or 0) for code in range(256)])
+_BITS[schema.TensorType.BOOL] = 8
+
+
+class _Flaw(Exception):
+    pass
+
+
+def _require(conditions: Any, flaw: str) -> None:
+    if not np.all(conditions):
+        raise _Flaw(flaw)
+
+
+class _Tables:
+    """Flatbuffer tables of one kind. `parents` has the index of the table that holds each. Fields go by number."""
+
+    def __init__(self, data: memoryview, positions: Numbers, parents: Numbers) -> None:
+        self._data, self._positions, self.parents = data, positions, parents
+        self._layouts = positions - self._read("<i4", positions)
+        self._layout_sizes = self._read("<u2", self._layouts)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def scalars(self, field: int, dtype: str) -> Numbers:
+        """0 where it is absent."""
+        return self._read(dtype, at := self._field(field)) * (at > 0)
+
+    def lengths(self, field: int, item_size: int) -> Numbers:
+        return self._vectors(field, item_size)[1]
+
+    def numbers(self, field: int) -> tuple[Numbers, Numbers]:
+        """The entries of every table's vector of int32, and for each its table's index."""
+        places, parents = self._entries(field)
+        return self._read("<i4", places), parents
+
+    def child(self, field: int) -> "_Tables":
+        present = (at := self._field(field)).nonzero()[0]
+        return _Tables(self._data, at[present] + self._read("<u4", at[present]), present)
+
+    def children(self, field: int) -> "_Tables":
+        places, parents = self._entries(field)
+        return _Tables(self._data, places + self._read("<u4", places), parents)
+
+    def _read(self, dtype: str, at: Numbers) -> Numbers:
+        starts = len(self._data) - np.dtype(dtype).itemsize + 1
+        _require((at >= 0) & (at < starts), "an offset points outside it")
+        return np.ndarray((starts,), dtype, self._data, strides=(1,))[at].astype(np.int64)
+
+    def _field(self, field: int) -> Numbers:
+        listed = self._layout_sizes > 4 + 2 * field
+        offsets = self._read("<u2", (self._layouts + 4 + 2 * field) * listed) * listed
+        return (self._positions + offsets) * (offsets > 0)
+
+    def _vectors(self, field: int, item_size: int) -> tuple[Numbers, Numbers]:
+        present = (at := self._field(field)) > 0
+        heads = (at + self._read("<u4", at)) * present
+        counts = self._read("<u4", heads) * present
+        _require(heads + 4 + counts * item_size <= len(self._data), "a list runs past its end")
+        return heads + 4, counts
+
+    def _entries(self, field: int) -> tuple[Numbers, Numbers]:
+        starts, counts = self._vectors(field, 4)
+        _require(counts.sum() <= _MOST_ENTRIES, "its lists are too long")
+        parents = np.repeat(np.arange(len(self)), counts)
+        return starts[parents] + 4 * (np.arange(len(parents)) - _firsts(counts)[parents]), parents
+
+
+def _firsts(counts: Numbers) -> Numbers:
+    return np.asarray(counts.cumsum() - counts)
+
+
+def verify_graph(bundle: Bundle, section: Section) -> None:
+    try:
+        data = bundle.view(section)
+        _require(len(data) >= 8, "it is empty")
+        model = _Tables(data, np.array([int.from_bytes(data[:4], "little")]), np.zeros(1, np.int64))
+        graphs = model.children(2)
+        _require(len(graphs), "it has no graph")
+        _verify_tensors(graphs, _buffer_sizes(model.children(4), len(data)))
+        _verify_wiring(model, graphs)
+    except _Flaw as flaw:
+        raise bundle.damaged(f"{section.label} section", str(flaw)) from None
+
+
+def _buffer_sizes(buffers: _Tables, end: int) -> Numbers:
+    inline, offsets, sizes = buffers.lengths(0, 1), buffers.scalars(1, "<i8"), buffers.scalars(2, "<i8")
+    _require((offsets >= 0) & (sizes >= 0) & (sizes <= end - offsets), "its weights run past its end")
+    return np.where(offsets > 1, sizes, inline)
+
+
+def _verify_tensors(graphs: _Tables, buffer_sizes: Numbers) -> None:
+    tensors = graphs.children(0)
+    tensors.lengths(3, 1)
+    (sizes, owners), ranks = tensors.numbers(0), tensors.lengths(0, 4)
+    declared = tensors.lengths(7, 4)
+    _require(sizes >= 0, "a tensor has a negative size")
+    _require((ranks <= _MOST_AXES) & ((declared == 0) | (declared == ranks)), "a tensor has the wrong number of axes")
+    elements = np.ones(len(tensors))
+    np.multiply.at(elements, owners, sizes.astype(float))
+
+    types, buffers = tensors.scalars(1, "u1"), tensors.scalars(2, "<u4")
+    _require(np.isin(types, list(_TYPES)), "a tensor has an unknown type")
+    _require(buffers < len(buffer_sizes), "a tensor's buffer does not exist")
+    stored = buffer_sizes[buffers]
+    stored[tensors.child(6).parents] = 0  # a sparse tensor holds only some of its values
+    _require((stored == 0) | (8 * stored >= elements * _BITS[types]), "a weight has fewer bytes than its shape needs")
+
+    scaling = tensors.child(4)
+    scales, axes, scaled = scaling.lengths(2, 4), scaling.scalars(6, "<i4"), scaling.parents
+    several = scales > 1
+    scaling.lengths(3, 8)
+    _require(~several | ((axes >= 0) & (axes < ranks[scaled])), "a weight's scales lie along an axis that it lacks")
+    _require(scales[several] == sizes[(_firsts(ranks)[scaled] + axes)[several]], "a weight has too few or many scales")
+    _verify_blocks(graphs, tensors, scaling, elements, stored)
+
+
+def _verify_blocks(graphs: _Tables, tensors: _Tables, scaling: _Tables, elements: Any, stored: Numbers) -> None:
+    details, counts = scaling.child(5), graphs.lengths(0, 4)
+    blockwise = scaling.scalars(4, "u1")[details.parents] == BLOCKWISE
+    weights = scaling.parents[details.parents][blockwise]
+    tables, size = details.scalars(0, "<i4")[blockwise], details.scalars(2, "<i4")[blockwise]
+    graph = tensors.parents[weights]
+    _require((tables >= 0) & (tables < counts[graph]) & (size > 0), "a weight's block scales do not exist")
+    _require(stored[_firsts(counts)[graph] + tables] * size >= 2 * elements[weights], "a weight has too few scales")
+
+
+def _verify_wiring(model: _Tables, graphs: _Tables) -> None:
+    counts, ops, signatures = graphs.lengths(0, 4), graphs.children(3), model.children(7)
+
+    def require_tensors(indices: Numbers, graph: Numbers, least: int = 0) -> None:
+        _require((indices >= least) & (indices < counts[graph]), "it names a tensor that does not exist")
+
+    for side in (1, 2):
+        require_tensors(*graphs.numbers(side))
+    _require(ops.scalars(0, "<u4") < len(model.children(1)), "an op's code does not exist")
+    for field, least in ((1, -1), (2, 0), (8, 0)):  # inputs, of which some are optional; outputs; intermediates
+        indices, owners = ops.numbers(field)
+        require_tensors(indices, ops.parents[owners], least)
+    ops.child(4)
+    ops.lengths(5, 1)
+
+    entered = signatures.scalars(4, "<u4")
+    _require(entered < len(graphs), "a signature's graph does not exist")
+    for side in (0, 1):
+        entries = signatures.children(side)
+        _require(entries.lengths(0, 1) > 0, "a signature has a tensor with no name")
+        require_tensors(entries.scalars(1, "<u4"), entered[entries.parents])
