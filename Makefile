@@ -1,6 +1,9 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# The tests start many processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
 TFLITE_PYTHON ?= $(PYTHON)
 
@@ -10,10 +13,10 @@ run: .venv/.runtime
 	$(BIN)/edge run $(MODEL) --prompt "What is the capital of France?"
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not models and not gpu and not page and not speech"
+	$(PARALLEL) -m "not models and not gpu and not page and not speech"
 
 test-models: .venv/.dev
-	$(BIN)/pytest -m "models and not gpu"
+	$(PARALLEL) -m "models and not gpu"
 
 test-gpu: .venv/.dev
 	tests/gpu/on-vulkan $(BIN)/pytest -m gpu

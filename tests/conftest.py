@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import os
 import shutil
 
 import numpy as np
@@ -13,6 +14,13 @@ from tests.checkpoints import save_llama
 from tests.dialects import save_dialect
 
 transformers.logging.disable_progress_bar()
+
+
+def pytest_configure(config):
+    """Each worker keeps to one core, so its engines take one thread. Pools that share a core spin on each other."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,7 +56,7 @@ def bundle(checkpoint, tmp_path_factory):
 @pytest.fixture(scope="session")
 def engine(bundle):
     """With no prefix cache, so that no test depends on those before it."""
-    with edge.Engine(bundle, threads=2, prefix_cache_mb=0) as engine:
+    with edge.Engine(bundle, prefix_cache_mb=0) as engine:
         yield engine
 
 
@@ -59,7 +67,7 @@ def load(tmp_path):
 
     def load(source, **options):
         path = converters.convert(source, tmp_path / f"{len(engines)}.litertlm", **{"quantize": "none"} | options)
-        engines.append(edge.Engine(path, threads=2))
+        engines.append(edge.Engine(path))
         return engines[-1]
 
     yield load

@@ -7,13 +7,17 @@ import litert_lm
 
 def official_engine(bundle, **options):
     litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
-    return litert_lm.Engine(str(bundle), cache_dir=":nocache", **options)
+    return litert_lm.Engine(str(bundle), cache_dir=":nocache", **{"backend": _cpu()} | options)
+
+
+def _cpu():
+    return litert_lm.Backend.CPU(thread_count=1)
 
 
 def chat_in_litert_lm(bundle, messages, *, max_output_tokens=None, **options):
     """The reply to each message of one conversation. A message is text, or a list of texts and files' paths."""
     files = [part for message in messages for part in message if isinstance(part, Path)]
-    backends = {"audio_backend" if _is_clip(file) else "vision_backend": litert_lm.Backend.CPU() for file in files}
+    backends = {"audio_backend" if _is_clip(file) else "vision_backend": _cpu() for file in files}
     with (
         official_engine(bundle, **backends, **options) as engine,
         engine.create_conversation(max_output_tokens=max_output_tokens) as chat,

@@ -180,7 +180,7 @@ def test_a_long_file_is_sampled_to_its_end_and_each_window_has_the_start_token(t
     [
         (b"The ferry leaves.", {}, "too short to calibrate on"),
         (b" \n", {}, "is empty"),
-        (b"\x89PNG\r\n\x1a\n\x00" * 900, {}, "is not text"),
+        (b"\x89PNG\r\n\x1a\n\x00" * 900, {}, "is not UTF-8 or UTF-16 text"),
         (None, {}, "cannot read"),
         (TEXT.encode(), {"quantize": "int8"}, "only int4 is calibrated"),
         (None, {"calibration": None}, "calibration must be a path"),

@@ -238,7 +238,7 @@ def test_mistakes_are_errors_and_not_verdicts(run, bundle, editable, tmp_path):
         with pytest.raises(edge.EdgeError, match=message):
             run(bundle, editable, **options)
     whisper = save_whisper(tmp_path / "whisper")
-    with pytest.raises(edge.UsageError, match="speech recogniser"):
+    with pytest.raises(edge.UsageError, match="only transcribes speech"):
         run(converters.convert(whisper, tmp_path / "b"), whisper, audio=MEDIA["audio"])
     (editable / "model.safetensors").rename(editable / "pytorch_model.bin")
     with pytest.raises(edge.CheckpointError, match="pickles"):

@@ -92,7 +92,7 @@ def test_other_settings_match_transformers(tmp_path, load, settings):
 @pytest.fixture(scope="module")
 def omni(tmp_path_factory):
     path = converters.convert(OMNI, tmp_path_factory.mktemp("omni") / "omni.litertlm", quantize="none")
-    with edge.Engine(path, threads=2) as engine:
+    with edge.Engine(path) as engine:
         yield engine
 
 

@@ -15,7 +15,7 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module")
 def seeing(source, tmp_path_factory):
     path = converters.convert(source, tmp_path_factory.mktemp("bundle") / "seeing.litertlm", quantize="none")
-    with edge.Engine(path, threads=2) as engine:
+    with edge.Engine(path) as engine:
         yield engine
 
 

@@ -22,7 +22,7 @@ SCHEMA = {"type": "object", "properties": PROPERTIES, "required": list(PROPERTIE
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", GRANITE])
 def test_answers_and_calls_keep_to_their_grammars(tmp_path, model):
     path = converters.convert(model, tmp_path / "int8.litertlm", context=1024)
-    with edge.Engine(path, threads=2, temperature=0, max_tokens=80) as engine:
+    with edge.Engine(path, temperature=0, max_tokens=80) as engine:
         chat = engine.conversation()
         answer = json.loads(
             chat.send("Give the capital of France and its population as JSON.", json_schema=SCHEMA).text

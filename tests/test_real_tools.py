@@ -30,7 +30,7 @@ def get_temperature(city: str):
 @pytest.fixture(scope="module")
 def granite(tmp_path_factory):
     path = converters.convert(GRANITE, tmp_path_factory.mktemp("granite") / "int8.litertlm", context=1024)
-    with edge.Engine(path, threads=2, temperature=0, max_tokens=150) as engine:
+    with edge.Engine(path, temperature=0, max_tokens=150) as engine:
         yield engine
 
 

@@ -59,7 +59,7 @@ def whisper(tmp_path_factory):
     @functools.cache
     def whisper(name, quantize="int8"):
         path = converters.convert(name, tmp_path_factory.mktemp("whisper") / "model.litertlm", quantize=quantize)
-        engines.append(edge.Engine(path, threads=2))
+        engines.append(edge.Engine(path))
         return engines[-1]
 
     yield whisper

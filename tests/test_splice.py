@@ -61,7 +61,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def omni(models):
-    with edge.Engine(models["causal"][1], threads=2) as engine:
+    with edge.Engine(models["causal"][1]) as engine:
         yield engine
 
 

@@ -19,7 +19,7 @@ QUESTIONS = ["Who is there?", "Is it raining?", "One, two, three.", "Alice!"]
 
 @pytest.fixture
 def caching(bundle):
-    with edge.Engine(bundle, threads=2) as engine:
+    with edge.Engine(bundle) as engine:
         yield engine
 
 

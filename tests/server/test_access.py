@@ -146,7 +146,7 @@ def test_without_the_extra_the_commands_load_and_serve_names_the_cure(bundle):
 
 @pytest.mark.models
 def test_a_real_model_keeps_up_a_chat():
-    with serving("HuggingFaceTB/SmolLM2-135M-Instruct", "--threads", "2", "--max-tokens", "40") as (_, client):
+    with serving("HuggingFaceTB/SmolLM2-135M-Instruct", "--max-tokens", "40") as (_, client):
         messages = [user("What is the capital of France?")]
         first = client.chat.completions.create(model="any", messages=messages)
         assert "Paris" in first.choices[0].message.content
