@@ -15,6 +15,7 @@ from edge.decoding.results import FinishReason, Piece, Stats, ToolCall, summed
 from edge.errors import ContextError, UsageError
 from edge.executor import Token, ids_of
 from edge.model import Model
+from edge.prompt.content import text_of
 from edge.prompt.messages import Entry, add_result, asking_instead, call_entry, latest_turns
 from edge.text.detokenizer import Detokenizer
 from edge.text.history import short_id
@@ -35,6 +36,7 @@ def thinking_of(options: Options) -> bool | None:
 
 
 def prompt_of(model: Model, toolbox: "Toolbox | None", options: Options, messages: Sequence[Entry]) -> list[Token]:
+    model.check_length(max((len(text_of(message["content"])) for message in messages), default=0))
     return model.layout.chat(model.chat_encoder, messages, toolbox.schemas if toolbox else (), thinking_of(options))
 
 

@@ -26,6 +26,8 @@ from edge.text.tokenizer import load_tokenizer
 if TYPE_CHECKING:
     from edge.decoding.vocabulary import Vocabulary
 
+_MOST_CHARACTERS = 128  # for each token of the context, which no real text comes near
+
 
 class Model:
     def __init__(self, path: Path, setup: Setup, prefix_bytes: int, draft_model: Path | None = None) -> None:
@@ -90,12 +92,14 @@ class Model:
 
     def opening(self, text: str) -> list[int]:
         """The ids of a plain text, behind one start token if the tokenizer or the bundle asks for it."""
+        self.check_length(len(text))
         ids = self.tokenizer.encode(text)
         start = self.tokenizer.start_ids if self.start_token is None else [self.start_token]
         return ids if ids[: len(start)] == start else start + ids
 
     def continuing(self, before: Sequence[int], text: str) -> list[int]:
         """The ids of a text that goes on from some tokens."""
+        self.check_length(len(text))
         if before == self.opening(""):
             return self.tokenizer.encode(text)
         return self.tokenizer.encode_after(before[-1], text)
@@ -118,6 +122,12 @@ class Model:
         for token in ids:
             if not 0 <= token < size:
                 raise UsageError(f"{where} has the token id {token}, but the model's ids run from 0 to {size - 1:,}")
+
+    def check_length(self, characters: int) -> None:
+        """Counting the tokens of a huge text would take minutes and gigabytes, and could not be cancelled."""
+        if characters > _MOST_CHARACTERS * (limit := self.decoder.context):
+            message = f"the prompt has {characters:,} characters, but the context holds {limit:,} tokens: shorten it"
+            raise ContextError(message, -(-characters // _MOST_CHARACTERS), limit)
 
     def check_fits(self, tokens: int, *, replying: bool) -> None:
         """Raise ContextError unless the context holds `tokens` and, if `replying`, one more."""

@@ -20,6 +20,7 @@ from edge.bundle.states import State, listed_states, named_states
 from edge.errors import BundleError
 
 FORMAT_VERSION = 1  # of edge-lm's own section; docs/bundles.md describes it
+MOST_TOKENIZER_BYTES = 128 << 20  # once inflated; Gemma's has 32 MiB
 _OWN_SECTION = "edge-lm"
 _THOUGHT = "thought"  # the channel in which apps look for reasoning
 _EVERY_TOKEN = 1 << 20  # LiteRT-LM has no "top-k off", and cuts k down to the vocabulary
@@ -202,14 +203,19 @@ def _read_extras(bundle: Bundle, llm: Any) -> Extras:
                 f"{bundle.path} has format version {version}, and this edge-lm reads up to {FORMAT_VERSION}: upgrade it"
             )
         return msgspec.convert(values, Extras)
-    except (msgspec.ValidationError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (msgspec.ValidationError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise bundle.damaged(f"{section.label} section") from error
 
 
 def read_tokenizer(bundle: Bundle) -> str:
     """The text of tokenizer.json."""
-    data = bundle.view(bundle.require(Kind.TOKENIZER))
+    data, inflater = bundle.view(bundle.require(Kind.TOKENIZER)), zlib.decompressobj()
+    if (size := int.from_bytes(data[:8], "little")) > MOST_TOKENIZER_BYTES:
+        raise bundle.damaged("tokenizer section", f"it is over the limit of {MOST_TOKENIZER_BYTES >> 20} MiB")
     try:
-        return zlib.decompress(data[8:]).decode()
+        text = inflater.decompress(data[8:], size + 1)
+        if len(text) > size or not inflater.eof:
+            raise bundle.damaged("tokenizer section", "it is not of the size that it declares")
+        return text.decode()
     except (zlib.error, UnicodeDecodeError) as error:
         raise bundle.damaged("tokenizer section") from error

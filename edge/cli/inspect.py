@@ -16,7 +16,7 @@ from edge.cli import common
 _LOG = logging.getLogger("edge")
 _MEMORY = {
     "weights": "weights",
-    "encoders": "encoders, from the first picture or clip",
+    "encoders": "encoders, from the first picture, clip or spoken sentence",
     "cache": "KV cache at the full context",
     "total": "in all, besides the process and its activations",
     "cache_per_token": "KV cache for each token",

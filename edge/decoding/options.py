@@ -17,6 +17,7 @@ SPECULATION = ("off", "auto", "ngram", "mtp", "eagle", "draft")
 SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty")  # what speech takes
 
 _MOST_DRAFTS = 127
+_LONGEST_GRAMMAR, _DEEPEST_SCHEMA = 1_000_000, 100
 _GRAMMARS = ("json_schema", "regex", "grammar")
 
 
@@ -64,7 +65,8 @@ def _text(name: str, value: Any) -> str:
 def _grammar(name: str, value: Any) -> str:
     from edge.decoding.grammars import lark_of  # a reply with no grammar does not wait for llguidance
 
-    text = _text(name, value)
+    if len(text := _text(name, value)) > _LONGEST_GRAMMAR:
+        raise UsageError(f"{name} has more than the limit of {_LONGEST_GRAMMAR:,} characters: simplify it")
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -73,13 +75,23 @@ def _grammar(name: str, value: Any) -> str:
     return text
 
 
+def _depth(value: Any) -> int:
+    if not isinstance(value, Mapping | list | tuple):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, Mapping) else value), default=0)
+
+
 def _schema(name: str, value: Any) -> str:
     try:
         schema = json.loads(value) if isinstance(value, str) else value
         if schema is not True and not isinstance(schema, Mapping):
             raise UsageError(f"{name} must be a JSON object, as a dict or as text, not {value!r:.80}")
         text = json.dumps({} if schema is True else dict(schema), allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
+        if _depth(schema) > _DEEPEST_SCHEMA:
+            raise RecursionError
+    except RecursionError:
+        raise UsageError(f"{name} has more than {_DEEPEST_SCHEMA} levels: name its parts under $defs") from None
+    except (TypeError, ValueError) as error:
         raise UsageError(f"{name} is not JSON, so correct it: {error}") from error
     return _grammar(name, text)
 

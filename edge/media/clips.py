@@ -15,6 +15,7 @@ from edge.errors import MediaError, UsageError
 from edge.media.inputs import damaged, opened
 
 MAX_HOURS = 6
+MAX_SAMPLES = 1 << 30  # 4 GiB, which those hours reach just above 48 kHz
 MIN_RATE = 1_000
 MAX_RATE = 768_000
 MAX_CHANNELS = 64  # of an array, where more means that it is not a waveform
@@ -56,6 +57,8 @@ def _check(name: str, rate: int, frames: float) -> None:
         raise MediaError(f"{name} has a sample rate of {rate} Hz; save it at {MIN_RATE} to {MAX_RATE} Hz")
     if frames > MAX_HOURS * 3600 * rate:
         raise MediaError(f"{name} is longer than the limit of {MAX_HOURS} hours; split it")
+    if frames > MAX_SAMPLES:
+        raise MediaError(f"{name} has more than the limit of {MAX_SAMPLES:,} samples; split it, or lower its rate")
 
 
 def _mixed(name: str, blocks: Iterable[NDArray[Any]], rate: int) -> Samples:

@@ -16,8 +16,6 @@ from edge.server.jobs import Jobs
 from edge.session import Session
 from edge.speech.speaker import Speaker
 
-_MOST_CHARACTERS = 128  # for each token of the context, which no real text comes near
-
 
 class Served:
     def __init__(self, engine: Engine, name: str, jobs: Jobs, voices: Sequence[str] = ()) -> None:
@@ -31,12 +29,6 @@ class Served:
             raise UsageError("two voices' files have the same name, by which requests choose: rename one")
         # The prefix cache borrows from what is alive, so the latest chat can go on even if it is over the budget.
         self.latest: Conversation | Session | None = None
-
-    def check_length(self, characters: int) -> None:
-        """Counting the tokens of a huge text would take minutes and gigabytes, and could not be cancelled."""
-        if characters > _MOST_CHARACTERS * (limit := self.engine.context):
-            message = f"the prompt has {characters:,} characters, but the context holds {limit:,} tokens: shorten it"
-            raise Failure(message, code="context_length_exceeded")
 
     @staticmethod
     def of(request: Request, task: str | None = None) -> "Served":

@@ -112,7 +112,7 @@ class _Chat:
 
     def __init__(self, served: Served, body: _Body, tools: list[Json]) -> None:
         messages = entries(body.messages)
-        served.check_length(sum(len(text_of(entry["content"])) for entry in messages))
+        served.model.check_length(sum(len(text_of(entry["content"])) for entry in messages))
         # Results are put in the order of their calls, so those at the end are sent, and taken back, together.
         last = max((index for index, entry in enumerate(messages) if entry["role"] != "tool"), default=-1)
         self._kept, self._model = min(last + 1, len(messages) - 1), served.model

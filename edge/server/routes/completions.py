@@ -66,7 +66,7 @@ class _Completion:
 
     def __init__(self, job: Job, served: Served, body: _Body, prompts: Sequence[Prompt]) -> None:
         self._job, self._served, self._body, self._model = job, served, body, served.model
-        served.check_length(max(map(len, prompts)))
+        served.model.check_length(max(map(len, prompts)))
         for ids in map(self._ids, prompts):  # a stream can no longer be refused once it has begun
             self._model.check_ids(ids, "the prompt")
             self._model.check_fits(len(ids), replying=True)
