@@ -1,7 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
-PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
@@ -13,10 +13,10 @@ run: .venv/.runtime
 	$(BIN)/edge run $(MODEL) --prompt "What is the capital of France?"
 
 test: .venv/.dev
-	$(PARALLEL) -m "not models and not gpu and not page and not speech"
+	$(PARALLEL) --dist loadfile -m "not models and not gpu and not page and not speech"
 
 test-models: .venv/.dev
-	$(PARALLEL) -m "models and not gpu"
+	$(PARALLEL) --dist worksteal -m "models and not gpu"
 
 test-gpu: .venv/.dev
 	tests/gpu/on-vulkan $(BIN)/pytest -m gpu
