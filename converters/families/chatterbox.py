@@ -3,11 +3,10 @@
 It has no config.json. The sizes come from the weights, and the other settings from the makers' package.
 """
 
-import itertools
-
 from converters import specs
 from converters.checkpoint import VOICE, Checkpoint
 from converters.families import llama, s3gen
+from converters.families.filters import children
 from converters.families.module import Module
 from converters.specs.sound import Sound
 from converters.weights import Weight
@@ -54,11 +53,10 @@ def _table(checkpoint: Checkpoint, module: str, width: int | None = None) -> Wei
 
 
 def _assume_sizes(checkpoint: Checkpoint, backbone: Module, width: int) -> None:
-    layers = itertools.takewhile(Module.exists, (backbone / "layers" / index for index in itertools.count()))
     checkpoint.config.assume(
         hidden_size=width,
         intermediate_size=checkpoint.shape("tfmr.layers.0.mlp.up_proj.weight", 2)[0],
-        num_hidden_layers=len(list(layers)),
+        num_hidden_layers=len(children(backbone / "layers")),
         num_attention_heads=max(1, width // _HEAD_SIZE),
         head_dim=_HEAD_SIZE,
         rms_norm_eps=_EPSILON,

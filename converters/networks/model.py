@@ -65,7 +65,7 @@ def build(
         script = script_signatures(store, spec.synthesis, text.embedding)
         graphs[names.EMBEDDER] = Model([*graphs[names.EMBEDDER].signatures, *script])
         graphs[names.FLOW] = flow_graph(encoders, spec.synthesis.sound)
-        graphs[names.VOCODER] = vocoder_graph(encoders, spec.synthesis.sound)
+        graphs[names.VOCODER] = vocoder_graph(spec.synthesis.sound)
     if text.per_layer:
         graphs[names.PER_LAYER_EMBEDDER] = per_layer_embedder(store, text.per_layer)
     if spec.vision:

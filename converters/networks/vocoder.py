@@ -9,10 +9,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from converters import specs
+from converters import layers
 from converters.graph import Model, Signature, Tensor, constant, ops, placeholder
 from converters.networks.filters import convolved
-from converters.quantize import Store
+from converters.quantize import RECIPES, Store
 from converters.specs import sound
 from converters.weights import Weight
 from edge.bundle import names
@@ -23,7 +23,8 @@ _LOUDEST = 100.0  # of the magnitudes
 _SNAKE_EPSILON = 1e-9
 
 
-def vocoder_graph(store: Store, spec: sound.Sound) -> Model:
+def vocoder_graph(spec: sound.Sound) -> Model:
+    store = Store(RECIPES["none"])
     return Model([_pitch(store, spec.vocoder, spec.mel_bins), _waveform(store, spec.vocoder, spec.mel_bins)])
 
 
@@ -32,7 +33,7 @@ def _pitch(store: Store, spec: sound.Vocoder, bins: int) -> Signature:
     x = ops.reshape(mel, [1, -1, 1, bins])
     for layer in spec.pitch_filters:
         x = ops.elu(convolved(store, layer, x))
-    hertz = ops.reshape(ops.absolute(_linear(store, spec.pitch, x)), [1, -1, 1])
+    hertz = ops.reshape(ops.absolute(layers.linear(store, spec.pitch, x)), [1, -1, 1])
     return Signature(names.PITCH, {names.SPECTROGRAM: mel}, {names.PITCH: hertz})
 
 
@@ -41,7 +42,7 @@ def _waveform(store: Store, spec: sound.Vocoder, bins: int) -> Signature:
     samples = spec.hop * math.prod(stage.rate for stage in spec.stages)
     mel = placeholder([1, _FRAMES, bins])
     harmonics = placeholder([1, _FRAMES * samples + spec.window, spec.harmonics.weight.shape[1]])
-    source = _spectra(spec, ops.reshape(ops.tanh(_linear(store, spec.harmonics, harmonics)), [1, -1, 1, 1]))
+    source = _spectra(spec, ops.reshape(ops.tanh(layers.linear(store, spec.harmonics, harmonics)), [1, -1, 1, 1]))
     x = convolved(store, spec.first, ops.reshape(mel, [1, -1, 1, bins]))
     for stage in spec.stages:
         x = convolved(store, stage.upsampling, ops.leaky_relu(x, _SLOPE))
@@ -57,10 +58,6 @@ def _waveform(store: Store, spec: sound.Vocoder, bins: int) -> Signature:
     spectra = ops.concat([ops.mul(magnitudes, wave(phases)) for wave in (ops.cos, ops.sin)], 3)
     waveform = ops.reshape(_samples(spec, spectra), [1, -1, samples])
     return Signature(names.WAVEFORM, {names.SPECTROGRAM: mel, names.HARMONICS: harmonics}, {names.WAVEFORM: waveform})
-
-
-def _linear(store: Store, spec: specs.Linear, x: Tensor) -> Tensor:
-    return ops.fully_connected(x, store.exact(spec.weight), store.exact(spec.bias) if spec.bias else None)
 
 
 def _residuals(store: Store, branches: sound.Residuals, x: Tensor) -> Tensor:

@@ -45,8 +45,10 @@ def sounds(folder):
 
     @functools.cache
     def bundle(recipe):
-        makers = {names.FLOW: flow_graph, names.VOCODER: vocoder_graph}
-        graphs = {name: make(Store(RECIPES[recipe].for_encoders()), spec) for name, make in makers.items()}
+        graphs = {
+            names.FLOW: flow_graph(Store(RECIPES[recipe].for_encoders()), spec),
+            names.VOCODER: vocoder_graph(spec),
+        }
         path = folder / f"{recipe}.litertlm"
         write_bundle(path, [Part(Kind.GRAPH, graph.write, {"model_type": name}) for name, graph in graphs.items()])
         return Bundle(path)
