@@ -1,5 +1,6 @@
 """One reply in a chat. It takes several rounds of generation if the model calls functions on the way."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -36,7 +37,7 @@ def thinking_of(options: Options) -> bool | None:
 
 
 def prompt_of(model: Model, toolbox: "Toolbox | None", options: Options, messages: Sequence[Entry]) -> list[Token]:
-    model.check_length(max((len(text_of(message["content"])) for message in messages), default=0))
+    model.check_length(sum(len(text_of(message["content"])) for message in messages), len(messages))
     return model.layout.chat(model.chat_encoder, messages, toolbox.schemas if toolbox else (), thinking_of(options))
 
 
@@ -78,11 +79,16 @@ class Exchange:
         def prompts(kept: list[Entry]) -> tuple[list[Token], list[Token]]:
             return lay_out(kept), lay_out(asking_instead(kept, options.negative_prompt or "")) if options.guided else []
 
-        (prompt, negative), context = prompts(messages), model.decoder.context
-        room = min(context // 4 if options.max_tokens is None else options.max_tokens, context // 2)
-        if self._history.drops_oldest and max(len(prompt), len(negative)) > (limit := context - max(room, 1)):
-            messages = latest_turns(messages, lambda kept: max(map(len, prompts(kept))) <= limit)
-            prompt, negative = prompts(messages)
+        def leaves_room(kept: list[Entry]) -> bool:
+            context = model.decoder.context
+            room = min(context // 4 if options.max_tokens is None else options.max_tokens, context // 2)
+            with contextlib.suppress(ContextError):  # from a text too long to tokenize
+                return max(map(len, prompts(kept))) + max(room, 1) <= context
+            return False
+
+        if self._history.drops_oldest and not leaves_room(messages):
+            messages = latest_turns(messages, leaves_room)
+        prompt, negative = prompts(messages)
         request = model.request(prompt, options, echo, negative)
         detokenizer = Detokenizer(model.tokenizer)
         if model.markup.thought or self._toolbox or options.answer_grammar or options.forces_call:

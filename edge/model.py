@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,6 +36,7 @@ class Model:
         self.bundle = bundle = Bundle(path)
         self._metadata = metadata = read_metadata(bundle)
         self.decoder = Decoder(bundle, metadata, setup)
+        self.check_length = partial(_check_length, self.decoder.context)
         self._context_lowered = setup.context not in (None, metadata.context)
         self.tokenizer = load_tokenizer(bundle)
         self.layout = Layout(metadata.extras, self.decoder, self.tokenizer)
@@ -82,7 +83,7 @@ class Model:
     def chat_encoder(self) -> ChatEncoder:
         reserved = [text for markers in self.layout.markers for text in (markers.placeholder, markers.token)]
         start = None if self._metadata.extras.source_template else self.start_token
-        return ChatEncoder(self.tokenizer, self.markup, reserved, start)
+        return ChatEncoder(self.tokenizer, self.markup, reserved, start, self.check_length)
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":
@@ -123,12 +124,6 @@ class Model:
             if not 0 <= token < size:
                 raise UsageError(f"{where} has the token id {token}, but the model's ids run from 0 to {size - 1:,}")
 
-    def check_length(self, characters: int) -> None:
-        """Counting the tokens of a huge text would take minutes and gigabytes, and could not be cancelled."""
-        if characters > _MOST_CHARACTERS * (limit := self.decoder.context):
-            message = f"the prompt has {characters:,} characters, but the context holds {limit:,} tokens: shorten it"
-            raise ContextError(message, -(-characters // _MOST_CHARACTERS), limit)
-
     def check_fits(self, tokens: int, *, replying: bool) -> None:
         """Raise ContextError unless the context holds `tokens` and, if `replying`, one more."""
         limit = self.decoder.context
@@ -140,3 +135,12 @@ class Model:
                 tokens + replying,
                 limit,
             )
+
+
+def _check_length(context: int, characters: int, messages: int = 0) -> None:
+    """Counting the tokens of a huge prompt would take minutes and gigabytes, and could not be cancelled."""
+    if (least := max(-(-characters // _MOST_CHARACTERS), messages)) > context:
+        size = f"{messages:,} messages" if messages > context else f"{characters:,} characters"
+        raise ContextError(
+            f"the prompt has {size}, but the context holds {context:,} tokens: shorten it", least, context
+        )

@@ -7,7 +7,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 
@@ -15,6 +15,8 @@ from edge.backends import choice
 from edge.bundle.texts import decoded
 from edge.errors import UsageError
 from edge.locate import Progress, locate
+
+_LONGEST_TEXT = 64 << 20
 
 
 def _show_logs(_context: click.Context, _flag: click.Parameter, wanted: bool) -> None:
@@ -62,12 +64,18 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     return functools.reduce(lambda inner, option: option(inner), reversed(_ENGINE_OPTIONS.values()), gathered)
 
 
+def text_in(file: BinaryIO, name: str) -> str:
+    if len(data := file.read(_LONGEST_TEXT + 1)) > _LONGEST_TEXT:
+        raise UsageError(f"{name} has more than the limit of {_LONGEST_TEXT >> 20} MiB: give a shorter text")
+    return decoded(data, name, UsageError)
+
+
 def piped_text(flag: str) -> str:
     """In place of that flag, and without the last line break, which editors and shells add."""
     if sys.stdin is None or sys.stdin.isatty():
         raise UsageError(f"standard input is {'a terminal' if sys.stdin else 'closed'}: give the {flag} with --{flag}")
     try:
-        text = decoded(sys.stdin.buffer.read(), "the piped input", UsageError)
+        text = text_in(sys.stdin.buffer, "the piped input")
     except OSError as error:
         raise UsageError(f"cannot read standard input ({error.strerror}): give the {flag} with --{flag}") from error
     if not text.strip():

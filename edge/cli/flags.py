@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from edge.bundle.files import expanded
-from edge.bundle.texts import decoded
+from edge.cli.common import text_in
 from edge.decoding.options import SAMPLING, Options
 from edge.errors import UsageError
 
@@ -24,7 +24,8 @@ def _file_text(_context: click.Context, flag: click.Parameter, path: str | None)
     if path is None:
         return None
     try:
-        return decoded(expanded(path).read_bytes(), path, UsageError)
+        with expanded(path).open("rb") as file:
+            return text_in(file, path)
     except OSError as error:
         raise UsageError(f"cannot read {path!r:.200} ({error.strerror}): give {flag.opts[0]} a file's path") from error
 

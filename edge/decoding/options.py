@@ -1,4 +1,4 @@
-"""The generation options, declared once for the Python API and the command line."""
+"""The generation options, declared once for the Python API, the command line and the server."""
 
 import dataclasses
 import difflib
@@ -15,9 +15,10 @@ Check = Callable[[str, Any], Any]
 
 SPECULATION = ("off", "auto", "ngram", "mtp", "eagle", "draft")
 SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty")  # what speech takes
+DEEPEST = 100  # levels of JSON in a schema or a message
 
 _MOST_DRAFTS = 127
-_LONGEST_GRAMMAR, _DEEPEST_SCHEMA = 1_000_000, 100
+_LONGEST_GRAMMAR = 1_000_000
 _GRAMMARS = ("json_schema", "regex", "grammar")
 
 
@@ -75,10 +76,12 @@ def _grammar(name: str, value: Any) -> str:
     return text
 
 
-def _depth(value: Any) -> int:
+def too_deep(value: Any, levels: int = DEEPEST) -> bool:
+    """Templates, grammars and copies all recurse through nested values."""
     if not isinstance(value, Mapping | list | tuple):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, Mapping) else value), default=0)
+        return False
+    items = value.values() if isinstance(value, Mapping) else value
+    return not levels or any(too_deep(item, levels - 1) for item in items)
 
 
 def _schema(name: str, value: Any) -> str:
@@ -86,11 +89,13 @@ def _schema(name: str, value: Any) -> str:
         schema = json.loads(value) if isinstance(value, str) else value
         if schema is not True and not isinstance(schema, Mapping):
             raise UsageError(f"{name} must be a JSON object, as a dict or as text, not {value!r:.80}")
-        text = json.dumps({} if schema is True else dict(schema), allow_nan=False)
-        if _depth(schema) > _DEEPEST_SCHEMA:
+        if too_deep(schema):
             raise RecursionError
+        text = json.dumps({} if schema is True else dict(schema), allow_nan=False)
     except RecursionError:
-        raise UsageError(f"{name} has more than {_DEEPEST_SCHEMA} levels: name its parts under $defs") from None
+        raise UsageError(f"{name} has more than {DEEPEST} levels: name its parts under $defs") from None
+    except UsageError:
+        raise
     except (TypeError, ValueError) as error:
         raise UsageError(f"{name} is not JSON, so correct it: {error}") from error
     return _grammar(name, text)

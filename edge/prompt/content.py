@@ -1,5 +1,6 @@
 """A message's content, in the one form that the history keeps: a string, or a list of typed parts."""
 
+import itertools
 import numbers
 import sys
 from collections.abc import Iterable, Mapping
@@ -42,21 +43,17 @@ def _items(part: Any) -> list[Item]:
 
 def normalised(content: Any) -> str | list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
-    for item in items_of(content):
-        kind, value = _part(item)
-        if parts and parts[-1]["type"] == kind and kind in ("text", "token_ids"):
-            parts[-1][kind] += value
-        else:
-            parts.append({"type": kind, kind: value})
+    for kind, group in itertools.groupby(items_of(content), _kind):
+        items: list[Any] = list(group)
+        values = ["".join(items)] if kind == "text" else [items] if kind == "token_ids" else items
+        parts += [{"type": kind, kind: value} for value in values]
     return text_of(parts) if all(part["type"] == "text" for part in parts) else parts
 
 
-def _part(item: Item) -> tuple[str, Any]:
-    if isinstance(item, str):
-        return "text", item
-    if isinstance(item, int):
-        return "token_ids", [item]
-    return "image" if isinstance(item, Image) else "audio", item
+def _kind(item: Item) -> str:
+    if isinstance(item, str | int):
+        return "text" if isinstance(item, str) else "token_ids"
+    return "image" if isinstance(item, Image) else "audio"
 
 
 def text_of(content: str | list[dict[str, Any]]) -> str:

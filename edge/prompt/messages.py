@@ -4,11 +4,13 @@ import bisect
 import copy
 import itertools
 import json
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+from edge.decoding.options import DEEPEST, too_deep
 from edge.errors import UsageError
 from edge.prompt.content import normalised
 from edge.text.history import short_id
@@ -16,17 +18,21 @@ from edge.text.history import short_id
 Entry = dict[str, Any]
 
 _PART_TYPES = ("text", "token_ids", "image", "audio")
+_MOST_CALLS = 1000  # in one message
 
 
 def history_of(messages: Any) -> list[Entry]:
     """A checked copy of messages in transformers' form or in OpenAI's."""
     if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
-        raise UsageError(f"messages must be a list of messages, not {messages!r}")
+        raise UsageError(f"messages must be a list of messages, not {reprlib.repr(messages)}")
     history: list[Entry] = []
+    waiting: list[Entry] = []
     for message in messages:
         entry = _entry(message, len(history))
-        if entry["role"] == "tool" and (call := _answered(entry, _open_calls(history))):
-            entry = _linked(entry, call)
+        if entry["role"] != "tool":
+            waiting = entry.get("tool_calls", [])
+        elif call := _answered(entry, waiting):
+            entry, waiting = _linked(entry, call), [other for other in waiting if other["id"] != call["id"]]
         history.append(entry)
     return history
 
@@ -114,9 +120,10 @@ def _entry(message: Any, place: int) -> Entry:
         or not isinstance(message.get("role"), str)
         or not ("content" in message or message.get("tool_calls"))
     ):
-        raise UsageError(
-            f"each message needs a role and content, as in {{'role': 'user', 'content': 'Hi'}}: {message!r}"
-        )
+        example = {"role": "user", "content": "Hi"}
+        raise UsageError(f"each message needs a role and content, as in {example}, not {reprlib.repr(message)}")
+    if too_deep(message):
+        raise UsageError(f"a message has more than {DEEPEST} levels of lists and objects: flatten it")
     # OpenAI's clients write null for all that a message lacks, and templates ask only whether a key is there.
     entry = {key: value for key, value in message.items() if value is not None}
     entry["content"] = _content(message["role"], message.get("content"))
@@ -126,8 +133,8 @@ def _entry(message: Any, place: int) -> Entry:
         if not isinstance(entry.get(key, ""), str):
             raise UsageError(f"a message's {key} must be a string, not {entry[key]!r}")
     if calls := entry.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise UsageError(f"tool_calls must be a list, not {calls!r}")
+        if not isinstance(calls, list | tuple) or len(calls) > _MOST_CALLS:
+            raise UsageError(f"tool_calls must be a list of at most {_MOST_CALLS:,}, not {reprlib.repr(calls)}")
         entry["tool_calls"] = [_call(call, f"{place}.{index}") for index, call in enumerate(calls)]
     return copy.deepcopy(entry)
 

@@ -3,7 +3,7 @@
 import logging
 import re
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,13 +21,19 @@ _LOG = logging.getLogger("edge")
 class ChatEncoder:
     """`reserved` are further control tokens. `hole` is a text that marks a place in the ids.
 
-    `start` is a token that opens every chat, whether or not the template writes it.
+    `start` is a token that opens every chat, whether or not the template writes it. `check_length` may refuse a
+    text, by its number of characters, before it is tokenized.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, markup: Markup, reserved: Collection[str] = (), start: int | None = None
+        self,
+        tokenizer: Tokenizer,
+        markup: Markup,
+        reserved: Collection[str],
+        start: int | None,
+        check_length: Callable[[int], object],
     ) -> None:
-        self._start = start
+        self._start, self._check_length = start, check_length
         self._tokenizer = tokenizer
         self._markup = markup
         self._template = template = markup.template
@@ -57,6 +63,7 @@ class ChatEncoder:
         """
         marked = [self._marked_message(message) for message in messages]
         text = self._replaced(self._rendered(marked, self._marked(tools, self._before_control), thinking), replacements)
+        self._check_length(len(text))
         ids = self._ids(text)
         return ids if self._start is None or ids[:1] == [self._start] else [self._start, *ids]
 

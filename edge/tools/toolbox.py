@@ -3,10 +3,13 @@
 import copy
 import json
 import logging
+import reprlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from edge.bundle.markup import CallFormat
+from edge.decoding.options import DEEPEST, too_deep
 from edge.decoding.results import ToolCall
 from edge.errors import UsageError
 from edge.prompt.messages import result_text
@@ -23,14 +26,14 @@ class Toolbox:
 
     def __init__(self, tools: Any, rounds: int) -> None:
         if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
-            raise UsageError(f"tools must be a list of functions and schemas, not {tools!r}")
+            raise UsageError(f"tools must be a list of functions and schemas, not {reprlib.repr(tools)}")
         given = [Function(tool) if callable(tool) else _schema(tool) for tool in tools]
         self.rounds = rounds
         self.schemas = [tool.schema if isinstance(tool, Function) else tool for tool in given]
         self._functions = {tool.name: tool for tool in given if isinstance(tool, Function)}
         self._names = [schema["function"]["name"] for schema in self.schemas]
         self._grammars: dict[CallFormat, CallGrammar] = {}
-        if repeated := [name for name in self._names if self._names.count(name) > 1]:
+        if repeated := [name for name, count in Counter(self._names).items() if count > 1]:
             raise UsageError(f"two tools are named {repeated[0]}: give each a name of its own")
 
     def manual(self) -> "Toolbox":
@@ -74,13 +77,14 @@ class Toolbox:
 def _schema(tool: Any) -> Schema:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str) or not name:
-        raise UsageError(
-            f"a tool is a function or a schema such as {{'type': 'function', 'function': {{'name': ...}}}}: {tool!r}"
-        )
+        example = {"type": "function", "function": {"name": "f"}}
+        raise UsageError(f"a tool is a function or a schema such as {example}, not {reprlib.repr(tool)}")
     if not isinstance(function.get("parameters"), Mapping | None):
         raise UsageError(f"the parameters of the tool {name} must be a JSON schema of an object")
+    if any(map(too_deep, function.values())):
+        raise UsageError(f"the schema of the tool {name} has more than {DEEPEST} levels: name its parts under $defs")
     fields = {key: value for key, value in function.items() if value is not None and key != "type"}
     try:
         return {"type": "function", "function": json.loads(json.dumps(fields))}
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         raise UsageError(f"the schema of the tool {name} is not JSON: {error}") from error
