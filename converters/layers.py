@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from converters import half, specs
-from converters.graph import DType, Tensor, constant, ops
+from converters.graph import DType, Tensor, constant, ops, placeholder
 from converters.quantize import Store
 
 KEY_AXIS, VALUE_AXIS = 2, 3  # of positions, in the cache
@@ -129,7 +129,7 @@ def tabled_angles(spec: specs.Rotary, waves: half.Waves, long: Tensor | None) ->
 
     cos, sin = signed(spec.frequencies)
     if long and spec.switch:
-        short, pairs = ops.add(ops.mul(long, -1), 1), zip((cos, sin), signed(spec.long_frequencies), strict=True)
+        short, pairs = ops.one_minus(long), zip((cos, sin), signed(spec.long_frequencies), strict=True)
         cos, sin = (ops.add(ops.mul(before, short), ops.mul(after, long)) for before, after in pairs)
     return Angles(scaled(cos, spec.scale), scaled(sin, spec.scale), spec.axes)
 
@@ -145,7 +145,7 @@ def rotate(x: Tensor, by: Angles | None) -> Tensor:
     return ops.add(ops.mul(x, by.cos), ops.mul(partners, by.sin))
 
 
-def _heads(store: Store, parts: Sequence[specs.Linear], size: int, x: Tensor) -> Tensor:
+def split_heads(store: Store, parts: Sequence[specs.Linear], size: int, x: Tensor) -> Tensor:
     """[1, T, D] to [1, T, heads, d], with the heads of one part after another."""
     joined = ops.concat([linear(store, part, x) for part in parts], 2)
     return ops.reshape(joined, [1, -1, joined.shape[2] // size, size])
@@ -157,7 +157,7 @@ def _positioned(store: Store, spec: specs.Attention, heads: Tensor, by: Angles |
 
 def project(store: Store, spec: specs.Attention, x: Tensor, by: Angles | None) -> tuple[Tensor, KeysValues]:
     """From [1, T, D], the queries [1, H, T, d] and the new keys and values."""
-    heads = _heads(store, spec.projections, spec.head_size, x)
+    heads = split_heads(store, spec.projections, spec.head_size, x)
     rotating, values = ops.split(heads, 2, [spec.heads + spec.kv_heads, spec.kv_heads])
     queries, keys = ops.split(_positioned(store, spec, rotating, by), 1, [spec.heads, spec.kv_heads])
     return queries, KeysValues(keys, ops.transpose(norm(store, spec.value_norm, values), [0, 2, 3, 1]))
@@ -165,15 +165,21 @@ def project(store: Store, spec: specs.Attention, x: Tensor, by: Angles | None) -
 
 def project_queries(store: Store, spec: specs.Attention, x: Tensor, by: Angles | None) -> Tensor:
     """For a layer whose keys and values come from elsewhere."""
-    return _positioned(store, spec, _heads(store, [spec.scaled_query], spec.head_size, x), by)
+    return _positioned(store, spec, split_heads(store, [spec.scaled_query], spec.head_size, x), by)
 
 
 def project_memory(store: Store, spec: specs.Attention, x: Tensor) -> KeysValues:
     """What cross-attention sees of an encoder's output."""
     assert spec.key
     assert spec.value
-    keys, values = (_heads(store, [part], spec.head_size, x) for part in (spec.key, spec.value))
+    keys, values = (split_heads(store, [part], spec.head_size, x) for part in (spec.key, spec.value))
     return KeysValues(ops.transpose(keys, [0, 2, 1, 3]), ops.transpose(values, [0, 2, 3, 1]))
+
+
+def cache_inputs(spec: specs.Attention, length: int, sequences: int = 1) -> KeysValues:
+    """Placeholders for a layer's keys and values."""
+    heads, size = spec.kv_heads, spec.head_size
+    return KeysValues(placeholder([sequences, heads, length, size]), placeholder([sequences, heads, size, length]))
 
 
 def write_positions(positions: Tensor) -> KeysValues:
@@ -203,8 +209,7 @@ def group_mask(mask: Tensor, group: int) -> Tensor:
 
 def attend(store: Store, spec: specs.Attention, queries: Tensor, seen: KeysValues, mask: Tensor | None) -> Tensor:
     """Returns [1, T, D]. Query heads that share keys become rows of one product, so no key is ever repeated."""
-    rows = ops.reshape(queries, [1, spec.kv_heads, -1, spec.head_size])
-    return _merge(store, spec, _mix(rows, seen, mask))
+    return merge_heads(store, spec, _mix(_grouped(spec, queries), seen, mask))
 
 
 def attend_unpacked(
@@ -214,10 +219,10 @@ def attend_unpacked(
 
     The few rows are then padded to a whole tile of columns, which costs less unless the vectors are very wide.
     """
-    rows, turned = ops.reshape(queries, [1, spec.kv_heads, -1, spec.head_size]), [0, 1, 3, 2]
+    rows, turned = _grouped(spec, queries), [0, 1, 3, 2]
     scores = ops.transpose(ops.matmul(seen.keys, rows, transpose_b=True), turned)
     weights = ops.softmax(ops.add(scores, mask) if mask else scores)
-    return _merge(store, spec, ops.transpose(ops.matmul(seen.values, weights, transpose_b=True), turned))
+    return merge_heads(store, spec, ops.transpose(ops.matmul(seen.values, weights, transpose_b=True), turned))
 
 
 def attend_tree(
@@ -232,9 +237,9 @@ def attend_tree(
         own = ops.mul(ops.matmul(x, source, transpose_b=True), tree.ancestors)
         return ops.add(ops.mul(x, tree.past), ops.matmul(own, target))
 
-    scores = ops.matmul(ops.reshape(queries, [1, spec.kv_heads, -1, spec.head_size]), seen.keys, transpose_b=True)
+    scores = ops.matmul(_grouped(spec, queries), seen.keys, transpose_b=True)
     weights = ops.softmax(ops.add(moved(scores, tree.slots, tree.places), mask))
-    return _merge(store, spec, ops.matmul(moved(weights, tree.places, tree.slots), seen.values, transpose_b=True))
+    return merge_heads(store, spec, ops.matmul(moved(weights, tree.places, tree.slots), seen.values, transpose_b=True))
 
 
 def by_sequence(new: KeysValues) -> KeysValues:
@@ -252,9 +257,14 @@ def attend_batch(store: Store, spec: specs.Attention, queries: Tensor, seen: Key
 def attend_within(store: Store, spec: specs.Attention, x: Tensor, by: Angles | None, mask: Tensor | None) -> Tensor:
     """An encoder's attention. It takes a head at a time, so that the scores stay in the processor's cache."""
     queries, (keys, values) = project(store, spec, x, by)
-    rows = ops.reshape(queries, [1, spec.kv_heads, -1, spec.head_size])
+    rows = _grouped(spec, queries)
     heads = ([ops.narrow(part, 1, head, 1) for part in (rows, keys, values)] for head in range(spec.kv_heads))
-    return _merge(store, spec, ops.concat([_mix(own, KeysValues(*seen), mask) for own, *seen in heads], 1))
+    return merge_heads(store, spec, ops.concat([_mix(own, KeysValues(*seen), mask) for own, *seen in heads], 1))
+
+
+def _grouped(spec: specs.Attention, queries: Tensor) -> Tensor:
+    """[1, H, T, d] to [1, G, H/G * T, d]."""
+    return ops.reshape(queries, [1, spec.kv_heads, -1, spec.head_size])
 
 
 def _mix(rows: Tensor, seen: KeysValues, mask: Tensor | None) -> Tensor:
@@ -262,7 +272,8 @@ def _mix(rows: Tensor, seen: KeysValues, mask: Tensor | None) -> Tensor:
     return ops.matmul(ops.softmax(ops.add(scores, mask) if mask else scores), seen.values, transpose_b=True)
 
 
-def _merge(store: Store, spec: specs.Attention, mixed: Tensor) -> Tensor:
+def merge_heads(store: Store, spec: specs.Attention | specs.LocalAttention, mixed: Tensor) -> Tensor:
+    """From each head's T rows, one head after another, through the output layer to [1, T, D]."""
     heads = ops.transpose(ops.reshape(mixed, [1, spec.heads, -1, spec.head_size]), [0, 2, 1, 3])
     return linear(store, spec.output, ops.reshape(heads, [1, -1, spec.heads * spec.head_size]))
 

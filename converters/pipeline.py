@@ -29,10 +29,12 @@ from edge.errors import CheckpointError, StorageError, UsageError
 
 Progress = Callable[[int, int], None]
 
+CONTEXTS = range(min(PREFILL_WIDTHS), (1 << 20) + 1)
+QUANTIZED_KEYS = ("quantization_config", "quantization")  # in a config.json; the second is MLX's
+
 _LOG = logging.getLogger("edge")
 _DEFAULT_CONTEXT = 4096
 _HIGHEST_RANK = 1024
-_CONTEXTS = range(min(PREFILL_WIDTHS), (1 << 20) + 1)
 _BIDIRECTIONAL_MASKS = {None: [], "sliding": [names.LOCAL_MASK], "all": [names.MASK]}
 _GENERATING_ROLES = re.compile(r"AutoModel(For\w*(LM|2Seq|ToText))?")
 
@@ -69,17 +71,12 @@ def convert(
         progress: Called with the work done so far, and its total: bytes of weights or, with calibration, thousandths.
     """
     _check_choices(quantize, calibration, context, lora_rank, activation_data_type)
-    if isinstance(ignore_settings, str) or not isinstance(ignore_settings, Collection):
-        raise UsageError(f"ignore_settings must be a list of keys, not {ignore_settings!r}")
-    if progress is not None and not callable(progress):
-        raise UsageError(f"progress must be a function, not {progress!r}")
+    _check_types(ignore_settings, progress)
     user_path("source", source)
     for name, value in {"lora": lora, "drafter": drafter}.items():
         if value is not None:
             user_path(name, value)
-    path = user_path("output", output)
-    if os.path.split(output)[1] in ("", ".", ".."):  # `Path` drops the ending that says so
-        raise StorageError(f"cannot write {output}: it is a folder, so name a file in it")
+    path = _output_path(output)
     checkpoint = Checkpoint(source, lora)
     second = None if drafter is None else Checkpoint(drafter)
     if _is_part_of(checkpoint, path) or (second and _is_part_of(second, path)):
@@ -115,8 +112,8 @@ def _check_choices(
         raise UsageError(f"quantize must be one of {', '.join(RECIPES)}, not {quantize!r}")
     if activation_data_type not in ("fp32", "fp16"):
         raise UsageError(f"activation_data_type must be fp32 or fp16, not {activation_data_type!r}")
-    if context is not None and (type(context) is not int or context not in _CONTEXTS):
-        raise UsageError(f"context must be a whole number from {_CONTEXTS[0]} to {_CONTEXTS[-1]:,}, not {context!r}")
+    if context is not None and (type(context) is not int or context not in CONTEXTS):
+        raise UsageError(f"context must be a whole number from {CONTEXTS[0]} to {CONTEXTS[-1]:,}, not {context!r}")
     if lora_rank is not None and (type(lora_rank) is not int or not 1 <= lora_rank <= _HIGHEST_RANK):
         raise UsageError(f"lora_rank must be a whole number from 1 to {_HIGHEST_RANK:,}, not {lora_rank!r}")
     if not isinstance(calibration, bool):
@@ -125,8 +122,22 @@ def _check_choices(
             raise UsageError(f"only int4 is calibrated, not {quantize}: choose int4, or leave out the calibration text")
 
 
+def _check_types(ignore_settings: object, progress: object) -> None:
+    if isinstance(ignore_settings, str) or not isinstance(ignore_settings, Collection):
+        raise UsageError(f"ignore_settings must be a list of keys, not {ignore_settings!r}")
+    if progress is not None and not callable(progress):
+        raise UsageError(f"progress must be a function, not {progress!r}")
+
+
+def _output_path(output: str | os.PathLike[str]) -> Path:
+    path = user_path("output", output)
+    if os.path.split(output)[1] in ("", ".", ".."):  # `Path` drops the ending that says so
+        raise StorageError(f"cannot write {output}: it is a folder, so name a file in it")
+    return path
+
+
 def _family(checkpoint: Checkpoint) -> str:
-    for key in ("quantization_config", "quantization"):  # the second is MLX's
+    for key in QUANTIZED_KEYS:
         if key in checkpoint.config:
             raise CheckpointError(
                 f"{checkpoint.name} is already quantised (see its {key}): use the original checkpoint"
@@ -196,7 +207,7 @@ def _is_part_of(checkpoint: Checkpoint, path: Path) -> bool:
 
 
 def _context(spec: specs.Decoder, wanted: int | None) -> int:
-    context = wanted or max(_CONTEXTS[0], min(_DEFAULT_CONTEXT, spec.trained_context))
+    context = wanted or max(CONTEXTS[0], min(_DEFAULT_CONTEXT, spec.trained_context))
     if context > spec.trained_context:
         if spec.positions:
             raise UsageError(

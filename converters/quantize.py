@@ -20,7 +20,7 @@ LEVELS = (-8, 7)
 _SCALE_FACTORS = (1.0, 0.96, 1.04, 0.92, 1.08, 0.88, 0.84, 0.78)  # of the least scale that clips no weight
 _SEARCHED_AT_ONCE = 1 << 16  # weights
 # The least normal float16. A scale of zero, or a subnormal one, is refused by XNNPACK.
-_LEAST_BLOCK_SCALE = 2.0**-14
+_LEAST_HALF_SCALE = 2.0**-14
 _LEAST_ROW_SCALE = 1e-30
 
 
@@ -39,7 +39,7 @@ def int8(weight: Weight) -> Tensor:
 
 def _int8_for_half(weight: Weight) -> Tensor:
     """A GPU that computes in float16 may take a subnormal scale for zero, and so lose the row."""
-    return _encoded(weight, DType.INT8, functools.partial(_round_rows, least_scale=_LEAST_BLOCK_SCALE))
+    return _encoded(weight, DType.INT8, functools.partial(_round_rows, least_scale=_LEAST_HALF_SCALE))
 
 
 def int4(weight: Weight) -> Tensor:
@@ -84,7 +84,7 @@ def _search(rows: Floats, importance: Floats | None) -> NDArray[np.float16]:
     weights = None if importance is None else np.tile(importance.reshape(-1, BLOCK).T, len(rows))
     # Scales must be positive, so each sign sets its own bound.
     bound = np.maximum(blocks.max(axis=0) / 7.5, blocks.min(axis=0) / -8.5)
-    tried = np.maximum(np.outer(np.array(_SCALE_FACTORS, np.float32), bound), _LEAST_BLOCK_SCALE)
+    tried = np.maximum(np.outer(np.array(_SCALE_FACTORS, np.float32), bound), _LEAST_HALF_SCALE)
     # XNNPACK keeps a scale as bfloat16, so the levels are chosen for the scale that it will really use.
     tried = tried.astype(ml_dtypes.bfloat16).astype(np.float32)
     errors = np.empty_like(tried)
@@ -119,10 +119,10 @@ RECIPES = {"int8": Recipe(int8, int8), "int4": Recipe(int4, int8), "none": Recip
 
 
 class Store:
-    """The constants of one TFLite file. A weight is encoded once, however many signatures use it."""
+    """Weights as graph constants. Each becomes one tensor, which a file stores once for all its signatures."""
 
     def __init__(self, recipe: Recipe, *, half: bool = False) -> None:
-        self.half = half  # whether the file's graphs must stay right in float16
+        self.half = half  # whether the graphs must stay right in float16
         linear, table = (
             functools.cache(_int8_for_half if half and encoding is int8 else encoding)
             for encoding in (recipe.linear, recipe.table)
@@ -131,6 +131,11 @@ class Store:
         self.table = table
         self.exact = functools.cache(float32)
         self.change: Change | None = None
+
+    @classmethod
+    def in_float(cls) -> "Store":
+        """For layers that are never quantised."""
+        return cls(RECIPES["none"])
 
     def finest(self) -> "Store":
         """The same constants, for layers that are small enough to be stored as the tables are."""

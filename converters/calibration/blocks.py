@@ -89,7 +89,7 @@ class BlockGraph:
         own = replace(spec, projection=replace(spec.projection, weight=weight))
         x = self._input("embeddings", 1, self._length, weight.shape[1])
         rows = self._input("rows", 1, self._length, 1, spec.width)
-        return ops.reshape(layers.per_layer_blend(Store(Recipe(float32, float32)), own, x, rows), [1, -1, spec.width])
+        return ops.reshape(layers.per_layer_blend(Store.in_float(), own, x, rows), [1, -1, spec.width])
 
     def _attend(self, spec: specs.Attention, x: Tensor) -> Tensor:
         store, length = self._store, self._length
@@ -97,16 +97,18 @@ class BlockGraph:
         if spec.borrows is None:
             queries, seen = layers.project(store, spec, x, by)
             if any(block.attention.borrows == self._index for block in self._spec.blocks):
-                self._carried |= {f"keys_{self._index}": seen.keys, f"values_{self._index}": seen.values}
+                self._carried.update(zip(_lent(self._index), seen, strict=True))
         else:
-            queries = layers.project_queries(store, spec, x, by)
-            keys = self._input(f"keys_{spec.borrows}", 1, spec.kv_heads, length, spec.head_size)
-            values = self._input(f"values_{spec.borrows}", 1, spec.kv_heads, spec.head_size, length)
-            seen = layers.KeysValues(keys, values)
+            queries, seen = layers.project_queries(store, spec, x, by), layers.cache_inputs(spec, length)
+            self._inputs.update(zip(_lent(spec.borrows), seen, strict=True))
         mask = self._input("mask", 1, 1, length, length)
         if spec.window and spec.window < length:
             mask = layers.window_mask(mask, self._positions, spec.window, in_half=False)
         return layers.attend(store, spec, queries, seen, layers.group_mask(mask, spec.heads // spec.kv_heads))
+
+
+def _lent(index: int) -> tuple[str, str]:
+    return f"keys_{index}", f"values_{index}"
 
 
 def function_of(x: Tensor, y: Tensor) -> Callable[[Floats], Floats]:

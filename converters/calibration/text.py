@@ -64,7 +64,7 @@ def own_text(spec: specs.Decoder, chat: Chat, advance: Callable[[float], None]) 
     count, length = amount(spec)
     sequences: list[list[int]] = []
     with tempfile.TemporaryDirectory(prefix="edge-calibration-") as folder:
-        path = _draft(spec, chat, length + 1, Path(folder, "draft.litertlm"))
+        path = _decoder_bundle(spec, chat, length + 1, Path(folder, "decoder.litertlm"))
         with cache_in(folder), edge.Engine(path, prefix_cache_mb=0) as engine:
             prompts = _prompts(engine, chat, length // 2)
             for index, prompt in enumerate(prompts):
@@ -86,7 +86,7 @@ def _prompts(engine: edge.Engine, chat: Chat, longest: int) -> list[list[int]]:
     return [prompt[:longest] or [0] for prompt in prompts]
 
 
-def _draft(spec: specs.Decoder, chat: Chat, context: int, path: Path) -> Path:
+def _decoder_bundle(spec: specs.Decoder, chat: Chat, context: int, path: Path) -> Path:
     """A bundle of the decoder alone, with none of the checkpoint's sampling defaults."""
     graphs, states = build(specs.Model(spec), RECIPES["int8"], context, separate_embedder=False)
     extras = Extras(resizable=True, rotary_switch=spec.rotary_switch(context))

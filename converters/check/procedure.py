@@ -22,7 +22,6 @@ from converters.check.source import Source
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.contents import quantization, read_contents
-from edge.bundle.files import user_path
 from edge.bundle.metadata import Extras, read_metadata, read_tokenizer
 from edge.bundle.summary import modalities
 from edge.errors import StorageError, UsageError
@@ -62,9 +61,6 @@ def check(
     if metadata.extras.only_task:
         raise UsageError(f"the logits of {path} cannot be checked, as it {metadata.extras.only_task}")
     prose, media = read_text(text), _read_media(modalities(bundle, metadata), image, audio, notes)
-    user_path("--against", against)
-    if lora is not None:
-        user_path("--lora", lora)
     source = Source(against, lora)
     judge: Reference
     if _uses_transformers(reference, lora, notes):
@@ -76,9 +72,8 @@ def check(
         passages = windows(source, prose, engine.context)
         definition = None if bundle.find(Kind.SENTENCEPIECE) else read_tokenizer(bundle)
         tokenizer = wording.compare_tokenizers(engine, definition, source, judge, prose, notes)
-        template = wording.compare_templates(
-            engine, judge, bool(metadata.extras.source_template or metadata.template), notes
-        )
+        has_template = bool(metadata.extras.source_template or metadata.template)
+        template = wording.compare_templates(engine, judge, has_template, notes)
         rotary = compare_rotary(bundle, source.checkpoint, engine.context)
         for kind, medium in media.items():
             if difference := wording.media_difference(engine, judge, kind, medium):
@@ -92,11 +87,7 @@ def check(
         except _OtherModelError as error:
             tallies, failures = {}, [str(error)]
 
-    graphs, scores = read_contents(bundle), {}
-    for kind, tally in tallies.items():
-        weights = quantization(graphs, _GRAPHS[kind])
-        limit = default_limit(weights, ours=metadata.extras.family is not None) if max_kl is None else max_kl
-        scores[kind] = tally.scores(sum(passage.kind == kind for passage in passages), weights, limit)
+    scores = _scores(bundle, tallies, passages, max_kl, ours=metadata.extras.family is not None)
     failures += _failures(scores, {"tokenizer": tokenizer, "chat template": template, "rotary table": rotary})
     return Report(judge.name, scores, tokenizer, template, rotary, failures, notes)
 
@@ -165,6 +156,17 @@ def _spooled(pieces: Iterable[Logits], file: IO[bytes]) -> Iterator[Logits]:
         raise StorageError(f"cannot write to {tempfile.gettempdir()} ({error.strerror or error}): {advice}") from error
     file.seek(0)
     return (np.load(file) for _ in range(count))
+
+
+def _scores(
+    bundle: Bundle, tallies: Mapping[str, Tally], passages: Sequence[Passage], max_kl: float | None, *, ours: bool
+) -> dict[str, Scores]:
+    graphs, scores = read_contents(bundle), {}
+    for kind, tally in tallies.items():
+        weights = quantization(graphs, _GRAPHS[kind])
+        limit = default_limit(weights, ours=ours) if max_kl is None else max_kl
+        scores[kind] = tally.scores(sum(passage.kind == kind for passage in passages), weights, limit)
+    return scores
 
 
 def _failures(scores: Mapping[str, Scores], agreements: Mapping[str, Agreement]) -> Iterator[str]:

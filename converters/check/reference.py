@@ -9,11 +9,9 @@ from typing import Any, Protocol
 import edge
 from converters.check.passages import Logits, Medium, Passage, engine_logits
 from converters.check.source import Source
-from converters.pipeline import convert
+from converters.pipeline import CONTEXTS, convert
 from converters.scratch import cache_in
 from edge.bundle.template import Message
-
-_LEAST_CONTEXT = 8  # that the converter takes
 
 
 class Reference(Protocol):
@@ -53,7 +51,7 @@ class FloatGraph:
 
     def logits(self, passages: Sequence[Passage], context: int, threads: int) -> Generator[Logits, None, None]:
         with tempfile.TemporaryDirectory(prefix="edge-check-") as folder:
-            path, context = Path(folder, "reference.litertlm"), max(context, _LEAST_CONTEXT)
+            path, context = Path(folder, "reference.litertlm"), max(context, CONTEXTS[0])
             convert(self.source.checkpoint.name, path, quantize="none", context=context, **self.options)
             with cache_in(folder):
                 engine = edge.Engine(path, threads=threads)

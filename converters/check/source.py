@@ -5,15 +5,23 @@ from pathlib import Path
 
 from converters.chat import read_chat
 from converters.checkpoint import Checkpoint
+from converters.pipeline import QUANTIZED_KEYS
 from converters.prose import load_tokenizer
 from converters.repository import Repository
+from edge.bundle.files import user_path
 
 
 class Source:
     def __init__(self, name: str, lora: str | None) -> None:
+        user_path("--against", name)
+        if lora is not None:
+            user_path("--lora", lora)
         self.checkpoint, self._lora = Checkpoint(name, lora), lora
-        if "quantization_config" in self.checkpoint.config:
-            raise self.checkpoint.config.refuse("quantization_config", "check against the unquantised checkpoint")
+        for key in QUANTIZED_KEYS:
+            if key in self.checkpoint.config:
+                raise self.checkpoint.config.refuse(
+                    key, "a reference must not be quantised: use the original checkpoint"
+                )
         chat = read_chat(self.checkpoint)
         self.template = chat.template
         self.start = [] if chat.start_token is None else [chat.start_token]

@@ -99,7 +99,7 @@ def _synthesis(checkpoint: Checkpoint, table: Weight, sound: Sound) -> specs.Syn
 
 
 def _perceiver(module: Module, width: int) -> specs.Perceiver:
-    count, size = module.checkpoint.shape(f"{module.path}.pre_attention_query", 3)[1], width // _PERCEIVER_HEADS
+    count, size = module.shape(3, "pre_attention_query")[1], width // _PERCEIVER_HEADS
     parts = ("to_q", "to_k", "to_v", "proj_out")
     query, key, value, output = ((module / "attn" / name).linear(width, width, bias=True) for name in parts)
     return specs.Perceiver(

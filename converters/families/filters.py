@@ -19,11 +19,11 @@ def children(module: Module) -> list[Module]:
 
 
 def sized_linear(module: Module, inputs: int) -> specs.Linear:
-    return module.linear(module.checkpoint.shape(f"{module.path}.weight", 2)[0], inputs, bias=True)
+    return module.linear(module.shape(2)[0], inputs, bias=True)
 
 
 def bias_width(module: Module) -> int:
-    return module.checkpoint.shape(f"{module.path}.bias", 1)[0]
+    return module.shape(1, "bias")[0]
 
 
 def _kernel(module: Module, *shape: int) -> Weight:

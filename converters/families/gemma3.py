@@ -47,14 +47,8 @@ def _decoder(config: Settings, model: Module, tied: bool, head: str) -> specs.De
 
     def block(layer: Module, window: int | None) -> specs.Block:
         changes = {"rotary": near if window else far, "window": window, "scale": scale, **dense.head_norms(layer)}
-        return specs.Block(
-            attention_norm=dense.norm(layer / "input_layernorm"),
-            attention=dense.attention(layer, bias, bias, **changes),
-            after_attention=dense.norm(layer / "post_attention_layernorm"),
-            mlp_norm=dense.norm(layer / "pre_feedforward_layernorm"),
-            mlp=dense.mlp(layer),
-            after_mlp=dense.norm(layer / "post_feedforward_layernorm"),
-        )
+        attention = dense.attention(layer, bias, bias, **changes)
+        return layer.sandwich_block(attention, dense.mlp(layer), dense.width, dense.epsilon)
 
     blocks = list(map(block, dense.layers, dense.windows(config.optional_size("sliding_window"), slides)))
     cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else None

@@ -1,7 +1,7 @@
 """Gemma 4's decoder, with per-layer embeddings and layers that share keys and values. Its towers have a file each."""
 
-import dataclasses
 from collections.abc import Mapping
+from dataclasses import replace
 
 from converters import specs
 from converters.checkpoint import Checkpoint
@@ -51,24 +51,10 @@ def read_decoder(
     extra, doubled = config.get("hidden_size_per_layer_input", int, 256), config.get("use_double_wide_mlp", bool, False)
 
     def block(layer: Module, attention: specs.Attention) -> specs.Block:
-        def norm(name: str) -> specs.Norm:
-            return (layer / name).rms_norm(width, epsilon)
-
-        mix = None
-        if extra:
-            gate = (layer / "per_layer_input_gate").linear(extra, width)
-            projection = (layer / "per_layer_projection").linear(width, extra)
-            mix = specs.PerLayerMix(gate, activation, projection, norm("post_per_layer_input_norm"))
-        return specs.Block(
-            attention_norm=norm("input_layernorm"),
-            attention=attention,
-            after_attention=norm("post_attention_layernorm"),
-            mlp_norm=norm("pre_feedforward_layernorm"),
-            mlp=(layer / "mlp").gated_mlp(width, inner * (2 if doubled and not attention.key else 1), activation),
-            after_mlp=norm("post_feedforward_layernorm"),
-            per_layer=mix,
-            scale=float(layer.weight(1, name="layer_scalar").read()[0]),
-        )
+        mlp = (layer / "mlp").gated_mlp(width, inner * (2 if doubled and not attention.key else 1), activation)
+        mix = _per_layer_mix(layer, width, extra, activation, epsilon) if extra else None
+        scale = float(layer.weight(1, name="layer_scalar").read()[0])
+        return replace(layer.sandwich_block(attention, mlp, width, epsilon), per_layer=mix, scale=scale)
 
     vocabulary = config.size("vocab_size", 262_144)
     table = (model / "embed_tokens").weight(vocabulary, width)
@@ -96,6 +82,15 @@ def read_decoder(
     )
 
 
+def _per_layer_mix(layer: Module, width: int, extra: int, activation: str, epsilon: float) -> specs.PerLayerMix:
+    return specs.PerLayerMix(
+        gate=(layer / "per_layer_input_gate").linear(extra, width),
+        activation=activation,
+        projection=(layer / "per_layer_projection").linear(width, extra),
+        norm=(layer / "post_per_layer_input_norm").rms_norm(width, epsilon),
+    )
+
+
 def _attentions(
     config: Settings, model: Module, width: int, count: int, epsilon: float, lenders: Mapping[str, int] | None
 ) -> list[specs.Attention]:
@@ -103,17 +98,7 @@ def _attentions(
     kinds[-1] = FULL  # transformers forces this
     heads, bias = config.size("num_attention_heads", 8), config.get("attention_bias", bool, False)
     window, keys_are_values = config.size("sliding_window", 512), config.get("attention_k_eq_v", bool, False)
-    own = count - config.get("num_kv_shared_layers", int, 0)
-    if lenders is None:
-        lenders = {kind: index for index, kind in enumerate(kinds[: max(own, 0)])}
-        if lenders.keys() != set(kinds):
-            raise config.refuse("num_kv_shared_layers", "that leaves a kind of layer with no keys to share")
-    elif own not in (0, count):
-        raise config.refuse("num_kv_shared_layers", "every layer of an assistant shares them")
-    elif missing := set(kinds) - lenders.keys():
-        raise config.refuse("layer_types", f"the main model has no {missing.pop()} layer: use its own assistant")
-    else:
-        own = 0
+    own, lenders = _sharing(config, kinds, lenders)
     ropes = config.child("rope_parameters", _ROPE)
     ropes.ignore(*_ROPE)
     attentions = []
@@ -134,15 +119,28 @@ def _attentions(
         )
         if index >= own:
             model.checkpoint.ignore_weights(f"{layer.path}.[kv]_*")  # the released files keep them, unused
-            attentions.append(dataclasses.replace(attention, borrows=lenders[kind]))
+            attentions.append(replace(attention, borrows=lenders[kind]))
             continue
         key = (layer / "k_proj").linear(kv_heads * size, width, bias)
         value = key if keys_are_values and kind == FULL else (layer / "v_proj").linear(kv_heads * size, width, bias)
         key_norm, value_norm = (layer / "k_norm").rms_norm(size, epsilon), specs.Norm(None, epsilon)
-        attentions.append(
-            dataclasses.replace(attention, key=key, value=value, key_norm=key_norm, value_norm=value_norm)
-        )
+        attentions.append(replace(attention, key=key, value=value, key_norm=key_norm, value_norm=value_norm))
     return attentions
+
+
+def _sharing(config: Settings, kinds: list[str], lenders: Mapping[str, int] | None) -> tuple[int, Mapping[str, int]]:
+    """How many layers, from the first, have keys and values of their own, and whose the rest read for each kind."""
+    own = len(kinds) - config.get("num_kv_shared_layers", int, 0)
+    if lenders is None:
+        lenders = {kind: index for index, kind in enumerate(kinds[: max(own, 0)])}
+        if lenders.keys() != set(kinds):
+            raise config.refuse("num_kv_shared_layers", "that leaves a kind of layer with no keys to share")
+        return own, lenders
+    if own not in (0, len(kinds)):
+        raise config.refuse("num_kv_shared_layers", "every layer of an assistant shares them")
+    if missing := set(kinds) - lenders.keys():
+        raise config.refuse("layer_types", f"the main model has no {missing.pop()} layer: use its own assistant")
+    return 0, lenders
 
 
 def _head_shapes(config: Settings, kinds: list[str], heads: int, keys_are_values: bool) -> list[tuple[int, int]]:

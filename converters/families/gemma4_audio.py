@@ -110,6 +110,7 @@ def _attention(config: Settings, part: Module, width: int, window: int, clipped:
         value=value,
         output=output,
         heads=heads,
+        head_size=size,
         query_scale=softplus.scaled(size**-0.5 / math.log(2)),
         key_scale=math.log2(1 + math.e),
         distances=Weight.computed(projection.name, (1, heads, window, size), distance_keys),

@@ -82,11 +82,4 @@ def _block(config: Settings, layer: Module, width: int, epsilon: float) -> specs
         down=linear("mlp.down_proj", width, inner),
         activation=config.choice("hidden_activation", specs.ACTIVATIONS, "gelu_pytorch_tanh"),
     )
-    return specs.Block(
-        attention_norm=(layer / "input_layernorm").rms_norm(width, epsilon),
-        attention=attention,
-        after_attention=(layer / "post_attention_layernorm").rms_norm(width, epsilon),
-        mlp_norm=(layer / "pre_feedforward_layernorm").rms_norm(width, epsilon),
-        mlp=mlp,
-        after_mlp=(layer / "post_feedforward_layernorm").rms_norm(width, epsilon),
-    )
+    return layer.sandwich_block(attention, mlp, width, epsilon)

@@ -23,7 +23,7 @@ def read_hybrid(checkpoint: Checkpoint) -> specs.Model:
     config = checkpoint.config
     config.assume(num_local_experts=8)
     config.expect(num_local_experts=0, normalization_function="rmsnorm")
-    config.ignore("init_method", "num_experts_per_tok", "output_router_logits", "router_aux_loss_coef")
+    config.ignore("num_experts_per_tok", "output_router_logits", "router_aux_loss_coef")
     config.ignore("time_step_limit", *(f"mamba_{name}" for name in _UNUSED_WITHOUT_MAMBA.split()))
     dense, inner = Dense(config, Module(checkpoint, "model")), config.size("shared_intermediate_size", 1024)
     config.choices("layer_types", ["attention", "full_attention"], ["mamba" for _ in dense.layers])

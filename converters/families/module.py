@@ -29,6 +29,10 @@ class Module:
     def exists(self) -> bool:
         return any(name.startswith(f"{self.path}.") for name in self.checkpoint.names())
 
+    def shape(self, axes: int, name: str = "weight") -> tuple[int, ...]:
+        """For a model whose sizes only its weights tell."""
+        return self.checkpoint.shape(f"{self.path}.{name}", axes)
+
     def weight(self, *shape: int, name: str = "weight") -> Weight:
         return self.checkpoint.weight(f"{self.path}.{name}", *shape)
 
@@ -74,6 +78,21 @@ class Module:
             kv_heads=heads,
             head_size=width // heads,
             scale=(width // heads) ** -0.5,
+        )
+
+    def sandwich_block(self, attention: specs.Attention, mlp: specs.Mlp, width: int, epsilon: float) -> specs.Block:
+        """As in Gemma: a norm on each side of each part."""
+
+        def norm(name: str) -> specs.Norm:
+            return (self / f"{name}_layernorm").rms_norm(width, epsilon)
+
+        return specs.Block(
+            attention_norm=norm("input"),
+            attention=attention,
+            after_attention=norm("post_attention"),
+            mlp_norm=norm("pre_feedforward"),
+            mlp=mlp,
+            after_mlp=norm("post_feedforward"),
         )
 
     def head(self, embedding: Weight, tied: bool) -> Weight:

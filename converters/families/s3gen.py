@@ -29,7 +29,7 @@ def read(checkpoint: Checkpoint) -> sound.Sound:
 
 
 def _encoder(flow: Module) -> sound.FlowEncoder:
-    codes, width = flow.checkpoint.shape(f"{flow.path}.input_embedding.weight", 2)
+    codes, width = (flow / "input_embedding").shape(2)
     model = flow / "encoder"
     ahead = model / "pre_lookahead_layer"
 
@@ -55,7 +55,7 @@ def _encoder(flow: Module) -> sound.FlowEncoder:
 
 def _relative_block(layer: Module, width: int) -> sound.RelativeBlock:
     own = layer / "self_attn"
-    heads = layer.checkpoint.shape(f"{own.path}.pos_bias_u", 2)[0]
+    heads = own.shape(2, "pos_bias_u")[0]
     size = width // heads
     query, key, value, output = ((own / f"linear_{name}").linear(width, width, True) for name in ("q", "k", "v", "out"))
     content, distance = (own.weight(heads, size, name=f"pos_bias_{name}") for name in "uv")
@@ -81,8 +81,8 @@ def _mlp(first: Module, second: Module, width: int, activation: str) -> specs.Ml
 
 def _estimator(flow: Module, bins: int) -> sound.Estimator:
     model, inputs = flow / "decoder.estimator", 4 * bins
-    width = flow.checkpoint.shape(f"{model.path}.final_proj.weight", 3)[1]
-    speaker_width = flow.checkpoint.shape(f"{flow.path}.spk_embed_affine_layer.weight", 2)[1]
+    width = (model / "final_proj").shape(3)[1]
+    speaker_width = (flow / "spk_embed_affine_layer").shape(2)[1]
     time = sized_linear(model / "time_mlp.linear_1", inputs)
     time_width = time.weight.shape[0]
 
@@ -115,7 +115,7 @@ def _estimator(flow: Module, bins: int) -> sound.Estimator:
 
 def _block(layer: Module, width: int) -> specs.Block:
     own = layer / "attn1"
-    heads = max(layer.checkpoint.shape(f"{own.path}.to_q.weight", 2)[0] // _HEAD_SIZE, 1)
+    heads = max((own / "to_q").shape(2)[0] // _HEAD_SIZE, 1)
     query, key, value = ((own / f"to_{name}").linear(heads * _HEAD_SIZE, width) for name in "qkv")
     output = (own / "to_out.0").linear(width, heads * _HEAD_SIZE, bias=True)
     return specs.Block(

@@ -88,6 +88,15 @@ def clamp(x: Tensor, least: float, most: float) -> Tensor:
     return minimum(x, most) if math.isfinite(most) else x
 
 
+def one_minus(x: Tensor) -> Tensor:
+    return add(mul(x, -1), 1)
+
+
+def matches(a: Tensor, b: Tensor) -> Tensor:
+    """For whole numbers in float32: 1 where the two are equal, and else 0."""
+    return relu(one_minus(absolute(sub(a, b))))
+
+
 def absolute(x: Tensor) -> Tensor:
     return _unary("ABS", x)
 

@@ -91,6 +91,10 @@ class Signature:
         axes = {a: tuple(axis for axis, size in enumerate(a.shape) if size != b.shape[axis]) for a, b in pairs}
         return replace(self, dynamic={tensor: found for tensor, found in axes.items() if found})
 
+    def sizes(self) -> set[int]:
+        """The length of every axis of every tensor."""
+        return {size for tensor in self.tensors() for size in tensor.shape}
+
     def tensors(self) -> list[Tensor]:
         """The inputs, then the constants, then the ops' results in the order in which they were made."""
         seen = dict.fromkeys(self.inputs.values())

@@ -29,9 +29,8 @@ def assistant_signature(store: Store, spec: specs.Assistant, context: int, lengt
 
     def attend(own: specs.Attention, x: Tensor) -> Tensor:
         assert own.borrows is not None
-        keys = inputs.setdefault(names.key_cache(own.borrows), placeholder([1, own.kv_heads, length, own.head_size]))
-        values = placeholder([1, own.kv_heads, own.head_size, length])
-        seen = layers.KeysValues(keys, inputs.setdefault(names.value_cache(own.borrows), values))
+        pair = names.key_cache(own.borrows), names.value_cache(own.borrows)
+        seen = layers.KeysValues(*map(inputs.setdefault, pair, layers.cache_inputs(own, length)))
         queries = layers.project_queries(store, own, x, angles(own.rotary) if own.rotary else None)
         # LiteRT-LM's GPU cannot take the cache as a product's second operand.
         return layers.attend_unpacked(store, own, queries, seen, rows_mask(own.window, own.heads // own.kv_heads))
@@ -54,8 +53,7 @@ def _clustered_logits(store: Store, spec: specs.Clusters, head: Tensor, x: Tenso
     best = ops.top_indices(ops.reshape(ops.fully_connected(x, store.exact(spec.centroids)), [count]), spec.chosen)
     scores = _some_logits(head, ops.reshape(ops.gather(constant(spec.tokens, DType.INT32), best), [-1]), x)
     floor = ops.sub(ops.mul(ops.greatest(ops.mul(scores, -1)), -1), 1)
-    distances = ops.sub(ops.reshape(ops.cast(best, DType.FLOAT32), [1, 1, -1]), constant(np.arange(count)[:, None]))
-    places = ops.relu(ops.add(ops.mul(ops.absolute(distances), -1), 1))
+    places = ops.matches(ops.reshape(ops.cast(best, DType.FLOAT32), [1, 1, -1]), constant(np.arange(count)[:, None]))
     by_cluster = ops.matmul(places, ops.reshape(ops.sub(scores, floor), [1, spec.chosen, -1]))
     by_token = ops.gather(ops.reshape(by_cluster, [-1]), constant(np.argsort(spec.tokens.ravel()), DType.INT32))
     return ops.add(ops.reshape(by_token, [1, 1, -1]), floor)

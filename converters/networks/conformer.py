@@ -71,10 +71,11 @@ def _band(real: Tensor, window: int) -> Tensor:
 
 
 def _attend(store: Store, spec: specs.LocalAttention, x: Tensor, band: Tensor) -> Tensor:
-    _, heads, window, size = spec.distances.shape
+    """Not `layers.attend`: these scores have a term for each distance and a cap, and only a band of them is made."""
+    heads, size, window = spec.heads, spec.head_size, spec.distances.shape[2]
 
     def by_head(projection: specs.Linear) -> Tensor:
-        return ops.transpose(ops.reshape(layers.linear(store, projection, x), [1, -1, heads, size]), [0, 2, 1, 3])
+        return ops.transpose(layers.split_heads(store, [projection], size, x), [0, 2, 1, 3])
 
     def by_block(rows: Tensor) -> Tensor:
         return ops.reshape(rows, [heads, -1, window, size])
@@ -87,8 +88,7 @@ def _attend(store: Store, spec: specs.LocalAttention, x: Tensor, band: Tensor) -
     placed = ops.reshape(ops.fully_connected(by_distance, constant(_placing(window))), [heads, -1, window, 2 * window])
     scores = layers.soft_cap(ops.add(ops.matmul(by_block(queries), keys, transpose_b=True), placed), spec.cap)
     mixed = ops.matmul(ops.softmax(ops.add(scores, band)), _with_previous(by_block(by_head(spec.value))))
-    rows = ops.transpose(ops.reshape(mixed, [1, heads, -1, size]), [0, 2, 1, 3])
-    return layers.linear(store, spec.output, ops.reshape(rows, [1, -1, heads * size]))
+    return layers.merge_heads(store, spec, mixed)
 
 
 def _placing(window: int) -> np.typing.NDArray[np.float64]:

@@ -24,7 +24,7 @@ _SMALL_CONTEXT = 1024
 _VERIFY_WIDTH = 5  # LiteRT-LM drafts one token fewer
 _WIDE_ENOUGH = max(PREFILL_WIDTHS)
 _LEAST_PLACEHOLDER = 11
-_OWN_LENGTH = 8
+_RESIZED_LENGTH = 8  # of the cache, as stored in a signature that is always resized before it runs
 
 
 @dataclass(frozen=True)
@@ -43,28 +43,22 @@ class DecoderGraph:
     other_sizes: Collection[int] = ()  # the dimensions of a graph that reads this one's cache
 
     def model(self) -> Model:
-        wide = [self.picture_rows + self.picture_rows % 2] if self.picture_rows > _WIDE_ENOUGH else []  # so not a prime
-        usual = PREFILL_WIDTHS if self.context <= _SMALL_CONTEXT else PREFILL_WIDTHS[1:]
-        widths = [width for width in (*usual, *wide) if width <= self.context]
-        # LiteRT-LM takes a prime cache length for a placeholder, and lets an app choose any context below it. It
-        # rescales every dimension that the prime divides, so the prime must divide no other.
-        draft = _Call(self, names.DECODE, width=1, length=1, adapted=bool(self.lora_rank)).signature()
-        sizes = {size for tensor in draft.tensors() for size in tensor.shape}
-        length = _prime_above(self.context, dividing_none_of={*sizes, *self.other_sizes})
-        prefills = {f"{names.PREFILL}_{width}": width for width in widths}
         if self.dynamic:
-            prefills, length = {names.PREFILL: 2}, _OWN_LENGTH
+            prefills, length = {names.PREFILL: 2}, _RESIZED_LENGTH
+        else:
+            prefills = {f"{names.PREFILL}_{width}": width for width in self._prefill_widths()}
+            length = self._placeholder_length()
         calls = [_Call(self, name, width, length) for name, width in {names.DECODE: 1, **prefills}.items()]
         # Only edge-lm calls a batch, on a CPU, and it resizes it.
         batch = {} if self.memory_rows or self.spec.rotary_switch(self.context) else {names.BATCH: 2}
-        calls += [_Call(self, name, width, _OWN_LENGTH) for name, width in batch.items()]
+        calls += [_Call(self, name, width, _RESIZED_LENGTH) for name, width in batch.items()]
         if self.followed:
-            calls.append(_Call(self, names.TREE, 2, _OWN_LENGTH))
+            calls.append(_Call(self, names.TREE, 2, _RESIZED_LENGTH))
         calls.append(_Call(self, names.VERIFY, _VERIFY_WIDTH, length))
         if self.lora_rank:
             adapted = [(names.DECODE, 1), list(prefills.items())[-1]]  # at full size, since a GPU cannot resize them
             calls += [_Call(self, name, width, length, adapted=True) for name, width in adapted]
-            calls += [_Call(self, name, width, _OWN_LENGTH, adapted=True) for name, width in batch.items()]
+            calls += [_Call(self, name, width, _RESIZED_LENGTH, adapted=True) for name, width in batch.items()]
         signatures = [call.signature() for call in calls]
         if self.dynamic:
             twins = _Call(self, names.DECODE, 1, length + 1), _Call(self, names.PREFILL, 3, length + 1)
@@ -82,6 +76,19 @@ class DecoderGraph:
             )
         ]
 
+    def _prefill_widths(self) -> list[int]:
+        wide = [self.picture_rows + self.picture_rows % 2] if self.picture_rows > _WIDE_ENOUGH else []  # so not a prime
+        usual = PREFILL_WIDTHS if self.context <= _SMALL_CONTEXT else PREFILL_WIDTHS[1:]
+        return [width for width in (*usual, *wide) if width <= self.context]
+
+    def _placeholder_length(self) -> int:
+        """LiteRT-LM takes a prime cache length for a placeholder, and lets an app choose any context below it.
+
+        It rescales every dimension that the prime divides, so the prime must divide no other.
+        """
+        sample = _Call(self, names.DECODE, width=1, length=1, adapted=bool(self.lora_rank)).signature()
+        return _prime_above(self.context, dividing_none_of={*sample.sizes(), *self.other_sizes})
+
 
 class _Call:
     """One signature in the making, for `width` tokens and a cache of `length`."""
@@ -91,14 +98,14 @@ class _Call:
         self._name, self._width, self._length = name, width, length
         self._batched, self._prefills = name == names.BATCH, name.startswith(names.PREFILL)
         self._attention = layers.attend_unpacked if name == names.VERIFY else layers.attend
-        self._rows = width if self._batched else 1
+        self._sequences = width if self._batched else 1
         self._inputs: dict[str, Tensor] = {}
         self._outputs: dict[str, Tensor] = {}
         self._written: dict[int, KeysValues] = {}
         self._positions = self._input(names.POSITIONS, [width], DType.INT32)
         self._slots = self._input(names.SLOT, [1], DType.INT32) if self._batched else self._positions
         self._write_at = layers.write_positions(self._slots)
-        self._mask = self._local_mask = self._input(names.MASK, [self._rows, 1, width // self._rows, length])
+        self._mask = self._local_mask = self._input(names.MASK, [self._sequences, 1, width // self._sequences, length])
         if adapted and graph.lora_rank:
             self._name = names.ADAPTED + name
             self._store = graph.store.adapted(AdapterInputs(graph.lora_rank, self._input).change)
@@ -135,8 +142,9 @@ class _Call:
         return self._inputs[name]
 
     def _pair(self, pair: Sequence[str], spec: specs.Attention, length: int) -> KeysValues:
-        keys = self._input(pair[0], [self._rows, spec.kv_heads, length, spec.head_size])
-        return KeysValues(keys, self._input(pair[1], [self._rows, spec.kv_heads, spec.head_size, length]))
+        inputs = layers.cache_inputs(spec, length, self._sequences)
+        self._inputs.update(zip(pair, inputs, strict=True))
+        return inputs
 
     def _embeddings(self) -> Tensor:
         spec = self._spec
@@ -164,7 +172,7 @@ class _Call:
         near = ops.sub(ops.mul(distance, 1e3 / max(float(np.abs(embedding.read()).max()), 1e-6)), 1)
         other = ops.reshape(ops.clamp(near, 0, 1), [1, -1, 1, 1])  # 0 within float16's rounding, 1 beyond twice that
         row = self._store.exact(row_of(spec.embedding, token, *rows.shape[2:]))
-        return ops.add(ops.mul(rows, other), ops.mul(ops.add(ops.mul(other, -1), 1), row))
+        return ops.add(ops.mul(rows, other), ops.mul(ops.one_minus(other), row))
 
     def _rotary_angles(self, spec: specs.Rotary) -> layers.Angles:
         return layers.tabled_angles(spec, half.Waves(self._positions, self._graph.context), self._long)

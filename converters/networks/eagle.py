@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from converters import layers, specs
 from converters.graph import DType, Signature, Tensor, ops, placeholder
-from converters.layers import KeysValues
 from converters.networks.embedder import embed
 from converters.quantize import Store
 from edge.bundle import names
@@ -74,10 +73,8 @@ class _Call:
 
     def _block(self, index: int, spec: specs.Block, x: Tensor, normalised: Tensor) -> Tensor:
         store, attention, mask, pair = self._store, spec.attention, self._mask, names.eagle_pair(index)
-        heads, size = attention.kv_heads, attention.head_size
-        cache = KeysValues(
-            self._input(pair[0], [1, heads, _LENGTH, size]), self._input(pair[1], [1, heads, size, _LENGTH])
-        )
+        cache = layers.cache_inputs(attention, _LENGTH)
+        self._inputs.update(zip(pair, cache, strict=True))
         queries, new = layers.project(store, attention, normalised, self._angles(attention.rotary))
         seen = layers.write(cache, new, self._write_at)
         self._outputs.update(zip(pair, seen, strict=True))
@@ -85,6 +82,6 @@ class _Call:
             last = self._input(names.EAGLE_LAST, [1, 1, 1, _WIDTH])
             queries, mask = ops.matmul(last, queries), ops.matmul(last, mask)
             x = ops.matmul(ops.reshape(last, [1, 1, -1]), x)
-        mask = layers.group_mask(mask, attention.heads // heads)
+        mask = layers.group_mask(mask, attention.heads // attention.kv_heads)
         x = ops.add(x, layers.attend(store, attention, queries, seen, mask))
         return layers.scaled(ops.add(x, layers.mlp(store, spec.mlp, layers.norm(store, spec.mlp_norm, x))), spec.scale)

@@ -12,7 +12,7 @@ import numpy as np
 from converters import layers, specs
 from converters.graph import DType, Model, Signature, Tensor, constant, ops, placeholder
 from converters.networks.filters import convolved, multiplied
-from converters.quantize import RECIPES, Store
+from converters.quantize import Store
 from converters.specs import sound
 from converters.weights import Floats, Weight
 from edge.bundle import names
@@ -48,7 +48,7 @@ def _encode(store: Store, spec: sound.FlowEncoder) -> Signature:
     x = attended(spec.tokens, ops.add(x, convolved(store, spec.lookahead[1], ahead)), places)
     x = convolved(store, spec.doubling, ops.reshape(ops.concat([x, x], 2), [1, -1, width]))
     x = attended(spec.frames, entered(spec.frames, x), ops.add(ops.mul(places, 2), constant([[0, 1]])))
-    rows = layers.linear(Store(RECIPES["none"]), spec.output, layers.norm(store, spec.norm, x))
+    rows = layers.linear(Store.in_float(), spec.output, layers.norm(store, spec.norm, x))
     return Signature(names.FLOW_ENCODE, {names.TOKENS: tokens, names.POSITIONS: positions}, {names.FEATURES: rows})
 
 
@@ -94,14 +94,14 @@ def _one_head(spec: specs.Attention, head: int) -> specs.Attention:
 
 def _velocity(store: Store, model: sound.Sound) -> Signature:
     """What reads or gives a spectrogram stays in float: those layers are small, and their inputs differ in range."""
-    spec, exact = model.estimator, Store(RECIPES["none"])
+    spec = model.estimator
     mel, rows, prompt = (placeholder([1, 2 * _TOKENS, model.mel_bins]) for _ in range(3))
     speaker = placeholder([1, 1, model.speaker_width])
     time, conditioned = placeholder([1, 1, 1]), placeholder([1, 1, 1])
 
     radians = ops.mul(time, constant(spec.frequencies))
     moment = _mish(layers.mlp(store, spec.time, ops.concat([ops.sin(radians), ops.cos(radians)], 2)))
-    speakers = ops.add(ops.mul(rows, 0), layers.linear(exact, spec.speaker, speaker))
+    speakers = ops.add(ops.mul(rows, 0), layers.linear(Store.in_float(), spec.speaker, speaker))
     x = ops.concat([mel, ops.mul(ops.concat([rows, speakers, prompt], 2), conditioned)], 2)
     skipped = _stage(store, spec.down, x, moment, convolved)
     x = multiplied(store, spec.after_down, skipped)

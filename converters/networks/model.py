@@ -1,9 +1,10 @@
 """All the graphs of a model."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from converters import specs
-from converters.graph import Model
+from converters.graph import Model, Signature
 from converters.networks.assistant import assistant_signature
 from converters.networks.conformer import conformer_graphs
 from converters.networks.decoder import DecoderGraph
@@ -42,23 +43,11 @@ def build(
         text, store, context, takes_embeddings, list(ends.values()), memory_rows, lora_rank, dynamic, picture_rows
     )
     if spec.assistant:
-        tensors = assistant_signature(store, spec.assistant, context, length=1).tensors()
-        sizes = {size for tensor in tensors for size in tensor.shape}
-        decoder = replace(decoder, taps=[len(text.blocks)], other_sizes=sizes)
-    head = eagle_signatures(store, spec.eagle, text.embedding if takes_embeddings else None) if spec.eagle else []
-    if spec.eagle:
-        sizes = {size for signature in head for tensor in signature.tensors() for size in tensor.shape}
-        decoder = replace(decoder, taps=spec.eagle.taps, followed=True, other_sizes=sizes)
-
-    signatures = [*decoder.model().signatures, *head]
-    official = (names.DECODE, names.PREFILL, *([names.VERIFY] if spec.assistant else []))
-    graphs = {
-        names.DECODER: Model(signatures, {each.name for each in signatures if not each.name.startswith(official)})
-    }
-    if spec.assistant:
-        length = graphs[names.DECODER].signatures[0].inputs[names.MASK].shape[-1]
-        own = Store(recipe.for_encoders(), half=True)  # it is small, and each rounding error costs drafts
-        graphs[names.MTP_DRAFTER] = Model([assistant_signature(own, spec.assistant, context, length)])
+        graphs = _with_assistant(decoder, spec.assistant, recipe)
+    elif spec.eagle:
+        graphs = _with_eagle(decoder, spec.eagle)
+    else:
+        graphs = {names.DECODER: _decoder_file(decoder.model().signatures)}
     if takes_embeddings:
         graphs[names.EMBEDDER] = embedder(store, text.embedding)
     if spec.synthesis:
@@ -76,3 +65,27 @@ def build(
         graphs |= speech_graphs(encoders, spec.speech, text)
     graphs |= {name: end_of_media(store, text.embedding, token) for name, token in ends.items()}
     return graphs, decoder.states()
+
+
+def _with_assistant(decoder: DecoderGraph, spec: specs.Assistant, recipe: Recipe) -> dict[str, Model]:
+    store = Store(recipe.for_encoders(), half=True)  # it is small, and each rounding error costs drafts
+    sizes = assistant_signature(store, spec, decoder.context, length=1).sizes()
+    signatures = replace(decoder, taps=[len(decoder.spec.blocks)], other_sizes=sizes).model().signatures
+    length = signatures[0].inputs[names.MASK].shape[-1]
+    return {
+        names.DECODER: _decoder_file(signatures, names.VERIFY),
+        names.MTP_DRAFTER: Model([assistant_signature(store, spec, decoder.context, length)]),
+    }
+
+
+def _with_eagle(decoder: DecoderGraph, spec: specs.Eagle) -> dict[str, Model]:
+    head = eagle_signatures(decoder.store, spec, decoder.spec.embedding if decoder.takes_embeddings else None)
+    sizes = {size for signature in head for size in signature.sizes()}
+    signatures = replace(decoder, taps=spec.taps, followed=True, other_sizes=sizes).model().signatures
+    return {names.DECODER: _decoder_file([*signatures, *head])}
+
+
+def _decoder_file(signatures: Sequence[Signature], *also_shown: str) -> Model:
+    """Other runtimes see only the signatures that LiteRT-LM calls."""
+    shown = names.DECODE, names.PREFILL, *also_shown
+    return Model(signatures, hidden={each.name for each in signatures if not each.name.startswith(shown)})

@@ -3,7 +3,7 @@
 from converters import layers, specs
 from converters.graph import DType, Signature, Tensor, ops, placeholder
 from converters.networks.embedder import embed
-from converters.quantize import RECIPES, Store
+from converters.quantize import Store
 from converters.weights import Weight
 from edge.bundle import names
 
@@ -34,7 +34,7 @@ def script_signatures(store: Store, spec: specs.Synthesis, speech: specs.Embeddi
 
 def _conditioning(spec: specs.Synthesis, speaker: Tensor, prompt: Tensor, emotion: Tensor) -> Tensor:
     """In float: it runs once for a voice, and every token attends to it."""
-    store, perceiver = Store(RECIPES["none"]), spec.perceiver
+    store, perceiver = Store.in_float(), spec.perceiver
     if spec.basis:
         prompt = ops.fully_connected(prompt, store.exact(spec.basis.transposed(1, 0)))
     gathered = _attend(store, perceiver, store.exact(perceiver.queries), prompt)

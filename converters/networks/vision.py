@@ -57,4 +57,4 @@ def _members(columns: Tensor, rows: Tensor, side: int) -> Tensor:
     across, down = (ops.floor(ops.mul(ops.add(axis, 0.5), 1 / side)) for axis in (columns, rows))
     square = ops.add(across, ops.mul(down, ops.add(ops.greatest(across), 1)))
     numbers = ops.indices(ops.narrow(ops.reshape(columns, [1, -1, side**2]), 2, 0, 1), 1)
-    return ops.relu(ops.add(ops.mul(ops.absolute(ops.sub(square, numbers)), -1), 1))
+    return ops.matches(square, numbers)

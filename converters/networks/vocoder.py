@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from converters import layers
 from converters.graph import Model, Signature, Tensor, constant, ops, placeholder
 from converters.networks.filters import convolved
-from converters.quantize import RECIPES, Store
+from converters.quantize import Store
 from converters.specs import sound
 from converters.weights import Weight
 from edge.bundle import names
@@ -24,7 +24,7 @@ _SNAKE_EPSILON = 1e-9
 
 
 def vocoder_graph(spec: sound.Sound) -> Model:
-    store = Store(RECIPES["none"])
+    store = Store.in_float()
     return Model([_pitch(store, spec.vocoder, spec.mel_bins), _waveform(store, spec.vocoder, spec.mel_bins)])
 
 

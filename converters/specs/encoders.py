@@ -65,6 +65,7 @@ class LocalAttention:
     value: Linear
     output: Linear
     heads: int
+    head_size: int
     query_scale: Weight  # [head size]
     key_scale: float
     distances: Weight  # [1, heads, window, head size], from distance 0 up
