@@ -4,11 +4,10 @@ import argparse
 import random
 import time
 
-from harness import THREADS, Figures, medians, print_machine, print_table
+from harness import SMOLLM2, THREADS, Figures, medians, print_machine, print_table
 
 import edge
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, DECODED = 256, 64
 
 
@@ -24,11 +23,12 @@ def measure(engine: edge.Engine, count: int, **options: object) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    with edge.Engine(MODEL, threads=THREADS, prefix_cache_mb=0) as engine:
+    arguments = parser.parse_args()
+    with edge.Engine(SMOLLM2, threads=THREADS, prefix_cache_mb=0) as engine:
         contestants = {f"{count} at once": lambda count=count: measure(engine, count) for count in (1, 2, 4, 8)}
         contestants["1, guided"] = lambda: measure(engine, 1, negative_prompt="Hello")
         medians(contestants, 1)  # compiles the batched signature
-        results = medians(contestants, parser.parse_args().rounds)
+        results = medians(contestants, arguments.rounds)
     print_machine()
     print_table(f"SmolLM2-135M, {PROMPT} tokens in, {DECODED} out", results)
 

@@ -6,13 +6,11 @@ docs/performance.md describes the peers' folder. Run this on an idle machine.
 import argparse
 import json
 import math
-import os
 import re
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import EDGE, THREADS, Figures, medians, print_machine, print_table, run
+from harness import EDGE, THREADS, Figures, medians, print_machine, print_table, run, scratch_home
 
 DECODED = 64
 CONTEXT = 4096
@@ -72,13 +70,12 @@ def main() -> None:
     peers, size = arguments.peers, arguments.size
     source = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["EDGE_HOME"] = folder
-        bundle = Path(folder, "model.litertlm")
+    with scratch_home() as folder:
+        bundle = folder / "model.litertlm"
         convert = [EDGE, "convert", source, "-o", bundle, "--context", CONTEXT]
         run(*convert)  # the download is not timed
         converters = medians({"edge-lm": lambda: conversion(*convert)}, arguments.rounds)
-        export = [peers / "exporter/bin/litert-torch", "export_hf", source, Path(folder, "export")]
+        export = [peers / "exporter/bin/litert-torch", "export_hf", source, folder / "export"]
         export += ["--prefill_lengths=128", f"--cache_length={CONTEXT}"]
         if not arguments.skip_export:
             converters["litert-torch"] = conversion(*export)

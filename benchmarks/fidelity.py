@@ -6,20 +6,17 @@ docs/performance.md describes the method and the peers' folder. The figures do n
 import argparse
 import contextlib
 import json
-import os
 import re
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from harness import EDGE, THREADS, Figures, run
+from harness import EDGE, SMOLLM2, THREADS, Figures, run, scratch_home
 from numpy.typing import NDArray
 
 import edge
 
-PEERS_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_name("fidelity.txt")
 WINDOW = 512
 SCORED = slice(WINDOW // 2, WINDOW - 1)  # the positions of each whole window that llama-perplexity scores
@@ -87,23 +84,22 @@ def in_llama_cpp(peers: Path, scratch: Path, windows: int, threads: int) -> dict
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, nargs="?", help="without it, only edge-lm's rows")
-    parser.add_argument("--model", default=PEERS_MODEL, help="another model, which has only edge-lm's rows")
+    parser.add_argument("--model", default=SMOLLM2, help="another model, which has only edge-lm's rows")
     parser.add_argument("--bundles", type=Path, help="keep the conversions in this folder, and use any that it has")
     parser.add_argument("--threads", type=int, default=THREADS)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
-    model, peers = arguments.model, arguments.peers if arguments.model == PEERS_MODEL else None
+    model, peers = arguments.model, arguments.peers if arguments.model == SMOLLM2 else None
 
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["EDGE_HOME"] = scratch
-        folder = arguments.bundles or Path(scratch)
+    with scratch_home() as scratch:
+        folder = arguments.bundles or scratch
         exact = converted(model, folder, "float", ["--quantize", "none"])
         bundles = {name: converted(model, folder, *recipe) for name, recipe in OURS.items()}
         if peers:
             bundles["Google's export, int8"] = peers / "135M-default/model.litertlm"
         rows, windows = in_our_runtime(exact, bundles, arguments.threads)
         if peers:
-            rows |= in_llama_cpp(peers, Path(scratch), windows, arguments.threads)
+            rows |= in_llama_cpp(peers, scratch, windows, arguments.threads)
 
     positions = windows * (SCORED.stop - SCORED.start)
     print(f"| {Path(model).name}, {positions:,} positions | File, MB | Mean KL | Top-1 agreement |\n|---|--:|--:|--:|")

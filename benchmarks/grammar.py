@@ -4,18 +4,23 @@ The large vocabulary is on a tiny model with random weights, so only its times a
 """
 
 import argparse
-import json
-import os
-import sys
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import shapes
-from harness import EDGE, THREADS, Figures, medians, print_machine, print_table, run
+from harness import (
+    EDGE,
+    SMOLLM2,
+    THREADS,
+    Figures,
+    in_a_process,
+    medians,
+    print_machine,
+    print_table,
+    run,
+    scratch_home,
+)
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "List ten cities, each with its population and a few words on what it is known for."
 TOKENS = 64
 LARGE = {
@@ -45,7 +50,8 @@ GRAMMARS: dict[str, dict[str, Any]] = {
 }
 
 
-def contestant(bundle: str, rounds: int, with_rate: bool) -> None:
+def contestant(bundle: str, rounds: int, with_rate: bool) -> tuple[float, dict[str, Figures]]:
+    """The milliseconds of the set-up, and a row for each grammar."""
     import edge
 
     engine = edge.Engine(bundle, threads=THREADS, max_tokens=TOKENS, ignore_eos=True, temperature=0)
@@ -66,28 +72,22 @@ def contestant(bundle: str, rounds: int, with_rate: bool) -> None:
     once = start(regex="a")
     first = {name: {"Start of its first reply, ms": start(**options)} for name, options in GRAMMARS.items()}
     rows = medians({name: lambda name=name: measure(name) for name in GRAMMARS}, rounds)
-    print(json.dumps([once, {name: rows[name] | first[name] for name in GRAMMARS}]))
+    return once, {name: rows[name] | first[name] for name in GRAMMARS}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--contestant", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.contestant:
-        return contestant(*arguments.contestant)
     print_machine()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["EDGE_HOME"] = folder
-        shapes.write(large := Path(folder, "large"), LARGE)
-        for index, (title, source) in enumerate({"SmolLM2-135M, int8": MODEL, "262,144 tokens": large}.items()):
-            bundle = f"{folder}/{index}.litertlm"
+    with scratch_home() as folder:
+        shapes.write(large := folder / "large", LARGE)
+        for index, (title, source) in enumerate({"SmolLM2-135M, int8": SMOLLM2, "262,144 tokens": large}.items()):
+            bundle = folder / f"{index}.litertlm"
             run(EDGE, "convert", source, "-o", bundle, "--context", 1024)
-            task = json.dumps([bundle, arguments.rounds, source == MODEL])
-            once, rows = json.loads(run(sys.executable, __file__, "--contestant", task).output)
+            once, rows = in_a_process(contestant, bundle, arguments.rounds, source == SMOLLM2).result
             print_table(title, rows)
             print(f"\nSet-up, once for the engine: {once:,.0f} ms")
-    return None
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Runs the contestants in processes of their own, and reports what each took."""
 
+import contextlib
+import importlib
 import json
 import math
 import os
@@ -10,13 +12,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 Figures = dict[str, float]
 
 EDGE = Path(sys.executable).with_name("edge")
+ROOT = Path(__file__).parents[1]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS = 2
 
 
@@ -25,6 +30,11 @@ class Run:
     output: str
     seconds: float
     peak_mb: float  # resident memory, with the mapped file pages that the process touched
+
+    @property
+    def result(self) -> Any:
+        """What the function of `in_a_process` returned."""
+        return json.loads(self.output.splitlines()[-1])
 
 
 def run(*command: object) -> Run:
@@ -38,6 +48,21 @@ def run(*command: object) -> Run:
         if process.returncode:
             sys.exit(f"{command[0]} failed:\n{errors.read()[-2000:]}")
         return Run(output.read(), seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+
+
+def in_a_process(function: Callable[..., object], *arguments: object, path: Sequence[Path] = ()) -> Run:
+    """Calls a function of a file in this folder. Arguments travel as JSON, and paths as strings. `path` is Python's."""
+    environment = ["env", f"PYTHONPATH={os.pathsep.join(map(str, path))}"] if path else []
+    module = Path(function.__code__.co_filename).stem
+    return run(*environment, sys.executable, __file__, module, function.__name__, json.dumps(arguments, default=str))
+
+
+@contextlib.contextmanager
+def scratch_home() -> Iterator[Path]:
+    """A temporary folder, which is also edge-lm's cache from then on."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["EDGE_HOME"] = folder
+        yield Path(folder)
 
 
 def medians(contestants: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Figures]:
@@ -70,3 +95,8 @@ def print_machine() -> None:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     print(f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores, {THREADS} threads")
+
+
+if __name__ == "__main__":  # the other end of `in_a_process`
+    _, module, function, arguments = sys.argv
+    print(json.dumps(getattr(importlib.import_module(module), function)(*json.loads(arguments))))

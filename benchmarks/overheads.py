@@ -5,19 +5,29 @@ docs/performance.md describes the peers' folder.
 
 import argparse
 import compileall
-import json
-import os
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import shapes
-from harness import EDGE, THREADS, Figures, medians, print_machine, print_table, run
+from harness import (
+    EDGE,
+    ROOT,
+    SMOLLM2,
+    THREADS,
+    Figures,
+    in_a_process,
+    medians,
+    print_machine,
+    print_table,
+    run,
+    scratch_home,
+)
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
+OUR_FLAGS = ["--prompt", QUESTION, "--threads", THREADS]
 SAMPLING = {"greedy": {"temperature": 0}, "top-p 0.9": {"temperature": 0.8, "top_k": 0, "top_p": 0.9}}
 
 
@@ -53,53 +63,37 @@ def python_share(bundle: str, options: dict[str, float]) -> Figures:
     return {"Step, ms": 1e3 * seconds / steps, "Python, %": 100 * (1 - inside[0] / seconds)}
 
 
-def share_in_a_process(bundle: Path, options: dict[str, float]) -> Figures:
-    return json.loads(run(sys.executable, __file__, "--share", json.dumps([str(bundle), options])).output)
+def starts(peers: Path, bundle: Path) -> dict[str, Callable[[], Figures]]:
+    theirs = [peers / "runtime/bin/litert-lm", "run", "--prompt", QUESTION, "--cpu-thread-count", THREADS]
+    export = [peers / "135M-resizable/model.litertlm", "--no-template"]  # its template cannot chat
+    return {
+        "`edge run`, a bundle": lambda: first_text(EDGE, "run", bundle, *OUR_FLAGS),
+        "`edge run`, a Hub id": lambda: first_text(EDGE, "run", SMOLLM2, *OUR_FLAGS),
+        "`litert-lm run`, our bundle, context 512": lambda: first_text(*theirs, bundle, "--max-num-tokens", 512),
+        "`litert-lm run`, Google's export, context 512": lambda: first_text(*theirs, *export, "--max-num-tokens", 512),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peers", type=Path, nargs="?")
+    parser.add_argument("peers", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--share", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.share:
-        return print(json.dumps(python_share(*arguments.share)))
-    if not arguments.peers:
-        parser.error("give the peers' folder")
-    compileall.compile_dir(Path(__file__).parents[1] / "edge", quiet=1)  # as pip does when it installs
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["EDGE_HOME"] = folder
-        small, large, gemma = (Path(folder, f"{name}.litertlm") for name in ("small", "large", "gemma"))
-        run(EDGE, "convert", MODEL, "-o", small)
-        run(EDGE, "convert", MODEL, "-o", large, "--context", 32_768)
-        run(
-            sys.executable,
-            Path(__file__).with_name("size.py"),
-            "--write",
-            f"{folder}/source",
-            json.dumps(shapes.GEMMA_270M),
-        )
-        run(EDGE, "convert", f"{folder}/source", "-o", gemma)
-
-        ours = ["--prompt", QUESTION, "--threads", THREADS]
-        theirs = [arguments.peers / "runtime/bin/litert-lm", "run", "--prompt", QUESTION, "--cpu-thread-count", THREADS]
-        export = [arguments.peers / "135M-resizable/model.litertlm", "--no-template"]  # its template cannot chat
+    compileall.compile_dir(ROOT / "edge", quiet=1)  # as pip does when it installs
+    with scratch_home() as folder:
+        small, large, gemma = (folder / f"{name}.litertlm" for name in ("small", "large", "gemma"))
+        run(EDGE, "convert", SMOLLM2, "-o", small)
+        run(EDGE, "convert", SMOLLM2, "-o", large, "--context", 32_768)
+        in_a_process(shapes.write, folder / "source", shapes.GEMMA_270M)
+        run(EDGE, "convert", folder / "source", "-o", gemma)
         tables = {
-            "From the command to its first text": {
-                "`edge run`, a bundle": lambda: first_text(EDGE, "run", small, *ours),
-                "`edge run`, a Hub id": lambda: first_text(EDGE, "run", MODEL, *ours),
-                "`litert-lm run`, our bundle, context 512": lambda: first_text(*theirs, small, "--max-num-tokens", 512),
-                "`litert-lm run`, Google's export, context 512": lambda: first_text(
-                    *theirs, *export, "--max-num-tokens", 512
-                ),
-            },
+            "From the command to its first text": starts(arguments.peers, small),
             "A short chat": {
-                f"context {context}": lambda path=path: {"Peak memory, MB": run(EDGE, "run", path, *ours).peak_mb}
+                f"context {context}": lambda path=path: {"Peak memory, MB": run(EDGE, "run", path, *OUR_FLAGS).peak_mb}
                 for context, path in (("4,096", small), ("32,768", large))
             },
             "A decode step": {
-                f"{model}, {name}": lambda path=path, options=options: share_in_a_process(path, options)
+                f"{model}, {name}": lambda path=path, options=options: in_a_process(python_share, path, options).result
                 for model, path in (("SmolLM2-135M", small), ("Gemma 3 270M's shape", gemma))
                 for name, options in SAMPLING.items()
             },
@@ -108,7 +102,6 @@ def main() -> None:
         for title, contestants in tables.items():
             medians(contestants, 1)  # builds the caches
             print_table(title, medians(contestants, arguments.rounds))
-    return None
 
 
 if __name__ == "__main__":

@@ -4,18 +4,15 @@ Each side has loaded its model and answered once before it is timed from the pic
 """
 
 import argparse
-import json
-import os
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import EDGE, THREADS, Figures, medians, print_machine, print_table, run
+from harness import EDGE, ROOT, THREADS, Figures, in_a_process, medians, print_machine, print_table, run, scratch_home
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PICTURE = Path(__file__).parents[1] / "assets/house.jpg"
+PICTURE = ROOT / "assets/house.jpg"
 QUESTION = "Describe this picture."
 
 Answer = Callable[[Path], int]  # returns the prompt's length
@@ -53,7 +50,7 @@ def reference(dtype: str, tiled: bool) -> Answer:
     return answer
 
 
-def contestant(side: str, setting: str, tiled: bool) -> None:
+def contestant(side: str, setting: str, tiled: bool) -> Figures:
     import PIL.Image
 
     answer = (ours if side == "ours" else reference)(setting, tiled)
@@ -63,25 +60,21 @@ def contestant(side: str, setting: str, tiled: bool) -> None:
         answer(other)
     started = time.perf_counter()
     tokens = answer(PICTURE)
-    print(json.dumps({"First token, s": time.perf_counter() - started, "Prompt tokens": tokens}))
+    return {"First token, s": time.perf_counter() - started, "Prompt tokens": tokens}
 
 
 def measure(*arguments: object) -> Figures:
-    done = run(sys.executable, __file__, "--contestant", json.dumps(arguments))
-    return json.loads(done.output) | {"Peak memory, MB": done.peak_mb}
+    done = in_a_process(contestant, *arguments)
+    return done.result | {"Peak memory, MB": done.peak_mb}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--contestant", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.contestant:
-        return contestant(*arguments.contestant)
     print_machine()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["EDGE_HOME"] = folder
-        bundle = f"{folder}/model.litertlm"
+    with scratch_home() as folder:
+        bundle = folder / "model.litertlm"
         run(EDGE, "convert", MODEL, "-o", bundle)
         measure("ours", bundle, False)  # builds the weight cache
         for title, tiled in (("13 views, the default", True), ("One view", False)):
@@ -91,7 +84,6 @@ def main() -> None:
                 "transformers, bfloat16": lambda tiled=tiled: measure("reference", "bfloat16", tiled),
             }
             print_table(title, medians(contestants, arguments.rounds))
-    return None
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+from harness import ROOT
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = ROOT / "docs"
 
 
 def speed(results: dict[str, dict[str, dict[str, float]]]) -> None:

@@ -11,14 +11,13 @@ from collections.abc import Iterator
 
 import openai
 import psutil
-from harness import EDGE, THREADS, Figures, medians, print_machine, print_table
+from harness import EDGE, SMOLLM2, THREADS, Figures, medians, print_machine, print_table
 
 import edge
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["river", "stone", "harbour", "lantern", "winter", "garden", "letter", "island", "market", "bridge"]
 OPTIONS = {"ignore_eos": True, "speculate": "off", "temperature": 0}
-CHECKPOINTS = 10
+MEMORY_ROWS = 10
 
 
 @contextlib.contextmanager
@@ -88,7 +87,7 @@ def one_request(client: openai.OpenAI, number: int) -> None:
 
 def memory(process: psutil.Process, client: openai.OpenAI, requests: int) -> dict[str, Figures]:
     """Memory rises until the prefix cache has filled its budget, and should then stay level."""
-    rows, step = {}, max(1, requests // CHECKPOINTS)
+    rows, step = {}, max(1, requests // MEMORY_ROWS)
     for start in range(0, requests, step):
         sizes = []
         for number in range(start, end := min(start + step, requests)):
@@ -100,7 +99,7 @@ def memory(process: psutil.Process, client: openai.OpenAI, requests: int) -> dic
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--requests", type=int, default=1000)

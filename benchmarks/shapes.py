@@ -10,8 +10,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from harness import ROOT
 
-_TINY = Path(__file__).parents[1] / "tests/fixtures/gemma4-omni/checkpoint"  # lends its template and its processor
+_TINY = ROOT / "tests/fixtures/gemma4-omni/checkpoint"  # lends its template and its processor
 _POOL = (1 << 24) + 1  # random values, repeated. No row's length divides this, so rows differ.
 
 GEMMA_270M = {  # the smallest model with 262,144 tokens, so the one in which sampling weighs the most
@@ -63,12 +64,12 @@ def gemma4_e2b(layers: int = 35) -> dict[str, Any]:
     return {"model_type": "gemma4", "text_config": text, **towers, **tokens}
 
 
-def write(folder: Path, settings: dict[str, Any]) -> int:
+def write(target: str | Path, settings: dict[str, Any]) -> int:
     """Returns the number of weights."""
     import torch
     import transformers
 
-    shutil.copytree(_TINY, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    folder = Path(shutil.copytree(_TINY, target, ignore=shutil.ignore_patterns("*.safetensors")))
     config = transformers.AutoConfig.for_model(**settings)
     config.save_pretrained(folder)
     processor = json.loads((folder / "processor_config.json").read_text())

@@ -4,16 +4,14 @@ It needs 25 GB in the temporary folder, and about 10 GB of memory.
 """
 
 import argparse
-import json
 import os
 import re
 import shutil
-import sys
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import shapes
-from harness import EDGE, THREADS, Figures, print_machine, print_table, run
+from harness import EDGE, THREADS, Figures, in_a_process, print_machine, print_table, run, scratch_home
 
 MODELS = {"Llama 3.2 3B": (shapes.llama_3b, (7, 14, 28)), "Gemma 4 E2B": (shapes.gemma4_e2b, (10, 20, 35))}
 PROMPT = "The children in the last carriage count the bridges, and there are always nine of them. " * 4
@@ -58,7 +56,7 @@ def resident_mb(bundle: str) -> float:
 
 
 def convert(source: Path, settings: dict[str, object], bundle: Path) -> Figures:
-    weights = int(run(sys.executable, __file__, "--write", source, json.dumps(settings)).output) / 1e9
+    weights = in_a_process(shapes.write, source, settings).result / 1e9
     os.sync()
     done = run(EDGE, "convert", source, "-o", bundle)
     shutil.rmtree(source)
@@ -70,9 +68,9 @@ def convert(source: Path, settings: dict[str, object], bundle: Path) -> Figures:
     }
 
 
-def generate(runtime: str, bundle: Path) -> tuple[str, Figures]:
-    cold, warm = (run(sys.executable, __file__, "--generate", runtime, bundle) for _ in range(2))
-    result = json.loads(warm.output)
+def generate(runtime: Callable[[str], object], bundle: Path) -> tuple[str, Figures]:
+    cold, warm = (in_a_process(runtime, bundle) for _ in range(2))
+    result = warm.result
     return result["text"], {
         "First run, s": cold.seconds,
         "Its peak memory, MB": cold.peak_mb,
@@ -83,28 +81,19 @@ def generate(runtime: str, bundle: Path) -> tuple[str, Figures]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", nargs=2, help=argparse.SUPPRESS)
-    parser.add_argument("--generate", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.write:
-        return print(shapes.write(Path(arguments.write[0]), json.loads(arguments.write[1])))
-    if arguments.generate:
-        runtime, bundle = arguments.generate
-        return print(json.dumps((ours if runtime == "edge-lm" else litert_lm)(bundle)))
+    argparse.ArgumentParser(description=__doc__).parse_args()
     conversions, runs = {}, {}
     for model, (settings, depths) in MODELS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["EDGE_HOME"], bundle = folder, Path(folder, "model.litertlm").resolve()
+        with scratch_home() as folder:
+            bundle = folder.resolve() / "model.litertlm"
             for depth in depths:
-                conversions[f"{model}, {depth} layers"] = convert(Path(folder, "source"), settings(depth), bundle)
-            for runtime in ("edge-lm", "LiteRT-LM"):
-                text, runs[f"{model} in {runtime}"] = generate(runtime, bundle)
-                print(f"{model} in {runtime} says {text!r}")
+                conversions[f"{model}, {depth} layers"] = convert(folder / "source", settings(depth), bundle)
+            for name, runtime in {"edge-lm": ours, "LiteRT-LM": litert_lm}.items():
+                text, runs[f"{model} in {name}"] = generate(runtime, bundle)
+                print(f"{model} in {name} says {text!r}")
     print_machine()
     print_table("Converting to int8", conversions)
     print_table(f"Loading, and a reply of {DECODED} tokens", runs)
-    return None
 
 
 if __name__ == "__main__":

@@ -5,33 +5,29 @@ It needs the reference that `make test-speech` installs in build/speech.
 
 import argparse
 import functools
-import json
-import os
-import sys
-import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from harness import EDGE, THREADS, Figures, medians, print_machine, print_table, run
+from harness import EDGE, ROOT, THREADS, Figures, in_a_process, medians, print_machine, print_table, run, scratch_home
 
-ROOT = Path(__file__).parents[1]
+WITH_REFERENCE = [ROOT, ROOT / "build/speech"]
 TEXT = "The ferry leaves the harbour at seven, so we should be on the pier a little before that."
 TOKENS = 150  # six seconds
 
 
-def write(folder: Path) -> Figures:
+def write(folder: str) -> None:
     """The voice has the lengths of a real one."""
     from tests.speech import checkpoint, reference
 
-    checkpoint.save(folder, checkpoint.t3(full=True), reference.s3gen(full=True), checkpoint.voice(1, 150, 250))
-    return {}
+    checkpoint.save(Path(folder), checkpoint.t3(full=True), reference.s3gen(full=True), checkpoint.voice(1, 150, 250))
 
 
-def ours(folder: Path, *, whole: bool) -> Figures:
+def ours(folder: str, whole: bool) -> Figures:
     import edge
     from edge.speech.speaker import Speaker
 
-    with edge.Engine(folder / "model.litertlm", threads=THREADS) as engine:
+    with edge.Engine(f"{folder}/model.litertlm", threads=THREADS) as engine:
         for count in (2, TOKENS):
             speaker = Speaker(engine._open(), engine._options, {"max_tokens": count, "seed": 0})
             started = time.perf_counter()
@@ -49,7 +45,7 @@ def chain(total: float, sound: float, seconds: float) -> Figures:
     return {"Tokens, s": total - sound, "Sound, s": sound, "Real-time factor": total / seconds}
 
 
-def theirs(folder: Path, *, whole: bool) -> Figures:
+def theirs(folder: str, whole: bool) -> Figures:
     """Their loader's steps. Weights are assigned and not copied, which spares their peak memory a second copy."""
     import torch
     from chatterbox.models.s3gen import S3Gen
@@ -60,11 +56,11 @@ def theirs(folder: Path, *, whole: bool) -> Figures:
 
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
-    t3, s3gen, voice = T3().eval(), S3Gen().eval() if whole else None, Conditionals.load(folder / "conds.pt")
-    t3.load_state_dict(load_file(folder / "t3_cfg.safetensors"), assign=True)
+    t3, s3gen, voice = T3().eval(), S3Gen().eval() if whole else None, Conditionals.load(f"{folder}/conds.pt")
+    t3.load_state_dict(load_file(f"{folder}/t3_cfg.safetensors"), assign=True)
     if s3gen:
-        s3gen.load_state_dict(load_file(folder / "s3gen.safetensors"), assign=True)
-    text = torch.tensor([[255, *EnTokenizer(str(folder / "tokenizer.json")).encode(TEXT), 0]] * 2)
+        s3gen.load_state_dict(load_file(f"{folder}/s3gen.safetensors"), assign=True)
+    text = torch.tensor([[255, *EnTokenizer(f"{folder}/tokenizer.json").encode(TEXT), 0]] * 2)
     for count in (2, TOKENS):
         started = time.perf_counter()
         tokens = t3.inference(t3_cond=voice.t3, text_tokens=text, max_new_tokens=count, top_p=1.0)[0]
@@ -77,39 +73,26 @@ def theirs(folder: Path, *, whole: bool) -> Figures:
     return figures
 
 
-JOBS = {"write": write} | {
-    f"{side.__name__}-{'chain' if whole else 't3'}": functools.partial(side, whole=whole)
-    for side in (ours, theirs)
-    for whole in (False, True)
-}
-
-
-def measured(job: str, folder: Path) -> Figures:
+def measure(side: Callable[[str, bool], Figures], folder: Path, whole: bool) -> Figures:
     """Only the reference's side can import it, so ours loads neither torch nor the watermarker."""
-    paths = [ROOT] if job.startswith("ours") else [ROOT, ROOT / "build/speech"]
-    done = run("env", f"PYTHONPATH={os.pathsep.join(map(str, paths))}", sys.executable, __file__, "--job", job, folder)
-    return json.loads(done.output.splitlines()[-1]) | {"Peak memory, MB": done.peak_mb}
+    done = in_a_process(side, folder, whole, path=[ROOT] if side is ours else WITH_REFERENCE)
+    return done.result | {"Peak memory, MB": done.peak_mb}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.job:
-        print(json.dumps(JOBS[arguments.job[0]](Path(arguments.job[1]))))
-        return
-    with tempfile.TemporaryDirectory() as name:
-        os.environ["EDGE_HOME"], folder = name, Path(name)
-        measured("write", folder)
+    with scratch_home() as folder:
+        in_a_process(write, folder, path=WITH_REFERENCE)
         done = run(EDGE, "convert", folder, "-o", folder / "model.litertlm")
         size = (folder / "model.litertlm").stat().st_size
         run(EDGE, "speak", folder / "model.litertlm", "--text", "Hi", "--max-tokens", 2, "-o", folder / "warm.wav")
         print_machine()
         print(f"Converting took {done.seconds:.1f} s and {done.peak_mb:,.0f} MB, for a bundle of {size / 1e6:,.0f} MB")
-        for job, title in {"t3": "T3 alone", "chain": "The whole chain"}.items():
-            sides = {"edge-lm, int8": f"ours-{job}", "chatterbox-tts, float32": f"theirs-{job}"}
-            contestants = {side: functools.partial(measured, each, folder) for side, each in sides.items()}
+        sides = {"edge-lm, int8": ours, "chatterbox-tts, float32": theirs}
+        for title, whole in {"T3 alone": False, "The whole chain": True}.items():
+            contestants = {name: functools.partial(measure, side, folder, whole) for name, side in sides.items()}
             print_table(title, medians(contestants, arguments.rounds))
 
 

@@ -6,20 +6,15 @@ detect the language, decode greedily with timestamps, and move through the clip 
 
 import argparse
 import difflib
-import json
-import os
 import re
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import soundfile
-from harness import EDGE, THREADS, Figures, medians, print_machine, print_table, run
+from harness import EDGE, ROOT, THREADS, Figures, in_a_process, medians, print_machine, print_table, run, scratch_home
 
 MODEL = "openai/whisper-tiny"
-ROOT = Path(__file__).parents[1]
 SHORT, LONG = ROOT / "assets/speech.flac", ROOT / "tests/fixtures/speech/long.ogg"
 SECONDS = 60
 
@@ -61,29 +56,25 @@ def words_right(text: str) -> int:
     return sum(block.size for block in difflib.SequenceMatcher(None, said, heard, False).get_matching_blocks())
 
 
-def contestant(side: str, setting: str, clip: str) -> None:
+def contestant(side: str, setting: str, clip: str) -> Figures:
     transcribe = (ours if side == "ours" else reference)(setting)
     transcribe(SHORT)
     started = time.perf_counter()
     text = transcribe(Path(clip))
-    print(json.dumps({"Time, ms": 1000 * (time.perf_counter() - started), "Words right": words_right(text)}))
+    return {"Time, ms": 1000 * (time.perf_counter() - started), "Words right": words_right(text)}
 
 
 def measure(*arguments: object) -> Figures:
-    done = run(sys.executable, __file__, "--contestant", json.dumps(arguments))
-    return json.loads(done.output) | {"Whole process, s": done.seconds, "Peak memory, MB": done.peak_mb}
+    done = in_a_process(contestant, *arguments)
+    return done.result | {"Whole process, s": done.seconds, "Peak memory, MB": done.peak_mb}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--contestant", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.contestant:
-        return contestant(*arguments.contestant)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["EDGE_HOME"] = folder
-        bundle, clip = f"{folder}/model.litertlm", f"{folder}/minute.wav"
+    with scratch_home() as folder:
+        bundle, clip = folder / "model.litertlm", folder / "minute.wav"
         samples, rate = soundfile.read(LONG)
         soundfile.write(clip, samples[: SECONDS * rate], rate)
         run(EDGE, "convert", MODEL, "-o", bundle)
@@ -97,7 +88,6 @@ def main() -> None:
         results = medians(contestants, arguments.rounds)
     print_machine()
     print_table(f"whisper-tiny, {SECONDS} s of speech", results)
-    return None
 
 
 if __name__ == "__main__":
