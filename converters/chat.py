@@ -6,14 +6,12 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-import tokenizers
-
 from converters.checkpoint import Checkpoint
 from converters.settings import Settings
 from converters.templates import make_portable
 from edge.bundle.markup import Markup, Thought
 from edge.bundle.template import ChatTemplate
-from edge.bundle.texts import decoded
+from edge.bundle.tokenizing import native_tokenizer, tokenizer_faults
 from edge.errors import CheckpointError, TemplateError
 
 _LOG = logging.getLogger("edge")
@@ -88,18 +86,22 @@ def _tokenizer(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, An
     if not definition:
         advice = "make one with transformers' AutoTokenizer.from_pretrained(...).save_pretrained(...)"
         raise CheckpointError(f"{checkpoint.name} has no tokenizer.json: {advice}")
-    definition |= {"padding": None, "truncation": None}  # left over from training, they would cut prompts short
-    try:
-        tokenizers.Tokenizer.from_str(json.dumps(definition))
-    except Exception as error:  # tokenizers raises the base class
-        raise CheckpointError(f"{checkpoint.name}/tokenizer.json cannot be loaded: {error}") from error
+    name = checkpoint.path("tokenizer.json")
+    if (version := definition.get("version", "1.0")) != "1.0":  # tokenizers 1 reads and saves a 2.0
+        cure = "use the original model's file, or one that tokenizers 0.x saved"
+        raise CheckpointError(f"{name} has format {version}, but a bundle needs 1.0, which all runtimes read: {cure}")
+    # Left over from training, these would cut prompts short, or into random pieces.
+    definition |= {"padding": None, "truncation": None}
+    if isinstance(model := definition.get("model"), dict) and model.get("dropout") is not None:
+        model["dropout"] = None
+    with tokenizer_faults(lambda reason: CheckpointError(f"{name} cannot be loaded: {reason}")):
+        native_tokenizer(json.dumps(definition)).encode("a")
     config = checkpoint.json("config.json")
     kind = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
     if kind == "LlamaTokenizer" and config.get("model_type") in _HEED_LLAMA_CLASS and _is_sentencepiece(definition):
         definition |= _llama_steps(settings)
-    if declared := _declared_tokens(checkpoint, settings):
-        definition["added_tokens"] = _added_tokens(definition, declared, renames=kind not in _GENERIC_CLASSES)
-    return definition
+    declared = _declared_tokens(checkpoint, settings)
+    return definition | {"added_tokens": _added_tokens(definition, declared, renames=kind not in _GENERIC_CLASSES)}
 
 
 def _is_sentencepiece(definition: dict[str, Any]) -> bool:
@@ -140,12 +142,13 @@ def _declared_tokens(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[i
 def _added_tokens(definition: dict[str, Any], declared: dict[int, dict[str, Any]], *, renames: bool) -> list[Any]:
     """The file's added tokens under the declared ones, of which a new one takes the next free id, as in transformers.
 
-    With `renames`, a declared token takes the place of the file's token with that id.
+    tokenizers too numbers them so, whatever ids the file gives. With `renames`, a declared token takes the place of the
+    file's token with that id.
     """
     tokens = {token["id"]: token for token in definition.get("added_tokens", ())} | (declared if renames else {})
     in_order = [tokens[key] for key in sorted(tokens)] + [declared[key] for key in sorted(declared)]
     vocabulary, added = _vocabulary(definition), []
-    free = itertools.count(len(vocabulary))
+    free = itertools.count(len(definition["model"]["vocab"]))
     for text, token in {token["content"]: token for token in in_order}.items():
         added.append(token | {"id": vocabulary[text] if text in vocabulary else next(free)})
     return added
@@ -159,7 +162,7 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def _id_of(definition: dict[str, Any], text: str) -> int | None:
-    added = {token["content"]: token["id"] for token in definition.get("added_tokens", ())}
+    added = {token["content"]: token["id"] for token in definition["added_tokens"]}
     token_id: int | None = added.get(text, _vocabulary(definition).get(text))
     return token_id
 
@@ -178,15 +181,12 @@ def _adds_start(definition: dict[str, Any], start: int | None) -> bool:
 
 
 def _template_source(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
-    path = checkpoint.path("chat_template.jinja")
-    if path.exists():
-        try:
-            return decoded(path.read_bytes(), path, CheckpointError)
-        except OSError as error:
-            raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    if (text := checkpoint.text("chat_template.jinja")) is not None:
+        return text
     source = checkpoint.json("chat_template.json").get("chat_template") or settings.get("chat_template")
     if isinstance(source, list):
-        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
+        entries = (entry for entry in source if isinstance(entry, dict))
+        source = next((entry.get("template") for entry in entries if entry.get("name") == "default"), None)
     return source if isinstance(source, str) and source else None
 
 

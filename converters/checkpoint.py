@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from converters import lora
 from converters.repository import Repository, Stored
-from converters.settings import Settings, read_json
+from converters.settings import Settings
 from converters.weights import Weight
 from edge.errors import CheckpointError
 
@@ -52,18 +52,26 @@ class Checkpoint:
         return [self._files.folder, *([self._lora.files.folder] if self._lora else [])]
 
     def path(self, name: str) -> Path:
-        """Where a file would be. A tokenizer or a template that was saved with the adapter is the one to use."""
+        """Where a file would be."""
+        return self._holder(name).folder / name
+
+    def text(self, name: str) -> str | None:
+        """The contents of an optional file."""
+        return self._holder(name).text(name)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The object in an optional file."""
+        return self._holder(name).json(name)
+
+    def _holder(self, name: str) -> Repository:
+        """A tokenizer or a template that was saved with the adapter is the one to use."""
         if (own := self._lora and self._lora.files) and name in _TOKENIZER_FILES and own.has("tokenizer.json"):
-            return own.folder / name
+            return own
         if own and name in _TEMPLATE_FILES:
             inline = own.has("tokenizer.json") and own.json("tokenizer_config.json").get("chat_template")
             if inline or any(map(own.has, _TEMPLATE_FILES)):
-                return own.folder / name
-        return self._files.folder / name
-
-    def json(self, name: str) -> dict[str, Any]:
-        """The contents of an optional file."""
-        return read_json(path) if (path := self.path(name)).exists() else {}
+                return own
+        return self._files
 
     def processor(self, part: str) -> Settings:
         """The settings of the "image_processor" or the "feature_extractor", from the newer file or the older."""
@@ -169,7 +177,21 @@ class Checkpoint:
         if self._is_chatterbox:
             return self._files.tensors(_CHATTERBOX_WEIGHTS, "download it from ResembleAI/chatterbox")
         if self._files.has(_SINGLE) or not self._files.has(_INDEX):
-            advice = "edge-lm never reads pickles of a model. To trust them, load it in transformers and save it again"
+            advice = (
+                "if its download did not finish, run that again. edge-lm never reads pickles of a model: to trust "
+                "them, load it in transformers and save it again"
+            )
             return self._files.tensors([_SINGLE], advice)
         shards = Settings(self.json(_INDEX), f"{self.name}/{_INDEX}").get("weight_map", dict).values()
-        return self._files.tensors(sorted({str(shard) for shard in shards}), "download it again")
+        if strays := [shard for shard in shards if not _stays_inside(shard)]:
+            problem = f"names {strays[0]!r}, which is not a file inside its folder"
+            raise CheckpointError(f"{self.name}/{_INDEX} {problem}: correct the name")
+        return self._files.tensors(sorted(set(shards)), "download it again")
+
+
+def _stays_inside(name: object) -> bool:
+    """By the rules of Windows, which has both separators, and drives."""
+    if not isinstance(name, str) or not name.isprintable():
+        return False
+    path = PureWindowsPath(name)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts

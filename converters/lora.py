@@ -11,7 +11,6 @@ import numpy as np
 from converters.repository import Repository, Stored
 from converters.settings import Settings
 from converters.weights import Floats, Weight
-from edge.bundle.texts import decoded
 from edge.errors import CheckpointError
 
 CONFIG = "adapter_config.json"
@@ -77,9 +76,7 @@ class Lora:
     @property
     def template(self) -> object:
         """The chat template that was saved with it, if any."""
-        if self.files.has(_TEMPLATE):
-            return decoded((path := self.files.folder / _TEMPLATE).read_bytes(), path, CheckpointError)
-        return self.files.json(_TOKENIZER).get("chat_template")
+        return self.files.text(_TEMPLATE) or self.files.json(_TOKENIZER).get("chat_template")
 
     @property
     def rank(self) -> int:

@@ -1,13 +1,14 @@
-"""A folder or a Hub repository: JSON files, and safetensors files that are read a few rows at a time."""
+"""A folder or a Hub repository: text files, and safetensors files that are read a few rows at a time."""
 
+import contextlib
 import json
 import math
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -15,9 +16,9 @@ import safetensors
 from numpy.typing import NDArray
 
 from converters import hub
-from converters.settings import read_json
 from converters.weights import Floats, Origin, Weight
 from edge.bundle.pickles import read_pickle
+from edge.bundle.texts import decoded
 from edge.errors import CheckpointError
 
 _FLOATS: dict[str, np.dtype[Any]] = {
@@ -26,6 +27,7 @@ _FLOATS: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
 _INTEGERS: dict[str, np.dtype[Any]] = {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -87,25 +89,50 @@ class Repository:
         self.folder = Path(source).expanduser()
         self._on_hub = not self.folder.exists() and isinstance(source, str) and not source.startswith((".", "/", "~"))
         if self._on_hub:
-            self.folder = hub.download(self.name, list(small_files))
-        if not self.folder.is_dir():
+            self.folder = hub.download(self.name, small_files)  # it is not made if the repository has none of them
+        elif not self.folder.is_dir():
             problem = "is a file" if self.folder.exists() else "does not exist"
             raise CheckpointError(f"{self.name} {problem}: give the folder that holds {small_files[0]}, or a Hub id")
 
     def has(self, name: str) -> bool:
-        return (self.folder / name).exists()
+        """A link to nothing counts, so that reading it fails and no model is made without it."""
+        try:
+            (self.folder / name).lstat()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.folder / name}: {error.strerror}") from error
+        return True
+
+    def text(self, name: str) -> str | None:
+        """The contents of an optional file."""
+        if not self.has(name):
+            return None
+        with _opened(path := self.folder / name) as file:
+            return decoded(file.read(), path, CheckpointError)
 
     def json(self, name: str) -> dict[str, Any]:
-        """The contents of an optional file."""
-        return read_json(self.folder / name) if self.has(name) else {}
+        """The object in an optional file."""
+        if (text := self.text(name)) is None:
+            return {}
+        try:
+            values = json.loads(text)
+        except (RecursionError, ValueError) as error:
+            cure = "correct it or, if it was cut short, download it again"
+            raise CheckpointError(f"{self.folder / name} is not valid JSON ({error}): {cure}") from error
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{self.folder / name} should hold a JSON object")
+        return values
 
     def fetch(self, files: list[str]) -> None:
+        """From the commit that gave the small files, after which the Hub's cache names their folder."""
         if self._on_hub:
-            self.folder = hub.download(self.name, files)
+            hub.download(self.name, files, commit=self.folder.name)
 
     def pickled(self, file: str) -> dict[str, Stored]:
         """The tensors in a file from `torch.save`, once it has been fetched."""
-        found = read_pickle(path := self.folder / file)
+        with _opened(path := self.folder / file):
+            found = read_pickle(path)
         if not isinstance(found, dict) or not all(isinstance(array, np.ndarray) for array in found.values()):
             raise CheckpointError(f"{path} should hold only tensors by name: save the model's state_dict() in it")
         kinds = {dtype: name for name, dtype in (_FLOATS | _INTEGERS).items()}
@@ -123,12 +150,28 @@ class Repository:
         return {stored.name: stored for name in files for stored in _read_header(self.folder / name)}
 
 
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    """Refuses what a clone, a copy or a download leaves in place of a file."""
+    try:
+        if path.is_symlink() and not path.exists():
+            cure = "download it again, or copy the folder with `cp -rL`"
+            raise CheckpointError(f"{path} is a link to {path.readlink()}, which is missing: {cure}")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise CheckpointError(f"{path} is a Git LFS pointer, so fetch the file with `git lfs pull`")
+            file.seek(0)
+            yield file
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+
+
 def _read_header(path: Path) -> list[Stored]:
     try:
-        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:  # the library checks the offsets
+        with _opened(path) as file, safetensors.safe_open(path, "numpy"):  # the library checks the offsets
             (length,) = struct.unpack("<Q", file.read(8))
             header = json.loads(file.read(length))
-    except (OSError, safetensors.SafetensorError) as error:
+    except safetensors.SafetensorError as error:
         raise CheckpointError(f"{path} is not a whole safetensors file ({error}): download it again") from error
     header.pop("__metadata__", None)
     return [

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 from edge.errors import CheckpointError
@@ -24,19 +23,6 @@ _INERT = frozenset(
     transformers_version typical_p use_bfloat16 use_cache
     """.split()  # noqa: SIM905
 )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a file, in UTF-8, -16 or -32, with or without a byte-order mark."""
-    try:
-        values = json.loads(path.read_bytes())
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(values, dict):
-        raise CheckpointError(f"{path} should hold a JSON object")
-    return values
 
 
 class Settings:

@@ -36,7 +36,8 @@ class Entry:
 
     @classmethod
     def of(cls, kind: str, source: str, part: str = "") -> "Entry":
-        name = re.sub(r"[^\w.-]+", "-", Path(source).name, flags=re.ASCII)[:40]
+        """The digest tells apart sources that differ only in case. With no dot, no name is a device's on Windows."""
+        name = "-".join(re.findall(r"\w+", Path(source).name, re.ASCII))[:40] or "model"
         digest = hashlib.sha256(os.fsencode(f"{source}\0{part}")).hexdigest()[:12]
         return cls(home() / f"{name}-{digest}.{kind}", source)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from edge import cache
-from edge.bundle.files import fingerprint, user_path
-from edge.errors import BundleError, UsageError
+from edge.bundle.files import fingerprint, require_writable, user_path
+from edge.errors import BundleError, CheckpointError, StorageError, UsageError
 
 Progress = Callable[[int, int], None]
 
@@ -39,9 +39,19 @@ def locate(model: str | os.PathLike[str], progress: Progress | None = None, lora
     entry = cache.Entry.of(cache.MODEL, source, f"rank {rank}" if rank else "")
     origin = {"edge-lm": importlib.metadata.version("edge-lm"), "files": files}
     if not entry.is_fresh(origin):
+        _require_cache(entry)
         convert(source, entry.path, lora_rank=rank, progress=progress)
         entry.record(origin)
     return entry.path
+
+
+def _require_cache(entry: cache.Entry) -> None:
+    """Before any download."""
+    try:
+        require_writable(entry.path)
+    except StorageError as error:
+        cure = "set EDGE_HOME to a folder that can be written, or make a bundle with `edge convert`"
+        raise StorageError(f"{error}. To run {entry.source}, {cure}") from error
 
 
 def convert(*arguments: Any, **options: Any) -> Path:
@@ -59,5 +69,8 @@ def open_adapter(source: str | os.PathLike[str]) -> Any:
 
 def checkpoint_files(folder: Path) -> dict[str, Any]:
     """What changes when the folder's model does."""
-    files = (path for path in sorted(folder.iterdir()) if path.suffix in _READ)
-    return {file.name: fingerprint(file.stat()) for file in files if file.is_file()}
+    try:
+        files = (path for path in sorted(folder.iterdir()) if path.suffix in _READ)
+        return {file.name: fingerprint(file.stat()) for file in files if file.is_file()}
+    except OSError as error:
+        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error

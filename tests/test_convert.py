@@ -132,6 +132,12 @@ def test_files_saved_by_a_windows_editor_give_the_same_bundle(editable, bundle, 
     assert converters.convert(editable, tmp_path / "out.litertlm", quantize="none").read_bytes() == bundle.read_bytes()
 
 
+def test_json_in_a_legacy_encoding_is_named_as_that(editable, tmp_path):
+    (editable / "tokenizer_config.json").write_text('{"pad_token": "née"}', encoding="cp1252")
+    with pytest.raises(edge.CheckpointError, match=r"tokenizer_config.json is not UTF-8.*save it as UTF-8"):
+        converters.convert(editable, tmp_path / "out.litertlm")
+
+
 @pytest.mark.parametrize(
     ("name", "values"),
     [
@@ -173,6 +179,11 @@ def test_a_special_file_is_not_replaced(checkpoint, tmp_path, name):
     with pytest.raises(edge.StorageError, match="not a regular file"):
         converters.convert(checkpoint, tmp_path / name)
     assert (tmp_path / name).is_fifo()
+
+
+def test_a_private_file_stays_private_when_it_is_replaced(checkpoint, tmp_path):
+    (tmp_path / "out.litertlm").touch(0o600)
+    assert converters.convert(checkpoint, tmp_path / "out.litertlm").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_link_is_written_through(checkpoint, bundle, tmp_path):
@@ -244,7 +255,7 @@ def test_a_hub_id_fetches_only_the_files_that_the_model_needs(tmp_path, monkeypa
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_download_bars_show_only_on_a_terminal(checkpoint, tmp_path, monkeypatch, capsys, terminal):
-    def snapshot_download(repository, allow_patterns, tqdm_class=tqdm):
+    def snapshot_download(repository, tqdm_class=tqdm, **_):
         tqdm_class(total=1, desc="Fetching").close()
         return str(checkpoint)
 

@@ -1,6 +1,7 @@
 """Damaged bundles, and the cache."""
 
 import os
+import re
 import shutil
 import struct
 
@@ -130,6 +131,13 @@ def test_the_cache_may_have_any_name(bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("EDGE_HOME", str(tmp_path / 'my "кэш" \\ #1'))
     logits_of(bundle)
     assert cached(cache.WEIGHTS)[0].stat().st_size > 400_000
+
+
+def test_names_in_the_cache_suit_windows_and_differ_in_more_than_case():
+    sources = ["owner/Model", "owner/model", "owner/aux.v2", '/a/<b>:"c"|?*\\ ', "/a/模型", "/a/" + "b" * 255]
+    names = [cache.Entry.of(cache.MODEL, source).path.name for source in sources]
+    assert len({name.lower() for name in names}) == len(sources)
+    assert all(re.fullmatch(r"\w[\w-]{,60}\.litertlm", name, re.ASCII) for name in names)
 
 
 def test_a_folder_is_converted_once_and_again_when_it_changes(editable, home):

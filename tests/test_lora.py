@@ -155,3 +155,14 @@ def test_the_check_passes_an_adapter_on_a_tied_head(tmp_path, load):
     save_adapter(source, tmp_path / "adapter", target_modules=["q_proj", "lm_head"])
     bundle = load(source, lora=tmp_path / "adapter").path
     edge_command("check", bundle, "--against", source, "--lora", tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_adapter_and_a_shard_index_from_a_windows_editor_give_the_same_bundle(checkpoint, tmp_path, encoding):
+    source, adapter = save_llama(tmp_path / "source", shard="200KB"), tmp_path / "адаптер [1]"
+    save_adapter(checkpoint, adapter)
+    save_tokenizer(adapter, template=f"née\n{TEMPLATE}")
+    expected = converters.convert(source, tmp_path / "a.litertlm", lora=adapter).read_bytes()
+    for path in [*source.glob("*.index.json"), *adapter.glob("*.json"), *adapter.glob("*.jinja")]:
+        path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
+    assert converters.convert(source, tmp_path / "b.litertlm", lora=adapter).read_bytes() == expected

@@ -1,5 +1,7 @@
 """Tokens, templates and stops."""
 
+import json
+
 import numpy as np
 import pytest
 import tokenizers
@@ -9,6 +11,8 @@ from hypothesis import strategies as st
 
 import edge
 from edge.decoding.stops import StopStrings
+from edge.text.pieces import PieceTokenizer
+from edge.text.tokenizer import Tokenizer
 from tests.checkpoints import (
     BOS,
     END,
@@ -50,6 +54,14 @@ def test_a_completion_keeps_the_space_after_its_prompt(editable, load, script):
     engine = load(editable)
     script([PAD, *engine.tokenize("the a")])
     assert engine.session().generate("a", max_tokens=3).text == " the a"
+
+
+@pytest.mark.parametrize("prompt", ["世界", "é世", "🦜é"])
+def test_a_completion_in_bytes_follows_a_prompt_in_bytes(editable, load, script, prompt):
+    save_tokenizer(editable, byte_fallback_tokenizer())
+    engine = load(editable)
+    script(ids := engine.tokenize("界 the")[1:])
+    assert engine.session().generate(prompt, max_tokens=len(ids)).text == "界 the"
 
 
 @pytest.mark.parametrize(
@@ -177,6 +189,79 @@ def test_truncation_left_in_a_tokenizer_does_not_cut_the_prompt(editable, load):
     tokenizer.enable_truncation(4)
     tokenizer.save(str(editable / "tokenizer.json"))
     assert len(load(editable).tokenize(" ferry" * 20)) == 20
+
+
+def edit_tokenizer(folder, change):
+    change(definition := json.loads((folder / "tokenizer.json").read_text()))
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+
+
+def test_dropout_left_in_a_tokenizer_does_not_split_the_prompt(editable, load):
+    edit_tokenizer(editable, lambda definition: definition["model"].update(dropout=0.5))
+    assert len(load(editable).tokenize(" ferry" * 20)) == 20
+
+
+def test_an_end_token_has_the_id_that_tokenizers_gives_it(editable, load, script):
+    edit_tokenizer(editable, lambda definition: definition["added_tokens"][-1].update(id=447, content="<over>"))
+    edit_json(editable / "tokenizer_config.json", eos_token="<over>")
+    end = tokenizers.Tokenizer.from_file(str(editable / "tokenizer.json")).token_to_id("<over>")
+    script([end, end])
+    assert load(editable).session().generate("a", max_tokens=2).finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": "2.0"}, "has format 2.0.*tokenizers 0.x"),
+        ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": ""}}, "cannot be loaded"),  # a panic
+        ({"model": {"type": "WordLevel", "vocab": {}, "unk_token": "<unk>"}}, "cannot be loaded"),
+    ],
+)
+def test_a_tokenizer_that_a_runtime_could_not_use_is_refused(editable, load, change, message):
+    edit_json(editable / "tokenizer.json", **change)
+    with pytest.raises(edge.CheckpointError, match=f"tokenizer.json {message}"):
+        load(editable)
+
+
+def test_a_tokenizer_that_fails_or_panics_on_some_input_gives_our_error(editable, load):
+    def spoil(definition):
+        definition["model"].update(byte_fallback=False, unk_token="<absent>")
+        definition["decoder"] = {"type": "Strip", "content": "a", "start": 1, "stop": 1}
+
+    save_tokenizer(editable, byte_fallback_tokenizer())
+    edit_tokenizer(editable, spoil)
+    engine = load(editable)
+    with pytest.raises(edge.BundleError, match=r"tokenizer failed.*<absent>"):
+        engine.tokenize("é")
+    with pytest.raises(edge.BundleError, match="tokenizer failed"):
+        engine.detokenize([byte_fallback_tokenizer().token_to_id("a")])
+
+
+def test_an_added_token_keeps_its_accents_in_a_reply_and_under_a_grammar(engine, script):
+    ids = engine.tokenize("anée the")
+    assert byte_level_tokenizer().token_to_id("née") in ids
+    assert engine.detokenize(ids) == "anée the"
+    script([*ids, END])
+    reply = engine.session().generate("a", regex="an.e the")
+    assert (reply.text, reply.token_ids) == ("anée the", ids)
+
+
+def test_a_special_token_that_is_normalized_keeps_its_spelling_and_has_no_text():
+    definition = json.loads(llama_2_tokenizer().to_str())
+    definition["added_tokens"][BOS]["normalized"] = True
+    tokenizer = Tokenizer(json.dumps(definition))
+    assert (tokenizer.spelling(BOS), tokenizer.decode([BOS])) == ("<bos>", "")
+
+
+def test_a_tokenizer_needs_no_list_of_added_tokens():
+    definition = json.loads(byte_fallback_tokenizer().to_str())
+    del definition["added_tokens"]
+    assert len(Tokenizer(json.dumps(definition)).renamed({}, "<hole>").encode("<hole>")) == 1
+
+
+def test_an_empty_sentencepiece_model_is_refused():
+    with pytest.raises(RuntimeError):
+        PieceTokenizer(b"")
 
 
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json"])

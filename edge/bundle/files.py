@@ -60,6 +60,8 @@ def replacing(path: Path) -> Iterator[Path]:
                 _lock(held.fileno())
             yield draft
             os.fsync(held.fileno())
+            with contextlib.suppress(OSError):
+                shutil.copymode(target, draft)  # a private file stays private
             if sys.platform == "win32":
                 held.close()
             draft.replace(target)

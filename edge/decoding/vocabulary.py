@@ -30,17 +30,15 @@ def _byte_level_table() -> dict[int, int]:
 
 
 def _token_bytes(tokenizer: Tokenizer, size: int) -> list[bytes]:
-    space, table = tokenizer.id_of("\u0120"), _byte_level_table()
-    byte_level = space is not None and tokenizer.decode([space, space]).isspace()
-    special, added = tokenizer.special_ids, tokenizer.added_tokens
+    table = _byte_level_table()
 
     def spelled(token: int) -> bytes:
         text = tokenizer.spelling(token)
-        if not text or token in special:
+        if not text or token in tokenizer.special_ids:
             return _NOT_TEXT + (text or f"<[{token}]>").encode()
-        if not byte_level:
+        if not tokenizer.byte_level:
             return bytes.fromhex(byte[1]) if (byte := _BYTE.fullmatch(text)) else text.replace("\u2581", " ").encode()
-        if token in added and text.isascii():
+        if token in tokenizer.verbatim_ids:
             return text.encode()
         try:
             return text.translate(table).encode("latin-1")

@@ -19,7 +19,10 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._spelled = spelled
         self._pending: list[int] = []
-        self._remember([token for token in before[-_CONTEXT:] if token not in tokenizer.special_ids])
+        last = [token for token in before[-_CONTEXT:] if token not in tokenizer.special_ids]
+        # The tail of an earlier character would spoil the bytes that follow it.
+        tails = (last[start:] for start in range(len(last)))
+        self._remember(next((tail for tail in tails if not tokenizer.decode(tail).startswith(_UNFINISHED)), last))
 
     def push(self, token: int) -> str:
         if (spelling := self._tokenizer.spelling(token)) is None:

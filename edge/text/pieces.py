@@ -1,9 +1,7 @@
 """A SentencePiece model, behind the interface of a tokenizer.json."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
@@ -25,8 +23,9 @@ class PieceTokenizer(Tokenizer):
     """SentencePiece finds its user-defined pieces in a text, but never a control piece, so texts are cut at those."""
 
     def __init__(self, model: bytes) -> None:
-        self._native = SentencePieceProcessor(model_proto=model)
-        self._model, self._size = model, self._native.get_piece_size()
+        self._native = SentencePieceProcessor()
+        self._native.load_from_serialized_proto(model)  # the constructor would pass over an empty one
+        self.source, self._size = model, self._native.get_piece_size()
         proto = _Model.FromString(model)
         self._dummy_prefix = proto.normalizer_spec.add_dummy_prefix
         self.added_tokens = {
@@ -38,30 +37,14 @@ class PieceTokenizer(Tokenizer):
         controls = sorted(self.special_texts, key=len, reverse=True)
         self._controls = re.compile(f"({'|'.join(map(re.escape, controls))})")
 
-    @cached_property
-    def source(self) -> str:
-        """A tokenizer.json with the same vocabulary, for tools that read only those. It may cut a text elsewhere."""
-        pieces = _Model.FromString(self._model).pieces
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        steps = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}, {"type": "ByteFallback"}]
-        model = {"type": "Unigram", "unk_id": self._native.unk_id(), "byte_fallback": True}
-        definition = {
-            "added_tokens": [{"id": index, **token._asdict(), **flags} for index, token in self.added_tokens.items()],
-            "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
-            "decoder": {"type": "Sequence", "decoders": [*steps, {"type": "Fuse"}]},
-            "model": model | {"vocab": [(piece.piece, piece.score) for piece in pieces]},
-        }
-        return json.dumps(definition)
-
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = []
         for index, part in enumerate(self._controls.split(text)):
             ids += [self._native.piece_to_id(part)] if index % 2 else self._native.encode(part)
         return ids
 
-    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
-        shown = [token for token in ids if token < self._size and (keep_special or token not in self.special_ids)]
-        text = b"".join(map(self._bytes, shown)).decode(errors="replace")
+    def _decode(self, ids: list[int]) -> str:
+        text = b"".join(self._bytes(token) for token in ids if token < self._size).decode(errors="replace")
         return text.removeprefix(" ") if self._dummy_prefix else text
 
     def _bytes(self, token: int) -> bytes:
@@ -78,7 +61,7 @@ class PieceTokenizer(Tokenizer):
         return str(self._native.id_to_piece(token_id)) if 0 <= token_id < self._size else None
 
     def renamed(self, aliases: Mapping[str, str], extra: str) -> Tokenizer:
-        proto = _Model.FromString(self._model)
+        proto = _Model.FromString(self.source)
         for index, token in self.added_tokens.items():
             proto.pieces[index].piece = aliases.get(token.content, token.content)
         proto.pieces.add(piece=extra, type=_Piece.USER_DEFINED)

@@ -1,40 +1,27 @@
 """A tokenizer.json, behind one interface for tokenizers 0.x and 1.x."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import tokenizers
-
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.metadata import read_tokenizer
-from edge.errors import UsageError
+from edge.bundle.tokenizing import native_tokenizer, tokenizer_faults
+from edge.errors import BundleError, UsageError
 
 _LONER = "\U000f0000"  # a private-use character, which no vocabulary merges with what follows it
 
 
 class Tokenizer:
+    """`source` is what it was made from. It never changes, so threads may share it."""
+
     def __init__(self, source: str) -> None:
-        self._source = source
-        loaded: Any = tokenizers.Tokenizer.from_str(source)
-        if hasattr(loaded, "compile"):
-            loaded.padding = loaded.truncation = None
-            self._native, self._compiled = loaded.compile(), True
-        else:
-            loaded.no_padding()
-            loaded.no_truncation()
-            self._native, self._compiled = loaded, False
-
-    @cached_property
-    def source(self) -> str:
-        """The text of tokenizer.json."""
-        return self._source
-
-    @cached_property
-    def added_tokens(self) -> dict[int, Any]:
-        """The `tokenizers.AddedToken` of each id that has one."""
-        return dict(self._native.added_tokens if self._compiled else self._native.get_added_tokens_decoder())
+        self.source: str | bytes = source
+        self._native = native = native_tokenizer(source)
+        added = native.added_tokens if hasattr(native, "added_tokens") else native.get_added_tokens_decoder()
+        self.added_tokens: dict[int, Any] = dict(added)
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -45,9 +32,25 @@ class Tokenizer:
         return frozenset(token.content for token in self.added_tokens.values() if token.special)
 
     @cached_property
+    def byte_level(self) -> bool:
+        """Whether its vocabulary spells each byte with a character."""
+        space = self.id_of("\u0120")
+        return space is not None and self._decode([space, space]).isspace()
+
+    @cached_property
+    def verbatim_ids(self) -> frozenset[int]:
+        """Added tokens such as "née", whose letters tokenizers 0.x would take for the spellings of bytes."""
+        if not self.byte_level:
+            return frozenset()
+        size = self._native.get_vocab_size(with_added_tokens=False)
+        return frozenset(key for key, token in self.added_tokens.items() if key >= size and not token.content.isascii())
+
+    @cached_property
     def start_ids(self) -> list[int]:
         """What the tokenizer's post-processor puts before a text."""
-        plain, wrapped = self.encode("a"), list(self._native.encode("a", add_special_tokens=True).ids)
+        plain = self.encode("a")
+        with tokenizer_faults(_failure):
+            wrapped = list(self._native.encode("a", add_special_tokens=True).ids)
         return wrapped[: wrapped.index(plain[0])] if plain else []
 
     def encode(self, text: str) -> list[int]:
@@ -59,7 +62,8 @@ class Tokenizer:
         return self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
-        return list(self._native.encode(text, add_special_tokens=False).ids)
+        with tokenizer_faults(_failure):
+            return list(self._native.encode(text, add_special_tokens=False).ids)
 
     def encode_after(self, previous: int, text: str) -> list[int]:
         """The ids of `text` where it follows the token `previous`, so without the space that may begin a whole text."""
@@ -75,26 +79,42 @@ class Tokenizer:
         return [self.spelling(token) for token in self.encode("a")] != ["a"]
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
-        return str(self._native.decode(list(ids), skip_special_tokens=not keep_special))
+        """Ids that the tokenizer lacks have no text."""
+        # The library's own skipping misses a special token that the normalizer changes.
+        shown = [token for token in ids if keep_special or token not in self.special_ids]
+        return "".join(
+            "".join(self.added_tokens[token].content for token in run) if verbatim else self._decode(list(run))
+            for verbatim, run in itertools.groupby(shown, self.verbatim_ids.__contains__)
+        )
+
+    def _decode(self, ids: list[int]) -> str:
+        with tokenizer_faults(_failure):
+            return str(self._native.decode(ids, skip_special_tokens=False))
 
     def id_of(self, token: int | str) -> int | None:
         token_id: int | None = self._native.token_to_id(token) if isinstance(token, str) else token
         return token_id
 
     def spelling(self, token_id: int) -> str | None:
-        token: str | None = self._native.id_to_token(token_id)
+        """A special token's is as a template writes it, though the library gives it normalized."""
+        special = token_id in self.special_ids
+        token: str | None = self.added_tokens[token_id].content if special else self._native.id_to_token(token_id)
         return token
 
     def renamed(self, aliases: Mapping[str, str], extra: str) -> "Tokenizer":
         """One that knows these added tokens only by their aliases, and has an `extra` one. Their ids may move."""
         definition = json.loads(self.source)
-        added = definition["added_tokens"]
+        added = definition.setdefault("added_tokens", [])
         for token in added:
             token["content"] = aliases.get(token["content"], token["content"])
         last = max([len(definition["model"]["vocab"]) - 1, *(token["id"] for token in added)])
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         added.append({"id": last + 1, "content": extra, **flags})
         return Tokenizer(json.dumps(definition | {"post_processor": None}))
+
+
+def _failure(reason: str) -> BundleError:
+    return BundleError(f"the model's tokenizer failed ({reason}): convert the model with a sound tokenizer.json")
 
 
 def load_tokenizer(bundle: Bundle) -> Tokenizer:
@@ -106,7 +126,5 @@ def load_tokenizer(bundle: Bundle) -> Tokenizer:
         except (RuntimeError, ValueError) as error:
             raise bundle.damaged(f"{section.label} section") from error
     source = read_tokenizer(bundle)
-    try:
+    with tokenizer_faults(lambda reason: bundle.damaged("tokenizer section", reason)):
         return Tokenizer(source)
-    except Exception as error:  # tokenizers raises the base class
-        raise bundle.damaged("tokenizer section", str(error)) from error

@@ -1,0 +1,31 @@
+"""The `tokenizers` library, whose versions 0.x and 1.x load a tokenizer.json and fail in different ways."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tokenizers
+
+from edge.errors import EdgeError
+
+
+def native_tokenizer(source: str) -> Any:
+    """One that encodes and decodes, and never pads or truncates. Version 1 checks nothing until it compiles."""
+    loaded: Any = tokenizers.Tokenizer.from_str(source)
+    if hasattr(loaded, "compile"):
+        loaded.padding = loaded.truncation = None
+        return loaded.compile()
+    loaded.no_padding()
+    loaded.no_truncation()
+    return loaded
+
+
+@contextlib.contextmanager
+def tokenizer_faults(refusal: Callable[[str], EdgeError]) -> Iterator[None]:
+    """The library raises a bare Exception or, for a panic, a BaseException whose class cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise refusal(str(error)) from error
+        raise
