@@ -47,6 +47,9 @@ def _hosts(_context: click.Context, _flag: click.Parameter, given: tuple[str, ..
     "--allow-origin", "origins", multiple=True, metavar="URL", callback=_origins, help="Let this site's pages call."
 )
 @click.option("--max-request-mb", type=click.IntRange(1), default=32, help="The largest request.")
+@click.option(
+    "--max-media-mb", type=click.IntRange(1), default=1000, help="The most for a request's pictures and clips, decoded."
+)
 @click.option("--parallel", type=click.IntRange(1), default=4, help="Requests that are answered at once.")
 @click.option("--queue", type=click.IntRange(0), default=32, help="Requests that may wait. One more gets a 429.")
 @click.option("--prefix-cache-mb", type=float, default=128, help="Memory for what earlier requests have computed.")
@@ -64,7 +67,7 @@ def command(model: str, host: str, port: int, parallel: int, queue: int, **setti
     from edge.server import guard, jobs, listening, served
 
     key, hosts, origins, megabytes = map(settings.pop, ("api_key", "hosts", "origins", "max_request_mb"))
-    voices = settings.pop("voices")
+    voices, media_bytes = settings.pop("voices"), settings.pop("max_media_mb") * 1_000_000
     setup = settings.pop("setup") | {"prefix_cache_mb": settings.pop("prefix_cache_mb")}
     Options().overridden(settings)  # a mistake, or a port in use, shows before a download begins
     with listening.listen(host, port) as listener, Engine(common.bundle_path(model), **setup, **settings) as engine:
@@ -73,7 +76,7 @@ def command(model: str, host: str, port: int, parallel: int, queue: int, **setti
         if not loopback and key is None:
             _LOG.warning("anyone who can reach this machine can use the model: consider --api-key")
         access = guard.Access(loopback, (*hosts, host.lower()), origins, key, megabytes * 1_000_000)
-        server = listening.Server(served.Served(engine, name, jobs.Jobs(parallel, queue), voices), access)
+        server = listening.Server(served.Served(engine, name, jobs.Jobs(parallel, queue), voices, media_bytes), access)
         click.echo(f"Serving {name} at {url} with the API under {url}/v1", err=True)
         server.run([listener])
 

@@ -12,7 +12,7 @@ import soxr
 from numpy.typing import NDArray
 
 from edge.errors import MediaError, UsageError
-from edge.media.inputs import damaged, opened
+from edge.media.inputs import Watch, damaged, opened
 
 MAX_HOURS = 6
 MAX_SAMPLES = 1 << 30  # 4 GiB, which those hours reach just above 48 kHz
@@ -29,7 +29,7 @@ _MP3_RATES = {3: (44100, 48000, 32000), 2: (22050, 24000, 16000), 0: (11025, 120
 Samples = NDArray[np.float32]
 
 
-def read(source: object, rate: int | None) -> tuple[str, Samples, int]:
+def read(source: object, rate: int | None, watch: Watch | None = None) -> tuple[str, Samples, int]:
     """A name for messages, samples that share nothing with `source`, and their rate."""
     if isinstance(source, np.ndarray):
         if rate is None:
@@ -42,8 +42,9 @@ def read(source: object, rate: int | None) -> tuple[str, Samples, int]:
     with opened(source, "clip") as (name, file):
         if (declared := _declared_size(file)) > _size(file):
             raise damaged(name, f"it has {_size(file)} of its {declared} bytes")
-        container = _container(file)
-        return name, *(_from_container(name, file, container) if container else _from_sound_file(name, file))
+        if container := _container(file):
+            return name, *_from_container(name, file, container, watch)
+        return name, *_from_sound_file(name, file, watch)
 
 
 def resample(samples: Samples, rate: int, wanted: int) -> Samples:
@@ -52,20 +53,22 @@ def resample(samples: Samples, rate: int, wanted: int) -> Samples:
     return np.asarray(soxr.resample(samples, rate, wanted), dtype=np.float32)
 
 
-def _check(name: str, rate: int, frames: float) -> None:
+def _check(name: str, rate: int, frames: float, watch: Watch | None = None) -> None:
     if not MIN_RATE <= rate <= MAX_RATE:
         raise MediaError(f"{name} has a sample rate of {rate} Hz; save it at {MIN_RATE} to {MAX_RATE} Hz")
     if frames > MAX_HOURS * 3600 * rate:
         raise MediaError(f"{name} is longer than the limit of {MAX_HOURS} hours; split it")
     if frames > MAX_SAMPLES:
         raise MediaError(f"{name} has more than the limit of {MAX_SAMPLES:,} samples; split it, or lower its rate")
+    if watch:
+        watch(frames, rate)
 
 
-def _mixed(name: str, blocks: Iterable[NDArray[Any]], rate: int) -> Samples:
+def _mixed(name: str, blocks: Iterable[NDArray[Any]], rate: int, watch: Watch | None = None) -> Samples:
     """Join blocks of [samples, channels]. The result grows in place, as a header's length cannot be trusted."""
     samples = array.array("f")
     for block in blocks:
-        _check(name, rate, len(samples) + len(block))
+        _check(name, rate, len(samples) + len(block), watch)
         with np.errstate(all="ignore"):
             mono = block.mean(axis=1, dtype=np.float64)
             if block.dtype.kind != "f":
@@ -100,7 +103,7 @@ class _Sequential(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def _from_sound_file(name: str, file: IO[bytes]) -> tuple[Samples, int]:
+def _from_sound_file(name: str, file: IO[bytes], watch: Watch | None) -> tuple[Samples, int]:
     view = _checked(name, file)
     try:
         sound = _Sequential(view)
@@ -111,8 +114,8 @@ def _from_sound_file(name: str, file: IO[bytes]) -> tuple[Samples, int]:
     with sound:
         rate = int(sound.samplerate)
         declared = sound.frames if view.has_length and sound.frames != _UNKNOWN_LENGTH else 0
-        _check(name, rate, declared)
-        samples = _mixed(name, _sound_blocks(sound), rate)
+        _check(name, rate, declared, watch)
+        samples = _mixed(name, _sound_blocks(sound), rate, watch)
     if len(samples) < declared:
         raise damaged(name, f"it has {len(samples)} of its {declared} samples")
     return samples, rate
@@ -123,7 +126,7 @@ def _sound_blocks(sound: _Sequential) -> Iterator[Samples]:
         yield block
 
 
-def _from_container(name: str, file: IO[bytes], kind: str) -> tuple[Samples, int]:
+def _from_container(name: str, file: IO[bytes], kind: str, watch: Watch | None) -> tuple[Samples, int]:
     try:
         import av
     except ImportError as error:
@@ -141,7 +144,7 @@ def _from_container(name: str, file: IO[bytes], kind: str) -> tuple[Samples, int
             raise damaged(name, "it has no whole frame")
         # Raw AAC has no length of its own, only FFmpeg's guess from the bit rate.
         seconds = 0 if kind == "aac" else (container.duration or 0) / av.time_base
-        _check(name, rate, seconds * rate)
+        _check(name, rate, seconds * rate, watch)
 
         def blocks() -> Iterator[NDArray[Any]]:
             for packet in container.demux(stream):
@@ -153,7 +156,7 @@ def _from_container(name: str, file: IO[bytes], kind: str) -> tuple[Samples, int
                     values = frame.to_ndarray()
                     yield values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
 
-        return _mixed(name, blocks(), rate), rate
+        return _mixed(name, blocks(), rate, watch), rate
 
 
 class _View:

@@ -8,11 +8,11 @@ import io
 import numbers
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
-from edge.errors import MediaError, UsageError
+from edge.errors import EdgeError, MediaError, UsageError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 File: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
+Watch: TypeAlias = Callable[[float, int], object]
 T = TypeVar("T")
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:[\w/+.-]*[;,]", re.IGNORECASE)
@@ -91,7 +92,9 @@ class Audio(_Input):
     def __init__(self, source: File | NDArray[Any], *, sample_rate: int | None = None) -> None:
         from edge.media import clips
 
-        name, samples, rate = clips.read(source, _positive("sample_rate", sample_rate))
+        self._hold(*clips.read(source, _positive("sample_rate", sample_rate)))
+
+    def _hold(self, name: str, samples: NDArray[np.float32], rate: int) -> None:
         samples.flags.writeable = False
         digest = hashlib.sha256(f"clip {rate}\0".encode())
         digest.update(samples.data)
@@ -106,6 +109,18 @@ class Audio(_Input):
 
     def __repr__(self) -> str:
         return f"<Audio {self.name}, {self.seconds:.2f} s at {self.sample_rate} Hz>"
+
+
+def watched_audio(source: File, watch: Watch) -> Audio:
+    """`watch` gets a number of samples and their rate, and may raise an EdgeError to end the decoding.
+
+    The number is first what the file declares, and then, before each block is kept, how many there are with it.
+    """
+    from edge.media import clips
+
+    audio = Audio.__new__(Audio)
+    audio._hold(*clips.read(source, None, watch))
+    return audio
 
 
 def _positive(name: str, value: object) -> int | None:
@@ -138,7 +153,7 @@ def opened(source: Any, noun: str) -> Iterator[tuple[str, IO[bytes]]]:
 def decoding(name: str) -> Iterator[None]:
     try:
         yield
-    except MediaError:
+    except EdgeError:
         raise
     except MemoryError as error:
         raise MediaError(f"there is not enough memory to decode {name}; give a smaller one") from error

@@ -48,6 +48,13 @@ def read(source: object) -> tuple[str, Image.Image]:
         return name, _shown(name, _open(name, file))
 
 
+def size_of(source: object) -> tuple[int, int]:
+    """A file's width and height as they are stored, from its header alone."""
+    with opened(source, "picture") as (name, file), _quietly(name):
+        _check_size(name, *(size := _open(name, file).size))
+        return size
+
+
 def digest(pixels: Image.Image) -> bytes:
     width, height = pixels.size
     result = hashlib.sha256(f"picture {width} {height}\0".encode())
@@ -117,16 +124,22 @@ def _shown(name: str, source: Image.Image) -> Image.Image:
     _check_size(name, *source.size)
     key = _colour_key(source)
     source.load()
-    colours, alpha = _split(source, key)
-    pixels = _in_srgb(colours, source.info.get("icc_profile"))
+    pixels, alpha = _split(source, key)
+    pixels = _in_srgb(pixels, source.info.get("icc_profile"))
     if alpha is not None:
-        pixels = Image.composite(pixels, Image.new("RGB", pixels.size, "white"), alpha)
+        pixels = _on_white(pixels, alpha)
     if (turn := _turn(source)) is not None:
         pixels = pixels.transpose(turn)
     if pixels is source:
         pixels = pixels.copy()
     pixels.info = {}
     return pixels
+
+
+def _on_white(pixels: Image.Image, alpha: Image.Image) -> Image.Image:
+    page = Image.new("RGB", pixels.size, "white")
+    page.paste(pixels, mask=alpha)  # Image.composite would copy the page
+    return page
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

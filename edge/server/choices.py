@@ -9,10 +9,9 @@ from typing import Any, Protocol
 from starlette.responses import Response
 
 from edge.conversation import Conversation
-from edge.decoding.options import Options
 from edge.decoding.results import Piece, Reply
 from edge.server.failures import interrupted
-from edge.server.fields import Body
+from edge.server.fields import Body, checked
 from edge.server.jobs import Job
 from edge.server.served import Served
 from edge.server.wire import DONE, event, json_response
@@ -58,7 +57,7 @@ class Choices:
 
     def __init__(self, job: Job, served: Served, body: Body, options: Json, form: Form) -> None:
         self._job, self._served, self._body, self._given, self._form = job, served, body, options, form
-        self._options: Options = served.options.overridden(options)
+        self._options = checked(served.options, options)
         self._head = {"id": form.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": served.name}
         self._replies: list[Reply] = []
 

@@ -12,6 +12,7 @@ from edge.errors import ContextError, EdgeError, MediaError, TemplateError, Usag
 from edge.server.wire import json_response
 
 _LOG = logging.getLogger("edge")
+_LONGEST = 2000  # characters of a message, which may quote a value of any size
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -33,6 +34,8 @@ class Failure(EdgeError):
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         message = str(self).encode(errors="replace").decode()
+        if len(message) > _LONGEST:
+            message = f"{message[: _LONGEST // 2]} ... {message[-_LONGEST // 2 :]}"
         return {"error": {"message": message, "type": kind, "param": self._param, "code": self._code}}
 
     def response(self) -> Response:

@@ -4,19 +4,24 @@ import dataclasses
 import difflib
 import functools
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from edge.decoding.options import Options, integer
+from edge.decoding.options import Options
+from edge.errors import UsageError
 from edge.server.failures import Failure
+from edge.server.wire import check_shape
 
-MOST_CHOICES = 64
+MOST_CHOICES = 128
 MOST_TOP_LOGPROBS = 20
 
 _LOG = logging.getLogger("edge")
-_MOST_UNKNOWN = 100
+_MOST_UNKNOWN, _LONGEST_NAME = 100, 80
+_MOST_STOPS = 256  # each is sought after every token
+_LONGEST_OPTION = 1_000_000  # characters; some options are JSON within a string
 _OPTIONS = frozenset(option.name for option in dataclasses.fields(Options))
 # OpenAI's fields for its own records, billing and speed, none of which changes what is asked.
 _IDLE = frozenset(
@@ -52,34 +57,74 @@ B = TypeVar("B", bound=msgspec.Struct)
 
 def read(data: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
     """The declared fields, and the generation options. A null is as good as nothing."""
+    check_shape(data)
     try:
         given = msgspec.json.decode(data, type=dict[str, Any])
         given = {name: value for name, value in given.items() if value is not None}
         body = msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$.")
-        param = place.rstrip("`") or None
-        raise Failure(f"{param or 'the request'} is not valid: {problem}", param=param) from None
+        raise _invalid(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Failure(f"the request is not JSON in UTF-8: {error}") from None
     rest = {name: value for name, value in given.items() if name not in kind.__struct_fields__}
-    _check_unknown({name: value for name, value in rest.items() if name not in _OPTIONS | _IDLE}, kind)
+    _check_unknown({name: value for name, value in rest.items() if name not in _OPTIONS and name not in _IDLE}, kind)
     options = {name: value for name, value in rest.items() if name in _OPTIONS}
     if isinstance(body, Body) and body.max_completion_tokens is not None:
         options["max_tokens"] = body.max_completion_tokens
+    _check_sizes(options)
     return body, _respelled(options)
+
+
+def checked(defaults: Options, options: Mapping[str, Any]) -> Options:
+    """Apart from `read`, as a grammar takes a while to check and must not hold up the event loop."""
+    try:
+        return defaults.overridden(options)
+    except UsageError as error:
+        named = (word for word in re.findall(r"\w+", str(error)[:_LONGEST_NAME]) if word in options)
+        raise Failure(str(error), param=next(named, None)) from None
+    except OverflowError:
+        raise Failure("an option has a number that is too large: give a smaller one") from None
+
+
+def chosen(name: str, value: str, known: Collection[str]) -> str:
+    if value not in known:
+        raise Failure(f"{name} must be one of {', '.join(known)}, not {value!r}", param=name)
+    return value
+
+
+def unsupported(name: str, cure: str) -> Failure:
+    return Failure(f"{name} is not supported: {cure}", code="unsupported_parameter", param=name)
+
+
+def _invalid(report: str) -> Failure:
+    """From msgspec's words, which end with the place."""
+    match = re.fullmatch(r"(.*) - at `\$\.(.*)`", report, re.DOTALL)
+    problem, place = match.groups() if match else (report, None)
+    missing = re.fullmatch(r"Object missing required field `(\w+)`", problem)
+    param = ".".join(filter(None, [place, missing and missing[1]])) or None
+    return Failure(f"{place or 'the request'} is not valid: {problem}", param=param)
+
+
+def _check_sizes(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if isinstance(value, str) and len(value) > _LONGEST_OPTION:
+            raise Failure(f"{name} has more than the limit of {_LONGEST_OPTION:,} characters: shorten it", param=name)
+    if isinstance(stops := options.get("stop"), list | dict) and len(stops) > _MOST_STOPS:
+        raise Failure(f"stop has {len(stops):,} strings: give at most {_MOST_STOPS}", param="stop")
+    if isinstance(count := options.get("top_logprobs"), int) and count > MOST_TOP_LOGPROBS:
+        raise Failure(f"top_logprobs must be at most {MOST_TOP_LOGPROBS}, not {count}", param="top_logprobs")
 
 
 def _check_unknown(fields: Mapping[str, Any], kind: type[msgspec.Struct]) -> None:
     """Apps send what other servers take, so only a misspelling, or what would change the answer, is refused."""
     if len(fields) > _MOST_UNKNOWN:
         raise Failure(f"the request has {len(fields):,} fields that mean nothing here: leave them out")
-    for name, value in fields.items():
-        if name in _REFUSED and value:
-            raise Failure(f"{name} is not supported: {_REFUSED[name]}", code="unsupported_parameter", param=name)
+    for whole, value in fields.items():
+        if (name := whole[:_LONGEST_NAME]) in _REFUSED and value not in (False, "", []):
+            raise unsupported(name, _REFUSED[name])
         if close := difflib.get_close_matches(name, [*_OPTIONS, *kind.__struct_fields__], n=1, cutoff=0.85):
             raise Failure(f"{name} is not a field: did you mean {close[0]}?", code="unknown_parameter", param=name)
-        _warn_once(name[:80])
+        _warn_once(name)
 
 
 @functools.lru_cache(_MOST_UNKNOWN)
@@ -96,6 +141,4 @@ def _respelled(options: dict[str, Any]) -> dict[str, Any]:
             raise Failure("the keys of logit_bias must be token ids", param="logit_bias") from None
     if isinstance(seed := options.get("seed"), int) and seed < 0:
         options["seed"] = seed % 2**64
-    if "top_logprobs" in options:
-        integer(0, MOST_TOP_LOGPROBS)("top_logprobs", options["top_logprobs"])
     return options

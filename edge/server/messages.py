@@ -1,18 +1,21 @@
 """OpenAI's messages as ours.
 
 The library opens a path that a message's part names. So no part is passed on: each is built anew, from text or from
-bytes that were inline.
+bytes that were inline, which `media` then decodes.
 """
 
 import base64
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from edge.errors import MediaError
-from edge.media.inputs import Audio, Image
+from edge.prompt.content import text_of
 from edge.prompt.messages import Entry
 from edge.server.failures import Failure
+from edge.server.fields import unsupported
+
+MOST_MESSAGES, MOST_TOOLS, _MOST_PARTS = 4096, 512, 1024
+_PASSED_ON = ("name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning")
 
 
 class _Text(msgspec.Struct, tag="text"):
@@ -44,12 +47,15 @@ _Part = _Text | _Refusal | _Picture | _Clip
 
 class Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | Annotated[list[_Part], msgspec.Meta(max_length=_MOST_PARTS)] | None = None
     name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MOST_TOOLS)] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    refusal: str | None = None
+    audio: Any = None
+    function_call: Any = None
 
 
 def entries(messages: list[Message]) -> list[Entry]:
@@ -62,26 +68,44 @@ def entries(messages: list[Message]) -> list[Entry]:
     return result
 
 
+def characters(entry: Entry) -> int:
+    """Of all that a template may write of it."""
+    rest = [value for key, value in entry.items() if value and key not in ("role", "content")]
+    return len(text_of(entry["content"])) + sum(len(str(value)) for value in rest)
+
+
+def files(messages: list[Entry]) -> list[tuple[str, Entry]]:
+    """The parts that hold a picture or a clip, each with its place in the request."""
+    return [
+        (f"messages[{number}].content[{index}]", part)
+        for number, entry in enumerate(messages)
+        if isinstance(entry["content"], list)
+        for index, part in enumerate(entry["content"])
+        if part["type"] != "text"
+    ]
+
+
 def _entry(message: Message, place: str) -> Entry:
-    content: Any = message.content
+    if message.function_call:
+        raise unsupported(f"{place}.function_call", "use tool_calls")
+    if message.audio:
+        raise unsupported(f"{place}.audio", "give its transcript as content")
+    content: Any = message.refusal if message.content is None else message.content
     if content is None and message.role != "assistant":
         raise Failure(f"{place} needs content", param=f"{place}.content")
     if isinstance(content, list):
         content = [_part(part, f"{place}.content[{index}]") for index, part in enumerate(content)]
     role = "system" if message.role == "developer" else message.role
-    return msgspec.structs.asdict(message) | {"role": role, "content": content or ""}
+    return {"role": role, "content": content or ""} | {key: getattr(message, key) for key in _PASSED_ON}
 
 
 def _part(part: _Part, place: str) -> Entry:
     if isinstance(part, _Text | _Refusal):
         return {"type": "text", "text": part.text if isinstance(part, _Text) else part.refusal}
-    try:
-        if isinstance(part, _Clip):
-            return {"type": "audio", "audio": Audio(_inline(part.input_audio.data, place, bare=True))}
-        url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
-        return {"type": "image", "image": Image(_inline(url, place, bare=False))}
-    except MediaError as error:
-        raise Failure(f"{place}: {error}", param=place) from None
+    if isinstance(part, _Clip):
+        return {"type": "audio", "audio": _inline(part.input_audio.data, place, bare=True)}
+    url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
+    return {"type": "image", "image": _inline(url, place, bare=False)}
 
 
 def _inline(text: str, place: str, *, bare: bool) -> bytes:
@@ -89,7 +113,7 @@ def _inline(text: str, place: str, *, bare: bool) -> bytes:
     head, _, data = text.rpartition(",")
     try:
         if (head.lower().startswith("data:") and head.lower().endswith(";base64")) or (bare and not head):
-            return base64.b64decode("".join(data.split()), validate=True)
+            return base64.b64decode(data.encode().translate(None, b" \t\r\n"), validate=True)
     except ValueError:
         pass
     form = "base64" if bare else "a URL of the form data:image/png;base64,..."

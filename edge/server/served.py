@@ -18,8 +18,10 @@ from edge.speech.speaker import Speaker
 
 
 class Served:
-    def __init__(self, engine: Engine, name: str, jobs: Jobs, voices: Sequence[str] = ()) -> None:
-        self.engine, self.name, self.jobs = engine, name, jobs
+    """`media_bytes` is the most that one request's pictures and clips may take once they are decoded."""
+
+    def __init__(self, engine: Engine, name: str, jobs: Jobs, voices: Sequence[str], media_bytes: int) -> None:
+        self.engine, self.name, self.jobs, self.media_bytes = engine, name, jobs, media_bytes
         self.model, self.options = engine._open(), engine._options
         self.created = int(time.time())
         metadata = read_metadata(self.model.bundle)

@@ -1,12 +1,30 @@
 """JSON bodies and server-sent events."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from starlette.responses import Response
 
+from edge.errors import UsageError
+
 DONE = b"data: [DONE]\n\n"
+
+_MOST_VALUES, _DEEPEST = 1_000_000, 200
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+def check_shape(data: bytes) -> None:
+    """Before JSON is parsed, which makes three bytes such as `[],` into sixty."""
+    plain = data.replace(b"\\\\", b"").replace(b'\\"', b"")  # each quote that is left begins or ends a string
+    crowded = plain.count(b'"') > 4 * _MOST_VALUES  # a value and its key have at most four
+    frame = b"" if crowded else b"".join(plain.split(b'"')[::2])
+    brackets = frame.translate(None, _NOT_BRACKETS)
+    if crowded or frame.count(b",") + len(brackets) // 2 > _MOST_VALUES:
+        raise UsageError(f"the request has more than {_MOST_VALUES:,} JSON values: send fewer")
+    if max(itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > _DEEPEST:
+        raise UsageError(f"the request has more than {_DEEPEST} levels of JSON: flatten it")
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -31,10 +31,10 @@ def user(content):
 
 
 class Running:
-    def __init__(self, engine, parallel=4, queue=32, voices=(), **access):
+    def __init__(self, engine, parallel=4, queue=32, voices=(), media_bytes=10**9, **access):
         listener = listening.listen("127.0.0.1", 0)
         self.engine, self.url, self.port = engine, listening.url_of(listener), listener.getsockname()[1]
-        self.served = served.Served(engine, "org/tiny", jobs.Jobs(parallel, queue), voices)
+        self.served = served.Served(engine, "org/tiny", jobs.Jobs(parallel, queue), voices, media_bytes)
         self.server = listening.Server(self.served, guard.Access(**access))
         self._thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
         self._thread.start()

@@ -10,6 +10,8 @@ import sys
 import openai
 import pytest
 
+from edge.cli.serve import command
+from edge.server import listening
 from tests.command import EDGE, edge_command
 from tests.server.conftest import PATIENCE_S, user
 
@@ -62,6 +64,13 @@ def test_every_error_has_openais_shape(server, path, body, status):
     assert (got, set(answer["error"])) == (status, {"message", "type", "param", "code"})
 
 
+def test_a_wrong_route_is_told_the_right_one(server):
+    with pytest.raises(openai.NotFoundError, match="the server has /v1/chat/completions, /v1/completions"):
+        server.client.responses.create(model="any", input="a")
+    assert server.request(CHAT)[1]["error"]["message"].endswith("use POST")
+    assert server.request("/models")[1]["error"]["message"].endswith("base URL ends in /v1")
+
+
 @pytest.mark.parametrize(
     ("settings", "allowed", "refused"),
     [
@@ -101,16 +110,12 @@ def test_the_key_guards_the_api_but_not_health(serve, engine):
     assert server.request("/health")[0] == 200
 
 
-def test_a_request_that_is_too_large_is_refused_with_or_without_a_length(serve, engine, whisper):
+def test_openais_client_reads_why_a_request_is_too_large(serve, engine):
     server = serve(engine, max_bytes=1000)
     assert server.request(CHAT, BRIEF)[0] == 200
     with pytest.raises(openai.APIStatusError, match="max-request-mb") as refusal:
         server.chat("x" * 2_000_000)
     assert refusal.value.status_code == 413
-    assert server.request(CHAT, iter([b" " * 600] * 2))[0] == 413
-    upload = iter([b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n', b"a" * 1000])
-    form = {"Content-Type": "multipart/form-data; boundary=b"}
-    assert serve(whisper, max_bytes=1000).request("/v1/audio/transcriptions", upload, form)[0] == 413
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
@@ -127,6 +132,15 @@ def test_the_command_serves_on_loopback_with_its_flags_until_ctrl_c(bundle, engi
             client.with_options(api_key="wrong").models.list()
         process.send_signal(signal.SIGINT)
         assert (process.wait(PATIENCE_S), process.stderr.read().strip()) == (130, "")
+
+
+def test_the_command_passes_its_limits_on(bundle, monkeypatch):
+    seen = []
+    monkeypatch.setattr(listening.Server, "__init__", lambda _, *settings: seen.extend(settings))
+    monkeypatch.setattr(listening.Server, "run", lambda *_: None)
+    flags = ["--port", "0", "--threads", "1", "--max-request-mb", "2", "--max-media-mb", "3"]
+    command.main([str(bundle), *flags], standalone_mode=False)
+    assert (seen[1].max_bytes, seen[0].media_bytes) == (2_000_000, 3_000_000)
 
 
 def test_a_port_in_use_gets_one_line(bundle):

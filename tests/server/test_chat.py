@@ -17,6 +17,7 @@ from tests.server.conftest import user
 
 ASK = "Who is there?"
 PICTURE, CLIP = OMNI.parent / "image.png", OMNI.parent / "audio.wav"
+SAID = {"role": "assistant", "content": None}
 DRAWN = {"max_tokens": 12, "temperature": 1.5, "seed": 3}
 
 
@@ -50,6 +51,13 @@ def test_a_chat_gets_the_reply_of_the_library(server, engine, way):
     assert (got.model, got.choices[0].message.content) == ("org/tiny", expected.text)
     assert (got.usage.prompt_tokens, got.usage.completion_tokens) == (len(expected.prompt_ids), 9)
     assert got.usage.total_tokens == len(expected.prompt_ids) + 9
+
+
+def test_an_earlier_refusal_is_what_the_assistant_said(server):
+    def after(said):
+        return server.chat(messages=[user("a"), SAID | said, user(ASK)], max_tokens=1).usage.prompt_tokens
+
+    assert after({"refusal": "I cannot."}) == after({"content": "I cannot."}) > after({})
 
 
 def test_a_system_message_at_the_end_is_answered(server):
@@ -129,6 +137,10 @@ def test_logprobs_are_those_of_the_library(server, engine, way):
         assert math.isclose(top.logprob, value, abs_tol=1e-4)
 
 
+def test_an_empty_reply_has_an_empty_list_of_logprobs(server):
+    assert server.chat(logprobs=True, logit_bias={END: 100}).choices[0].logprobs.content == []
+
+
 def test_the_bytes_of_tokens_spell_characters_that_they_split(server, engine, script, way):
     script(turns(engine, "世界 👩‍🚀"))
     entries = way(server, logprobs=True).choices[0].logprobs.content
@@ -194,6 +206,17 @@ def test_tool_choice(qwen):
     assert not called("none")
 
 
+def test_a_strict_tool_is_held_to_its_schema_whatever_the_servers_default(qwen, script, monkeypatch):
+    monkeypatch.setattr(qwen.engine, "_options", qwen.engine._options.overridden({"strict_tools": False}))
+
+    def called(strict):
+        script(turns(qwen.engine, hermes({"name": "knock", "arguments": {}})) + [END] * 200)
+        tools = [{"type": "function", "function": {"name": "ring", "strict": strict}}]
+        return [call["name"] for call in calls_of(qwen.chat(tools=tools, max_tokens=150).choices[0])]
+
+    assert (called(False), called(True)) == (["knock"], ["ring"])
+
+
 def test_one_call_only_and_a_call_that_is_cut_off(qwen, script, way):
     script(turns(qwen.engine, hermes(OSLO, ROME), hermes(OSLO)))
     assert calls_of(way(qwen, tools=[WEATHER], parallel_tool_calls=False).choices[0]) == [OSLO]
@@ -209,6 +232,13 @@ def test_inline_pictures_and_clips_reach_the_model(serve, omni, way):
     assert got.usage.prompt_tokens == len(expected.prompt_ids)
     logprobs = [entry.logprob for entry in got.choices[0].logprobs.content]
     assert logprobs == pytest.approx([entry.logprob for entry in expected.logprobs], abs=1e-4)
+
+
+def test_a_picture_that_cannot_be_read_is_named(serve, omni):
+    for data in ("AAAA", encoded(PICTURE)[:400]):
+        with pytest.raises(openai.BadRequestError, match="the picture is") as refusal:
+            serve(omni).chat([{"type": "text", "text": ASK}, image_part(f"data:image/png;base64,{data}")])
+        assert refusal.value.param == "messages[0].content[1]"
 
 
 def test_no_path_or_url_is_opened(serve, omni, monkeypatch):
@@ -232,13 +262,20 @@ def test_no_path_or_url_is_opened(serve, omni, monkeypatch):
         ({"messages": [{"role": "user"}]}, "needs content", "messages[0].content"),
         ({"messages": [{"role": "assistant", "content": "a"}]}, "end with a user's", "messages"),
         ({"messages": [{"role": "tool", "content": "a", "tool_call_id": "b"}]}, "answers no tool call", None),
-        ({"messages": [user([image_part("data:image/png;base64,AAAA")])]}, "the picture", "messages[0].content[0]"),
-        ({"messages": [user([audio_part(encoded(CLIP))])]}, "takes no audio", None),
+        ({"messages": [{"content": "a"}]}, "missing required field", "messages[0].role"),
+        ({"messages": None}, "missing required field", "messages"),
+        ({"messages": [SAID | {"function_call": {"name": "f"}}, user(ASK)]}, "tool_calls", "messages[0].function_call"),
+        ({"messages": [SAID | {"audio": {"id": "a"}}, user(ASK)]}, "transcript", "messages[0].audio"),
+        ({"messages": [user([audio_part(encoded(CLIP))])]}, "takes no audio", "messages[0].content[0]"),
         ({"messages": [user("x" * 70_000)]}, "70,000 characters", None),
-        ({"n": 65}, "<= 64", "n"),
-        ({"temperature": -1}, "temperature must be 0 or more", None),
+        ({"n": 129}, "<= 128", "n"),
+        ({"temperature": -1}, "temperature must be 0 or more", "temperature"),
+        ({"temperature": 10**400}, "too large", None),
+        ({"logit_bias": {"1": "a"}}, "must be a number", "logit_bias"),
+        ({"web_search_options": {}}, "opens no URL", "web_search_options"),
+        ({"tool_choice": {"type": "function", "function": {"name": "none"}}}, "rename it", "tool_choice"),
         ({"temprature": 1}, "did you mean temperature", "temprature"),
-        ({"top_logprobs": 21}, "at most 20", None),
+        ({"top_logprobs": 21}, "at most 20", "top_logprobs"),
         ({"logit_bias": {"a": 1}}, "token ids", "logit_bias"),
         ({"logit_bias": {"9999": 1}}, "token id 9999", None),
         ({"functions": [{"name": "f"}]}, "use tools", "functions"),
@@ -247,7 +284,7 @@ def test_no_path_or_url_is_opened(serve, omni, monkeypatch):
         ({"tool_choice": "required"}, "no tools", None),
         ({"reasoning_effort": "high"}, "no thinking mode", None),
         ({"response_format": {"type": "json_schema"}}, "needs json_schema", "response_format"),
-        ({"regex": "("}, "regex", None),
+        ({"regex": "("}, "regex", "regex"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

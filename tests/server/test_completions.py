@@ -75,11 +75,12 @@ def test_echo_with_logprobs_scores_the_prompt_as_transformers_does(server, engin
         ([9999], {}, "token id 9999"),
         (["a", "x" * 600], {}, "the context holds 512"),
         ("x" * 70_000, {}, "70,000 characters"),
-        (["a"] * 9, {"n": 8}, "at most 64"),
+        (["a"] * 17, {"n": 8}, "at most 128"),
+        ([[1], []], {}, "a prompt is empty"),
         ("a", {"suffix": "b"}, "suffix is not supported"),
         ("a", {"best_of": 3}, "best_of is not supported"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_mistake_is_a_400(server, prompt, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
@@ -104,6 +105,13 @@ def test_a_transcript_in_each_format(serve, whisper, script):
     assert (verbose.language, verbose.duration) == ("de", 1)
     assert [(one.start, one.end, one.text) for one in verbose.segments] == [(0, 0.5, "one two"), (0.5, 1, "three")]
     assert transcribed(response_format="verbose_json", language="fr").language == "fr"
+    assert transcribed(response_format="verbose_json", languages=["fr"]).language == "fr"
+
+
+def test_a_silent_clip_has_a_language_that_is_a_string(serve, whisper):
+    soundfile.write(file := io.BytesIO(), np.zeros(RATE), RATE, format="WAV")
+    got = serve(whisper).client.audio.transcriptions.create(model="any", file=file, response_format="verbose_json")
+    assert (got.text, got.language, got.task, got.segments) == ("", "", "transcribe", [])
 
 
 def test_words_in_subtitles_for_the_web_stay_words():
@@ -122,6 +130,9 @@ def test_a_translation_is_the_librarys(serve, whisper):
     expected = whisper.transcribe(wav(1)[1], translate=True).text
     assert expected != whisper.transcribe(wav(1)[1]).text
     assert serve(whisper).client.audio.translations.create(model="any", file=wav(1)).text == expected
+    raw = serve(whisper).client.audio.translations.with_raw_response
+    verbose = raw.create(model="any", file=wav(1), response_format="verbose_json").http_response.json()
+    assert (verbose["text"], verbose["language"], verbose["task"]) == (expected, "english", "translate")
 
 
 @pytest.mark.parametrize(
@@ -131,6 +142,12 @@ def test_a_translation_is_the_librarys(serve, whisper):
         ({"language": "xx"}, "no language"),
         ({"response_format": "diarized_json"}, "must be one of"),
         ({"timestamp_granularities": ["word"]}, "not for words"),
+        ({"extra_body": {"timestamp_granularities": "word"}}, "not for words"),
+        ({"include": ["logprobs"]}, "include is not supported"),
+        ({"known_speaker_names": ["Alice"]}, "not told apart"),
+        ({"languages": ["de", "fr"]}, "several languages"),
+        ({"stream": True, "response_format": "srt"}, "cannot be srt"),
+        ({"extra_body": {"stream": "yes"}}, "stream must be one of"),
     ],
 )
 def test_a_mistake_in_a_transcription_is_a_400(serve, whisper, fields, cause):

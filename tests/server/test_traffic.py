@@ -1,5 +1,6 @@
 """Several callers, callers that leave, and what is kept between requests."""
 
+import contextlib
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -99,7 +100,8 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_gives_up_its_place(serve,
     last = server.begin(CHAT, brief)
     server.wait_for(running=1, waiting=1)
     gate.open.set()
-    assert [connection.getresponse().status for connection in (first, last)] == [200, 200]
+    with contextlib.closing(first), contextlib.closing(last):
+        assert [connection.getresponse().status for connection in (first, last)] == [200, 200]
     assert len(calls) == 4  # a prefill and a step for each of the two
 
 
@@ -129,7 +131,8 @@ def test_stopping_the_server_ends_its_replies_with_an_error(engine, gate):
     queued = server.begin(CHAT, ENDLESS)
     server.wait_for(running=1, waiting=1)
     server.server.should_exit = True
-    assert queued.getresponse().status == 503
+    with contextlib.closing(queued):
+        assert queued.getresponse().status == 503
     gate.open.set()
     with pytest.raises(openai.APIError, match="the server is stopping"):
         list(chunks)

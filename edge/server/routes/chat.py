@@ -9,12 +9,12 @@ from fastapi import APIRouter, Request, Response
 
 from edge.conversation import Conversation
 from edge.decoding.results import Logprob, Piece, Reply
-from edge.prompt.content import text_of
 from edge.server import fields
 from edge.server.choices import Choices, Json, finish_reason, finite
 from edge.server.failures import Failure
 from edge.server.jobs import Job
-from edge.server.messages import Message, entries
+from edge.server.media import Media
+from edge.server.messages import MOST_MESSAGES, MOST_TOOLS, Message, characters, entries, files
 from edge.server.served import Served
 from edge.session import Session
 
@@ -38,7 +38,7 @@ class _Named(msgspec.Struct, tag="function"):
 
 class _Subset(msgspec.Struct):
     mode: Literal["auto", "required"]
-    tools: list[_Named]
+    tools: Annotated[list[_Named], msgspec.Meta(max_length=MOST_TOOLS)]
 
 
 class _Allowed(msgspec.Struct, tag="allowed_tools"):
@@ -55,8 +55,8 @@ class _Format(msgspec.Struct):
 
 
 class _Body(fields.Body):
-    messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
-    tools: list[_Tool] = msgspec.field(default_factory=list)
+    messages: Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MOST_MESSAGES)]
+    tools: Annotated[list[_Tool], msgspec.Meta(max_length=MOST_TOOLS)] = msgspec.field(default_factory=list)
     tool_choice: str | _Named | _Allowed | None = None
     parallel_tool_calls: bool = True
     response_format: _Format | None = None
@@ -70,13 +70,16 @@ async def create(request: Request) -> Response:
     body, options = fields.read(await request.body(), _Body)
     tools, choice = _tools(body)
     options = {"tool_choice": choice, **_effort(body.reasoning_effort), **options}
+    if any(tool.get("strict") for tool in tools):
+        options.setdefault("strict_tools", True)
     if body.response_format and (schema := _schema(body.response_format)) is not None:
         if "json_schema" in options:
             raise Failure("response_format and json_schema cannot go together: give one", param="response_format")
         options["json_schema"] = schema
 
     def work(job: Job) -> Response | None:
-        return Choices(job, served, body, options, _Chat(served, body, tools)).answer()
+        form = _Chat(job, served, body, tools, bool(options.get("logprobs")))
+        return Choices(job, served, body, options, form).answer()
 
     return await served.jobs.run(request, work)
 
@@ -84,8 +87,12 @@ async def create(request: Request) -> Response:
 def _tools(body: _Body) -> tuple[list[Json], str | None]:
     """The schemas that the model sees, and our `tool_choice`."""
     tools, choice = [tool.function for tool in body.tools], body.tool_choice
+    if isinstance(choice, _Named):
+        if (name := choice.function.name) in ("auto", "none", "required"):
+            raise Failure(f"tool_choice cannot name a tool {name}, which is a mode: rename it", param="tool_choice")
+        return tools, name
     if not isinstance(choice, _Allowed):
-        return tools, choice.function.name if isinstance(choice, _Named) else choice
+        return tools, choice
     allowed, known = [tool.function.name for tool in choice.allowed_tools.tools], [tool.get("name") for tool in tools]
     if missing := [name for name in allowed if name not in known]:
         raise Failure(f"tool_choice allows {missing[0]}, which is not among the tools", param="tool_choice")
@@ -93,10 +100,7 @@ def _tools(body: _Body) -> tuple[list[Json], str | None]:
 
 
 def _effort(effort: str | None) -> Json:
-    if effort is not None and effort not in _BUDGETS:
-        message = f"reasoning_effort must be one of {', '.join(_BUDGETS)}, not {effort!r}"
-        raise Failure(message, param="reasoning_effort")
-    return {} if effort is None else {"thinking_budget": _BUDGETS[effort]}
+    return {} if effort is None else {"thinking_budget": _BUDGETS[fields.chosen("reasoning_effort", effort, _BUDGETS)]}
 
 
 def _schema(form: _Format) -> Json | None:
@@ -110,13 +114,14 @@ def _schema(form: _Format) -> Json | None:
 class _Chat:
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, served: Served, body: _Body, tools: list[Json]) -> None:
+    def __init__(self, job: Job, served: Served, body: _Body, tools: list[Json], logprobs: bool) -> None:
         messages = entries(body.messages)
-        served.model.check_length(sum(len(text_of(entry["content"])) for entry in messages))
+        served.model.check_length(sum(map(characters, messages)) + sum(len(str(tool)) for tool in tools))
+        Media(served, job).decode(files(messages))
         # Results are put in the order of their calls, so those at the end are sent, and taken back, together.
         last = max((index for index, entry in enumerate(messages) if entry["role"] != "tool"), default=-1)
         self._kept, self._model = min(last + 1, len(messages) - 1), served.model
-        self._most_calls = None if body.parallel_tool_calls else 1
+        self._most_calls, self._wants_logprobs = None if body.parallel_tool_calls else 1, logprobs
         self._chat = served.engine.conversation(messages=messages[: self._kept], tools=tools or None)
         self.speaker: Conversation | Session = self._chat
         self.prompts: Sequence[Any] = [messages[self._kept :]]
@@ -167,7 +172,7 @@ class _Chat:
             spelled(entry.token_id, entry.logprob) | {"top_logprobs": [spelled(*pair) for pair in entry.top.items()]}
             for entry in logprobs
         ]
-        return {"content": content, "refusal": None} if content else None
+        return {"content": content, "refusal": None} if content or self._wants_logprobs else None
 
 
 def _content(reply: Reply) -> str:

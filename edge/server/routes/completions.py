@@ -38,7 +38,7 @@ async def create(request: Request) -> Response:
     body, options = fields.read(await request.body(), _Body)
     prompts = _prompts(body)
     if body.best_of not in (None, 1, body.n):
-        raise Failure("best_of is not supported: ask for n choices with logprobs", param="best_of")
+        raise fields.unsupported("best_of", "ask for n choices with logprobs")
     if served.options.max_tokens is None:
         options.setdefault("max_tokens", _MAX_TOKENS)
     options |= {"echo": False, "logprobs": body.logprobs is not None, "top_logprobs": body.logprobs or 0}
@@ -68,6 +68,8 @@ class _Completion:
         self._job, self._served, self._body, self._model = job, served, body, served.model
         served.model.check_length(max(map(len, prompts)))
         for ids in map(self._ids, prompts):  # a stream can no longer be refused once it has begun
+            if not ids:
+                raise Failure("a prompt is empty: give it at least one token", param="prompt")
             self._model.check_ids(ids, "the prompt")
             self._model.check_fits(len(ids), replying=True)
         self._session = served.engine.session()

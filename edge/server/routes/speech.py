@@ -7,7 +7,6 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from edge.bundle.voice import Voice
-from edge.decoding.options import one_of
 from edge.media import recording
 from edge.server import fields
 from edge.server.failures import Failure
@@ -53,6 +52,7 @@ async def speech(request: Request) -> Response:
                 event({"type": "speech.audio.delta", "audio": base64.b64encode(data).decode()}) if as_events else data
             )
 
+        fields.checked(served.options, options)
         speaker = Speaker(served.model, served.options, options, job.check)
         passages = speaker.speak(body.input, voice or speaker.voice(None), body.exaggeration, body.guidance_weight)
         job.headers["X-Watermarked"] = str(watermark.is_ready()).lower()
@@ -78,9 +78,8 @@ async def speech(request: Request) -> Response:
 def _checked_format(body: _Body) -> str:
     for name, given in {"speed": body.speed != 1, "instructions": body.instructions}.items():
         if given:
-            message = f"{name} is not supported: use exaggeration and guidance_weight"
-            raise Failure(message, code="unsupported_parameter", param=name)
-    return str(one_of(tuple(recording.FORMATS))("response_format", body.response_format))
+            raise fields.unsupported(name, "use exaggeration and guidance_weight")
+    return fields.chosen("response_format", body.response_format, recording.FORMATS)
 
 
 def _voice(served: Served, name: str) -> Voice | None:

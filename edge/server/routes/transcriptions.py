@@ -3,17 +3,16 @@
 import dataclasses
 import html
 import re
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
 
-from edge.decoding.options import one_of
-from edge.media.inputs import Audio
+from edge.server import fields
 from edge.server.failures import Failure
 from edge.server.jobs import Job
+from edge.server.media import Media
 from edge.server.served import Served
 from edge.server.wire import event, json_response
 from edge.speech.transcriber import transcribe
@@ -21,14 +20,27 @@ from edge.speech.transcript import Transcript
 
 router = APIRouter()
 
+_STREAMED = ("json", "text")
+_FORMATS = (*_STREAMED, "verbose_json", "srt", "vtt")
+_MOST_FIELDS = 256
+_REFUSED = {
+    "include": "a transcript has no logprobs",
+    "known_speaker_names": "speakers are not told apart",
+    "known_speaker_references": "speakers are not told apart",
+}
 
-def _brief(transcript: Transcript, seconds: float) -> dict[str, Any]:
-    return {"text": transcript.text, "usage": {"type": "duration", "seconds": seconds}}
 
-
-def _verbose(transcript: Transcript, seconds: float) -> dict[str, Any]:
-    segments = [{"id": index, **dataclasses.asdict(segment)} for index, segment in enumerate(transcript.segments)]
-    return {**_brief(transcript, seconds), "language": transcript.language, "duration": seconds, "segments": segments}
+def _response(transcript: Transcript, form: str, seconds: float, task: str) -> Response:
+    if not form.endswith("json"):
+        return PlainTextResponse(
+            transcript.text + "\n" if form == "text" else transcript.srt() if form == "srt" else _vtt(transcript)
+        )
+    body: dict[str, Any] = {"text": transcript.text, "usage": {"type": "duration", "seconds": seconds}}
+    if form == "verbose_json":
+        segments = [{"id": index, **dataclasses.asdict(segment)} for index, segment in enumerate(transcript.segments)]
+        language = "english" if task == "translate" else transcript.language or ""
+        body |= {"task": task, "language": language, "duration": seconds, "segments": segments}
+    return json_response(body)
 
 
 def _vtt(transcript: Transcript) -> str:
@@ -38,39 +50,28 @@ def _vtt(transcript: Transcript) -> str:
     return "WEBVTT\n\n" + re.sub(r"(?m)^.* --> .*$", lambda times: times[0].replace(",", "."), cues)
 
 
-_FORMATS: dict[str, Callable[[Transcript, float], Response]] = {
-    "json": lambda transcript, seconds: json_response(_brief(transcript, seconds)),
-    "verbose_json": lambda transcript, seconds: json_response(_verbose(transcript, seconds)),
-    "text": lambda transcript, _: PlainTextResponse(transcript.text + "\n"),
-    "srt": lambda transcript, _: PlainTextResponse(transcript.srt()),
-    "vtt": lambda transcript, _: PlainTextResponse(_vtt(transcript)),
-}
-
-
 @router.post("/v1/audio/transcriptions")
 async def transcriptions(request: Request) -> Response:
-    return await _create(request, translate=False)
+    return await _create(request, "transcribe")
 
 
 @router.post("/v1/audio/translations")
 async def translations(request: Request) -> Response:
-    return await _create(request, translate=True)
+    return await _create(request, "translate")
 
 
-async def _create(request: Request, *, translate: bool) -> Response:
+async def _create(request: Request, task: str) -> Response:
     served = Served.of(request, "transcription")
-    async with request.form(max_files=1) as form:
+    async with request.form(max_files=1, max_fields=_MOST_FIELDS) as form:
         if not isinstance(file := form.get("file"), UploadFile):
             message = "file must be an upload in multipart/form-data: the server opens no URL or path"
             raise Failure(message, param="file")
         data = await file.read()
-    render = _FORMATS[one_of(tuple(_FORMATS))("response_format", _text(form, "response_format") or "json")]
-    language, streamed = _text(form, "language") or None, _text(form, "stream").lower() == "true"
-    if "word" in form.getlist("timestamp_granularities[]"):
-        raise Failure("there are times for segments, but not for words", param="timestamp_granularities")
+    _check_supported(form)
+    (response_format, streamed), language = _format(form), _language(form)
 
     def work(job: Job) -> Response | None:
-        audio, sent = Audio(data), 0
+        audio, sent = Media(served, job).clip(data, "file"), 0
 
         def watch(text: str) -> None:
             nonlocal sent
@@ -79,9 +80,9 @@ async def _create(request: Request, *, translate: bool) -> Response:
                 job.send(event({"type": "transcript.text.delta", "delta": text[sent:]}))
                 sent = len(text)
 
-        transcript = transcribe(served.model, audio, language=language, translate=translate, watch=watch)
+        transcript = transcribe(served.model, audio, language=language, translate=task == "translate", watch=watch)
         if not streamed:
-            return render(transcript, audio.seconds)
+            return _response(transcript, response_format, audio.seconds, task)
         watch(transcript.text)
         job.send(event({"type": "transcript.text.done", "text": transcript.text}))
         return None
@@ -89,6 +90,33 @@ async def _create(request: Request, *, translate: bool) -> Response:
     return await served.jobs.run(request, work)
 
 
-def _text(form: FormData, name: str) -> str:
-    value = form.get(name)
-    return value if isinstance(value, str) else ""
+def _check_supported(form: FormData) -> None:
+    for name, cure in _REFUSED.items():
+        if _texts(form, name):
+            raise fields.unsupported(name, cure)
+    if set(_texts(form, "timestamp_granularities")) - {"segment"}:
+        raise fields.unsupported("timestamp_granularities", "there are times for segments, but not for words")
+
+
+def _format(form: FormData) -> tuple[str, bool]:
+    """The response's format, and whether it is streamed."""
+    name = fields.chosen("response_format", _last(form, "response_format", "json"), _FORMATS)
+    streamed = fields.chosen("stream", _last(form, "stream", "false").lower(), ("true", "false")) == "true"
+    if streamed and name not in _STREAMED:
+        raise Failure(f"a stream has only the text, so it cannot be {name}: leave out one of the two", param="stream")
+    return name, streamed
+
+
+def _language(form: FormData) -> str | None:
+    if len(given := {*_texts(form, "language"), *_texts(form, "languages")}) > 1:
+        raise Failure("the request names several languages: give one, or none to detect it", param="languages")
+    return next(iter(given), None)
+
+
+def _last(form: FormData, name: str, default: str) -> str:
+    return [default, *_texts(form, name)][-1]
+
+
+def _texts(form: FormData, name: str) -> list[str]:
+    """Clients write a list's name with brackets or without."""
+    return [value for key in (name, f"{name}[]") for value in form.getlist(key) if isinstance(value, str) and value]
