@@ -182,6 +182,9 @@ def _adds_start(definition: dict[str, Any], start: int | None) -> bool:
 
 def _template_source(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
     if (text := checkpoint.text("chat_template.jinja")) is not None:
+        if not text.strip():
+            cure = "download it again or, for a model that does not chat, remove it"
+            raise CheckpointError(f"{checkpoint.path('chat_template.jinja')} is empty: {cure}")
         return text
     source = checkpoint.json("chat_template.json").get("chat_template") or settings.get("chat_template")
     if isinstance(source, list):

@@ -132,6 +132,12 @@ def test_files_saved_by_a_windows_editor_give_the_same_bundle(editable, bundle, 
     assert converters.convert(editable, tmp_path / "out.litertlm", quantize="none").read_bytes() == bundle.read_bytes()
 
 
+def test_an_empty_template_is_refused(editable, tmp_path):
+    (editable / "chat_template.jinja").write_text("")
+    with pytest.raises(edge.CheckpointError, match=r"chat_template\.jinja is empty"):
+        converters.convert(editable, tmp_path / "out.litertlm")
+
+
 def test_json_in_a_legacy_encoding_is_named_as_that(editable, tmp_path):
     (editable / "tokenizer_config.json").write_text('{"pad_token": "née"}', encoding="cp1252")
     with pytest.raises(edge.CheckpointError, match=r"tokenizer_config.json is not UTF-8.*save it as UTF-8"):
