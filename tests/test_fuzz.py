@@ -68,6 +68,6 @@ def test_a_graphs_flaw_is_found_before_native_code_sees_it(mixed, tmp_path, monk
     at = section.begin + OWN_MODEL_AT + place(schema.Model.GetRootAs(bundle.view(section)))
     data[at : at + 4] = value.to_bytes(4, "little")
     (tmp_path / "bad.litertlm").write_bytes(data)
-    monkeypatch.setattr(native, "call", lambda *_: pytest.fail("native code saw the file"))
+    monkeypatch.setattr(native, "_function", lambda *_: pytest.fail("native code saw the file"))
     with pytest.raises(edge.BundleError, match=flaw):
         edge.Engine(tmp_path / "bad.litertlm", backend=backend)

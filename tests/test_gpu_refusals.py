@@ -2,13 +2,15 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import edge
 from edge.backends import device, native
 from edge.bundle import names
-from edge.bundle.container import Bundle, Kind
+from edge.bundle.container import Bundle, Kind, Section
 from edge.bundle.gpu import preferred_activations
 from tests.checkpoints import assert_close, random_ids, reference_logits
 from tests.command import EDGE
@@ -36,6 +38,28 @@ def test_composites_are_refused_where_they_would_crash_the_delegate(monkeypatch)
     monkeypatch.setattr(device, "runtime", lambda: device.Runtime(native.Library(), complete=False))
     with pytest.raises(edge.BackendError, match=r"composite ops\. Install edge-lm\[gpu\], or use --backend cpu"):
         edge.Engine(FIXTURES / "llama-static/model.litertlm", backend="gpu")
+
+
+def test_the_extra_is_passed_over_if_it_lacks_the_c_api_as_on_windows(monkeypatch):
+    assert device.runtime.__wrapped__().complete == (sys.platform != "win32")
+    monkeypatch.setattr(native, "find_library", lambda *_: Path(np._core._multiarray_umath.__file__))
+    assert device.runtime.__wrapped__() == device.Runtime(native.Library(), complete=False)
+
+
+@pytest.mark.parametrize(
+    ("graph", "wish", "precision"),
+    [
+        (names.DECODER, None, "fp16"),
+        (names.VISION_ENCODER, None, "fp32"),
+        (names.AUDIO_ENCODER, None, "fp32"),
+        (names.VISION_ENCODER, "FLOAT16", "fp16"),
+        (names.DECODER, "float32", "fp32"),
+        (names.DECODER, "fp32_fp16", "fp32"),
+    ],
+)
+def test_a_graphs_precision_is_read_as_in_litert_lm(graph, wish, precision):
+    items = {"model_type": graph} | ({"prefer_activation_type": wish} if wish else {})
+    assert preferred_activations(Section(Kind.GRAPH, items, 0, 0)) == precision
 
 
 def test_attention_that_the_delegate_gets_wrong_is_refused(tmp_path):

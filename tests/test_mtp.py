@@ -219,7 +219,7 @@ def with_a_lookup_out_of_range(signature):
         (with_input("kv_cache_k_9", 1), with_bool_masks, "unsupported input kv_cache_k_9"),
         (with_input("kv_cache_k_0", 1, 3), with_bool_masks, r"takes kv_cache_k_0 as float32\[1, 3\]"),
         (with_bool_masks, without_output(names.ACTIVATIONS), "which decode does not give"),
-        (with_a_lookup_out_of_range, with_bool_masks, "LiteRT"),
+        (with_a_lookup_out_of_range, with_bool_masks, "cannot run the tf_lite_mtp_drafter .*out of bounds"),
     ],
     ids=["output", "input", "shape", "decoder", "run"],
 )

@@ -3,6 +3,6 @@
 from edge.backends.choice import Backend
 from edge.backends.device import DeviceTensor
 from edge.backends.graph import Call, Graph
-from edge.backends.memory import allocate
+from edge.backends.memory import Arrays, allocate
 
-__all__ = ["Backend", "Call", "DeviceTensor", "Graph", "allocate"]
+__all__ = ["Arrays", "Backend", "Call", "DeviceTensor", "Graph", "allocate"]

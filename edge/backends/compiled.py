@@ -1,9 +1,7 @@
 """One LiteRT CompiledModel on XNNPACK, and the arrays bound to it."""
 
-import contextlib
 import ctypes
 import functools
-import os
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -13,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.backends import native
+from edge.backends.compilation import Compilation
+from edge.backends.memory import Arrays
 from edge.backends.profiler import Profiler
 from edge.bundle.signatures import SignatureInfo
 from edge.errors import BackendError
-
-Arrays = Mapping[str, NDArray[Any]]
 
 
 class Buffers:
@@ -65,49 +63,22 @@ class CompiledModel:
         profiled: bool = False,
     ) -> None:
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
-        self._orders: dict[tuple[int, str], list[str]] = {}
-        handles = contextlib.ExitStack()
-        memory = np.frombuffer(data, np.uint8)
-        # Without a weight cache each signature packs its own copy of the weights, so ":memory" stands in for a file.
-        cpu = b'num_threads = %d\nweight_cache_file_path = "%s"\n' % (threads, os.fsencode(weight_cache or ":memory"))
-        settings = {b"cpu_options": cpu}
-        if selected:
-            keys = ", ".join(f'"{key}"' for key in sorted(selected))
-            runtime = f"selected_signature_keys = [{keys}]\nenable_profiling = {str(profiled).lower()}\n"
-            settings[b"runtime_options_string"] = runtime.encode()
-        handles.callback(lambda: (memory, settings))  # LiteRT points into these for as long as the handles live
-        self.close = weakref.finalize(self, handles.close)
-        self.close.atexit = False
-
-        def create(kind: str, *arguments: Any, variant: str = "") -> ctypes.c_void_p:
-            handle = native.create(kind + variant, *arguments)
-            handles.callback(native.destroy, kind, handle)
-            return handle
-
-        environment = native.cpu_environment()
-        self._model = create("Model", environment, memory.ctypes.data, memory.size, variant="FromBuffer")
-        options = create("Options")
-        native.call("SetOptionsHardwareAccelerators", options, native.CPU)
-        for name, text in settings.items():
-            native.call("AddOpaqueOptions", options, native.create("OpaqueOptions", name, text, native.KEEP))
-        self._compiled = create("CompiledModel", environment, self._model, options)
-        self.profiler = Profiler(self._compiled) if profiled and selected else None
+        # Without a weight cache each signature packs its own copy of the weights. On Linux ":memory" stands in for one.
+        packed = native.encoded(weight_cache) if weight_cache else ":memory"
+        settings: dict[str, dict[str, Any]] = {
+            "cpu_options": {"num_threads": threads, "weight_cache_file_path": packed},
+            # Composites are inlined only if this group is given, and the cache must be packed from the same graph.
+            "runtime_options_string": {"selected_signature_keys": sorted(selected), "enable_profiling": profiled},
+        }
+        self._compilation = Compilation(native.DEFAULT, native.CPU, data, settings)
+        self._compiled, self.close = self._compilation.handle, self._compilation.close
+        self.profiler = Profiler(self._compiled) if profiled else None
 
     def bind(self, signature: SignatureInfo, inputs: Arrays, outputs: Arrays) -> Buffers:
         def ordered(side: str, arrays: Arrays) -> list[NDArray[Any]]:
-            if (key := (signature.index, side)) not in self._orders:
-                self._orders[key] = self._names(*key, len(arrays))
-            return [arrays[name] for name in self._orders[key]]
+            return [arrays[name] for name in self._compilation.names(signature.index, side, len(arrays))]
 
         return Buffers(ordered("Input", inputs), ordered("Output", outputs))
-
-    def _names(self, signature: int, side: str, count: int) -> list[str]:
-        handle, name, names = ctypes.c_void_p(), ctypes.c_char_p(), []
-        native.call("GetModelSignature", self._model, signature, ctypes.byref(handle))
-        for index in range(count):
-            native.call(f"GetSignature{side}Name", handle, index, ctypes.byref(name))
-            names.append((name.value or b"").decode())
-        return names
 
     def run(self, signature: SignatureInfo, buffers: Buffers) -> None:
         """Resizes the signature first, if it last ran on other shapes."""
@@ -115,10 +86,11 @@ class CompiledModel:
         if self._shapes.get(index) != buffers.shapes:
             self._shapes.pop(index, None)
             for position, shape in enumerate(buffers.shapes):
-                sizes = (ctypes.c_int * len(shape))(*shape)
-                native.call(
-                    "CompiledModelResizeInputTensorNonStrict", self._compiled, index, position, sizes, len(shape)
-                )
+                if shape:  # LiteRT refuses to give a scalar the shape that it has
+                    sizes = (ctypes.c_int * len(shape))(*shape)
+                    native.call(
+                        "CompiledModelResizeInputTensorNonStrict", self._compiled, index, position, sizes, len(shape)
+                    )
             self._shapes[index] = buffers.shapes
         inputs, outputs = buffers.inputs, buffers.outputs
         native.call("RunCompiledModel", self._compiled, index, len(inputs), inputs, len(outputs), outputs)

@@ -26,22 +26,18 @@ class Runtime:
 
     The accelerator in ai-edge-litert is a separate library, built for another C++ standard library than the runtime
     beside it. It crashes where it reaches into that runtime: to share constants, and at any composite op. The LiteRT
-    inside litert-lm-api is linked as one library, and is `complete`.
+    inside litert-lm-api is linked as one library, and is `complete`. Its DLL for Windows does not export the C API.
     """
 
     library: native.Library
     complete: bool
 
-    @functools.cached_property
-    def environment(self) -> ctypes.c_void_p:
-        """One for the process, so that a tensor outlasts the compiled model for which it was made."""
-        return self.library.environment(native.GPU)
-
 
 @functools.cache
 def runtime() -> Runtime:
     path = native.find_library("litert_lm", "litert-lm")
-    return Runtime(native.Library(path), complete=path is not None)
+    complete = path is not None and native.has_api(path)
+    return Runtime(native.Library(path if complete else None), complete)
 
 
 class DeviceTensor:
@@ -60,7 +56,7 @@ class DeviceTensor:
             if self._handle is None:
                 values, size = self.read(), ctypes.c_size_t()
                 kind = native.TensorType(native.ELEMENT_TYPES[self.dtype.name], len(self.shape), 0, self.shape)
-                environment = runtime().environment
+                environment = native.environment(self._library, native.GPU)
                 self._handle = self._library.create(
                     "ManagedTensorBufferFromRequirements", environment, kind, requirements
                 )

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from edge import cache
-from edge.backends.legacy import Repair, UnsupportedError, code_of
-from edge.backends.overlay import Overlay, vector
-from edge.bundle.container import FLATBUFFER_ERRORS, Bundle, Section
+from edge.backends import native
+from edge.backends.legacy import Repair, UnsupportedError
+from edge.backends.overlay import Overlay
+from edge.bundle.container import Bundle, Section
 from edge.bundle.files import replacing
-from edge.bundle.tflite import schema
+from edge.bundle.tflite import op_codes, reading, schema, vector
 from edge.errors import BundleError, StorageError
 
 UPDATE, START = ":update", ":start"  # after the output's name
@@ -31,15 +32,15 @@ def extracted(bundle: Bundle, section: Section, *, legacy: bool) -> Path | bytes
     if entry.is_fresh(origin):
         return entry.path
     try:
-        pieces = rewritten(bundle.view(section), legacy=legacy)
+        with reading(bundle, section):
+            pieces = rewritten(bundle.view(section), legacy=legacy)
     except UnsupportedError as error:
         raise BundleError(
             f"tflite-runtime cannot run {bundle.path} correctly, as its {section.label} has {error}: convert the "
             "checkpoint with `edge convert --quantize int8`, or install ai-edge-litert"
         ) from error
-    except (*FLATBUFFER_ERRORS, KeyError) as error:
-        raise bundle.damaged(f"{section.label} section") from error
     try:
+        native.encoded(entry.path)
         cache.remove_orphans()
         with replacing(entry.path) as draft, draft.open("wb") as file:
             file.writelines(pieces)
@@ -54,7 +55,7 @@ def rewritten(data: memoryview, *, legacy: bool) -> Iterator[bytes]:
     overlay = Overlay(data)
     model, repair = overlay.model, Repair(overlay) if legacy else None
     graphs, codes = vector(model, "Subgraphs"), vector(model, "OperatorCodes")
-    updating = {i for i, code in enumerate(codes) if code_of(code) == schema.BuiltinOperator.DYNAMIC_UPDATE_SLICE}
+    updating = {i for i, code in enumerate(op_codes(model)) if code == schema.BuiltinOperator.DYNAMIC_UPDATE_SLICE}
     signatures: list[int] = []
     results: dict[int, list[int]] = {}
     for signature in vector(model, "SignatureDefs"):

@@ -1,20 +1,18 @@
 """One LiteRT CompiledModel on the GPU delegate, and the tensors bound to it."""
 
-import contextlib
 import ctypes
 import functools
-import json
 import logging
 import re
-import weakref
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from edge.backends import device, logs, native
+from edge.backends.compilation import Compilation
 from edge.backends.device import DeviceTensor
 from edge.bundle import names
 from edge.bundle.container import Bundle, Section
@@ -63,7 +61,8 @@ def _obstacle(needs: Needs, complete: bool) -> str | None:
         return "the delegate cannot look up both a float table and one in blocks, so"
     if (needs.composites or needs.shared_constants) and not complete:
         part = "composite ops" if needs.composites else "table in blocks"
-        return f"ai-edge-litert's delegate cannot take its {part}. Install edge-lm[gpu], or"
+        lead = ", so" if sys.platform == "win32" else ". Install edge-lm[gpu], or"
+        return f"ai-edge-litert's delegate cannot take its {part}{lead}"
     return None
 
 
@@ -110,39 +109,14 @@ class GpuModel:
 
     def __init__(self, data: memoryview, options: Mapping[str, Any], selected: Collection[str]) -> None:
         self._library = device.runtime().library
-        handles = contextlib.ExitStack()
-        memory = np.frombuffer(data, np.uint8)
-        settings = {
-            b"gpu_options": _toml(options),
-            b"runtime_options_string": _toml({"selected_signature_keys": sorted(selected)}),
-        }
-        handles.callback(lambda: (memory, settings))  # LiteRT points into these for as long as the handles live
-        self.close = weakref.finalize(self, _release, handles)
-        self.close.atexit = False
-
-        def create(kind: str, *arguments: Any, variant: str = "") -> ctypes.c_void_p:
-            handle = self._library.create(kind + variant, *arguments)
-            handles.callback(self._library.destroy, kind, handle)
-            return handle
-
-        with device.LOCK:
-            environment = device.runtime().environment
-            self._model = create("Model", environment, memory.ctypes.data, memory.size, variant="FromBuffer")
-            compilation = create("Options")
-            self._library.call("SetOptionsHardwareAccelerators", compilation, native.GPU)
-            for name, text in settings.items():
-                self._library.call(
-                    "AddOpaqueOptions", compilation, self._library.create("OpaqueOptions", name, text, native.KEEP)
-                )
-            self._compiled = create("CompiledModel", environment, self._model, compilation)
+        settings = {"gpu_options": options, "runtime_options_string": {"selected_signature_keys": sorted(selected)}}
+        self._compilation = Compilation(self._library, native.GPU, data, settings, device.LOCK)
+        self._compiled, self.close = self._compilation.handle, self._compilation.close
 
     def bind(self, signature: SignatureInfo, inputs: Tensors, outputs: Tensors) -> Binding:
-        binding, handle, name = Binding(), ctypes.c_void_p(), ctypes.c_char_p()
-        self._library.call("GetModelSignature", self._model, signature.index, ctypes.byref(handle))
+        binding = Binding()
         for side, given, declared in (("Input", inputs, signature.inputs), ("Output", outputs, signature.outputs)):
-            for index in range(len(declared)):
-                self._library.call(f"GetSignature{side}Name", handle, index, ctypes.byref(name))
-                key = (name.value or b"").decode()
+            for index, key in enumerate(self._compilation.names(signature.index, side, len(declared))):
                 tensor, shape = given[key], declared[key].shape
                 if tensor.shape != shape:
                     raise BackendError(
@@ -175,12 +149,3 @@ class GpuModel:
             f"GetCompiledModel{side}BufferRequirements", self._compiled, signature.index, index, ctypes.byref(found)
         )
         return found
-
-
-def _toml(settings: Mapping[str, Any]) -> bytes:
-    return "".join(f"{name} = {json.dumps(value)}\n" for name, value in settings.items()).encode()
-
-
-def _release(handles: contextlib.ExitStack) -> None:
-    with device.LOCK:
-        handles.close()

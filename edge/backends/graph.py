@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from edge import cache
 from edge.backends import logs, native
 from edge.backends.choice import Backend
-from edge.backends.compiled import Arrays, CompiledModel
+from edge.backends.compiled import CompiledModel
 from edge.backends.gpu import Tensors, compile_for_gpu
-from edge.backends.memory import allocate
+from edge.backends.memory import Arrays, allocate
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.files import fingerprint, replacing, require_room
 from edge.bundle.gpu import Needs
@@ -46,6 +46,7 @@ class Graph:
             native.library_path()  # on a board without it, this names the backend that works
         self.resizes = backend.kind != "gpu"  # whether it can run on other shapes than the stored ones
         self._model: Any = None
+        self._proven: set[str] = set()  # the signatures that have run on it
         self._closed = self._profiled = False
         self._lock = threading.RLock()
 
@@ -60,6 +61,8 @@ class Graph:
                 raise UsageError("the engine is closed")
             if self._model is None or not self.loaded.issuperset(names):
                 wanted = self.loaded.union(names)
+                for name in names:
+                    self._check_types(name)
                 self._unload()
                 if self.backend.kind != "cpu":  # there, packed weights show that this has been done
                     verify_graph(self._bundle, self._section)
@@ -69,11 +72,11 @@ class Graph:
                 elif self.backend.kind == "tflite":
                     from edge.backends.interpreter import InterpretedModel
 
-                    with logs.captured(f"load the {self._section.label} of {self._bundle.path}"):
+                    with self._captured("load"):
                         self._model = InterpretedModel(self._bundle, self._section, self.backend.threads)
                     wanted = frozenset(self.signatures)
                 else:
-                    with logs.captured(f"load the {self._section.label} of {self._bundle.path}"):
+                    with self._captured("load"):
                         self._model = self._compile(self._packed_weights(), wanted)
                 self.loaded = wanted
                 self._bundle.evict()  # from here on XNNPACK reads its packed copy
@@ -87,35 +90,42 @@ class Graph:
             if odd := sorted(types.items() ^ {(key, info.dtype) for key, info in declared.items()}):
                 raise self.refusal(f"has an unsupported tensor {odd[0][0]} in {name}")
         with self._lock:
-            buffers = self.load([name]).bind(signature, inputs, outputs)
+            model = self.load([name])
+            with contextlib.nullcontext() if name in self._proven else self._captured("run"):
+                buffers = model.bind(signature, inputs, outputs)
 
         def call() -> None:
             with self._lock:
-                self.load([name]).run(signature, buffers)
+                if name in self._proven:
+                    self._model.run(signature, buffers)
+                    return
+                model = self.load([name])
+                with self._captured("run"):  # some damage shows only now, when LiteRT prepares the ops
+                    model.run(signature, buffers)
+                if signature.inputs:  # or its outputs are constants, on which LiteRT remarks at each run
+                    self._proven.add(name)
 
         return call
 
     def run(self, name: str, inputs: Arrays, rows: int | None = None) -> dict[str, NDArray[Any]]:
         """Run a signature once, on copies of `inputs` in its types. `rows` resizes axis 1 of each output."""
-        signature = self.signatures[name]
-        arrays = {}
+        self._check_types(name)
+        signature, arrays = self.signatures[name], {}
         for key, info in signature.inputs.items():
             if key not in inputs:
                 raise self.refusal(f"has the unsupported input {key}")
             given = inputs[key]
             fits = given.shape == info.shape if rows is None else given.ndim == len(info.shape)
             if not fits or given.dtype.kind != np.dtype(info.dtype).kind:
-                wanted, found = f"{info.dtype}{list(info.shape)}", f"{given.dtype}{list(given.shape)}"
-                raise self.refusal(f"takes {key} as {wanted}, but the metadata leads to {found}")
+                found = f"{given.dtype}{list(given.shape)}"
+                raise self.refusal(f"takes {key} as {info}, but the metadata leads to {found}")
             arrays[key] = allocate(given.shape, info.dtype)
             arrays[key][...] = given
         outputs = {
             key: allocate(shape if rows is None else (shape[0], rows, *shape[2:]), dtype)
             for key, (shape, dtype) in signature.outputs.items()
         }
-        call = self.bind(name, arrays, outputs)
-        with contextlib.nullcontext() if arrays else logs.captured(f"run {name}"):  # LiteRT remarks on constant outputs
-            call()
+        self.bind(name, arrays, outputs)()
         return outputs
 
     def profile(self) -> Counter[str]:
@@ -156,15 +166,24 @@ class Graph:
             self._closed = True
             self._unload()
 
+    def _captured(self, verb: str) -> contextlib.AbstractContextManager[None]:
+        return logs.captured(f"{verb} the {self._section.label} of {self._bundle.path}")
+
+    def _check_types(self, name: str) -> None:
+        signature = self.signatures[name]
+        for key, info in (*signature.inputs.items(), *signature.outputs.items()):
+            if info.dtype not in native.ELEMENT_TYPES:
+                raise self.refusal(f"has {key} in {name} as {info.dtype}, which is no type for an input or an output")
+
     def _unload(self) -> None:
+        self._proven.clear()
         model, self._model, self.loaded = self._model, None, frozenset()
         if model:
             model.close()
 
     def _compile(self, weight_cache: Path | None, selected: Collection[str] = ()) -> CompiledModel:
-        return CompiledModel(
-            self._bundle.view(self._section), self.backend.threads, weight_cache, selected, self._profiled
-        )
+        data, profiled = self._bundle.view(self._section), self._profiled and bool(selected)
+        return CompiledModel(data, self.backend.threads, weight_cache, selected, profiled)
 
     def _packed_size(self) -> int:
         """An upper estimate, with room for padding."""

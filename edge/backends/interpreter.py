@@ -17,15 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from edge.backends import logs
+from edge.backends import native
 from edge.backends.extraction import START, UPDATE, extracted
+from edge.backends.memory import Arrays
 from edge.bundle.container import Bundle, Section
 from edge.bundle.signatures import SignatureInfo, read_signatures
 from edge.errors import BackendError
-
-Arrays = Mapping[str, NDArray[Any]]
 
 
 def is_legacy() -> bool:
@@ -80,7 +78,9 @@ class InterpretedModel:
     def __init__(self, bundle: Bundle, section: Section, threads: int) -> None:
         runtime = _runtime()
         model = extracted(bundle, section, legacy=is_legacy())
-        options: dict[str, Any] = {"model_path": str(model)} if isinstance(model, Path) else {"model_content": model}
+        options: dict[str, Any] = (
+            {"model_path": native.encoded(model)} if isinstance(model, Path) else {"model_content": model}
+        )
         if is_legacy():
             # Its XNNPACK has no int8 weights with float activations, and packs float ones anew for each shape.
             options["experimental_op_resolver_type"] = runtime.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
@@ -119,9 +119,8 @@ class InterpretedModel:
     def _resize(self, binding: Binding) -> None:
         if self._shapes.get(binding.subgraph) == binding.shapes:
             return
-        first = not self._shapes
         self._shapes.pop(binding.subgraph, None)
-        with logs.captured("prepare a graph") if first else contextlib.nullcontext(), _reported():
+        with _reported():
             for index, shape in binding.shapes.items():
                 self._native.ResizeInputTensor(index, np.array(shape, np.int32), False, binding.subgraph)
             self._native.AllocateTensors(binding.subgraph)

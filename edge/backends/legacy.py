@@ -10,11 +10,10 @@ Its SLICE keeps the stored shape of its result after a resize, unless that shape
 from collections.abc import Sequence
 from typing import Any
 
-from edge.backends.overlay import Overlay, target, vector
-from edge.bundle.tflite import block_size, schema
+from edge.backends.overlay import Overlay, target
+from edge.bundle.tflite import OP_NAMES, block_size, op_codes, schema, vector
 
 _Op, _Type = schema.BuiltinOperator, schema.TensorType
-_OP_NAMES = {code: name for name, code in vars(_Op).items() if name.isupper()}
 _NEWEST_OP = _Op.RIGHT_SHIFT
 _FULLY_CONNECTED_VERSION = 9  # later ones announce the scales and types that are dealt with here
 _SCALE_FIELD = 2
@@ -25,18 +24,13 @@ class UnsupportedError(Exception):
     """Says what the graph has."""
 
 
-def code_of(entry: Any) -> int:
-    return int(max(entry.BuiltinCode(), entry.DeprecatedBuiltinCode()))
-
-
 class Repair:
     """Gives the tensors and ops of each subgraph in turn. After the last, `codes` lists the ops that they use."""
 
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
-        entries = vector(overlay.model, "OperatorCodes")
-        self._kinds = [code_of(entry) for entry in entries]
-        self.codes = [self._known(entry) for entry in entries]
+        self._kinds = op_codes(overlay.model)
+        self.codes = list(map(self._known, self._kinds, vector(overlay.model, "OperatorCodes")))
         self._added: dict[int, int] = {}
         self._scale_buffers: dict[int, int] = {}
         self._unit = overlay.table(
@@ -53,7 +47,7 @@ class Repair:
             kind, inputs, outputs = self._kinds[op.OpcodeIndex()], vector(op, "Inputs"), vector(op, "Outputs")
             if found := quantised.intersection(inputs + outputs):
                 if kind not in (_Op.FULLY_CONNECTED, _Op.EMBEDDING_LOOKUP) or found != {inputs[_WEIGHT]}:
-                    raise UnsupportedError(f"a quantised {_OP_NAMES[kind]}")
+                    raise UnsupportedError(f"a quantised {OP_NAMES[kind]}")
                 if _has_row_scales(weight := tensors[inputs[_WEIGHT]]):
                     self._tensors[inputs[_WEIGHT]] = self._tensor(
                         vector(weight, "Shape"), _Type.INT8, weight.Buffer(), self._unit
@@ -132,10 +126,9 @@ class Repair:
             BuiltinOptions=options,
         )
 
-    def _known(self, entry: Any) -> int:
-        kind = code_of(entry)
+    def _known(self, kind: int, entry: Any) -> int:
         if kind > _NEWEST_OP:
-            raise UnsupportedError(f"the op {_OP_NAMES.get(kind, f'number {kind}')}")
+            raise UnsupportedError(f"the op {OP_NAMES.get(kind, f'number {kind}')}")
         if kind == _Op.FULLY_CONNECTED:
             return self._code(kind, min(entry.Version(), _FULLY_CONNECTED_VERSION))
         return self._overlay.kept(entry)

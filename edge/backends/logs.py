@@ -1,4 +1,4 @@
-"""LiteRT prints to the process's standard error while it loads a graph. This sends those lines to `logging`."""
+"""LiteRT prints to standard error as it loads a graph and first runs it. This sends those lines to `logging`."""
 
 import contextlib
 import logging
@@ -11,7 +11,10 @@ from collections.abc import Iterator
 from edge.errors import BackendError
 
 _LOG = logging.getLogger("edge.litert")
-_NATIVE_LINE = re.compile(rb"^(VERBOSE|INFO|WARNING|ERROR): (.*)\n", re.MULTILINE)
+# LiteRT's own form, with the lines that trace an error's way, or that of Abseil, in which the GPU's libraries log.
+_NATIVE_LINE = re.compile(
+    rb"^(VERBOSE:|INFO:|WARNING:|ERROR:|[IWE]\d{4} [\d:. ]+ \S+\]) (.*(?:\n\xe2\x94\x94.*)*)\n", re.MULTILINE
+)
 _STDOUT, _STDERR = 1, 2
 _REDIRECTING = threading.RLock()
 
@@ -24,11 +27,12 @@ def captured(task: str) -> Iterator[None]:
         with _REDIRECTING, _redirected(printed):
             yield
     except BackendError as error:
-        reasons = (text.decode(errors="replace") for level, text in _NATIVE_LINE.findall(printed) if level == b"ERROR")
+        errors = (text for level, text in _NATIVE_LINE.findall(printed) if level.startswith(b"E"))
+        reasons = (" ".join(text.decode(errors="replace").split()) for text in errors)
         raise BackendError(f"cannot {task}: {next(reasons, error)}") from error
     finally:
         for level, text in _NATIVE_LINE.findall(printed):
-            _LOG.debug("%s: %s", level.decode(), text.decode(errors="replace"))
+            _LOG.debug("%s %s", level.decode(), text.decode(errors="replace"))
 
 
 @contextlib.contextmanager

@@ -4,13 +4,15 @@ import contextlib
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from edge.errors import BackendError
+
+Arrays = Mapping[str, NDArray[Any]]
 
 # Without it, Linux refuses more than it has memory for. Python names the flag only from 3.13.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000) if sys.platform == "linux" else 0
@@ -33,7 +35,7 @@ def allocate(shape: Sequence[int], dtype: DTypeLike, *, large: bool = False) -> 
     except (OSError, OverflowError) as error:
         advice = "choose a smaller context, or fewer candidates"
         raise BackendError(f"the system refuses {size / 1e9:,.1f} GB of address space: {advice}") from error
-    if large and size >= _LEAST_LARGE:
-        with contextlib.suppress(AttributeError, OSError):  # only Linux has them
+    if sys.platform == "linux" and large and size >= _LEAST_LARGE:
+        with contextlib.suppress(AttributeError, OSError):  # the kernel may be built without them
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, dtype, count).reshape(shape)

@@ -4,6 +4,7 @@ The wheel's Python classes wrap the same CompiledModel, but they cannot map a mo
 give a NumPy array's memory a shape, or compile only some signatures.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -14,11 +15,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edge.errors import BackendError
+from edge.errors import BackendError, StorageError
 
 _MAX_RANK = 8
 CPU, GPU = 1, 2  # bits of LiteRtHwAcceleratorSet
-ELEMENT_TYPES = {"float32": 1, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int8": 9, "float16": 10}
+ELEMENT_TYPES = {  # LiteRtElementType
+    "float32": 1,
+    "int32": 2,
+    "uint8": 3,
+    "int64": 4,
+    "bool": 6,
+    "int16": 7,
+    "int8": 9,
+    "float16": 10,
+    "float64": 11,
+    "uint64": 13,
+    "uint32": 16,
+    "uint16": 17,
+}
+# On Windows, LiteRT opens files through the calls that take the system's code page, and Python's encoding is UTF-8.
+_CODE_PAGE = "mbcs" if sys.platform == "win32" else None
 
 _ANY_INT, _ANY_STRING = 2, 8
 _RUNTIME_LIBRARY_DIR = 22
@@ -90,6 +106,22 @@ def library_path() -> Path:
     raise BackendError("LiteRT's library is missing: reinstall the ai-edge-litert package")
 
 
+def encoded(path: Path) -> bytes:
+    """The path as LiteRT takes it. Raises StorageError if it has no such form. An option ends at a line break."""
+    with contextlib.suppress(UnicodeEncodeError):
+        if b"\n" not in (spelling := str(path).encode(_CODE_PAGE) if _CODE_PAGE else os.fsencode(path)):
+            return spelling
+    raise StorageError(f"LiteRT cannot open files in {str(path.parent)!r}, for a character in that name")
+
+
+def has_api(library: Path) -> bool:
+    """A library that does not load is taken to have it, so that its first use says what is wrong."""
+    try:
+        return hasattr(ctypes.CDLL(str(library)), "LiteRtCreateEnvironment")
+    except OSError:
+        return True
+
+
 @functools.cache
 def _function(library: Path | None, name: str) -> Any:
     path = library or library_path()
@@ -122,21 +154,20 @@ class Library:
     def destroy(self, name: str, handle: c_void_p) -> None:
         _function(self.path, f"Destroy{name}")(handle)
 
-    def environment(self, accelerators: int) -> c_void_p:
-        """LiteRT looks for the GPU's accelerator in the folder of its own library."""
-        folder = ctypes.create_string_buffer(os.fsencode((self.path or library_path()).parent))
-        options = (_EnvironmentOption * 2)(
-            _EnvironmentOption(tag=_AUTO_REGISTER_ACCELERATORS, type=_ANY_INT, value=accelerators),
-            _EnvironmentOption(tag=_RUNTIME_LIBRARY_DIR, type=_ANY_STRING, value=ctypes.addressof(folder)),
-        )
-        return self.create("Environment", len(options), options)
 
-
-_DEFAULT = Library()
-call, create, destroy = _DEFAULT.call, _DEFAULT.create, _DEFAULT.destroy
+DEFAULT = Library()
+call, create, destroy = DEFAULT.call, DEFAULT.create, DEFAULT.destroy
 
 
 @functools.cache
-def cpu_environment() -> c_void_p:
-    """One for the process. It registers XNNPACK alone, which saves loading the GPU's libraries."""
-    return _DEFAULT.environment(CPU)
+def environment(library: Library, accelerator: int) -> c_void_p:
+    """One for the process, so that a tensor outlasts the compiled model for which it was made.
+
+    It registers that accelerator alone, which saves a CPU loading the GPU's libraries. LiteRT looks for those in the
+    folder that it is given, and else where the system does.
+    """
+    options = [_EnvironmentOption(tag=_AUTO_REGISTER_ACCELERATORS, type=_ANY_INT, value=accelerator)]
+    with contextlib.suppress(StorageError):
+        folder = ctypes.create_string_buffer(encoded((library.path or library_path()).parent))
+        options.append(_EnvironmentOption(tag=_RUNTIME_LIBRARY_DIR, type=_ANY_STRING, value=ctypes.addressof(folder)))
+    return library.create("Environment", len(options), (_EnvironmentOption * len(options))(*options))

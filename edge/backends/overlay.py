@@ -11,16 +11,11 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from edge.bundle.tflite import schema
+from edge.bundle.tflite import schema, vector
 
 _ALIGNMENT = 64
 _PIECE = 1 << 22
 _BUFFER_OFFSET_FIELD = 1
-
-
-def vector(table: Any, name: str) -> list[Any]:
-    """The entries of one of a table's vectors."""
-    return [getattr(table, name)(index) for index in range(getattr(table, f"{name}Length")())]
 
 
 def _field_at(table: Any, field: int) -> int | None:

@@ -8,6 +8,7 @@ import itertools
 import mmap
 import os
 import struct
+import sys
 import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -131,6 +132,8 @@ class Bundle:
                 self._descriptor = os.dup(file.fileno())
         except OSError as error:
             raise BundleError(f"cannot read {path}: {error.strerror or error}") from error
+        except OverflowError as error:
+            raise BundleError(f"{path} is too large for a 32-bit system: use a smaller model") from error
         weakref.finalize(self, os.close, self._descriptor)
         self.edits = 0  # a checksum of what `patch` has changed
         self._private: mmap.mmap | None = None
@@ -189,7 +192,9 @@ class Bundle:
 
     def evict(self) -> None:
         """Give back the pages that have been read. They return from the file if they are needed again."""
-        with contextlib.suppress(AttributeError, OSError):  # Windows has no madvise
+        if sys.platform == "win32":  # which has no madvise
+            return
+        with contextlib.suppress(OSError):
             self._memory.madvise(mmap.MADV_DONTNEED)
             if self._private:
                 kept = [-1, *sorted(self._patched), -(-self.size // mmap.PAGESIZE)]

@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from edge.bundle.container import FLATBUFFER_ERRORS, Bundle, Kind, Section
+from edge.bundle.container import Bundle, Kind, Section
 from edge.bundle.signatures import describe, read_signatures
-from edge.bundle.tflite import block_size, schema
+from edge.bundle.tflite import OP_NAMES, block_size, composite_options, each, op_codes, reading, stored_size
 
-_OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _BITS = {"int2": 2, "int4": 4, "uint4": 4, "int8": 8, "uint8": 8, "int16": 16, "float16": 16, "bfloat16": 16}
 _COMPOSITE = "STABLEHLO_COMPOSITE"
 # The input at which each op takes its weights.
@@ -47,20 +46,18 @@ def quantization(graphs: Mapping[str, Contents], chosen: Collection[str]) -> str
 
 def _read(bundle: Bundle, section: Section) -> Contents:
     signatures, contents = read_signatures(bundle, section), Contents()
-    try:
-        model = schema.Model.GetRootAs(bundle.view(section))
-        codes = [_op_name(model.OperatorCodes(index)) for index in range(model.OperatorCodesLength())]
+    with reading(bundle, section) as model:
+        codes = [OP_NAMES.get(code, f"op {code}") for code in op_codes(model)]
 
         @functools.cache
         def visit(index: int) -> set[tuple[str, ...]]:
             return set(_ops(model.Subgraphs(index)))
 
         def _ops(graph: Any) -> Iterator[tuple[str, ...]]:
-            for op in map(graph.Operators, range(graph.OperatorsLength())):
+            for op in each(graph, "Operators"):
                 name = codes[op.OpcodeIndex()]
                 if name == _COMPOSITE:
-                    options = schema.StableHLOCompositeOptions()
-                    options.Init(op.BuiltinOptions2().Bytes, op.BuiltinOptions2().Pos)
+                    options = composite_options(op)
                     yield from (
                         (options.Name().decode(), *path) for path in visit(options.DecompositionSubgraphIndex())
                     )
@@ -71,22 +68,14 @@ def _read(bundle: Bundle, section: Section) -> Contents:
 
         for signature in signatures.values():
             contents.ops |= visit(model.SignatureDefs(signature.index).SubgraphIndex())
-    except (*FLATBUFFER_ERRORS, KeyError, RecursionError) as error:
-        raise bundle.damaged(f"{section.label} section") from error
     return contents
-
-
-def _op_name(code: Any) -> str:
-    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-    return str(_OP_NAMES.get(number, f"op {number}"))
 
 
 def _note_weight(contents: Contents, model: Any, op: str, tensor: Any) -> None:
     found, index = contents.looked_up if op in _LOOKUPS else contents.multiplied, tensor.Buffer()
     if index in found:
         return
-    buffer = model.Buffers(index)
-    if not (stored := buffer.Size() or buffer.DataLength()):
+    if not (stored := stored_size(model.Buffers(index))):
         return
     shape, dtype = describe(tensor)
     count = math.prod(shape)

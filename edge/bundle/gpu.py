@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from edge.bundle import names
-from edge.bundle.container import FLATBUFFER_ERRORS, Bundle, Kind, Section
+from edge.bundle.container import Bundle, Kind, Section
 from edge.bundle.contents import Contents
-from edge.bundle.tflite import block_size, schema
+from edge.bundle.tflite import OP_NAMES, block_size, composite_options, each, op_codes, reading, schema
 
 ACTIVATIONS_KEY = "prefer_activation_type"
 _LOOKUP = "EMBEDDING_LOOKUP"
-_TELLING = {getattr(schema.BuiltinOperator, name): name for name in (_LOOKUP, "ADD", "SOFTMAX")}
+_TELLING = (_LOOKUP, "ADD", "SOFTMAX")
 
 # LiteRT-LM keeps embedders, adapters and end-of-media graphs on the CPU.
 _GPU_GRAPHS = (names.DECODER, names.VISION_ENCODER, names.AUDIO_ENCODER, names.MTP_DRAFTER)
@@ -55,8 +55,9 @@ def _allows_gpu(section: Section) -> bool:
 
 
 def preferred_activations(section: Section) -> str:
-    """As in LiteRT-LM, a section with no wish gets float16. One that asks for a mix gets float32."""
-    return "fp16" if section.items.get(ACTIVATIONS_KEY, "fp16").lower() == "fp16" else "fp32"
+    """As in LiteRT-LM, with no wish a decoder gets float16 and an encoder float32. A mix counts as float32."""
+    wish = section.items.get(ACTIVATIONS_KEY) or ("fp16" if section.name == names.DECODER else "fp32")
+    return "fp16" if wish.lower() in ("fp16", "float16") else "fp32"
 
 
 class Needs(NamedTuple):
@@ -71,21 +72,18 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, bundle: Bundle, section: Section) -> "Needs":
-        try:
-            model = schema.Model.GetRootAs(bundle.view(section))
+        with reading(bundle, section) as model:
             found = list(_telling_ops(model))
             tables = [op.operand(1) for op in found if op.name == _LOOKUP]
             fused = (op for op in found if op.name == "odml.sdpa_transposed")
             return cls(
-                composites=any(op.name not in _TELLING.values() for op in found),
+                composites=any(op.name not in _TELLING for op in found),
                 shared_constants=any(table.Quantization() and block_size(table.Quantization()) for table in tables),
                 own_constants=any(table.Type() == schema.TensorType.FLOAT32 for table in tables),
                 in_place=_written_in_place(model, found),
                 grouped_attention=any(op.operand(0).Shape(1) != op.operand(1).Shape(1) for op in fused),
                 added_mask=any(op.name == "odml.runtime_bmm" for op in found) and _adds_mask(found),
             )
-        except FLATBUFFER_ERRORS as error:
-            raise bundle.damaged(f"{section.label} section") from error
 
 
 class _Op(NamedTuple):
@@ -100,15 +98,13 @@ class _Op(NamedTuple):
 
 def _telling_ops(model: Any) -> Iterator[_Op]:
     """Each composite, and each of the few built-in ops that matter."""
-    codes = [model.OperatorCodes(index).BuiltinCode() for index in range(model.OperatorCodesLength())]
-    for number, graph in enumerate(map(model.Subgraphs, range(model.SubgraphsLength()))):
-        for op in map(graph.Operators, range(graph.OperatorsLength())):
-            if (code := codes[op.OpcodeIndex()]) == schema.BuiltinOperator.STABLEHLO_COMPOSITE:
-                options = schema.StableHLOCompositeOptions()
-                options.Init(op.BuiltinOptions2().Bytes, op.BuiltinOptions2().Pos)
-                yield _Op(options.Name().decode(), number, graph, op)
-            elif code in _TELLING:
-                yield _Op(_TELLING[code], number, graph, op)
+    codes = [OP_NAMES.get(code) for code in op_codes(model)]
+    for number, graph in enumerate(each(model, "Subgraphs")):
+        for op in each(graph, "Operators"):
+            if (name := codes[op.OpcodeIndex()]) == "STABLEHLO_COMPOSITE":
+                yield _Op(composite_options(op).Name().decode(), number, graph, op)
+            elif name in _TELLING:
+                yield _Op(name, number, graph, op)
 
 
 def _written_in_place(model: Any, ops: Sequence[_Op]) -> dict[str, bool]:
@@ -116,8 +112,8 @@ def _written_in_place(model: Any, ops: Sequence[_Op]) -> dict[str, bool]:
     keys = {(op.subgraph, op.table.Outputs(index)): index == 0 for op in updates for index in (0, 1)}
     return {
         output.Name().decode(): keys[place]
-        for signature in map(model.SignatureDefs, range(model.SignatureDefsLength()))
-        for output in map(signature.Outputs, range(signature.OutputsLength()))
+        for signature in each(model, "SignatureDefs")
+        for output in each(signature, "Outputs")
         if (place := (signature.SubgraphIndex(), output.TensorIndex())) in keys
     }
 

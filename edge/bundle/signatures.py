@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from edge.bundle.container import FLATBUFFER_ERRORS, Bundle, Section
-from edge.bundle.tflite import schema
+from edge.bundle.container import Bundle, Section
+from edge.bundle.tflite import TYPE_NAMES, each, reading
 
-_TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
+FLOATS = ("float16", "float32")
 
 
 class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,6 @@ class SignatureInfo:
     index: int
     _bundle: Bundle
     _section: Section
-    _model: Any
 
     @cached_property
     def inputs(self) -> Mapping[str, TensorInfo]:
@@ -35,27 +37,22 @@ class SignatureInfo:
 
     def dynamic_axes(self, name: str, side: str = "Inputs") -> list[int]:
         """Those that the graph declares to take any length. The stored shape has some small number there."""
-        try:
-            signature = self._model.SignatureDefs(self.index)
+        with reading(self._bundle, self._section) as model:
+            signature = model.SignatureDefs(self.index)
             entry = getattr(signature, side)(list(self.inputs if side == "Inputs" else self.outputs).index(name))
-            tensor = self._model.Subgraphs(signature.SubgraphIndex()).Tensors(entry.TensorIndex())
-            return [axis for axis in range(tensor.ShapeSignatureLength()) if tensor.ShapeSignature(axis) < 0]
-        except FLATBUFFER_ERRORS as error:
-            raise self._bundle.damaged(f"{self._section.label} section") from error
+            tensor = model.Subgraphs(signature.SubgraphIndex()).Tensors(entry.TensorIndex())
+            return [axis for axis, size in enumerate(each(tensor, "ShapeSignature")) if size < 0]
 
     def _tensors(self, side: str) -> dict[str, TensorInfo]:
-        try:
-            signature = self._model.SignatureDefs(self.index)
-            graph = self._model.Subgraphs(signature.SubgraphIndex())
-            entries = map(getattr(signature, side), range(getattr(signature, f"{side}Length")()))
+        with reading(self._bundle, self._section) as model:
+            signature = model.SignatureDefs(self.index)
+            graph, entries = model.Subgraphs(signature.SubgraphIndex()), each(signature, side)
             return {entry.Name().decode(): describe(graph.Tensors(entry.TensorIndex())) for entry in entries}
-        except (*FLATBUFFER_ERRORS, KeyError) as error:
-            raise self._bundle.damaged(f"{self._section.label} section") from error
 
 
 def describe(tensor: Any) -> TensorInfo:
     shape = () if tensor.ShapeIsNone() else tuple(tensor.ShapeAsNumpy().tolist())
-    return TensorInfo(shape, _TYPE_NAMES[tensor.Type()])
+    return TensorInfo(shape, TYPE_NAMES[tensor.Type()])
 
 
 def read_signatures(bundle: Bundle, section: Section) -> dict[str, SignatureInfo]:
@@ -63,12 +60,8 @@ def read_signatures(bundle: Bundle, section: Section) -> dict[str, SignatureInfo
     data, part = bundle.view(section), f"{section.label} section"
     if bytes(data[4:8]) != b"TFL3":
         raise bundle.damaged(part, "it is not a TFLite model")
-    try:
-        model = schema.Model.GetRootAs(data)
-        for buffer in map(model.Buffers, range(model.BuffersLength())):
-            if buffer.Offset() + buffer.Size() > len(data):
-                raise bundle.damaged(part, "its weights run past its end")
-        keys = [model.SignatureDefs(index).SignatureKey().decode() for index in range(model.SignatureDefsLength())]
-    except FLATBUFFER_ERRORS as error:
-        raise bundle.damaged(part) from error
-    return {key: SignatureInfo(index, bundle, section, model) for index, key in enumerate(keys)}
+    with reading(bundle, section) as model:
+        if any(buffer.Offset() + buffer.Size() > len(data) for buffer in each(model, "Buffers")):
+            raise bundle.damaged(part, "its weights run past its end")
+        keys = [signature.SignatureKey().decode() for signature in each(model, "SignatureDefs")]
+    return {key: SignatureInfo(index, bundle, section) for index, key in enumerate(keys)}

@@ -1,10 +1,13 @@
-"""The classes that read a TFLite flatbuffer. They come with ai-edge-litert; a board without it has the tflite package.
+"""Reads a TFLite model's tables. The classes come with ai-edge-litert; a board without it has the tflite package.
 
 That package's schema is TensorFlow 2.18's, so it knows no blockwise scales and none of the later ops and types.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+from edge.bundle.container import FLATBUFFER_ERRORS, Bundle, Section
 from edge.errors import BackendError
 
 try:
@@ -15,10 +18,46 @@ except ImportError:
     except ImportError as error:
         raise BackendError("no runtime is installed: install ai-edge-litert, or tflite and tflite-runtime") from error
 
-__all__ = ["BLOCKWISE", "block_size", "schema"]
+__all__ = ["schema"]
 
+OP_NAMES: dict[int, str] = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+TYPE_NAMES: dict[int, str] = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 BLOCKWISE = 2  # of the union QuantizationDetails
 _BLOCK_SIZE_SLOT = 8  # the third field of its table
+
+
+@contextlib.contextmanager
+def reading(bundle: Bundle, section: Section) -> Iterator[Any]:
+    """Yields the section's model. A bad offset or index that is followed inside the block raises BundleError."""
+    try:
+        yield schema.Model.GetRootAs(bundle.view(section))
+    except (*FLATBUFFER_ERRORS, KeyError, RecursionError) as error:
+        raise bundle.damaged(f"{section.label} section") from error
+
+
+def each(table: Any, name: str) -> Iterator[Any]:
+    """The entries of one of a table's vectors."""
+    return map(getattr(table, name), range(getattr(table, f"{name}Length")()))
+
+
+def vector(table: Any, name: str) -> list[Any]:
+    return list(each(table, name))
+
+
+def op_codes(model: Any) -> list[int]:
+    """By an op's `OpcodeIndex`. Older files have the code only in the deprecated field."""
+    return [max(entry.BuiltinCode(), entry.DeprecatedBuiltinCode()) for entry in each(model, "OperatorCodes")]
+
+
+def composite_options(op: Any) -> Any:
+    options, table = schema.StableHLOCompositeOptions(), op.BuiltinOptions2()
+    options.Init(table.Bytes, table.Pos)
+    return options
+
+
+def stored_size(buffer: Any) -> int:
+    """0 for a tensor that is no constant."""
+    return int(buffer.Size() or buffer.DataLength())
 
 
 def block_size(quantization: Any) -> int | None:

@@ -3,20 +3,20 @@
 It does not know what each op asks of its operands, which the runtime checks as it compiles.
 """
 
+import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge.bundle.container import Bundle, Section
-from edge.bundle.tflite import BLOCKWISE, schema
+from edge.bundle.tflite import BLOCKWISE, TYPE_NAMES, schema
 
 Numbers = NDArray[np.int64]
 
 _MOST_ENTRIES = 1 << 24  # of one kind, as tables that share a vector could name any number
 _MOST_AXES = 8
-_TYPES = {code: name for name, code in vars(schema.TensorType).items() if name.isupper()}
-_BITS = np.array([int("".join(filter(str.isdigit, _TYPES.get(code, "").split("_")[0])) or 0) for code in range(256)])
+_BITS = np.array([int(re.findall(r"\d+|$", TYPE_NAMES.get(code, ""))[0] or 0) for code in range(256)])
 _BITS[schema.TensorType.BOOL] = 8
 
 
@@ -80,7 +80,7 @@ class _Tables:
     def _entries(self, field: int) -> tuple[Numbers, Numbers]:
         starts, counts = self._vectors(field, 4)
         _require(counts.sum() <= _MOST_ENTRIES, "its lists are too long")
-        parents = np.repeat(np.arange(len(self)), counts)
+        parents = np.repeat(np.arange(len(self)), counts.astype(np.intp))  # a 32-bit NumPy refuses int64 here
         return starts[parents] + 4 * (np.arange(len(parents)) - _firsts(counts)[parents]), parents
 
 
@@ -118,7 +118,7 @@ def _verify_tensors(graphs: _Tables, buffer_sizes: Numbers) -> None:
     np.multiply.at(elements, owners, sizes.astype(float))
 
     types, buffers = tensors.scalars(1, "u1"), tensors.scalars(2, "<u4")
-    _require(np.isin(types, list(_TYPES)), "a tensor has an unknown type")
+    _require(np.isin(types, list(TYPE_NAMES)), "a tensor has an unknown type")
     _require(buffers < len(buffer_sizes), "a tensor's buffer does not exist")
     stored = buffer_sizes[buffers]
     stored[tensors.child(6).parents] = 0  # a sparse tensor holds only some of its values

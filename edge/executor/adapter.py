@@ -7,10 +7,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from edge.backends import allocate
+from edge.backends import Arrays, allocate
 from edge.bundle import names
 from edge.errors import UsageError
-from edge.executor.cache import Arrays
 from edge.executor.decoder import Decoder
 
 Factors = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]  # for each module, [inputs, rank] and [rank, outputs]

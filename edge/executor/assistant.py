@@ -8,12 +8,10 @@ from numpy.typing import NDArray
 
 from edge.backends import allocate
 from edge.bundle import names
-from edge.bundle.signatures import TensorInfo
+from edge.bundle.signatures import FLOATS
 from edge.executor.cache import KVCache
 from edge.executor.decoder import Decoder
 from edge.executor.masks import Mask
-
-_FLOATS = ("float16", "float32")
 
 
 class Assistant:
@@ -47,23 +45,23 @@ class Assistant:
         decode, refusal = decoder.graph.signatures[names.DECODE], self.graph.refusal
         width = decode.outputs[names.ACTIVATIONS].shape[-1]
         for side, name, size, types in (
-            (inputs, names.ACTIVATIONS, decode.inputs[names.EMBEDDINGS].shape[-1] + width, _FLOATS),
+            (inputs, names.ACTIVATIONS, decode.inputs[names.EMBEDDINGS].shape[-1] + width, FLOATS),
             (inputs, self.positions, 1, ("int32",)),
-            (outputs, names.LOGITS, decoder.vocabulary, _FLOATS),
-            (outputs, names.PROJECTED, width, _FLOATS),
+            (outputs, names.LOGITS, decoder.vocabulary, FLOATS),
+            (outputs, names.PROJECTED, width, FLOATS),
         ):
             if name not in side:
                 raise refusal(f"lacks the tensor {name}")
             if math.prod(side[name].shape) != size or side[name].dtype not in types:
-                raise refusal(f"has {name} as {_shown(side[name])}, where the decoder needs {size:,} of {types[-1]}")
+                raise refusal(f"has {name} as {side[name]}, where the decoder needs {size:,} of {types[-1]}")
         for name in sorted(inputs.keys() - {names.ACTIVATIONS, names.PARAMETERS, self.positions, *self.masks}):
             if name not in decoder.states:
                 raise refusal(f"has the unsupported input {name}")
             if inputs[name] != decode.inputs[name]:
-                raise refusal(f"takes {name} as {_shown(inputs[name])}, not {_shown(decode.inputs[name])}")
+                raise refusal(f"takes {name} as {inputs[name]}, not {decode.inputs[name]}")
         for name in self.masks:
-            if inputs[name].shape[:-1] != (1, 1, 1) or inputs[name].dtype not in ("bool", *_FLOATS):
-                raise refusal(f"takes {name} as {_shown(inputs[name])}")
+            if inputs[name].shape[:-1] != (1, 1, 1) or inputs[name].dtype not in ("bool", *FLOATS):
+                raise refusal(f"takes {name} as {inputs[name]}")
 
 
 class DraftStep:
@@ -102,7 +100,3 @@ class DraftStep:
         self._given[0, -len(hidden) :] = hidden
         self._call()
         return np.asarray(self._logits, np.float32), self._projected
-
-
-def _shown(info: TensorInfo) -> str:
-    return f"{info.dtype}{list(info.shape)}"

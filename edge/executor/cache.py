@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.backends import Call, Graph, allocate
+from edge.backends import Arrays, Call, Graph, allocate
 from edge.bundle import names
-
-Arrays = Mapping[str, NDArray[Any]]
 
 _ALIGNMENT = 64
 

@@ -12,7 +12,7 @@ from edge.backends.choice import has_wide_vectors
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.metadata import Metadata
-from edge.bundle.signatures import TensorInfo
+from edge.bundle.signatures import FLOATS, TensorInfo
 from edge.errors import BundleError, ContextError, UsageError
 from edge.executor import placeholders, plan
 from edge.executor.cache import KVCache
@@ -25,7 +25,6 @@ from edge.executor.support import require_support
 from edge.executor.tokens import Token
 
 _EMBEDDERS = {names.EMBEDDINGS: names.EMBEDDER, names.PER_LAYER_EMBEDDINGS: names.PER_LAYER_EMBEDDER}
-_FLOATS = ("float16", "float32")
 _DYNAMIC_CONTEXT = 4096
 
 
@@ -145,7 +144,7 @@ class Decoder:
         wanted = self._inputs[name] if name in self.roles.embeddings else None
         if wanted is None:
             raise source.refusal("gives embeddings, but the decoder takes only token ids")
-        if rows.shape[2:] != wanted.shape[2:] or rows.dtype not in _FLOATS or wanted.dtype not in _FLOATS:
+        if rows.shape[2:] != wanted.shape[2:] or rows.dtype not in FLOATS or wanted.dtype not in FLOATS:
             found, needed = (f"{info.dtype}{list(info.shape[2:])}" for info in (rows, wanted))
             raise source.refusal(f"gives rows of {found}, but the decoder's {name} are {needed}")
 

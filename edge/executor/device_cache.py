@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.backends import Call, DeviceTensor, Graph
+from edge.backends import Arrays, Call, DeviceTensor, Graph
 from edge.bundle import names
 from edge.errors import BackendError
-from edge.executor.cache import Arrays, KVCache, Layout
+from edge.executor.cache import KVCache, Layout
 
 _LANES = 4
 

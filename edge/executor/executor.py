@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.backends import Arrays
 from edge.bundle import names
 from edge.executor.adapter import Adapter
-from edge.executor.cache import Arrays, KVCache
+from edge.executor.cache import KVCache
 from edge.executor.decoder import Decoder
 from edge.executor.prefixes import PrefixCache
 from edge.executor.state import Snapshot, State

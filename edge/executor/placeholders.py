@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.bundle.container import FLATBUFFER_ERRORS, Bundle, Section
-from edge.bundle.tflite import schema
+from edge.bundle.container import Bundle, Section
+from edge.bundle.tflite import composite_options, each, op_codes, reading, schema, stored_size, vector
 
 _LEAST = 11
 _ROUND = 256
@@ -36,22 +36,17 @@ def fill_in(bundle: Bundle, section: Section, lengths: Mapping[int, int]) -> Non
     """Replace each prime of `lengths`. One that also divides a weight's dimension is a real length, and stays."""
     data = bundle.view(section)
     origin = np.frombuffer(data, np.uint8).ctypes.data
-    try:
-        model = schema.Model.GetRootAs(data)
-        graphs = [model.Subgraphs(index) for index in range(model.SubgraphsLength())]
+    with reading(bundle, section) as model:
+        graphs, ops = vector(model, "Subgraphs"), op_codes(model)
         shapes = [pair for graph in graphs for pair in _shapes(model, graph, lengths)]
         real = {prime for shape, stored in shapes if stored for prime in lengths if _divides(prime, shape)}
         usable = {prime: length for prime, length in lengths.items() if prime not in real}
-        codes = map(model.OperatorCodes, range(model.OperatorCodesLength()))
-        ops = [max(code.BuiltinCode(), code.DeprecatedBuiltinCode()) for code in codes]
         places = [shape for shape, _ in shapes]
         places += [values for graph in graphs for values in _spelled_sizes(data, model, graph, ops)]
         edits = {}
         for values in places:
             if (scaled := [_scaled(value, usable) for value in values.tolist()]) != values.tolist():
                 edits[values.ctypes.data - origin] = np.array(scaled, values.dtype).tobytes()
-    except FLATBUFFER_ERRORS as error:
-        raise bundle.damaged(f"{section.label} section") from error
     bundle.patch(section, edits)
 
 
@@ -66,17 +61,16 @@ def _scaled(value: int, lengths: Mapping[int, int]) -> int:
 
 def _shapes(model: Any, graph: Any, primes: Mapping[int, int]) -> Iterator[tuple[Integers, bool]]:
     """The shapes that a prime divides, and whether the file holds that tensor's values."""
-    for tensor in map(graph.Tensors, range(graph.TensorsLength())):
+    for tensor in each(graph, "Tensors"):
         shape = tensor.ShapeAsNumpy()
         if isinstance(shape, np.ndarray) and any(_divides(prime, shape) for prime in primes):
-            buffer = model.Buffers(tensor.Buffer())
-            yield shape, bool(buffer.Size() or buffer.DataLength())
+            yield shape, stored_size(model.Buffers(tensor.Buffer())) > 0
             if tensor.ShapeSignatureLength():
                 yield tensor.ShapeSignatureAsNumpy(), False
 
 
 def _spelled_sizes(data: memoryview, model: Any, graph: Any, ops: list[int]) -> Iterator[Integers]:
-    for op in map(graph.Operators, range(graph.OperatorsLength())):
+    for op in each(graph, "Operators"):
         code = ops[op.OpcodeIndex()]
         if code == _OPS.STABLEHLO_COMPOSITE:
             yield from _cache_size(op)
@@ -94,8 +88,7 @@ def _cache_size(op: Any) -> Iterator[Integers]:
     """A GPU's kernel for this composite reads the length from an attribute."""
     from flatbuffers import flexbuffers
 
-    options = schema.StableHLOCompositeOptions()
-    options.Init(op.BuiltinOptions2().Bytes, op.BuiltinOptions2().Pos)
+    options = composite_options(op)
     if options.Name() == _CACHE_UPDATE and options.CompositeAttributesLength():
         raw = options.CompositeAttributesAsNumpy()
         attributes = flexbuffers.GetRoot(raw.tobytes()).AsMap

@@ -3,10 +3,10 @@
 from edge.backends import Graph
 from edge.bundle import names
 from edge.bundle.metadata import Metadata
-from edge.bundle.signatures import SignatureInfo, TensorInfo
+from edge.bundle.signatures import FLOATS, SignatureInfo
 from edge.executor.cache import Layout
 
-_MASK_TYPES = ("bool", "float16", "float32")
+_MASK_TYPES = ("bool", *FLOATS)
 _LORA = "_prime_"  # in the name of each of LiteRT-LM's adapter inputs, which do nothing while they are zero
 
 
@@ -20,8 +20,8 @@ class Roles:
             raise graph.refusal("has no decode signature that gives logits")
         self._inputs = inputs = decode.inputs
         self.logits = decode.outputs[names.LOGITS]
-        if len(self.logits.shape) != 3 or self.logits.dtype not in ("float16", "float32"):
-            raise graph.refusal(f"gives logits as {self.logits.dtype}{list(self.logits.shape)}")
+        if len(self.logits.shape) != 3 or self.logits.dtype not in FLOATS:
+            raise graph.refusal(f"gives logits as {self.logits}")
         self.tokens = names.spelled(names.TOKENS, inputs)
         sources = [self.tokens] if self.tokens else [names.EMBEDDINGS]
         if not self.tokens and names.PER_LAYER_EMBEDDINGS in inputs:
@@ -90,10 +90,6 @@ class Roles:
                 raise refusal(f"has no axis {state.axis} in {state.name}")
         for key in self.masks.values():
             if len(inputs[key].shape) != 4 or inputs[key].dtype not in _MASK_TYPES:
-                raise refusal(f"takes {key} as {_shown(inputs[key])}")
+                raise refusal(f"takes {key} as {inputs[key]}")
         if not inputs[self.positions].shape:
-            raise refusal(f"takes {self.positions} as {_shown(inputs[self.positions])}")
-
-
-def _shown(info: TensorInfo) -> str:
-    return f"{info.dtype}{list(info.shape)}"
+            raise refusal(f"takes {self.positions} as {inputs[self.positions]}")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.backends import allocate
+from edge.backends import Arrays, allocate
 from edge.bundle import names
-from edge.executor.cache import Arrays, KVCache
+from edge.executor.cache import KVCache
 from edge.executor.decoder import Decoder
 from edge.executor.embedder import Sources
 from edge.executor.masks import Mask

@@ -1,8 +1,8 @@
 """Why a graph from another converter cannot run here, found before any native code sees it."""
 
 from edge.bundle import names
-from edge.bundle.container import FLATBUFFER_ERRORS, Bundle, Kind, Section
-from edge.bundle.tflite import schema
+from edge.bundle.container import Bundle, Kind, Section
+from edge.bundle.tflite import each, reading
 from edge.errors import BundleError
 
 _NPU_OP = "DISPATCH_OP"
@@ -35,9 +35,5 @@ def _problem(bundle: Bundle, section: Section, device: str) -> str | None:
 
 
 def _custom_ops(bundle: Bundle, section: Section) -> set[str]:
-    try:
-        model = schema.Model.GetRootAs(bundle.view(section))
-        codes = map(model.OperatorCodes, range(model.OperatorCodesLength()))
-        return {name.decode() for code in codes if (name := code.CustomCode())}
-    except FLATBUFFER_ERRORS as error:
-        raise bundle.damaged(f"{section.label} section") from error
+    with reading(bundle, section) as model:
+        return {name.decode() for code in each(model, "OperatorCodes") if (name := code.CustomCode())}

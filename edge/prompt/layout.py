@@ -29,7 +29,7 @@ Fills = Mapping[int, deque[Sequence[Token]]]
 
 class Layout:
     def __init__(self, extras: Extras, decoder: Decoder, tokenizer: Tokenizer) -> None:
-        self._extras, self._decoder, self._tokenizer = extras, decoder, tokenizer
+        self._decoder, self._tokenizer = decoder, tokenizer
         self._rows = RowCache()
         self._vision = extras.vision if decoder.has(names.VISION_ENCODER) else None
         self._hearing = extras.hearing if decoder.has(names.AUDIO_ENCODER) else None
