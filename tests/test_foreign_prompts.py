@@ -139,6 +139,35 @@ def test_the_bundles_sampler_is_the_default(tmp_path):
         assert sampled != engine.session().generate("the").token_ids
 
 
+def with_sampler(folder, **fields):
+    def describe(llm):
+        llm.sampler_params.CopyFrom(SamplerParameters(k=40, temperature=5, seed=3, **fields))
+
+    return repacked(fixture("llama-static"), folder / f"{len(fields)}{fields.get('type')}.litertlm", llm=describe)
+
+
+def test_a_sampler_of_no_type_is_top_p_as_in_litert_lm(tmp_path):
+    def ours(path):
+        with edge.Engine(path, threads=1, max_tokens=10) as engine:
+            return engine.conversation().send("Who?").text
+
+    paths = with_sampler(tmp_path, p=0.9), with_sampler(tmp_path, p=0.9, type="TOP_P"), fixture("llama-static")
+    for reply in (ours, lambda path: chat_in_litert_lm(path, ["Who?"], max_output_tokens=10)):
+        untyped, typed, greedy = map(reply, paths)
+        assert untyped == typed != greedy
+
+
+def test_a_top_p_of_zero_is_greedy_as_in_litert_lm(tmp_path):
+    assert_answers_as_litert_lm(with_sampler(tmp_path, type="TOP_P"), ["Who?"])
+
+
+def test_a_start_token_of_several_ids_is_the_first(tmp_path):
+    path = repacked(
+        fixture("llama-static"), tmp_path / "b.litertlm", llm=lambda llm: llm.start_token.token_ids.ids.extend([1, 2])
+    )
+    assert assert_answers_as_litert_lm(path, ["Who?"]).prompt_ids[0] == 1
+
+
 def test_suppressed_tokens_are_never_chosen(tmp_path):
     usual = assert_answers_as_litert_lm(fixture("llama-static"), ["Who?"]).token_ids[:5]
     path = repacked(

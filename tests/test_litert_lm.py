@@ -1,7 +1,9 @@
 """Our bundles in LiteRT-LM, the runtime of Android and iOS apps."""
 
 import pytest
+from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
 
+from edge.bundle.container import Bundle, Kind
 from tests.checkpoints import TEMPLATE, edit_json, save_llama, save_tokenizer
 from tests.official import chat_in_litert_lm, official_engine, printable
 from tests.test_text import T6_TEMPLATE
@@ -59,7 +61,15 @@ def test_the_placeholder_length_divides_no_other_dimension(tmp_path, load):
 def test_sampling_defaults_reach_it(editable, load, engine):
     edit_json(editable / "generation_config.json", do_sample=True, temperature=3.0, top_k=0)
     with official_engine(load(editable).path) as official:
-        assert official_completion(official, QUESTIONS[0]) not in ("", our_completion(engine, QUESTIONS[0]))
+        drawn = {question: official_completion(official, question) for question in QUESTIONS}
+    assert any(drawn.values())  # a draw may have only stray bytes
+    assert all(text != our_completion(engine, question) for question, text in drawn.items())
+
+
+def test_top_k_off_is_stored_as_a_k_that_its_gpu_sampler_can_finish(editable, load):
+    edit_json(editable / "generation_config.json", do_sample=True, top_k=0)
+    bundle = Bundle(load(editable).path)
+    assert LlmMetadata.FromString(bytes(bundle.view(bundle.require(Kind.LLM_METADATA)))).sampler_params.k == 256
 
 
 def test_an_earlier_reply_may_have_the_role_that_the_kotlin_api_gives_it(engine):

@@ -23,7 +23,7 @@ FORMAT_VERSION = 1  # of edge-lm's own section; docs/bundles.md describes it
 MOST_TOKENIZER_BYTES = 128 << 20  # once inflated; Gemma's has 32 MiB
 _OWN_SECTION = "edge-lm"
 _THOUGHT = "thought"  # the channel in which apps look for reasoning
-_EVERY_TOKEN = 1 << 20  # LiteRT-LM has no "top-k off", and cuts k down to the vocabulary
+_WIDE_K = 256  # LiteRT-LM has no "top-k off", and its GPU sampler takes a pass over the logits for every four of k
 _MASK_FIELDS = {names.MASK: "attention_mask_type", names.LOCAL_MASK: "local_attention_mask_type"}
 _BIDIRECTIONAL = executor_metadata_pb2.ATTENTION_MASK_TYPE_BIDIRECTIONAL
 _BIDIRECTIONAL_IMAGES = executor_metadata_pb2.ATTENTION_MASK_TYPE_VISION_BIDIRECTIONAL
@@ -98,7 +98,7 @@ def _llm_proto(metadata: Metadata) -> Any:
     # LiteRT-LM's CPU sampler knows only TOP_P, so greedy decoding is spelled k = 1.
     sampling, sampler = metadata.extras.sampling, proto.sampler_params
     sampler.type = sampler_params_pb2.SamplerParameters.TOP_P
-    sampler.k = int(sampling.get("top_k") or _EVERY_TOKEN) if sampling.get("temperature") else 1
+    sampler.k = int(sampling.get("top_k") or _WIDE_K) if sampling.get("temperature") else 1
     sampler.p = sampling.get("top_p", 1.0)
     sampler.temperature = sampling.get("temperature") or 1.0
     return proto
@@ -141,7 +141,7 @@ def read_metadata(bundle: Bundle) -> Metadata:
     return Metadata(
         context=context,
         states=listed_states(executor.llm_executor_metadata.state_buffers) or named_states(bundle, context),
-        start_token=_token(llm.start_token),
+        start_token=next(iter(llm.start_token.token_ids.ids), _token(llm.start_token)),  # of several, the first counts
         stop_tokens=[token for token in map(_token, llm.stop_tokens) if token is not None],
         template=llm.jinja_prompt_template or _affix_template(llm),
         extras=_read_extras(bundle, llm),
@@ -162,11 +162,11 @@ def _affix_template(llm: Any) -> str | None:
 
 
 def _sampling(sampler: Any) -> dict[str, int | float]:
-    """As generation options. A field that is zero was not set."""
-    if sampler.type not in (sampler.TOP_K, sampler.TOP_P) or sampler.k == 1:
+    """As generation options. A field that is zero was not set, but as in LiteRT-LM a `p` of zero leaves one token."""
+    nucleus = sampler.type in (sampler.TOP_P, sampler.TYPE_UNSPECIFIED)
+    if sampler.k == 1 or not (sampler.p > 0 if nucleus else sampler.type == sampler.TOP_K):
         return {}
-    values = {"temperature": sampler.temperature, "top_k": sampler.k}
-    values["top_p"] = min(sampler.p, 1.0) if sampler.type == sampler.TOP_P else 0
+    values = {"temperature": sampler.temperature, "top_k": sampler.k, "top_p": min(sampler.p, 1.0) if nucleus else 0}
     seed = {"seed": sampler.seed % (1 << 32)} if sampler.HasField("seed") else {}
     return {name: round(value, 6) for name, value in values.items() if value > 0} | seed
 
