@@ -11,6 +11,7 @@ import edge
 from converters.graph import DType, Model, Signature, constant, ops, placeholder
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind, Part, write_bundle
+from edge.executor.embedder import Sources
 from edge.executor.encoders import Tower
 from tests.checkpoints import PROSE
 from tests.foreign import fixture, repacked, words
@@ -239,6 +240,33 @@ def test_each_clip_starts_from_a_fresh_state(tmp_path):
         ours, expected = (engine.session().logits([second, "town"]) for engine in (used, fresh))
     np.testing.assert_array_equal(ours, expected)
     assert not np.allclose(ours, other)
+
+
+def test_a_second_turn_differs_from_litert_lm_in_three_known_ways(tmp_path, monkeypatch):
+    """It keeps the encoder's state, feeds zeros for a reply's last token, and leaves a turn that was cut short open."""
+    path, clips = bundled(tmp_path, streaming()), [recorded(tmp_path, 74), recorded(tmp_path, 60, seed=1)]
+    theirs = chat_in_litert_lm(path, [[clips[0], "town"], [clips[1], "And?"]], max_output_tokens=12)
+    state, run = {}, Tower.run
+
+    def carrying(tower, signature, inputs, rows):
+        features, found = run(tower, signature, inputs | state, rows)
+        state.update({name: found[name] for name in inputs.keys() & found.keys()})
+        return features, found
+
+    monkeypatch.setattr(Tower, "run", carrying)
+    with edge.Engine(path, threads=1, max_tokens=12, prefix_cache_mb=0, speculate="off") as engine:
+        chat, session = engine.conversation(), engine.session()
+        first, second = chat.send([edge.Audio(clips[0]), "town"]), chat.send([edge.Audio(clips[1]), "And?"])
+        tokens, start = chat._turns.executor.tokens[: len(second.prompt_ids)], len(first.prompt_ids)
+        session._tokens = tokens[:start]
+        session.prefill(first.token_ids[:-1])
+        with monkeypatch.context() as patch:
+            patch.setattr(Sources, "fill", lambda sources, _: [array.fill(0) for array in sources.arrays.values()])
+            session.prefill(first.token_ids[-1:])
+        session._tokens += tokens[tokens.index(*engine.tokenize("<|turn>"), start) :]
+        imitation = session.generate()
+    assert [words(first.text), words(imitation.text)] == list(map(words, theirs))
+    assert words(second.text) != words(theirs[1])
 
 
 def test_a_clip_whose_rows_are_counted_by_the_encoder_is_encoded_once(tmp_path, monkeypatch):
