@@ -48,6 +48,8 @@ class Model:
         self.only_task = metadata.extras.only_task
         self.options = Options().overridden(metadata.extras.sampling)
         self.start_token = None if metadata.start_token is None else self.tokenizer.id_of(metadata.start_token)
+        if self.start_token is None and isinstance(metadata.start_token, str):  # LiteRT-LM takes the text's first token
+            self.start_token = next(iter(self.tokenizer.encode(metadata.start_token)), None)
         self.end_tokens, self._end_sequences = read_endings(metadata, self.tokenizer)
         if metadata.pad_token is not None:
             self.decoder.pad_token = self.tokenizer.id_of(metadata.pad_token) or 0

@@ -161,11 +161,12 @@ def test_a_top_p_of_zero_is_greedy_as_in_litert_lm(tmp_path):
     assert_answers_as_litert_lm(with_sampler(tmp_path, type="TOP_P"), ["Who?"])
 
 
-def test_a_start_token_of_several_ids_is_the_first(tmp_path):
-    path = repacked(
-        fixture("llama-static"), tmp_path / "b.litertlm", llm=lambda llm: llm.start_token.token_ids.ids.extend([1, 2])
-    )
-    assert assert_answers_as_litert_lm(path, ["Who?"]).prompt_ids[0] == 1
+@pytest.mark.parametrize("start", [{"token_ids": {"ids": [1, 2]}}, {"token_str": "the town of"}], ids=["ids", "text"])
+def test_a_start_token_of_several_tokens_is_the_first(tmp_path, start):
+    def describe(llm):
+        llm.start_token.CopyFrom(type(llm.start_token)(**start))
+
+    assert_answers_as_litert_lm(repacked(fixture("llama-static"), tmp_path / "b.litertlm", llm=describe), ["Who?"])
 
 
 def test_suppressed_tokens_are_never_chosen(tmp_path):
