@@ -63,7 +63,8 @@ def own_text(spec: specs.Decoder, chat: Chat, advance: Callable[[float], None]) 
     """Seeded samples from the decoder in int8. `advance` gets the fraction that is done."""
     count, length = amount(spec)
     sequences: list[list[int]] = []
-    with tempfile.TemporaryDirectory(prefix="edge-calibration-") as folder:
+    # An exception keeps the bundle mapped, and Windows then cannot remove it.
+    with tempfile.TemporaryDirectory(prefix="edge-calibration-", ignore_cleanup_errors=True) as folder:
         path = _decoder_bundle(spec, chat, length + 1, Path(folder, "decoder.litertlm"))
         with cache_in(folder), edge.Engine(path, prefix_cache_mb=0) as engine:
             prompts = _prompts(engine, chat, length // 2)

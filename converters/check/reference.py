@@ -50,7 +50,8 @@ class FloatGraph:
         return None
 
     def logits(self, passages: Sequence[Passage], context: int, threads: int) -> Generator[Logits, None, None]:
-        with tempfile.TemporaryDirectory(prefix="edge-check-") as folder:
+        # An early end keeps the bundle mapped, and Windows then cannot remove it.
+        with tempfile.TemporaryDirectory(prefix="edge-check-", ignore_cleanup_errors=True) as folder:
             path, context = Path(folder, "reference.litertlm"), max(context, CONTEXTS[0])
             convert(self.source.checkpoint.name, path, quantize="none", context=context, **self.options)
             with cache_in(folder):

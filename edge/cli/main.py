@@ -79,6 +79,8 @@ def _prepare_output() -> None:
         _fail(f"standard output is closed: send it to {os.devnull} instead")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal's encoding lacks
+        if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:  # or a pipe gets the system's code page
+            sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("edge: %(message)s"))
     logging.getLogger("edge").addHandler(handler)
