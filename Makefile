@@ -1,22 +1,23 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
-PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+PARALLEL := --numprocesses auto --maxprocesses 4
+QUICK := $(PARALLEL) --dist loadfile -m "not models and not gpu and not page and not speech"
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
 TFLITE_PYTHON ?= $(PYTHON)
 
-.PHONY: run test test-gpu test-models test-page test-speech test-install test-tflite test-android lint format
+.PHONY: run test test-gpu test-models test-page test-speech test-install test-tflite test-android versions lint format
 
 run: .venv/.runtime
 	$(BIN)/edge run $(MODEL) --prompt "What is the capital of France?"
 
 test: .venv/.dev
-	$(PARALLEL) --dist loadfile -m "not models and not gpu and not page and not speech"
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK)
 
 test-models: .venv/.dev
-	$(PARALLEL) --dist worksteal -m "models and not gpu"
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) --dist worksteal -m "models and not gpu"
 
 test-gpu: .venv/.dev
 	tests/gpu/on-vulkan $(BIN)/pytest -m gpu
@@ -30,16 +31,23 @@ test-speech: build/speech/.ready
 test-android: .venv/.dev
 	android_demo/check
 
-test-install:
+test-install: .venv/.dev
 	PYTHON=$(PYTHON) tests/install/check
 
 test-tflite: .venv/.dev build/tflite/.ready
 	$(BIN)/pytest tests/tflite/board.py
 
+# Too slow for CI: run it before a release, and when a bound in pyproject.toml changes.
+versions: .venv/.dev
+	tests/install/versions oldest $(QUICK)
+	tests/install/versions newest $(QUICK)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 
 format: .venv/.dev

@@ -96,7 +96,6 @@ def convert(
     if quantize == "int8" and not lora_rank:  # an adapter at run time speaks of the original bases
         spec = rotated(spec)
     if quantize == "int4" and calibration is not False:
-        require_writable(path)
         recipe, progress = _calibrate(spec, chat, None if calibration is True else calibration, progress)
     graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic)
     metadata = _metadata(spec, chat, family, quantize, context, states)
@@ -133,6 +132,7 @@ def _output_path(output: str | os.PathLike[str]) -> Path:
     path = user_path("output", output)
     if os.path.split(output)[1] in ("", ".", ".."):  # `Path` drops the ending that says so
         raise StorageError(f"cannot write {output}: it is a folder, so name a file in it")
+    require_writable(path)  # before any download
     return path
 
 

@@ -4,10 +4,9 @@ import json
 import os
 from typing import Any
 
-import tokenizers
-
 from edge.bundle.files import user_path
 from edge.bundle.texts import decoded
+from edge.bundle.tokenizing import native_tokenizer
 from edge.errors import UsageError
 
 
@@ -25,5 +24,6 @@ def read_prose(option: str, file: str | os.PathLike[str]) -> str:
 
 
 def load_tokenizer(definition: dict[str, Any]) -> Any:
-    loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(definition | {"padding": None, "truncation": None}))
-    return loaded.compile() if hasattr(loaded, "compile") else loaded  # from tokenizers 1.0 on
+    """With no dropout, which would make its ids random."""
+    model = {key: value for key, value in definition["model"].items() if key != "dropout"}
+    return native_tokenizer(json.dumps(definition | {"model": model}))

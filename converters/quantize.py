@@ -127,7 +127,11 @@ class Store:
             functools.cache(_int8_for_half if half and encoding is int8 else encoding)
             for encoding in (recipe.linear, recipe.table)
         )
-        self.linear: Encoding = lambda weight: (table if weight in recipe.sensitive else linear)(weight)
+
+        def encoded(weight: Weight) -> Tensor:
+            return (table if weight in recipe.sensitive or weight.shape[1] % BLOCK else linear)(weight)
+
+        self.linear: Encoding = encoded
         self.table = table
         self.exact = functools.cache(float32)
         self.change: Change | None = None

@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,21 @@ MODEL = "litertlm"
 WEIGHTS = "xnnpack"
 GRAPH = "tflite"
 
+_SCRATCH: ContextVar[str | None] = ContextVar("scratch", default=None)
+
 
 def home() -> Path:
-    return expanded(os.environ.get("EDGE_HOME") or platformdirs.user_cache_dir("edge-lm")).absolute()
+    return expanded(_SCRATCH.get() or os.environ.get("EDGE_HOME") or platformdirs.user_cache_dir("edge-lm")).absolute()
+
+
+@contextlib.contextmanager
+def cache_in(folder: str) -> Iterator[None]:
+    """For a bundle that this thread runs and then throws away, so that its packed weights go with the folder."""
+    token = _SCRATCH.set(folder)
+    try:
+        yield
+    finally:
+        _SCRATCH.reset(token)
 
 
 @dataclass(frozen=True)

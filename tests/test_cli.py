@@ -37,6 +37,22 @@ def test_piped_text_is_the_prompt_however_it_was_saved(bundle, engine, encoding)
     assert result["prompt_ids"] == engine.tokenize("Café\nferry")
 
 
+def test_piped_output_is_utf_8_in_any_locale(bundle, monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert edge_command("run", bundle, "--echo", "--max-tokens", 0, piped="Café 世界".encode())[0] == "Café 世界\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-be"])
+def test_a_schema_holds_however_and_wherever_it_was_saved(bundle, tmp_path, encoding):
+    (path := tmp_path / "mon schéma [模式].json").write_bytes('{\r\n  "const": "été"\r\n}\r\n'.encode(encoding))
+    assert edge_json("run", bundle, "--prompt", "a", "--json-schema", path)["text"] == '"été"'
+
+
+def test_text_in_a_code_page_is_refused(bundle):
+    assert "save it as UTF-8" in edge_command("run", bundle, piped="Café?".encode("cp1252"), status=2)[1]
+
+
 def test_verbose_shows_litert_and_stats_show_the_speed(bundle):
     _, errors = edge_command("run", bundle, "--prompt", "a", "--verbose", "--stats", *SHORT)
     assert "XNNPACK" in errors

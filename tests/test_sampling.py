@@ -161,8 +161,9 @@ def test_extreme_temperatures_still_give_tokens(engine, temperature):
         {"logit_bias": [1]},
         {"echo": "yes"},
         {"temprature": 1},
+        {"temperature": 10**400},
     ],
-    ids=str,
+    ids=lambda option: str(option)[:40],
 )
 def test_a_bad_option_is_named_and_changes_nothing(engine, option):
     chat = engine.conversation()

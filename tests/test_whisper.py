@@ -318,7 +318,7 @@ def test_where_the_model_hears_no_speech_only_likely_words_count(
     whisper, script, monkeypatch, first, words, logprob, repeats, kept
 ):
     script([first])
-    reading = Reading(says(0.0, " one" * words, 1.0), True, logprob, repeats)
+    reading = Reading(says(0.0, " one" * words, 1.0), True, logprob, 3 if repeats else 1)
     monkeypatch.setattr(Window, "attempt", lambda *_: reading)
     assert bool(whisper.transcribe(clip(sound(2))).text) == kept
 
@@ -344,8 +344,8 @@ def test_a_loop_is_drawn_again_and_the_same_way_each_time(whisper, monkeypatch, 
 def test_repeated_words_give_way_only_to_a_likely_draw_that_does_not_repeat(
     whisper, script, monkeypatch, logprob, repeats, text
 ):
-    greedy = Reading(says(0.0, " x x", 1.0), True, -0.1, True)
-    drawn = Reading(says(0.0, " y", 1.0), True, logprob, repeats)
+    greedy = Reading(says(0.0, " x x", 1.0), True, -0.1, 3)
+    drawn = Reading(says(0.0, " y", 1.0), True, logprob, 3 if repeats else 1)
     script([EN])
     monkeypatch.setattr(Window, "attempt", lambda _, __, options: greedy if options == Options() else drawn)
     assert whisper.transcribe(clip(sound(2))).text == text

@@ -16,9 +16,9 @@ from converters.chat import Chat
 from converters.networks.model import build
 from converters.prose import load_tokenizer, read_prose
 from converters.quantize import RECIPES
-from converters.scratch import cache_in
 from edge.bundle.container import Kind, Part, write_bundle
 from edge.bundle.metadata import Extras, Metadata, metadata_parts
+from edge.cache import cache_in
 from edge.errors import TemplateError, UsageError
 
 Ids = NDArray[np.int32]  # [sequences, tokens]

@@ -10,8 +10,8 @@ import edge
 from converters.check.passages import Logits, Medium, Passage, engine_logits
 from converters.check.source import Source
 from converters.pipeline import CONTEXTS, convert
-from converters.scratch import cache_in
 from edge.bundle.template import Message
+from edge.cache import cache_in
 
 
 class Reference(Protocol):

@@ -78,9 +78,9 @@ def _prepare_output() -> None:
     if sys.stdout is None:
         _fail(f"standard output is closed: send it to {os.devnull} instead")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal's encoding lacks
-        if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:  # or a pipe gets the system's code page
-            sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+        # A reply may hold characters that the system's encoding lacks, and a file or a pipe must not lose them.
+        chosen = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
+        sys.stdout.reconfigure(encoding=None if chosen else "utf-8", errors="replace")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("edge: %(message)s"))
     logging.getLogger("edge").addHandler(handler)

@@ -1,5 +1,6 @@
 """The generation options, declared once for the Python API, the command line and the server."""
 
+import contextlib
 import dataclasses
 import difflib
 import json
@@ -44,9 +45,10 @@ def one_of(known: tuple[str, ...]) -> Check:
 
 def real(wanted: str, accepts: Callable[[float], bool] = math.isfinite) -> Check:
     def check(name: str, value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not accepts(float(value)):
-            raise UsageError(f"{name} must be {wanted}, not {value!r}")
-        return float(value)
+        with contextlib.suppress(OverflowError):
+            if isinstance(value, numbers.Real) and not isinstance(value, bool) and accepts(float(value)):
+                return float(value)
+        raise UsageError(f"{name} must be {wanted}, not {value!r:.80}")
 
     return check
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,14 @@ _LEAD_S = 0.2  # of a silence, kept before the sound that ends it
 _SHORTEST_WORD_S = 0.1
 
 
+class Origin(NamedTuple):
+    """How a segment was heard."""
+
+    frame: int  # of the spectrogram, at which its window began
+    token_ids: list[int]
+    reading: Reading  # of its whole window
+
+
 def transcribe(
     model: Model,
     audio: Audio | File,
@@ -29,8 +38,9 @@ def transcribe(
     language: str | None,
     translate: bool,
     watch: Callable[[str], object] = lambda _: None,
+    trace: Callable[[Origin], object] = lambda _: None,
 ) -> Transcript:
-    """`watch` gets the text so far before each window, and may raise to end the work."""
+    """`watch` gets the text so far before each window, and may raise to end the work. `trace` follows each segment."""
     if model.transcription is None:
         raise UsageError(f"{model.path} is not a speech recogniser: use a Whisper model, such as openai/whisper-base")
     transcriber = _Transcriber(model, model.transcription, language, translate)
@@ -40,8 +50,10 @@ def transcribe(
         """A segment brings its own leading space, or none in a script that has no spaces."""
         return _one_line("".join(segment.text for segment in spoken))
 
-    for segment in transcriber.segments(audio if isinstance(audio, Audio) else Audio(audio), lambda: watch(text())):
+    clip = audio if isinstance(audio, Audio) else Audio(audio)
+    for segment, origin in transcriber.segments(clip, lambda: watch(text())):
         spoken.append(segment)
+        trace(origin)
     segments = tuple(Segment(segment.start, segment.end, _one_line(segment.text)) for segment in spoken)
     return Transcript(text(), transcriber.language, segments)
 
@@ -58,7 +70,7 @@ class _Transcriber:
         model.check_fits(len(self._prompt(next(iter(settings.languages), "en"))), replying=True)
         self._encoder = Encoder(model, settings)
 
-    def segments(self, audio: Audio, before_window: Callable[[], object]) -> Iterator[Segment]:
+    def segments(self, audio: Audio, before_window: Callable[[], object]) -> Iterator[tuple[Segment, Origin]]:
         rate, offset = self._settings.mel.rate, 0
         waveform, last = audio.waveform(rate), math.floor(audio.seconds * 1000) / 1000
         while len(sound := waveform[offset : offset + self._encoder.samples]) >= _SHORTEST_WORD_S * rate:
@@ -69,12 +81,12 @@ class _Transcriber:
             language, reading = self._read(sound)
             whole, ticks = self._whole_phrases(reading, offset / rate) if reading else ([], None)
             for phrase in whole:
-                text = self._model.tokenizer.decode([token for token in phrase.tokens if token < self._settings.end])
-                if text.strip():
+                ids = [token for token in phrase.tokens if token < self._settings.end]
+                if reading and (text := self._model.tokenizer.decode(ids)).strip():
                     self.language = language
                     times = phrase.start * self._tick, len(sound) if phrase.end is None else phrase.end * self._tick
                     start, end = (min(round((offset + min(at, len(sound))) / rate, 3), last) for at in times)
-                    yield Segment(start, end, text)
+                    yield Segment(start, end, text), Origin(offset // self._settings.mel.hop, ids, reading)
             offset += min(ticks * self._tick, len(sound)) if ticks else len(sound)
 
     def _silent_start(self, sound: Floats) -> int:

@@ -51,7 +51,13 @@ class Reading:
     tokens: list[int]
     finished: bool  # by the model, before the context was full
     logprob: float  # the mean for a token
-    repeats: bool
+    compression: float  # how many times zlib shrinks the text
+    temperature: float = 0.0
+    no_speech: float = 0.0  # its probability
+
+    @property
+    def repeats(self) -> bool:
+        return self.compression > _MOST_COMPRESSION
 
 
 class Window:
@@ -82,5 +88,6 @@ class Window:
         generation = Generation(self._executor, Detokenizer(self._model.tokenizer), request)
         tokens = [token for piece in generation.pieces for token in piece.token_ids]
         text = self._model.tokenizer.decode([token for token in tokens if token < self._settings.end]).encode()
-        repeats = len(text) > _MOST_COMPRESSION * len(zlib.compress(text))
-        return Reading(tokens, generation.finish_reason == "stop", statistics.fmean(rules.logprobs), repeats)
+        finished, logprob = generation.finish_reason == "stop", statistics.fmean(rules.logprobs)
+        compression = len(text) / len(zlib.compress(text))
+        return Reading(tokens, finished, logprob, compression, options.temperature, self._no_speech)

@@ -1,6 +1,7 @@
 """Plain completions and transcriptions through OpenAI's client."""
 
 import io
+import zlib
 
 import numpy as np
 import openai
@@ -8,8 +9,10 @@ import pytest
 import soundfile
 import torch
 import transformers
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 import edge
+from edge.server.languages import NAMES
 from edge.server.routes.transcriptions import _vtt
 from tests.checkpoints import save_llama
 from tests.test_whisper import DE, EN, END, RATE, says, sound
@@ -88,8 +91,7 @@ def test_a_mistake_is_a_400(server, prompt, fields, cause):
 
 
 def test_a_transcript_in_each_format(serve, whisper, script):
-    client = serve(whisper).client.with_options()
-    client._strict_response_validation = False  # segments have none of the figures that only OpenAI's decoder gives
+    client = serve(whisper).client
 
     def transcribed(**fields):
         script(says(DE, 0.0, " one two", 0.5, 0.5, " three", 1.0, END))
@@ -102,10 +104,18 @@ def test_a_transcript_in_each_format(serve, whisper, script):
         "WEBVTT\n\n1\n00:00:00.000 --> 00:00:00.500\none two\n\n2\n00:00:00.500 --> 00:00:01.000\nthree\n\n"
     )
     verbose = transcribed(response_format="verbose_json")
-    assert (verbose.language, verbose.duration) == ("de", 1)
+    assert (verbose.language, verbose.duration) == ("german", 1)
     assert [(one.start, one.end, one.text) for one in verbose.segments] == [(0, 0.5, "one two"), (0.5, 1, "three")]
-    assert transcribed(response_format="verbose_json", language="fr").language == "fr"
-    assert transcribed(response_format="verbose_json", languages=["fr"]).language == "fr"
+    assert transcribed(response_format="verbose_json", language="fr").language == "french"
+    assert transcribed(response_format="verbose_json", languages=["fr"]).language == "french"
+    last = verbose.segments[-1]
+    assert (last.id, last.seek, last.tokens, last.temperature) == (1, 0, says(" three"), 0)
+    assert last.compression_ratio == len(b" one two three") / len(zlib.compress(b" one two three"))
+    assert max(-last.avg_logprob, last.no_speech_prob) < 1e-6  # the script leaves no doubt
+
+
+def test_languages_have_the_names_that_whisper_gives_them():
+    assert NAMES == LANGUAGES
 
 
 def test_a_silent_clip_has_a_language_that_is_a_string(serve, whisper):

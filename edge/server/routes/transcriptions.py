@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import itertools
 import re
 from typing import Any
 
@@ -9,14 +10,14 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
 
-from edge.server import fields
+from edge.server import fields, languages
 from edge.server.failures import Failure
 from edge.server.jobs import Job
 from edge.server.media import Media
 from edge.server.served import Served
 from edge.server.wire import event, json_response
-from edge.speech.transcriber import transcribe
-from edge.speech.transcript import Transcript
+from edge.speech.transcriber import Origin, transcribe
+from edge.speech.transcript import Segment, Transcript
 
 router = APIRouter()
 
@@ -30,17 +31,31 @@ _REFUSED = {
 }
 
 
-def _response(transcript: Transcript, form: str, seconds: float, task: str) -> Response:
+def _response(transcript: Transcript, origins: list[Origin], form: str, seconds: float, task: str) -> Response:
     if not form.endswith("json"):
         return PlainTextResponse(
             transcript.text + "\n" if form == "text" else transcript.srt() if form == "srt" else _vtt(transcript)
         )
     body: dict[str, Any] = {"text": transcript.text, "usage": {"type": "duration", "seconds": seconds}}
     if form == "verbose_json":
-        segments = [{"id": index, **dataclasses.asdict(segment)} for index, segment in enumerate(transcript.segments)]
-        language = "english" if task == "translate" else transcript.language or ""
+        segments = list(map(_segment, itertools.count(), transcript.segments, origins))
+        code = "en" if task == "translate" else transcript.language or ""
+        language = languages.NAMES.get(code, code)
         body |= {"task": task, "language": language, "duration": seconds, "segments": segments}
     return json_response(body)
+
+
+def _segment(index: int, segment: Segment, origin: Origin) -> dict[str, Any]:
+    return {
+        "id": index,
+        "seek": origin.frame,
+        **dataclasses.asdict(segment),
+        "tokens": origin.token_ids,
+        "temperature": origin.reading.temperature,
+        "avg_logprob": origin.reading.logprob,
+        "compression_ratio": origin.reading.compression,
+        "no_speech_prob": origin.reading.no_speech,
+    }
 
 
 def _vtt(transcript: Transcript) -> str:
@@ -80,9 +95,12 @@ async def _create(request: Request, task: str) -> Response:
                 job.send(event({"type": "transcript.text.delta", "delta": text[sent:]}))
                 sent = len(text)
 
-        transcript = transcribe(served.model, audio, language=language, translate=task == "translate", watch=watch)
+        origins: list[Origin] = []
+        transcript = transcribe(
+            served.model, audio, language=language, translate=task == "translate", watch=watch, trace=origins.append
+        )
         if not streamed:
-            return _response(transcript, response_format, audio.seconds, task)
+            return _response(transcript, origins, response_format, audio.seconds, task)
         watch(transcript.text)
         job.send(event({"type": "transcript.text.done", "text": transcript.text}))
         return None
