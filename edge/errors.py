@@ -40,6 +40,9 @@ class BackendError(EdgeError):
 class ContextError(EdgeError):
     """More tokens than the context holds. Nothing was changed."""
 
+    needed: int
+    limit: int
+
     def __init__(self, message: str, needed: int, limit: int) -> None:
         super().__init__(message, needed, limit)
         self.needed = needed

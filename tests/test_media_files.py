@@ -380,7 +380,7 @@ def test_inputs_are_private_copies_that_compare_by_content():
     array[:], samples[:] = 0, 0
     picture.paste("black", (0, 0, 96, 64))
     assert first.pixels.tobytes() == second.pixels.tobytes() == SCENE.tobytes()
-    assert (first.digest, second.token_budget) == (second.digest, 70)
+    assert (first._digest, second.token_budget) == (second._digest, 70)
     assert second != first != Image(SCENE.reshape(96, 64, 3))
     assert (clip.waveform(8000) == tone(8000)).all()
     assert not clip.waveform(8000).flags.writeable

@@ -10,7 +10,7 @@ import converters
 import edge
 from tests.checkpoints import assert_close, edit_json, save_llama
 from tests.command import edge_json
-from tests.multimodal import FIXTURES, OMNI, all_logprobs, ask, clip, picture
+from tests.multimodal import OMNI, all_logprobs, ask, clip, picture
 from tests.test_state import SYSTEM, assert_as_fresh
 
 
@@ -51,13 +51,6 @@ def test_pictures_and_clips_come_back_and_need_no_encoder(load, tmp_path):
     reply = ask(restored, "grass")
     assert (reply.stats.encoder_s, reply.stats.cached_tokens >= len(first.prompt_ids)) == (0, True)
     assert_close(all_logprobs(reply), all_logprobs(ask(chat, "grass")))
-
-
-def test_a_chat_that_format_1_stored_opens_whole():
-    with edge.Engine(FIXTURES / "gemma4-omni/model.litertlm", prefix_cache_mb=0) as engine:
-        chat = engine.restore(FIXTURES / "format-1.chat")
-        assert [part["type"] for part in chat.messages[0]["content"]] == ["image", "audio", "text"]
-        assert assert_as_fresh(engine, chat, "the town").stats.cached_tokens > 20
 
 
 @pytest.mark.parametrize("other", [{"seed": 1}, {"rms_norm_eps": 1e-3}], ids=["weights", "setting"])

@@ -20,7 +20,7 @@ _LEAST_SHARE = 0.005  # of a phase's time, for an operator to be shown
 @click.option("-d", "--decode-tokens", type=click.IntRange(1), default=64, show_default=True)
 @click.option("--runs", type=click.IntRange(1), default=3, show_default=True, help="Report the median of this many.")
 @click.option("--profile", is_flag=True, help="Also time each kind of operator, and the memory's own speed.")
-@common.engine_options
+@common.engine_options(without=("vision_backend", "audio_backend", "draft_model"))
 @common.json_flag
 @common.verbose_flag
 def command(model: str, prefill_tokens: int, decode_tokens: int, runs: int, setup: Any, **flags: bool) -> None:

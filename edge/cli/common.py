@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +15,8 @@ from edge.backends import choice
 from edge.bundle.texts import decoded
 from edge.errors import UsageError
 from edge.locate import Progress, locate
+
+Command = Callable[..., None]
 
 _LONGEST_TEXT = 64 << 20
 
@@ -51,17 +53,21 @@ _ENGINE_OPTIONS = {
 }
 
 
-def engine_options(command: Callable[..., None]) -> Callable[..., None]:
+def engine_options(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Flags for the arguments of `Engine`, which the command gets together as `setup`."""
+    options = {name: option for name, option in _ENGINE_OPTIONS.items() if name not in without}
 
-    @functools.wraps(command)
-    def gathered(**given: Any) -> None:
-        setup = {name: given.pop(name) for name in _ENGINE_OPTIONS}
-        if setup["draft_model"] is not None:
-            setup["draft_model"] = bundle_path(setup["draft_model"])
-        command(setup=setup, **given)
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathered(**given: Any) -> None:
+            setup = {name: given.pop(name) for name in options}
+            if setup.get("draft_model") is not None:
+                setup["draft_model"] = bundle_path(setup["draft_model"])
+            command(setup=setup, **given)
 
-    return functools.reduce(lambda inner, option: option(inner), reversed(_ENGINE_OPTIONS.values()), gathered)
+        return functools.reduce(lambda inner, option: option(inner), reversed(options.values()), gathered)
+
+    return decorate
 
 
 def text_in(file: BinaryIO, name: str) -> str:

@@ -44,7 +44,7 @@ _LOG = logging.getLogger("edge")
 @click.option("--save", metavar="FILE", help="Write the chat there at the end.")
 @click.option("--drop-oldest", is_flag=True, help="When the context is full, forget the oldest turns.")
 @generation_flags
-@common.engine_options
+@common.engine_options()
 @common.json_flag
 @click.option("--stats", is_flag=True, help="Print speed and memory to standard error.")
 @common.verbose_flag

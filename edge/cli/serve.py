@@ -55,7 +55,7 @@ def _hosts(_context: click.Context, _flag: click.Parameter, given: tuple[str, ..
 @click.option("--prefix-cache-mb", type=float, default=128, help="Memory for what earlier requests have computed.")
 @click.option("--voice", "voices", multiple=True, metavar="FILE", help="For speech: offer this voice, by its name.")
 @generation_flags
-@common.engine_options
+@common.engine_options()
 @common.verbose_flag
 def command(model: str, host: str, port: int, parallel: int, queue: int, **settings: Any) -> None:
     """Serve OpenAI's API and a chat page.

@@ -26,7 +26,7 @@ from edge.speech.spoken import Speech, joined
 @click.option("--guidance-weight", default=0.5, help="How closely the speech keeps to the text. 0 is faster.")
 @sampling_flags
 @common.json_flag
-@common.engine_options
+@common.engine_options(without=("vision_backend", "audio_backend", "draft_model"))
 @common.verbose_flag
 def command(model: str, text: str | None, output: str, as_json: bool, **settings: Any) -> None:
     """Say a text, with a Chatterbox model."""

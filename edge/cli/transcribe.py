@@ -32,7 +32,7 @@ _FORMATS: dict[str, Callable[[Transcript], str]] = {
 @click.option("--format", "form", type=click.Choice(list(_FORMATS)), help="By default, as OUT's suffix says, or text.")
 @common.json_flag
 @click.option("-o", "--output", metavar="OUT", help="Write to this file instead of standard output.")
-@common.engine_options
+@common.engine_options(without=("vision_backend", "draft_model"))
 @common.verbose_flag
 def command(model: str, file: str, form: str | None, as_json: bool, output: str | None, **settings: Any) -> None:
     """Write down the words of a clip. A FILE of - is standard input."""

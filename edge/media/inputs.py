@@ -28,10 +28,10 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:[\w/+.-]*[;,]", re.IGNORECASE)
 
 class _Input:
     name: str
-    digest: bytes
+    _digest: bytes  # of the content, by which the prompt knows it
 
     def _key(self) -> tuple[object, ...]:
-        return (self.digest,)
+        return (self._digest,)
 
     def __eq__(self, other: object) -> bool:
         return self._key() == other._key() if isinstance(other, _Input) else NotImplemented
@@ -67,10 +67,10 @@ class Image(_Input):
         token_budget = _positive("token_budget", token_budget)
         name, pixels = pictures.read(source)
         digest = pictures.digest(pixels)
-        vars(self).update(name=name, pixels=pixels, size=pixels.size, digest=digest, token_budget=token_budget)
+        vars(self).update(name=name, pixels=pixels, size=pixels.size, _digest=digest, token_budget=token_budget)
 
     def _key(self) -> tuple[object, ...]:
-        return (self.digest, self.token_budget)
+        return (self._digest, self.token_budget)
 
     def __repr__(self) -> str:
         budget = "" if self.token_budget is None else f", token_budget={self.token_budget}"
@@ -99,7 +99,7 @@ class Audio(_Input):
         digest = hashlib.sha256(f"clip {rate}\0".encode())
         digest.update(samples.data)
         seconds = len(samples) / rate
-        vars(self).update(name=name, sample_rate=rate, seconds=seconds, digest=digest.digest(), _samples=samples)
+        vars(self).update(name=name, sample_rate=rate, seconds=seconds, _digest=digest.digest(), _samples=samples)
 
     def waveform(self, rate: int) -> NDArray[np.float32]:
         """The samples at `rate`. At the clip's own rate they are shared, so they are read-only."""

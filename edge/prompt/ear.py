@@ -30,7 +30,7 @@ class Ear:
         def encode() -> Rows:
             return self._windows.encode(self._features(audio, self._mel), windows, marked=self._measured)
 
-        key = audio.digest, windows[0].start
+        key = audio._digest, windows[0].start
         if self._measured:
             return self._sense.measured_slots(key, encode)
         return self._sense.slots(key, sum(map(self._windows.count, windows)), encode)

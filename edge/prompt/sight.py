@@ -77,7 +77,7 @@ class Sight:
             values = views.colours(view, settings.levels)[None]
             return self._tower.encode(signature, dict.fromkeys(self._tower.inputs(signature), values))
 
-        return self._sense.slots((image.digest, steps, box), self._tower.rows(signature), encode, self._bidirectional)
+        return self._sense.slots((image._digest, steps, box), self._tower.rows(signature), encode, self._bidirectional)
 
     def _patch_slots(self, image: Image, settings: Patches) -> list[Slot]:
         budget = min(image.token_budget or settings.tokens, settings.most_tokens)
@@ -91,7 +91,7 @@ class Sight:
                 return self._tower.encode(signature, {name: values[None] for name, values in inputs.items()}, count)
             return self._tower.encode(signature, self._padded(signature, inputs))[:count]
 
-        return self._sense.slots((image.digest, size), count, encode, self._bidirectional)
+        return self._sense.slots((image._digest, size), count, encode, self._bidirectional)
 
     def _stretched_slots(self, image: Image, size: Size, settings: Patches) -> list[Slot]:
         """Patches of a fixed size. The graphs say how many rows they give: by a mask, or else by their shapes."""
@@ -111,10 +111,10 @@ class Sight:
             return rows[: np.count_nonzero(found[names.MASK]) if masked else count]
 
         if masked:
-            slots = self._sense.measured_slots((image.digest, size), encode, self._bidirectional)
+            slots = self._sense.measured_slots((image._digest, size), encode, self._bidirectional)
         else:
             slots = self._sense.slots(
-                (image.digest, size), min(count, tower.rows(signature)), encode, self._bidirectional
+                (image._digest, size), min(count, tower.rows(signature)), encode, self._bidirectional
             )
         _require_budget(image, len(slots))
         return slots
@@ -147,7 +147,7 @@ class Sight:
             inputs[names.TABLE_POSITIONS] = slices.table_positions(positions, settings.places)
             return self._tower.encode(signature, self._padded(signature, inputs))
 
-        return self._sense.slots((image.digest, size, box), self._tower.rows(signature), encode, self._bidirectional)
+        return self._sense.slots((image._digest, size, box), self._tower.rows(signature), encode, self._bidirectional)
 
     def _patched(self, image: Image, size: Size, patch: Size) -> dict[str, Rows]:
         view = views.resized(image.pixels, size, self._settings.filter)

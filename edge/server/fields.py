@@ -82,8 +82,6 @@ def checked(defaults: Options, options: Mapping[str, Any]) -> Options:
     except UsageError as error:
         named = (word for word in re.findall(r"\w+", str(error)[:_LONGEST_NAME]) if word in options)
         raise Failure(str(error), param=next(named, None)) from None
-    except OverflowError:
-        raise Failure("an option has a number that is too large: give a smaller one") from None
 
 
 def chosen(name: str, value: str, known: Collection[str]) -> str:

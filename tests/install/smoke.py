@@ -1,4 +1,4 @@
-"""Checks a clean install, which has a newer tokenizers than transformers lets the other tests have."""
+"""Checks a clean install, whose tokenizers is newer or older than transformers lets the other tests have."""
 
 import importlib.util
 

@@ -270,7 +270,7 @@ def test_no_path_or_url_is_opened(serve, omni, monkeypatch):
         ({"messages": [user("x" * 70_000)]}, "70,000 characters", None),
         ({"n": 129}, "<= 128", "n"),
         ({"temperature": -1}, "temperature must be 0 or more", "temperature"),
-        ({"temperature": 10**400}, "too large", None),
+        ({"temperature": 10**400}, "0 or more", "temperature"),
         ({"logit_bias": {"1": "a"}}, "must be a number", "logit_bias"),
         ({"web_search_options": {}}, "opens no URL", "web_search_options"),
         ({"tool_choice": {"type": "function", "function": {"name": "none"}}}, "rename it", "tool_choice"),

@@ -1,0 +1,75 @@
+"""What users stored with a release opens whole in every later one. Never write these fixtures again."""
+
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+import edge
+from edge.speech.window import Window
+from tests.checkpoints import assert_close, mean_kl
+from tests.multimodal import FIXTURES, all_logprobs, ask
+from tests.test_state import assert_as_fresh
+
+STORED = Path(__file__).with_name("fixtures") / "format-1"
+EXPECTED = load_file(STORED / "expected.safetensors")
+PICTURE, CLIP = edge.Image(FIXTURES / "gemma4-omni/image.png"), edge.Audio(FIXTURES / "gemma4-omni/audio.wav")
+
+
+def stored(name):
+    return edge.Engine(STORED / f"{name}.litertlm", prefix_cache_mb=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "adapted"), [("int8-eagle", False), ("int4-adaptable", False), ("int4-adaptable", True)]
+)
+def test_a_quantised_bundle_gives_the_logits_that_it_gave(name, adapted):
+    with stored(name) as engine:
+        logits = engine.session(lora=STORED / "adapter" if adapted else None).logits(EXPECTED["ids"].tolist())
+    assert mean_kl(EXPECTED[name + ".adapted" * adapted], logits) < 0.005  # processors round activations differently
+
+
+@pytest.mark.parametrize(("name", "media"), [("gemma4", [PICTURE, CLIP]), ("idefics3", [PICTURE])])
+def test_a_bundle_with_encoders_gives_its_reply(name, media):
+    with stored(name) as engine:
+        reply = ask(engine.conversation(), [*media, "the town"])
+    assert reply.prompt_ids == EXPECTED[f"{name}.prompt"].tolist()
+    assert_close(all_logprobs(reply), EXPECTED[name])
+
+
+@pytest.mark.parametrize(("name", "drafter"), [("int8-eagle", "eagle"), ("gemma4", "mtp"), ("gemma4", None)])
+def test_its_drafter_and_its_batch_still_run(name, drafter):
+    options = {"max_tokens": 12, "ignore_eos": True}
+    with stored(name) as engine:
+        plain = engine.session().generate("the town", speculate="off", **options)
+        if drafter:
+            reply = engine.session().generate("the town", speculate=drafter, draft_tokens=3, **options)
+            assert reply.stats.drafted_tokens > 0
+        else:
+            reply = engine.session().candidates("the town", 2, **options)[1]
+    assert reply.token_ids == plain.token_ids
+
+
+def test_a_speech_recogniser_reads_its_tokens(monkeypatch):
+    real, read = Window.attempt, []
+
+    def attempt(self, prompt, options):
+        read.append([*prompt, *(reading := real(self, prompt, options)).tokens])
+        return reading
+
+    monkeypatch.setattr(Window, "attempt", attempt)
+    with stored("whisper") as engine:
+        engine.transcribe(CLIP)
+    assert read[0] in (EXPECTED["whisper"].tolist(), EXPECTED["whisper"][:-1].tolist())  # the end token is left out
+
+
+@pytest.mark.parametrize(
+    ("bundle", "file"),
+    [(STORED / "gemma4.litertlm", "gemma4.chat"), (FIXTURES / "gemma4-omni/model.litertlm", "exported.chat")],
+    ids=["ours", "exported"],
+)
+def test_a_saved_chat_goes_on_from_its_cache(bundle, file):
+    with edge.Engine(bundle, prefix_cache_mb=0) as engine:
+        chat = engine.restore(STORED / file)
+        assert [part["type"] for part in chat.messages[0]["content"]] == ["image", "audio", "text"]
+        assert assert_as_fresh(engine, chat, "the town").stats.cached_tokens > 20
