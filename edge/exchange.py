@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from edge.decoding.feeders import Feeder
-from edge.decoding.loop import Generation
+from edge.decoding.loop import Generation, closed
 from edge.decoding.options import Options
 from edge.decoding.results import FinishReason, Piece, Stats, ToolCall, summed
 from edge.errors import ContextError, UsageError
@@ -69,7 +69,7 @@ class Exchange:
         return summed([generation.stats(load_s) for generation in self._rounds])
 
     def close(self) -> None:
-        self.pieces.close()
+        self.pieces = closed(self.pieces)
         self._rounds[-1].close()
 
     def _begin(self, messages: list[Entry], options: Options, echo: str = "") -> None:

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ transformers.logging.disable_progress_bar()
 
 def pytest_configure(config):
     """Each worker keeps to one core, so its engines take one thread. Pools that share a core spin on each other."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])

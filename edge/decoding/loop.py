@@ -36,6 +36,12 @@ class Request:
     finished: Callable[[], bool] | None = None  # whether the constraint's text is complete and can grow no more
 
 
+def closed(pieces: Generator[Piece, None, None]) -> Generator[Piece, None, None]:
+    """An empty one to take its place. In Python 3.13.0, a generator that is closed unbegun goes on holding its owner."""
+    pieces.close()
+    return (piece for piece in list[Piece]())
+
+
 class Generation:
     """One reply in the making. It works only while `pieces` is being advanced."""
 
@@ -102,7 +108,7 @@ class Generation:
             yield Piece(text, reasoning=reasoning)
 
     def close(self) -> None:
-        self.pieces.close()
+        self.pieces = closed(self.pieces)
 
     def _read(self, text: str, *, last: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that are now safe to show."""
