@@ -4,8 +4,10 @@ import functools
 import json
 
 import numpy as np
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 PROSE = (
@@ -55,6 +57,12 @@ def byte_fallback_tokenizer():
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_special_tokens(SPECIAL)
     return tokenizer
+
+
+def needs_transformers(version, reason):
+    """Python 3.10 gets none after 5.20."""
+    if Version(transformers.__version__) < Version(version):
+        pytest.skip(f"transformers before {version} {reason}")
 
 
 def save_tokenizer(folder, tokenizer=None, template=TEMPLATE, adds_start=False):

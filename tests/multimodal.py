@@ -135,7 +135,9 @@ class _Gemma4Processor(transformers.Gemma4Processor):
 @functools.cache
 def reference_processor(source):
     if transformers.AutoConfig.from_pretrained(source).model_type != "gemma4":
-        return transformers.AutoProcessor.from_pretrained(source)
+        return transformers.AutoProcessor.from_pretrained(
+            source, backend="pil"
+        )  # torchvision resizes a little differently
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     features = transformers.Gemma4AudioFeatureExtractor.from_pretrained(source)
     images = transformers.Gemma4ImageProcessorPil.from_pretrained(source)

@@ -10,6 +10,7 @@ from tests.checkpoints import (
     LLAMA,
     assert_close,
     edit_json,
+    needs_transformers,
     random_ids,
     randomize_decoder,
     reference_greedy,
@@ -76,6 +77,8 @@ each_family = pytest.mark.parametrize("name", CONFIGS)
 
 def save_published(folder, name, **changes):
     """Leaves the config as it is given here. `resave` turns it into the newest spelling."""
+    if name == "Phi-3, su":
+        needs_transformers("5.27", "may not read this config")
     folder.mkdir()
     settings = json.dumps(LLAMA | {"num_hidden_layers": 4, "pad_token_id": 0} | CONFIGS[name] | changes)
     (folder / "config.json").write_text(settings)

@@ -42,7 +42,7 @@ def test_composites_are_refused_where_they_would_crash_the_delegate(monkeypatch)
 
 def test_the_extra_is_passed_over_if_it_lacks_the_c_api_as_on_windows(monkeypatch):
     assert device.runtime.__wrapped__().complete == (sys.platform != "win32")
-    monkeypatch.setattr(native, "find_library", lambda *_: Path(np._core._multiarray_umath.__file__))
+    monkeypatch.setattr(native, "find_library", lambda *_: Path(np.random.mtrand.__file__))
     assert device.runtime.__wrapped__() == device.Runtime(native.Library(), complete=False)
 
 

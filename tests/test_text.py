@@ -25,6 +25,7 @@ from tests.checkpoints import (
     byte_fallback_tokenizer,
     byte_level_tokenizer,
     edit_json,
+    needs_transformers,
     reference_prompt,
     save_tokenizer,
 )
@@ -137,6 +138,8 @@ def llama_2_tokenizer():
     ],
 )
 def test_the_llama_tokenizer_class_marks_spaces_as_in_transformers(editable, load, make, declared):
+    if make is byte_level_tokenizer:
+        needs_transformers("5.27", "may replace a byte-level tokenizer's steps with Llama's")
     save_tokenizer(editable, make())
     edit_json(editable / "tokenizer_config.json", **{"tokenizer_class": "LlamaTokenizer"} | declared)
     source, engine = transformers.AutoTokenizer.from_pretrained(editable), load(editable)

@@ -114,7 +114,7 @@ class Transformers:
         library = self._library
         with self._blamed():
             if self._config.model_type != "gemma4":
-                return library.AutoProcessor.from_pretrained(self._folder, **_SAFELY)
+                return library.AutoProcessor.from_pretrained(self._folder, backend="pil", **_SAFELY)
             # Its own loader insists on a video processor, which needs torchvision.
             unchecked = {"check_argument_for_proper_class": lambda _self, _name, argument: type(argument)}
             return type("Processor", (library.Gemma4Processor,), unchecked)(

@@ -37,7 +37,7 @@ class Request:
 
 
 def closed(pieces: Generator[Piece, None, None]) -> Generator[Piece, None, None]:
-    """An empty one to take its place. In Python 3.13.0, a generator that is closed unbegun goes on holding its owner."""
+    """An empty one to take its place: in Python 3.13.0, one that is closed unbegun goes on holding its owner."""
     pieces.close()
     return (piece for piece in list[Piece]())
 

@@ -150,9 +150,8 @@ def test_a_port_in_use_gets_one_line(bundle):
 
 
 def test_without_the_extra_the_commands_load_and_serve_names_the_cure(bundle):
-    code = (
-        "import sys; sys.modules.update(fastapi=None, starlette=None, uvicorn=None); import edge.cli.run; " + EDGE[-1]
-    )
+    code = f"import sys; sys.modules.update(fastapi=None, starlette=None, uvicorn=None); {EDGE[-1]}"
+    assert "run" in subprocess.check_output([sys.executable, "-c", code, "--help"], text=True)  # imports each command
     done = subprocess.run([sys.executable, "-c", code, "serve", bundle], capture_output=True, text=True, check=False)
     assert done.returncode == 2
     assert done.stderr == "edge: the server needs FastAPI and uvicorn: pip install 'edge-lm[server]'\n"
