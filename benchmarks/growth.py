@@ -37,6 +37,7 @@ import edge
 Job = Callable[[], object]
 
 SEEING, HEARING = "HuggingFaceTB/SmolVLM-256M-Instruct", "openai/whisper-tiny"
+STORED = ROOT / "tests/fixtures/format-1"
 TINY = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 2, "tie_word_embeddings": True}
 
@@ -70,7 +71,7 @@ def schema(_: Path, scale: int) -> Job:
 
 
 def tokenizer(folder: Path, scale: int) -> Job:
-    warm(str(ROOT / "tests/fixtures/format-1/int8-eagle.litertlm"))
+    warm(str(STORED / "int8-eagle.litertlm"))
     return lambda: edge.Engine(folder / f"{scale}.litertlm", threads=THREADS).tokenize("a")
 
 
@@ -89,8 +90,8 @@ def in_the_library(name: str, folder: str, scale: int) -> Figures:
 
 
 def request(scale: int) -> Figures:
-    """A picture of noise, which does not compress."""
-    with serving(SEEING) as (process, client):
+    """A picture of noise, which does not compress, to a tiny model, whose encoder does not hide the request's cost."""
+    with serving(str(STORED / "gemma4.litertlm")) as (process, client):
 
         def send(side: int) -> Job:
             noise, file = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8), io.BytesIO()

@@ -116,7 +116,7 @@ def test_deep_and_side_paths_are_accepted(trained, monkeypatch, quantize, drafts
 
     monkeypatch.setattr(Executor, "keep", keep)
     engine = getattr(trained, quantize)  # how well the head has learnt varies with torch's version, hence three prompts
-    runs = [compare(engine, prompt, drafts, max_tokens=140) for prompt in (PROMPT, TEXT[30:45], TEXT[60:75])]
+    runs = [compare(engine, prompt, drafts, max_tokens=140) for prompt in (PROMPT, TEXT[14:23], TEXT[28:37])]
     assert sum(stats.accepted_tokens for stats in runs) == len(kept)
     assert runs[0].accepted_tokens > 70
     assert sum(sum(stats.accepted_lengths[4:]) for stats in runs) >= 3
