@@ -16,10 +16,10 @@ from edge.decoding.feeders import Feeder
 from edge.decoding.options import Options, integer
 from edge.decoding.results import Reply, Score
 from edge.decoding.stream import Batcher, OnPiece, Recorder, Stream
-from edge.errors import SavedChatError, TemplateError, UsageError
+from edge.errors import ContextError, SavedChatError, TemplateError, UsageError
 from edge.exchange import Exchange, History, prompt_of
 from edge.prompt.content import Content, normalised, text_of
-from edge.prompt.messages import Entry, extended, history_of
+from edge.prompt.messages import Entry, extended, history_of, instructions
 from edge.turns import Turns
 
 if TYPE_CHECKING:
@@ -130,13 +130,13 @@ class Conversation:
         messages = extended(self._history.messages, content)
         return turns.score(prompt_of(turns.model, self._toolbox, turns.options, messages), reply)
 
-    def rewind(self, count: int) -> None:
-        """Keep the first `count` messages. As in a slice, a negative count takes that many off the end."""
+    def rewind(self, keep: int) -> None:
+        """Keep that many messages. As in a slice, a negative number takes that many off the end."""
         self._turns.settle()
         length = len(self._history.messages)
-        if integer(-length)("count", count) > length:
-            raise UsageError(f"count must be at most {length}, the number of messages, not {count}")
-        if len(kept := self._history.messages[:count]) < length:
+        if integer(-length)("keep", keep) > length:
+            raise UsageError(f"keep must be at most {length}, the number of messages, not {keep}")
+        if len(kept := self._history.messages[:keep]) < length:
             self._history = History(kept, self._length_of(kept), self._history.drops_oldest)
 
     def fork(self) -> "Conversation":
@@ -166,14 +166,14 @@ class Conversation:
         self._turns.cancel()
 
     def reset(self) -> None:
-        """Forget all but the system message, and give up the cache."""
+        """Forget all but the system messages at the front, and give up the cache."""
         self._turns.reset()
-        system = [message for message in self._history.messages[:1] if message["role"] == "system"]
-        self._history = History(system, drops_oldest=self._history.drops_oldest)
+        self._history = History(instructions(self._history.messages), drops_oldest=self._history.drops_oldest)
 
     def _length_of(self, messages: list[Entry]) -> int:
         """Up to where the next reply would begin."""
-        with contextlib.suppress(TemplateError):  # some templates refuse a history that has no user's message
+        # Some templates refuse a history that has no user's message, and one that was given may not fit.
+        with contextlib.suppress(TemplateError, ContextError):
             return len(prompt_of(self._turns.model, self._toolbox, self._turns.options, messages)) if messages else 0
         return 0
 

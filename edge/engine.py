@@ -12,7 +12,7 @@ from edge.adapters import AdapterSource
 from edge.backends import choice
 from edge.bundle.files import user_path
 from edge.conversation import Conversation
-from edge.decoding.options import Check, Options, integer, one_of, real, switch
+from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT, Check, Options, integer, one_of, real, switch
 from edge.errors import UsageError
 from edge.executor import Setup
 from edge.locate import locate
@@ -150,8 +150,8 @@ class Engine:
         text: str,
         *,
         voice: str | os.PathLike[str] | None = None,
-        exaggeration: float = 0.5,
-        guidance_weight: float = 0.5,
+        exaggeration: float = EXAGGERATION,
+        guidance_weight: float = GUIDANCE_WEIGHT,
         speech_tokens: Iterable[int] = (),
         **options: Any,
     ) -> Iterator["Speech"]:

@@ -152,7 +152,7 @@ def _without_media(messages: list[Entry], tensors: Tensors) -> tuple[list[Entry]
             medium, name = part[part["type"]], f"{_MEDIA}{len(media)}"
             if isinstance(medium, Image):
                 file = io.BytesIO()
-                medium.pixels.save(file, "PNG", compress_level=1, icc_profile=None)
+                medium._pixels.save(file, "PNG", compress_level=1, icc_profile=None)
                 tensors[name] = np.frombuffer(file.getvalue(), np.uint8)
                 media.append(_Medium(place, index, token_budget=medium.token_budget))
             elif isinstance(medium, Audio):

@@ -13,6 +13,7 @@ import edge
 from edge import cache
 from edge.backends import native
 from edge.bundle.container import Bundle, Kind
+from edge.bundle.files import replacing
 from tests.checkpoints import assert_close, random_ids, reference_logits, save_llama
 
 IDS = random_ids(20)
@@ -156,3 +157,15 @@ def test_packed_weights_do_not_outlive_their_bundle(bundle, tmp_path, home):
     (tmp_path / "gone.litertlm").unlink()
     logits_of(bundle)
     assert [entry.source for entry in cache.entries()] == [str(bundle)]
+
+
+def test_the_draft_of_a_private_file_is_private(tmp_path):
+    (path := tmp_path / "private").touch(0o600)
+    with replacing(path) as draft:
+        assert draft.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_conversion_that_is_refused_makes_no_folder(tmp_path):
+    with pytest.raises(edge.CheckpointError, match="does not exist"):
+        converters.convert(tmp_path / "missing", tmp_path / "new/deeper/a.litertlm")
+    assert not list(tmp_path.iterdir())

@@ -76,6 +76,15 @@ def test_a_history_too_long_to_tokenize_can_still_lose_its_oldest_turns(engine):
     assert chat.messages[:-1] == [*turns[2:], said("Why?")]
 
 
+def test_a_history_that_does_not_fit_can_be_rewound_and_reset(engine):
+    rules = [said("Be brief.", "system"), said("Be kind.", "developer")]
+    chat = engine.conversation(messages=rules + [said("a"), said("b", "assistant")] * 400)
+    chat.rewind(-2)
+    assert len(chat.messages) == 800
+    chat.reset()
+    assert chat.messages == rules
+
+
 def test_tools_count_in_the_length_of_the_prompt(dialects):
     tool = {"name": "f", "description": "word " * 200_000}
     with pytest.raises(edge.ContextError, match="characters"):

@@ -431,3 +431,9 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path):
 def test_the_decoders_are_imported_on_first_use():
     code = "import sys, edge.media.inputs; assert not {'PIL', 'soundfile', 'soxr', 'av'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_painting_on_the_pixels_leaves_the_picture_as_it_was():
+    picture = Image(np.zeros((4, 4, 3), np.uint8))
+    picture.pixels.paste("red", (0, 0, 4, 4))
+    assert not np.asarray(picture.pixels).any()

@@ -451,6 +451,7 @@ def test_a_mistake_gives_one_line_and_leaves_the_files_as_they_were(whisper, wav
         "no language 'xx'": [wav, "-o", output, "--language", "xx"],
         "--json cannot go with --format srt": [wav, "--json", "--format", "srt"],
         "is the clip itself": [wav, "-o", wav],
+        "home folder in ~nouser": [wav, "-o", "~nouser/out.txt"],
         "it is a folder": [wav, "-o", tmp_path],
     }
     for message, arguments in mistakes.items():

@@ -29,6 +29,7 @@ from edge.errors import BundleError, StorageError, UsageError
 
 Call = Callable[[], None]
 
+_PACKING = 1  # raise it when the options that shape packed weights change, so that older files are made again
 _LOG = logging.getLogger("edge")
 _type_name = functools.cache(operator.attrgetter("name"))  # NumPy works it out anew each time, and slowly
 
@@ -192,7 +193,7 @@ class Graph:
     def _packed_weights(self) -> Path | None:
         """XNNPACK's weight cache, built for every signature at once because it cannot be added to later."""
         entry = cache.Entry.of(cache.WEIGHTS, str(self._bundle.path.resolve()), self._section.name)
-        origin = [self._bundle.fingerprint, fingerprint(native.library_path().stat()), platform.machine()]
+        origin = [self._bundle.fingerprint, fingerprint(native.library_path().stat()), platform.machine(), _PACKING]
         if entry.is_fresh(origin):
             return entry.path
         verify_graph(self._bundle, self._section)

@@ -38,8 +38,9 @@ def user_path(name: str, value: str | os.PathLike[str]) -> Path:
 
 
 def require_writable(path: Path) -> None:
-    """Begins the file and gives it up, so that a wrong path shows before minutes of work."""
-    with contextlib.suppress(StopIteration), replacing(path):
+    """Begins the file and gives it up, so that a wrong path shows before minutes of work. It makes no folder."""
+    missing = [folder for folder in path.parents if not os.path.lexists(folder)]
+    with contextlib.suppress(StopIteration), replacing(missing[-1] if missing else path):
         raise StopIteration
 
 
@@ -58,10 +59,12 @@ def replacing(path: Path) -> Iterator[Path]:
         with draft.open("xb") as held:
             with contextlib.suppress(OSError):  # where files cannot be locked, they are not swept either
                 _lock(held.fileno())
+            with contextlib.suppress(OSError):  # a private file stays private, also while it is written
+                draft.chmod(target.stat().st_mode & 0o777 | 0o600)
             yield draft
             os.fsync(held.fileno())
             with contextlib.suppress(OSError):
-                shutil.copymode(target, draft)  # a private file stays private
+                shutil.copymode(target, draft)
             if sys.platform == "win32":
                 held.close()
             draft.replace(target)

@@ -10,6 +10,7 @@ import click
 from edge.bundle.files import require_writable, user_path
 from edge.cli import common
 from edge.cli.flags import sampling_flags
+from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT
 from edge.engine import Engine
 from edge.errors import UsageError
 from edge.media import recording
@@ -22,8 +23,10 @@ from edge.speech.spoken import Speech, joined
 @click.option("--text", help="What to say. By default it is read from standard input.")
 @click.option("-o", "--output", required=True, metavar="OUT.wav", help="Also .flac, .mp3 or .opus. - streams a WAV.")
 @click.option("--voice", metavar="FILE", help="A voice that Chatterbox's package saved, in place of the built-in one.")
-@click.option("--exaggeration", default=0.5, help="How much feeling there is.")
-@click.option("--guidance-weight", default=0.5, help="How closely the speech keeps to the text. 0 is faster.")
+@click.option("--exaggeration", default=EXAGGERATION, help="How much feeling there is.")
+@click.option(
+    "--guidance-weight", default=GUIDANCE_WEIGHT, help="How closely the speech keeps to the text. 0 is faster."
+)
 @sampling_flags
 @common.json_flag
 @common.engine_options(without=("vision_backend", "audio_backend", "draft_model"))

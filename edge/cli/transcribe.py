@@ -5,12 +5,11 @@ import dataclasses
 import json
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 
-from edge.bundle.files import replacing
+from edge.bundle.files import replacing, user_path
 from edge.cli import common
 from edge.engine import Engine
 from edge.errors import UsageError
@@ -38,11 +37,11 @@ def command(model: str, file: str, form: str | None, as_json: bool, output: str 
     """Write down the words of a clip. A FILE of - is standard input."""
     if as_json and form not in (None, "json"):
         raise UsageError(f"--json cannot go with --format {form}: give one of them")
-    path = None if output in (None, "-") else Path(output or "").expanduser()
+    path = None if output in (None, "-") else user_path("output", output or "")
     suffix = path.suffix.lower().removeprefix(".") if path else ""
     render = _FORMATS.get("json" if as_json else form or suffix, _FORMATS["text"])
     audio = _clip(file)
-    if path and file != "-" and path.is_file() and path.samefile(Path(file).expanduser()):
+    if path and file != "-" and path.is_file() and path.samefile(user_path("FILE", file)):
         raise UsageError(f"{path} is the clip itself: give the transcript another name")
 
     with replacing(path) if path else contextlib.nullcontext() as draft:  # a bad path shows before the work begins
@@ -57,6 +56,7 @@ def command(model: str, file: str, form: str | None, as_json: bool, output: str 
 def _clip(file: str) -> Audio:
     if file != "-":
         return Audio(file)
-    if sys.stdin.isatty():
-        raise UsageError("standard input is a terminal: pipe a clip into it, or give the clip's path")
+    if sys.stdin is None or sys.stdin.isatty():
+        state = "a terminal" if sys.stdin else "closed"
+        raise UsageError(f"standard input is {state}: pipe a clip into it, or give the clip's path")
     return Audio(sys.stdin.buffer.read())

@@ -16,6 +16,7 @@ Check = Callable[[str, Any], Any]
 
 SPECULATION = ("off", "auto", "ngram", "mtp", "eagle", "draft")
 SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty")  # what speech takes
+EXAGGERATION = GUIDANCE_WEIGHT = 0.5  # the defaults of speech's own two settings
 DEEPEST = 100  # levels of JSON in a schema or a message
 
 _MOST_DRAFTS = 127

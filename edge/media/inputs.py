@@ -59,7 +59,7 @@ class Image(_Input):
 
     size: tuple[int, int]
     token_budget: int | None
-    pixels: PIL.Image.Image
+    _pixels: PIL.Image.Image
 
     def __init__(self, source: File | PIL.Image.Image | NDArray[Any], *, token_budget: int | None = None) -> None:
         from edge.media import pictures
@@ -67,7 +67,12 @@ class Image(_Input):
         token_budget = _positive("token_budget", token_budget)
         name, pixels = pictures.read(source)
         digest = pictures.digest(pixels)
-        vars(self).update(name=name, pixels=pixels, size=pixels.size, _digest=digest, token_budget=token_budget)
+        vars(self).update(name=name, _pixels=pixels, size=pixels.size, _digest=digest, token_budget=token_budget)
+
+    @property
+    def pixels(self) -> PIL.Image.Image:
+        """A copy, as caches know the picture by its content."""
+        return self._pixels.copy()
 
     def _key(self) -> tuple[object, ...]:
         return (self._digest, self.token_budget)

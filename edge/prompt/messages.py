@@ -56,9 +56,14 @@ def extended(history: Sequence[Entry], content: Any) -> list[Entry]:
     return result
 
 
+def instructions(history: Sequence[Entry]) -> list[Entry]:
+    """The system messages at the front."""
+    return list(itertools.takewhile(lambda entry: entry["role"] in ("system", "developer"), history))
+
+
 def latest_turns(history: Sequence[Entry], fits: Callable[[list[Entry]], bool]) -> list[Entry]:
-    """The system messages at the front, and as many whole turns as fit but at least the last."""
-    system = list(itertools.takewhile(lambda entry: entry["role"] in ("system", "developer"), history))
+    """The instructions, and as many whole turns as fit but at least the last."""
+    system = instructions(history)
     starts = [index for index, entry in enumerate(history) if entry["role"] == "user"] or [len(system)]
     first = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits([*system, *history[start:]]))
     return [*system, *history[starts[first] :]]

@@ -150,7 +150,7 @@ class Sight:
         return self._sense.slots((image._digest, size, box), self._tower.rows(signature), encode, self._bidirectional)
 
     def _patched(self, image: Image, size: Size, patch: Size) -> dict[str, Rows]:
-        view = views.resized(image.pixels, size, self._settings.filter)
+        view = views.resized(image._pixels, size, self._settings.filter)
         patches, positions = views.patches(views.colours(view, self._settings.levels), patch)
         return {names.IMAGES: patches, names.PATCH_POSITIONS: positions}
 
@@ -175,4 +175,4 @@ def _require_budget(image: Image, least: int) -> None:
 
 
 def _resized(image: Image, steps: tuple[Size, ...], filter_name: Filter) -> PIL.Image.Image:
-    return functools.reduce(lambda picture, size: views.resized(picture, size, filter_name), steps, image.pixels)
+    return functools.reduce(lambda picture, size: views.resized(picture, size, filter_name), steps, image._pixels)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ANSWERS = {"capital of France": "Paris", "make run": "Paris", "colour is the house": "red", "speech.flac": "red house"}
+ANSWERS = {"capital of France": "Paris", "make run": "Paris", "colour is the house": " red", "speech.flac": "red house"}
 MANUAL = {"python": "Paris", "state": "", "grammars": "", "speech": "green tree"}
 GIVEN = "import json, edge; engine = edge.Engine('smol.litertlm', max_tokens=64)\n"
 

@@ -7,6 +7,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from edge.bundle.voice import Voice
+from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT
 from edge.media import recording
 from edge.server import fields
 from edge.server.failures import Failure
@@ -35,8 +36,8 @@ class _Body(msgspec.Struct):
     stream_format: Literal["audio", "sse"] = "audio"
     speed: float = 1.0
     instructions: str = ""
-    exaggeration: float = 0.5
-    guidance_weight: float = 0.5
+    exaggeration: float = EXAGGERATION
+    guidance_weight: float = GUIDANCE_WEIGHT
 
 
 @router.post("/v1/audio/speech")
