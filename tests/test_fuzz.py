@@ -8,6 +8,7 @@ import pytest
 import converters
 import edge
 from edge.backends import native
+from edge.bundle import names
 from edge.bundle.container import OWN_MODEL_AT, Bundle, Kind
 from edge.bundle.tflite import schema
 
@@ -45,6 +46,8 @@ FLAWS = {
     "an offset points outside": (lambda model: entry(model.Subgraphs(0), 3), 1 << 30),
     "a list runs past": (lambda model: entry(model.Subgraphs(0), 3) - 4, 1 << 30),
     "a tensor that does not exist": (lambda model: entry(model.Subgraphs(0).Operators(0), 1), 1 << 20),
+    "too few operands": (lambda model: entry(model.Subgraphs(0).Operators(0), 1) - 4, 0),
+    "not optional": (lambda model: entry(model.Subgraphs(0).Operators(0), 1), (1 << 32) - 1),
     "code does not exist": (lambda model: field(model.Subgraphs(0).Operators(5), 0), 999),
     "buffer does not exist": (lambda model: field(weight(model, INT8), 2), 1 << 20),
     "fewer bytes than its shape": (lambda model: entry(weight(model, INT8), 0) + 4, 1 << 20),
@@ -71,3 +74,14 @@ def test_a_graphs_flaw_is_found_before_native_code_sees_it(mixed, tmp_path, monk
     monkeypatch.setattr(native, "_function", lambda *_: pytest.fail("native code saw the file"))
     with pytest.raises(edge.BundleError, match=flaw):
         edge.Engine(tmp_path / "bad.litertlm", backend=backend)
+
+
+def test_an_embedder_with_no_input_is_refused(checkpoint, tmp_path):
+    path = converters.convert(checkpoint, tmp_path / "whole.litertlm", separate_embedder=True)
+    bundle, data = Bundle(path), bytearray(path.read_bytes())
+    section = bundle.require(Kind.GRAPH, names.EMBEDDER)
+    at = section.end - len(view := bundle.view(section)) + entry(schema.Model.GetRootAs(view).SignatureDefs(0), 0)
+    data[at - 4 : at] = bytes(4)
+    (tmp_path / "bad.litertlm").write_bytes(data)
+    with pytest.raises(edge.BundleError, match="takes no token ids"):
+        edge.Engine(tmp_path / "bad.litertlm").session().generate([5], max_tokens=1)

@@ -1,6 +1,6 @@
 """Checks a graph's offsets, indices and sizes, on which native code relies. Each check covers all tables at once.
 
-It does not know what each op asks of its operands, which the runtime checks as it compiles.
+Of what an op asks of its operands it knows only their least number. The runtime checks the rest as it compiles.
 """
 
 import re
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.bundle.container import Bundle, Section
-from edge.bundle.tflite import BLOCKWISE, TYPE_NAMES, schema
+from edge.bundle.tflite import BLOCKWISE, OP_NAMES, TYPE_NAMES, schema
 
 Numbers = NDArray[np.int64]
 
@@ -18,6 +18,16 @@ _MOST_ENTRIES = 1 << 24  # of one kind, as tables that share a vector could name
 _MOST_AXES = 8
 _BITS = np.array([int(re.findall(r"\d+|$", TYPE_NAMES.get(code, ""))[0] or 0) for code in range(256)])
 _BITS[schema.TensorType.BOOL] = 8
+# The least inputs of common ops. XNNPACK's delegate may read them before any kernel has counted them.
+_OPERANDS = {
+    1: "ABS CAST CONCATENATION COS DEQUANTIZE ELU EXP GELU LEAKY_RELU LOG LOGISTIC NEG QUANTIZE RELU RESHAPE RSQRT SIN "
+    "SOFTMAX SQRT SQUARE TANH",
+    2: "ADD BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D DIV EMBEDDING_LOOKUP EXPAND_DIMS FULLY_CONNECTED GATHER MAXIMUM "
+    "MEAN MINIMUM MUL PAD POW PRELU REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR SPLIT SQUARED_DIFFERENCE SUB SUM TRANSPOSE",
+    3: "DYNAMIC_UPDATE_SLICE SELECT SELECT_V2 SLICE TRANSPOSE_CONV",
+    4: "STRIDED_SLICE",
+}
+_LEAST_INPUTS = {name: count for count, listed in _OPERANDS.items() for name in listed.split()}
 
 
 class _Flaw(Exception):
@@ -155,6 +165,7 @@ def _verify_wiring(model: _Tables, graphs: _Tables) -> None:
     for field, least in ((1, -1), (2, 0), (8, 0)):  # inputs, of which some are optional; outputs; intermediates
         indices, owners = ops.numbers(field)
         require_tensors(indices, ops.parents[owners], least)
+    _verify_operands(model.children(1), ops)
     ops.child(4)
     ops.lengths(5, 1)
 
@@ -164,3 +175,12 @@ def _verify_wiring(model: _Tables, graphs: _Tables) -> None:
         entries = signatures.children(side)
         _require(entries.lengths(0, 1) > 0, "a signature has a tensor with no name")
         require_tensors(entries.scalars(1, "<u4"), entered[entries.parents])
+
+
+def _verify_operands(codes: _Tables, ops: _Tables) -> None:
+    kinds = np.maximum(codes.scalars(0, "i1"), codes.scalars(3, "<i4")).tolist()
+    least = np.array([_LEAST_INPUTS.get(OP_NAMES.get(kind, ""), 0) for kind in kinds], np.int64)[ops.scalars(0, "<u4")]
+    counts, (inputs, owners) = ops.lengths(1, 4), ops.numbers(1)
+    places = np.arange(len(inputs)) - _firsts(counts)[owners]
+    _require((counts >= least) & ((ops.lengths(2, 4) > 0) | (least == 0)), "an op has too few operands")
+    _require((inputs >= 0) | (places >= least[owners]), "an op lacks an input that is not optional")

@@ -19,6 +19,8 @@ class Embedder:
         self._graph = graph
         self._resizable = resizable
         self._name, signature = graph.first_signature()
+        if not signature.inputs:
+            raise graph.refusal("takes no token ids")
         self._input = next(iter(signature.inputs))
         self._output, self.rows = next(iter(signature.outputs.items()))
         self._bound: tuple[NDArray[Any], NDArray[Any], Call] | None = None
