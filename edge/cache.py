@@ -65,6 +65,13 @@ class Entry:
         except (OSError, ValueError):
             return False
 
+    def recorded_origin(self) -> Any:
+        """What `record` was last called with, or None if the note cannot be read."""
+        try:
+            return json.loads(self._note.read_bytes())["origin"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
     def record(self, origin: Any) -> None:
         with replacing(self._note) as draft:
             draft.write_text(json.dumps(self._facts(origin)))
