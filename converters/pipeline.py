@@ -19,7 +19,7 @@ from converters.networks.model import build
 from converters.quantize import RECIPES, Recipe
 from converters.rotation import rotated
 from edge.bundle import names
-from edge.bundle.container import Kind, Part, write_bundle
+from edge.bundle.container import BUNDLE_FILE, Kind, Part, write_bundle
 from edge.bundle.files import require_writable, user_path
 from edge.bundle.gpu import ACTIVATIONS_KEY
 from edge.bundle.metadata import Extras, Metadata, metadata_parts
@@ -79,8 +79,6 @@ def convert(
     path = _output_path(output)
     checkpoint = Checkpoint(source, lora)
     second = None if drafter is None else Checkpoint(drafter)
-    if _is_part_of(checkpoint, path) or (second and _is_part_of(second, path)):
-        raise UsageError(f"{path} is a file of the checkpoint: give the bundle another name")
     family, chat = _family(checkpoint), read_chat(checkpoint)
     spec = FAMILIES[family](checkpoint)
     checkpoint.require_all_read(ignore_settings)
@@ -132,7 +130,7 @@ def _output_path(output: str | os.PathLike[str]) -> Path:
     path = user_path("output", output)
     if os.path.split(output)[1] in ("", ".", ".."):  # `Path` drops the ending that says so
         raise StorageError(f"cannot write {output}: it is a folder, so name a file in it")
-    require_writable(path)  # before any download
+    require_writable(path, BUNDLE_FILE)  # before any download
     return path
 
 
@@ -198,12 +196,6 @@ def _calibrate(
     report, share, whole = progress or (lambda *_: None), 980, 1000
     recipe = calibrated(spec, chat, file, lambda fraction: report(round(share * fraction), whole))
     return recipe, lambda done, total: report(share + (whole - share) * done // total, whole)
-
-
-def _is_part_of(checkpoint: Checkpoint, path: Path) -> bool:
-    entries = (entry for folder in checkpoint.folders for entry in folder.glob("*"))
-    files = (entry for entry in entries if entry.suffix != ".litertlm" and entry.is_file())
-    return path.is_file() and any(map(path.samefile, files))
 
 
 def _context(spec: specs.Decoder, wanted: int | None) -> int:

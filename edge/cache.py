@@ -4,40 +4,21 @@ Each file has a note beside it that says what it was made from. A file that does
 """
 
 import contextlib
-import hashlib
 import json
-import os
-import re
 from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
-from edge.bundle.files import expanded, fingerprint, replacing
+from edge.bundle.files import fingerprint, replacing
+from edge.bundle.home import cache_in as cache_in
+from edge.bundle.home import cache_path
+from edge.bundle.home import home as home
 from edge.errors import StorageError
 
 MODEL = "litertlm"
 WEIGHTS = "xnnpack"
 GRAPH = "tflite"
-
-_SCRATCH: ContextVar[str | None] = ContextVar("scratch", default=None)
-
-
-def home() -> Path:
-    return expanded(_SCRATCH.get() or os.environ.get("EDGE_HOME") or platformdirs.user_cache_dir("edge-lm")).absolute()
-
-
-@contextlib.contextmanager
-def cache_in(folder: str) -> Iterator[None]:
-    """For a bundle that this thread runs and then throws away, so that its packed weights go with the folder."""
-    token = _SCRATCH.set(folder)
-    try:
-        yield
-    finally:
-        _SCRATCH.reset(token)
 
 
 @dataclass(frozen=True)
@@ -49,10 +30,7 @@ class Entry:
 
     @classmethod
     def of(cls, kind: str, source: str, part: str = "") -> "Entry":
-        """The digest tells apart sources that differ only in case. With no dot, no name is a device's on Windows."""
-        name = "-".join(re.findall(r"\w+", Path(source).name, re.ASCII))[:40] or "model"
-        digest = hashlib.sha256(os.fsencode(f"{source}\0{part}")).hexdigest()[:12]
-        return cls(home() / f"{name}-{digest}.{kind}", source)
+        return cls(cache_path(kind, source, part), source)
 
     @property
     def kind(self) -> str:

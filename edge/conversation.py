@@ -18,6 +18,7 @@ from edge.decoding.results import Reply, Score
 from edge.decoding.stream import Batcher, OnPiece, Recorder, Stream
 from edge.errors import ContextError, SavedChatError, TemplateError, UsageError
 from edge.exchange import Exchange, History, prompt_of
+from edge.executor import Snapshot
 from edge.prompt.content import Content, normalised, text_of
 from edge.prompt.messages import Entry, extended, history_of, instructions
 from edge.turns import Turns
@@ -151,15 +152,22 @@ class Conversation:
         self._turns.adapt(lora, scale)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the history and the filled part of the cache to a file, for `Engine.restore`."""
+        """Write the history and the filled part of the cache to a file, for `Engine.restore`.
+
+        Only its owner can read the file. It may replace an earlier saved chat, but no file of another kind.
+        """
+        self._save(user_path("path", path), with_cache=True)
+
+    def _save(self, path: Path, *, with_cache: bool) -> None:
+        """Without its cache the file is small and quick to write, and the chat is prefilled when it is restored."""
         from edge import saved
 
-        target, history = user_path("path", path), self._history
         self._turns.settle()
-        if target.exists() and target.samefile(self._turns.model.path):
-            raise UsageError(f"{path} is the model's bundle: give the chat another name")
-        tools, snapshot = self._toolbox.schemas if self._toolbox else [], self._turns.executor.snapshot()
-        saved.write(target, saved.SavedChat(self._computed(), history.messages, history.position, tools, snapshot))
+        history = self._history
+        tools = self._toolbox.schemas if self._toolbox else []
+        snapshot = self._turns.executor.snapshot() if with_cache else Snapshot([], {})
+        chat = saved.SavedChat(self._computed(), history.messages, history.position, tools, snapshot)
+        saved.write(path, chat, inputs={"the model's bundle": self._turns.model.path})
 
     def cancel(self) -> None:
         """End the current reply within one step. Any thread may call this."""

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from edge.bundle.files import replacing
+from edge.bundle.files import FileKind, Inputs, replacing
 from edge.errors import MediaError, SavedChatError, UsageError
 from edge.executor import Slot, Snapshot, Span, Token
 from edge.executor.tokens import no_rows
@@ -64,7 +64,20 @@ class _Contents:
     long: bool
 
 
-def write(path: Path, chat: SavedChat) -> None:
+def _is_chat(path: Path) -> bool:
+    """Weights are safetensors too, so the metadata decides."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+    except safetensors.SafetensorError:
+        return False
+    return bool(metadata.get("format") == _FORMAT)
+
+
+CHAT_FILE = FileKind("a saved chat", _is_chat, private=True)
+
+
+def write(path: Path, chat: SavedChat, inputs: Inputs) -> None:
     tensors = {_CACHE + name: array for name, array in chat.snapshot.arrays.items()}
     if chat.snapshot.activations is not None:
         tensors[_ACTIVATIONS] = chat.snapshot.activations
@@ -83,7 +96,7 @@ def write(path: Path, chat: SavedChat) -> None:
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise UsageError(f"a message holds a value that cannot be saved as JSON: {error}") from error
     header = {"format": _FORMAT, "version": str(FORMAT_VERSION), "chat": text, "crc32": _checksum(text, tensors)}
-    with replacing(path) as draft, draft.open("r+b") as file:
+    with replacing(path, CHAT_FILE, inputs) as draft, draft.open("r+b") as file:
         _write_safetensors(file, header, tensors)
 
 

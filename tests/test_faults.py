@@ -61,9 +61,9 @@ def reply_of(model):
 
 
 def test_a_conversion_that_stops_part_way_keeps_the_old_bundle(fault, checkpoint, bundle, tmp_path):
-    (target := tmp_path / "model.litertlm").write_bytes(b"the old one")
+    (target := tmp_path / "model.litertlm").write_bytes(b"LITERTLM, the old one")
     fault(bundle.stat().st_size // 2, "convert", checkpoint, "-o", target, "--quantize", "none")
-    assert target.read_bytes() == b"the old one"
+    assert target.read_bytes() == b"LITERTLM, the old one"
     converters.convert(checkpoint, target, quantize="none")
     assert target.read_bytes() == bundle.read_bytes()
     assert list(tmp_path.iterdir()) == [target]

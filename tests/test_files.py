@@ -12,7 +12,7 @@ import converters
 import edge
 from edge import cache
 from edge.backends import native
-from edge.bundle.container import Bundle, Kind
+from edge.bundle.container import BUNDLE_FILE, Bundle, Kind
 from edge.bundle.files import replacing
 from tests.checkpoints import assert_close, random_ids, reference_logits, save_llama
 
@@ -161,7 +161,7 @@ def test_packed_weights_do_not_outlive_their_bundle(bundle, tmp_path, home):
 
 def test_the_draft_of_a_private_file_is_private(tmp_path):
     (path := tmp_path / "private").touch(0o600)
-    with replacing(path) as draft:
+    with replacing(path, BUNDLE_FILE) as draft:
         assert draft.stat().st_mode & 0o777 == 0o600
 
 

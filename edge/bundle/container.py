@@ -20,7 +20,7 @@ import flatbuffers
 from litert_lm_builder import litertlm_header_schema_py_generated as schema
 
 from edge.bundle import names
-from edge.bundle.files import fingerprint, replacing
+from edge.bundle.files import FileKind, fingerprint, replacing
 from edge.errors import BundleError
 
 _MAGIC = b"LITERTLM"
@@ -90,9 +90,17 @@ class Part:
     items: Mapping[str, str] = field(default_factory=dict)
 
 
+def _is_bundle(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+
+
+BUNDLE_FILE = FileKind("a bundle", _is_bundle, private=False)
+
+
 def write_bundle(path: Path, parts: Sequence[Part]) -> None:
     """Write atomically. The header has no date or random id, so equal parts give equal bytes."""
-    with replacing(path) as draft, draft.open("r+b") as file:
+    with replacing(path, BUNDLE_FILE) as draft, draft.open("r+b") as file:
         sections = []
         end = _BLOCK
         for part in parts:

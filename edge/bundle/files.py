@@ -1,4 +1,7 @@
-"""Paths that users give, and files that appear whole or not at all."""
+"""Paths that users give, and the one place that writes files.
+
+A file appears whole or not at all. It never replaces an input of the work that made it, nor a file of another kind.
+"""
 
 import contextlib
 import errno
@@ -7,13 +10,27 @@ import secrets
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+from edge.bundle.home import is_cache_file, make_home
 from edge.errors import StorageError, UsageError
 
 _DRAFT = ".edge.partial"
 _GRACE_S = 60
+
+# The files that some work reads, each under the words that name it in an error, such as "the clip".
+Inputs = Mapping[str, str | os.PathLike[str] | None]
+
+
+@dataclass(frozen=True)
+class FileKind:
+    """A kind of file that edge-lm writes for the user."""
+
+    name: str  # with its article, as in "a bundle"
+    matches: Callable[[Path], bool]  # whether an existing file is of this kind, and so may be replaced
+    private: bool  # whether only its owner may read it
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -37,34 +54,40 @@ def user_path(name: str, value: str | os.PathLike[str]) -> Path:
     return path
 
 
-def require_writable(path: Path) -> None:
-    """Begins the file and gives it up, so that a wrong path shows before minutes of work. It makes no folder."""
+def require_writable(path: Path, kind: FileKind | None = None, inputs: Inputs | None = None) -> None:
+    """Raise now what `replacing` would, so that a wrong path shows before minutes of work. It makes no folder."""
     missing = [folder for folder in path.parents if not os.path.lexists(folder)]
-    with contextlib.suppress(StopIteration), replacing(missing[-1] if missing else path):
+    with contextlib.suppress(StopIteration), replacing(missing[-1] if missing else path, kind, inputs):
         raise StopIteration
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields an empty file, which takes the place of `path`, or of what it links to, if the block ends well."""
+def replacing(path: Path, kind: FileKind | None = None, inputs: Inputs | None = None) -> Iterator[Path]:
+    """Yields an empty file, which takes the place of `path`, or of what it links to, if the block ends well.
+
+    The cache's files need no `kind`: they are always private, and can always be replaced.
+    """
     target = Path(os.path.realpath(path))
     draft = target.parent / f".{target.name[:48]}.{secrets.token_hex(4)}{_DRAFT}"
+    cached = is_cache_file(path)
+    private = cached or kind is None or kind.private
     try:
-        if path.is_dir():
-            raise StorageError(f"cannot write {path}: it is a folder, so name a file in it")
-        if (path.exists() and not path.is_file()) or target.is_symlink():  # the latter is a loop of links
-            raise StorageError(f"cannot write {path}: it is not a regular file, so give another name")
+        _require_replaceable(path, kind, inputs or {})
+        if cached:
+            make_home()
         target.parent.mkdir(parents=True, exist_ok=True)
         sweep_drafts(target.parent)
-        with draft.open("xb") as held:
+        # Whoever opens a file keeps their access, so the draft must be private from its first instant.
+        mode = 0o600 if private or target.exists() else 0o666
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as held:
             with contextlib.suppress(OSError):  # where files cannot be locked, they are not swept either
                 _lock(held.fileno())
-            with contextlib.suppress(OSError):  # a private file stays private, also while it is written
-                draft.chmod(target.stat().st_mode & 0o777 | 0o600)
             yield draft
             os.fsync(held.fileno())
-            with contextlib.suppress(OSError):
-                shutil.copymode(target, draft)
+            _require_replaceable(path, kind, inputs or {})  # another file may have taken the name meanwhile
+            if not private:
+                with contextlib.suppress(OSError):
+                    shutil.copymode(target, draft)
             if sys.platform == "win32":
                 held.close()
             draft.replace(target)
@@ -73,6 +96,26 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _require_replaceable(path: Path, kind: FileKind | None, inputs: Inputs) -> None:
+    """Raise unless `path` is free, or holds an empty file, an earlier output of this kind or a file of the cache."""
+    target = Path(os.path.realpath(path))
+    if path.is_dir():
+        raise StorageError(f"cannot write {path}: it is a folder, so name a file in it")
+    if (path.exists() and not path.is_file()) or target.is_symlink():  # the latter is a loop of links
+        raise StorageError(f"cannot write {path}: it is not a regular file, so give another name")
+    if not target.exists():
+        return
+    for role, source in inputs.items():
+        with contextlib.suppress(OSError):  # a Hub id, for instance, is no file
+            if source is not None and target.samefile(expanded(source)):
+                raise UsageError(f"{path} is {role} itself: give the output another name")
+    if is_cache_file(path) or target.stat().st_size == 0:
+        return
+    if kind is None or not kind.matches(target):
+        expected = kind.name if kind else "a file of the cache"
+        raise UsageError(f"{path} exists and is not {expected}: give the output another name, or remove that file")
 
 
 def require_room(draft: Path, size: int) -> None:

@@ -67,7 +67,9 @@ def command(model: str, prompt: str | None, raw: bool, system: str | None, **set
     if adapter["lora"] is None and adapter["lora_scale"] != 1:
         raise UsageError("--lora-scale needs an adapter: give one with --lora")
     if save is not None:
-        require_writable(user_path("--save", save))
+        from edge.saved import CHAT_FILE
+
+        require_writable(user_path("--save", save), CHAT_FILE, {"the model": model})
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
         prompt = common.piped_text("prompt")
     if prompt is None and as_json:

@@ -15,7 +15,8 @@ from edge.engine import Engine
 from edge.errors import UsageError
 from edge.media import recording
 from edge.speech import wording
-from edge.speech.spoken import Speech, joined
+from edge.speech.sound import RATE
+from edge.speech.spoken import Speech, joined, speech_file
 
 
 @click.command("speak", context_settings={"show_default": True})
@@ -38,7 +39,7 @@ def command(model: str, text: str | None, output: str, as_json: bool, **settings
     path = None if output == "-" else user_path("output", output)
     if path:  # a bad path shows before the work begins
         recording.format_of(path)
-        require_writable(path)
+        require_writable(path, speech_file(RATE), {"the model": model, "the voice": settings["voice"]})
     elif as_json or sys.stdout.isatty():
         raise UsageError("-o - writes sound to standard output: pipe it into a player without --json, or name a file")
 

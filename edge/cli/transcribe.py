@@ -1,15 +1,16 @@
 """edge transcribe"""
 
-import contextlib
 import dataclasses
 import json
+import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
-from edge.bundle.files import replacing, user_path
+from edge.bundle.files import FileKind, replacing, require_writable, user_path
 from edge.cli import common
 from edge.engine import Engine
 from edge.errors import UsageError
@@ -21,6 +22,25 @@ _FORMATS: dict[str, Callable[[Transcript], str]] = {
     "json": lambda transcript: json.dumps(dataclasses.asdict(transcript)) + "\n",
     "srt": Transcript.srt,
 }
+_LONGEST_TRANSCRIPT = 64 << 20
+_SRT_CUES = re.compile(r"(\d+\n[\d:,]+ --> [\d:,]+\n.*\n\n)+")
+
+
+def _is_transcript(path: Path) -> bool:
+    """Text has no signature, so it must have the very layout of one of `_FORMATS`. Notes and documents do not."""
+    if path.stat().st_size > _LONGEST_TRANSCRIPT:
+        return False
+    try:
+        text = path.read_text(encoding="utf-8")
+        if text.startswith("{"):
+            return list(json.loads(text)) == [field.name for field in dataclasses.fields(Transcript)]
+    except (ValueError, RecursionError):
+        return False
+    is_one_line = text == " ".join(text.split()) + "\n" and "\0" not in text
+    return is_one_line or _SRT_CUES.fullmatch(text) is not None
+
+
+_TRANSCRIPT_FILE = FileKind("a transcript as edge-lm writes it", _is_transcript, private=True)
 
 
 @click.command("transcribe")
@@ -40,17 +60,18 @@ def command(model: str, file: str, form: str | None, as_json: bool, output: str 
     path = None if output in (None, "-") else user_path("output", output or "")
     suffix = path.suffix.lower().removeprefix(".") if path else ""
     render = _FORMATS.get("json" if as_json else form or suffix, _FORMATS["text"])
+    inputs = {"the model": model, "the clip": None if file == "-" else file}
+    if path:
+        require_writable(path, _TRANSCRIPT_FILE, inputs)
     audio = _clip(file)
-    if path and file != "-" and path.is_file() and path.samefile(user_path("FILE", file)):
-        raise UsageError(f"{path} is the clip itself: give the transcript another name")
 
-    with replacing(path) if path else contextlib.nullcontext() as draft:  # a bad path shows before the work begins
-        with Engine(common.bundle_path(model), **settings.pop("setup")) as engine:
-            result = render(engine.transcribe(audio, **settings))
-        if draft:
+    with Engine(common.bundle_path(model), **settings.pop("setup")) as engine:
+        result = render(engine.transcribe(audio, **settings))
+    if path:
+        with replacing(path, _TRANSCRIPT_FILE, inputs) as draft:
             draft.write_text(result, encoding="utf-8")
-        else:
-            click.echo(result, nl=False)
+    else:
+        click.echo(result, nl=False)
 
 
 def _clip(file: str) -> Audio:

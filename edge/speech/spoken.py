@@ -1,14 +1,17 @@
 """What speech synthesis returns."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
+import soundfile
 from numpy.typing import NDArray
 
-from edge.bundle.files import replacing, user_path
+from edge.bundle.files import FileKind, replacing, user_path
 from edge.decoding.results import FinishReason, Stats
 from edge.media import recording
 
@@ -56,11 +59,29 @@ class Speech:
         return len(self.samples) / self.sample_rate
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As WAV, FLAC, MP3 or Opus, by the suffix."""
+        """As WAV, FLAC, MP3 or Opus, by the suffix. It may replace earlier speech, but no recording or other file."""
         file = user_path("path", path)
         data = recording.encoded(self.samples, self.sample_rate, recording.format_of(file))
-        with replacing(file) as draft:
+        with replacing(file, speech_file(self.sample_rate)) as draft:
             draft.write_bytes(data)
+
+
+def speech_file(sample_rate: int) -> FileKind:
+    """The kind of file that `Speech.save` writes."""
+    matches = functools.partial(_is_speech, sample_rate=sample_rate)
+    return FileKind("speech as edge-lm writes it", matches, private=True)
+
+
+def _is_speech(path: Path, sample_rate: int) -> bool:
+    """Mono, untagged, and in a rate and an encoding of ours. A recorder's files differ in at least one of these."""
+    encodings = {(container, encoding) for container, encoding, _ in recording.FORMATS.values()}
+    try:
+        with path.open("rb") as file, soundfile.SoundFile(file.fileno(), closefd=False) as sound:
+            tags = sound.copy_metadata().keys() - {"software"}  # an encoder names itself
+            same_encoding = (sound.format, sound.subtype) in encodings
+            return same_encoding and sound.channels == 1 and sound.samplerate == sample_rate and not tags
+    except soundfile.LibsndfileError:
+        return path.suffix.lower() == ".pcm"  # bare samples have no header to tell them by
 
 
 def joined(parts: Sequence[Speech]) -> Speech:
