@@ -35,16 +35,18 @@ class Drafting:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._costs = decoder, Costs()
-        self._makers: dict[str, Callable[[], Drafter]] = {"ngram": Lookup}  # the one to prefer comes last
+        # Each takes the session's cache salt. The one to prefer comes last.
+        self._makers: dict[str, Callable[[str | None], Drafter]] = {"ngram": lambda _: Lookup()}
         self._records = {name: Record() for name in ("ngram", *_CURES)}
         self._smaller: tuple[Decoder, PrefixCache] | None = None
         if decoder.has(names.MTP_DRAFTER):
-            self._makers["mtp"] = lambda: MultiToken(self._assistant)
+            self._makers["mtp"] = lambda _: MultiToken(self._assistant)
         if names.EAGLE_DRAFT in decoder.graph.signatures and decoder.resizable:
             from edge.decoding.drafters.eagle import Eagle
             from edge.executor.eagle import Head
 
-            self._makers["eagle"] = functools.partial(Eagle, Head(decoder))
+            head = Head(decoder)
+            self._makers["eagle"] = lambda _: Eagle(head)
 
     @functools.cached_property
     def _assistant(self) -> Assistant:
@@ -56,7 +58,7 @@ class Drafting:
         working = []
         for name, make in self._makers.items():
             try:
-                make()
+                make(None)
             except (BundleError, BackendError) as error:
                 _LOG.warning("%s. Replies go on without the %s drafter", error, name)
             else:
@@ -67,13 +69,14 @@ class Drafting:
         bundle = Bundle(path)
         metadata = read_metadata(bundle)
         decoder = Decoder(bundle, metadata, replace(setup, context=None))
-        self._smaller = decoder, PrefixCache(prefix_bytes)
+        prefixes = PrefixCache(prefix_bytes)
+        self._smaller = decoder, prefixes
         if metadata.extras.only_task or not decoder.rewinds:
             raise UsageError(f"{path} cannot take back a wrong guess, so it cannot draft: choose another draft model")
         if difference := _difference(tokenizer, load_tokenizer(bundle), self._decoder.vocabulary):
             raise UsageError(f"{path} has another tokenizer ({difference}): choose a draft model of the same family")
         decoder.load()
-        self._makers["draft"] = functools.partial(SmallerModel, *self._smaller)
+        self._makers["draft"] = lambda salt: SmallerModel(decoder, prefixes.salted(salt))
 
     def release(self) -> None:
         for part in self._smaller or ():
@@ -83,11 +86,11 @@ class Drafting:
         for part in self._smaller or ():
             part.close()
 
-    def feeder(self, executor: Executor, options: Options, drafters: dict[str, Drafter]) -> Feeder:
+    def feeder(self, executor: Executor, options: Options, drafters: dict[str, Drafter], salt: str | None) -> Feeder:
         """`drafters` are the session's, and get any that it lacks."""
         if not (chosen := self.chosen(options, executor)):
             return executor
-        drafters |= {name: self._makers[name]() for name in chosen if name not in drafters}
+        drafters |= {name: self._makers[name](salt) for name in chosen if name not in drafters}
         optional = options.speculate == "auto" and not fixed_drafts(options)
         sources = [Source(drafters[name], self._records[name], optional and name != "ngram") for name in chosen]
         return Speculating(executor, sources, self._costs, options)

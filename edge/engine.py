@@ -19,7 +19,7 @@ from edge.locate import locate
 from edge.media.inputs import Audio, File
 from edge.model import Model
 from edge.session import Session
-from edge.turns import Turns
+from edge.turns import Turns, salted
 
 if TYPE_CHECKING:
     from edge.speech.spoken import Speech
@@ -88,8 +88,11 @@ class Engine:
     def threads(self) -> int:
         return self._threads
 
-    def session(self, *, lora: AdapterSource | None = None, lora_scale: float = 1.0) -> Session:
-        return Session(self._turns(lora, lora_scale))
+    def session(
+        self, *, lora: AdapterSource | None = None, lora_scale: float = 1.0, cache_salt: str | None = None
+    ) -> Session:
+        """A new sequence of plain tokens. The settings are as for `conversation`."""
+        return Session(self._turns(lora, lora_scale, cache_salt))
 
     def conversation(
         self,
@@ -102,12 +105,14 @@ class Engine:
         drop_oldest: bool = False,
         lora: AdapterSource | None = None,
         lora_scale: float = 1.0,
+        cache_salt: str | None = None,
     ) -> Conversation:
         """A new chat, or one that goes on from `messages`.
 
         `tools` are functions and OpenAI-style schemas. With `automatic_tool_calling`, the functions that the model
         calls are run and it goes on from their results, up to `max_tool_rounds` times in one reply. With
         `drop_oldest`, a full context loses its oldest turns and raises no error. `lora` is a PEFT adapter.
+        Only conversations and sessions with the same `cache_salt` reuse what another has computed.
         """
         automatic = switch("automatic_tool_calling", automatic_tool_calling)
         rounds, toolbox = integer(0)("max_tool_rounds", max_tool_rounds), None
@@ -115,14 +120,16 @@ class Engine:
             from edge.tools.toolbox import Toolbox
 
             toolbox = Toolbox(tools, rounds if automatic else 0)
-        turns, drops = self._turns(lora, lora_scale), switch("drop_oldest", drop_oldest)
+        turns = self._turns(lora, lora_scale, cache_salt)
+        drops = switch("drop_oldest", drop_oldest)
         return Conversation(turns, system, messages, toolbox if toolbox and toolbox.schemas else None, drops)
 
     def restore(self, path: str | os.PathLike[str], *, any_model: bool = False, **settings: Any) -> Conversation:
         """The chat that `Conversation.save` wrote, with nothing to prefill again.
 
-        `settings` are those of `conversation`, but for its messages. Give the same `lora`, and any functions among the
-        `tools`, again. With `any_model`, a chat from another model or adapter is not refused, and is prefilled.
+        `settings` are those of `conversation`, but for its messages. Give the same `lora`, any `cache_salt`, and any
+        functions among the `tools`, again. With `any_model`, a chat from another model or adapter is not refused, and
+        is prefilled.
         """
         from edge import saved
 
@@ -208,8 +215,8 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _turns(self, lora: AdapterSource | None, scale: float) -> Turns:
-        turns = Turns(self._open(), self._options)
+    def _turns(self, lora: AdapterSource | None, scale: float, cache_salt: str | None) -> Turns:
+        turns = Turns(salted(self._open(), cache_salt), self._options)
         turns.adapt(lora, scale)
         return turns
 

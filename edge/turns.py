@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from edge.adapters import AdapterSource
 from edge.decoding.candidates import in_step
@@ -43,7 +43,7 @@ class Turns:
 
     def feeder(self, options: Options) -> Feeder:
         """The executor, with the drafters that the options call for."""
-        return self.model.drafting.feeder(self.executor, options, self._drafters)
+        return self.model.drafting.feeder(self.executor, options, self._drafters, self.model.prefixes.salt)
 
     def follow(self, source: Source, recorder: Recorder) -> Stream:
         """Make `source` the current reply."""
@@ -117,3 +117,27 @@ class Turns:
     def reset(self) -> None:
         self.settle()
         self.executor, self._drafters = self.executor.blank(), {}
+
+
+def salted(model: Model, cache_salt: str | None) -> Model:
+    """The model as the callers with this salt see it: its caches give them only what they have put in.
+
+    A cache hit shows in a reply's stats and in its timing, so it would confirm a guess at what someone else has sent.
+    """
+    if cache_salt is None:
+        return model
+    if not isinstance(cache_salt, str) or not cache_salt:
+        raise UsageError("cache_salt must be a string that is not empty, or None")
+    return cast(Model, _SaltedModel(model, cache_salt))
+
+
+class _SaltedModel:
+    """Replaces each part of the model that remembers input. All salts share the other parts, and the memory budgets."""
+
+    def __init__(self, model: Model, salt: str) -> None:
+        self._model = model
+        self.prefixes = model.prefixes.salted(salt)
+        self.layout = model.layout.salted(salt)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)

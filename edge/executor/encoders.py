@@ -21,11 +21,13 @@ class RowCache:
     """Drops the least recently used, but always keeps the newest."""
 
     def __init__(self) -> None:
-        self._rows: OrderedDict[bytes, Rows] = OrderedDict()
+        self._rows: OrderedDict[tuple[str | None, bytes], Rows] = OrderedDict()
         self._bytes = 0
         self._lock = threading.RLock()
 
-    def get(self, key: bytes, compute: Callable[[], Rows]) -> Rows:
+    def get(self, salt: str | None, digest: bytes, compute: Callable[[], Rows]) -> Rows:
+        """Rows that were computed under another salt are computed again."""
+        key = (salt, digest)
         with self._lock:
             if key not in self._rows:
                 self._rows[key] = compute()

@@ -1,5 +1,6 @@
 """Lets an engine's sessions begin from what another has computed, even after that one is gone."""
 
+import copy
 import threading
 import weakref
 from collections.abc import Sequence
@@ -10,46 +11,69 @@ from edge.executor.tokens import Token, without_media
 _LEAST_GAIN = 16  # tokens; fewer are not worth a copy
 
 
+class _Pool:
+    """The states of every salt."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.states: weakref.WeakSet[State] = weakref.WeakSet()
+        self.kept: tuple[State, ...] = ()  # the most recently used first
+        self.lock = threading.Lock()
+
+    def keep(self, state: State) -> None:
+        """The garbage collector may call this at any point, so it takes no lock. A race can only lose an entry."""
+        if len(state.tokens) < _LEAST_GAIN or state.cache.nbytes > self.budget:
+            return
+        state.tokens = without_media(state.tokens)
+        kept = [state, *(old for old in self.kept if not _replaces(state, old))]
+        while sum(entry.cache.nbytes for entry in kept) > self.budget:
+            kept.pop()
+        self.kept = tuple(kept)
+
+
 class PrefixCache:
     """States in use are only borrowed from, at no cost in memory. Abandoned ones are kept within `budget` bytes."""
 
     def __init__(self, budget: int) -> None:
-        self._budget = budget
-        self._states: weakref.WeakSet[State] = weakref.WeakSet()
-        self._kept: tuple[State, ...] = ()  # the most recently used first
-        self._lock = threading.Lock()
+        self.salt: str | None = None
+        self._pool = _Pool(budget)
+
+    def salted(self, salt: str | None) -> "PrefixCache":
+        """A view that shares the budget, but finds only the states that were tracked with the same salt."""
+        view = copy.copy(self)
+        view.salt = salt
+        return view
 
     def track(self, state: State, owner: object) -> None:
-        if self._budget:
-            with self._lock:
-                self._states.add(state)
-            weakref.finalize(owner, self._keep, state).atexit = False
+        pool = self._pool
+        state.salt = self.salt
+        if pool.budget:
+            with pool.lock:
+                pool.states.add(state)
+            weakref.finalize(owner, pool.keep, state).atexit = False
 
     def longest(self, sequence: Sequence[Token], adapter: str | None, long: bool, beyond: int) -> Snapshot | None:
         """The most that any state has of `sequence`, if that is well `beyond` the caller's own."""
         if len(sequence) < beyond + _LEAST_GAIN:
             return None
-        with self._lock:
-            states = [state for state in self._states if (state.adapter, state.long) == (adapter, long)]
+        pool = self._pool
+        wanted = (self.salt, adapter, long)
+        with pool.lock:
+            states = [state for state in pool.states if (state.salt, state.adapter, state.long) == wanted]
         best = max(states, key=lambda state: state.shared(sequence), default=None)
         if best is None or best.shared(sequence) < beyond + _LEAST_GAIN:
             return None
-        self._kept = tuple(sorted(self._kept, key=lambda state: state is not best))
+        pool.kept = tuple(sorted(pool.kept, key=lambda state: state is not best))
         return best.snapshot(sequence)
 
     def release(self) -> None:
-        self._kept = ()
+        self._pool.kept = ()
 
     def close(self) -> None:
-        self._budget, self._kept = 0, ()
+        self._pool.budget = 0
+        self.release()
 
-    def _keep(self, state: State) -> None:
-        """The garbage collector may call this at any point, so it takes no lock. A race can only lose an entry."""
-        if len(state.tokens) < _LEAST_GAIN or state.cache.nbytes > self._budget:
-            return
-        state.tokens = tokens = without_media(state.tokens)
-        others = (old for old in self._kept if (old.adapter, old.tokens) != (state.adapter, tokens[: len(old.tokens)]))
-        kept = [state, *others]
-        while sum(entry.cache.nbytes for entry in kept) > self._budget:
-            kept.pop()
-        self._kept = tuple(kept)
+
+def _replaces(new: State, old: State) -> bool:
+    """Whether `new` has all that `old` has, for the same callers. Across salts, its loss would tell of `new`."""
+    return (new.salt, new.adapter) == (old.salt, old.adapter) and new.tokens[: len(old.tokens)] == old.tokens

@@ -30,6 +30,7 @@ class State:
         self.activations = activations  # a row for each position, if the bundle has a drafter that reads them
         self.rewinds = rewinds  # a ring or a recurrent state cannot go back, so it gives all its tokens or none
         self.adapter = adapter  # the key of the one with which the cache is computed
+        self.salt: str | None = None  # the prefix cache lends it only to callers with the same one
         self.tokens: list[Token] = []
         self.long = False  # whether it is computed for a sequence past the model's rotary switch
         self.lock = threading.RLock()

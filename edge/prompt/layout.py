@@ -6,7 +6,7 @@ No encoder runs here, unless only it can count its rows, so a prompt that is ref
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from edge.bundle import names
@@ -28,12 +28,25 @@ Fills = Mapping[int, deque[Sequence[Token]]]
 
 
 class Layout:
-    def __init__(self, extras: Extras, decoder: Decoder, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        extras: Extras,
+        decoder: Decoder,
+        tokenizer: Tokenizer,
+        rows: RowCache | None = None,
+        salt: str | None = None,
+    ) -> None:
+        self._extras = extras
         self._decoder, self._tokenizer = decoder, tokenizer
-        self._rows = RowCache()
+        self._rows = rows or RowCache()
+        self._salt = salt
         self._vision = extras.vision if decoder.has(names.VISION_ENCODER) else None
         self._hearing = extras.hearing if decoder.has(names.AUDIO_ENCODER) else None
         self.markers = [settings.markers for settings in (self._vision, self._hearing) if settings]
+
+    def salted(self, salt: str) -> "Layout":
+        """One that reuses only the encoders' rows of this salt. The slots that it gives are the same."""
+        return Layout(self._extras, self._decoder, self._tokenizer, self._rows, salt)
 
     def medium(self, item: Image | Audio) -> list[Token]:
         """A picture or a clip with its markers."""
@@ -98,7 +111,8 @@ class Layout:
         return Ear(self._hearing, sense)
 
     def _sense(self, markers: Markers, *sections: str) -> Sense:
-        return Sense(markers, Tower(self._decoder, *sections), self._rows, self._tokenizer, self._decoder.vocabulary)
+        cached = partial(self._rows.get, self._salt)
+        return Sense(markers, Tower(self._decoder, *sections), cached, self._tokenizer, self._decoder.vocabulary)
 
     def _lacking(self, media: str, section: str) -> UsageError:
         if self._decoder.has(section):

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from edge.bundle.media import Markers
 from edge.executor import Slot, Span
-from edge.executor.encoders import RowCache, Rows, Tower
+from edge.executor.encoders import Rows, Tower
 from edge.text.chat import HOLE
 from edge.text.tokenizer import Tokenizer
+
+Cached = Callable[[bytes, Callable[[], Rows]], Rows]  # gives the rows with a digest, and computes them only if it must
 
 
 class Expansion(NamedTuple):
@@ -26,9 +28,9 @@ class Expansion(NamedTuple):
 
 
 class Sense:
-    def __init__(self, markers: Markers, tower: Tower, cache: RowCache, tokenizer: Tokenizer, vocabulary: int) -> None:
+    def __init__(self, markers: Markers, tower: Tower, cached: Cached, tokenizer: Tokenizer, vocabulary: int) -> None:
         self.markers, self.tower = markers, tower
-        self._cache = cache
+        self._cached = cached
         ids = {token.content: token_id for token_id, token in tokenizer.added_tokens.items() if token_id < vocabulary}
         self._place = ids.get(markers.token, HOLE)
         self._token = ids.get(markers.token, 0)  # as in LiteRT-LM, token 0 stands in for one that the model lacks
@@ -42,7 +44,7 @@ class Sense:
 
     def measured_slots(self, key: object, compute: Callable[[], Rows], bidirectional: bool = False) -> list[Slot]:
         """For rows whose number only the encoder knows. It runs at once, unless they are cached."""
-        return self.slots(key, len(self._cache.get(_digest(key), compute)), compute, bidirectional)
+        return self.slots(key, len(self._cached(_digest(key), compute)), compute, bidirectional)
 
     def expansion(self, slots: list[list[Slot]], before: str = "", runs: int = 1) -> Expansion:
         """The markers around the last `runs` of `slots`. The text `before` them has a token for each of the others."""
@@ -60,7 +62,7 @@ class Sense:
         self, key: object, count: int, compute: Callable[[], Rows], bidirectional: bool, per_layer_token: int
     ) -> Span:
         digest = _digest(key)
-        return Span(digest, count, functools.partial(self._cache.get, digest, compute), bidirectional, per_layer_token)
+        return Span(digest, count, functools.partial(self._cached, digest, compute), bidirectional, per_layer_token)
 
 
 def _digest(key: object) -> bytes:
