@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,21 @@ from edge.errors import UsageError
 
 _LOG = logging.getLogger("edge")
 _EXTRA = ("fastapi", "uvicorn", "python_multipart")
+_KEY_VARIABLE = "EDGE_API_KEY"
 
 
 def _key(_context: click.Context, _flag: click.Parameter, key: str | None) -> str | None:
+    if key is None:
+        key = os.environ.get(_KEY_VARIABLE)  # click takes an empty variable for one that is not set
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise click.BadParameter("a key is printable ASCII, with no spaces, and is not empty.")
     return key
+
+
+def _address(_context: click.Context, _flag: click.Parameter, host: str) -> str:
+    if not host.strip():  # some systems take that for every address
+        raise click.BadParameter("it is empty: give 127.0.0.1, or 0.0.0.0 to let other machines in.")
+    return host
 
 
 def _origins(_context: click.Context, _flag: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
@@ -39,9 +49,11 @@ def _hosts(_context: click.Context, _flag: click.Parameter, given: tuple[str, ..
 
 @click.command("serve", context_settings={"show_default": True})
 @common.model_argument
-@click.option("--host", default="127.0.0.1", help="The address to listen on. 0.0.0.0 lets other machines in.")
+@click.option(
+    "--host", default="127.0.0.1", callback=_address, help="The address to listen on. 0.0.0.0 lets other machines in."
+)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any free one.")
-@click.option("--api-key", envvar="EDGE_API_KEY", show_envvar=True, callback=_key, help="Demand this key of clients.")
+@click.option("--api-key", envvar=_KEY_VARIABLE, show_envvar=True, callback=_key, help="Demand this key of clients.")
 @click.option("--allow-host", "hosts", multiple=True, metavar="NAME", callback=_hosts, help="Answer to this name too.")
 @click.option(
     "--allow-origin", "origins", multiple=True, metavar="URL", callback=_origins, help="Let this site's pages call."
@@ -73,8 +85,9 @@ def command(model: str, host: str, port: int, parallel: int, queue: int, **setti
     with listening.listen(host, port) as listener, Engine(common.bundle_path(model), **setup, **settings) as engine:
         engine.warm_up()
         loopback, url, name = listening.is_loopback(listener), listening.url_of(listener), _name_of(model)
-        if not loopback and key is None:
-            _LOG.warning("anyone who can reach this machine can use the model: consider --api-key")
+        if key is None and (not loopback or "*" in (*hosts, *origins)):
+            who = "any web page that you open" if loopback else "anyone who can reach this machine"
+            _LOG.warning("%s can use the model, and test guesses at prompts with no cache_salt: give --api-key", who)
         access = guard.Access(loopback, (*hosts, host.lower()), origins, key, megabytes * 1_000_000)
         server = listening.Server(served.Served(engine, name, jobs.Jobs(parallel, queue), voices, media_bytes), access)
         click.echo(f"Serving {name} at {url} with the API under {url}/v1", err=True)

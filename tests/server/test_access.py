@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import click
 import openai
 import pytest
 
@@ -141,6 +142,35 @@ def test_the_command_passes_its_limits_on(bundle, monkeypatch):
     flags = ["--port", "0", "--threads", "1", "--max-request-mb", "2", "--max-media-mb", "3"]
     command.main([str(bundle), *flags], standalone_mode=False)
     assert (seen[1].max_bytes, seen[0].media_bytes) == (2_000_000, 3_000_000)
+
+
+@pytest.fixture
+def start(bundle, monkeypatch):
+    """Runs the command up to where it would serve."""
+    monkeypatch.delenv("EDGE_API_KEY", raising=False)
+    monkeypatch.setattr(listening.Server, "run", lambda *_: None)
+    return lambda *flags: command.main([str(bundle), "--port", "0", "--threads", "1", *flags], standalone_mode=False)
+
+
+@pytest.mark.parametrize("blank", ["", "  "])
+def test_an_empty_key_or_address_is_refused(start, monkeypatch, blank):
+    for flag in ("--api-key", "--host", "--allow-host", "--allow-origin"):
+        with pytest.raises(click.BadParameter) as refusal:
+            start(flag, blank)
+        assert flag in refusal.value.format_message()
+    monkeypatch.setenv("EDGE_API_KEY", blank)
+    with pytest.raises(click.BadParameter) as refusal:
+        start()
+    assert "EDGE_API_KEY" in refusal.value.format_message()
+    start("--api-key", "sesame")
+
+
+def test_a_server_that_any_web_page_may_call_asks_for_a_key(start, caplog):
+    start("--allow-origin", "*", "--api-key", "sesame")
+    start("--allow-origin", SITE)
+    assert not caplog.text
+    start("--allow-origin", "*")
+    assert "any web page" in caplog.text
 
 
 def test_a_port_in_use_gets_one_line(bundle):
