@@ -42,6 +42,10 @@ class Failure(EdgeError):
         return json_response(self.body(), self.status, self._headers)
 
 
+def unsupported(name: str, cure: str) -> Failure:
+    return Failure(f"{name} is not supported: {cure}", code="unsupported_parameter", param=name)
+
+
 def interrupted() -> Failure:
     """A client that has left reads nothing, so only one whose server is stopping sees this."""
     return Failure("the server is stopping: try again once it is back", 503, code="server_stopping")

@@ -6,13 +6,15 @@ import functools
 import logging
 import re
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from edge.decoding.options import Options
 from edge.errors import UsageError
+from edge.server.callers import Caller
 from edge.server.failures import Failure
+from edge.server.spellings import Rules, respelled
 from edge.server.wire import check_shape
 
 MOST_CHOICES = 128
@@ -25,17 +27,9 @@ _LONGEST_OPTION = 1_000_000  # characters; some options are JSON within a string
 _OPTIONS = frozenset(option.name for option in dataclasses.fields(Options))
 # OpenAI's fields for its own records, billing and speed, none of which changes what is asked.
 _IDLE = frozenset(
-    {"metadata", "model", "prediction", "safety_identifier", "service_tier", "store", "user", "verbosity"}
-    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    {"metadata", "model", "prediction", "service_tier", "store", "verbosity"}
+    | {"prompt_cache_options", "prompt_cache_retention"}
 )
-_REFUSED = {
-    "audio": "a reply is text",
-    "function_call": "use tool_choice",
-    "functions": "use tools",
-    "moderation": "leave it out",
-    "suffix": "a prompt can only be continued",
-    "web_search_options": "the server opens no URL",
-}
 
 
 class StreamOptions(msgspec.Struct):
@@ -43,24 +37,34 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Body(msgspec.Struct, kw_only=True):
+class _Schema(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+    schema: dict[str, Any] | None = None  # where llama.cpp has it
+
+
+class Body(Caller, kw_only=True):
     """What both kinds of completion take."""
 
     n: Annotated[int, msgspec.Meta(ge=1, le=MOST_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     max_completion_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    response_format: ResponseFormat | None = None
 
 
 B = TypeVar("B", bound=msgspec.Struct)
 
 
-def read(data: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
-    """The declared fields, and the generation options. A null is as good as nothing."""
+def read(data: bytes, kind: type[B], rules: Rules) -> tuple[B, dict[str, Any]]:
+    """The declared fields, and the generation options, after the `rules` have respelled other servers' fields."""
     check_shape(data)
     try:
-        given = msgspec.json.decode(data, type=dict[str, Any])
-        given = {name: value for name, value in given.items() if value is not None}
+        given = respelled(msgspec.json.decode(data, type=dict[str, Any]), rules)
         body = msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         raise _invalid(str(error)) from None
@@ -71,8 +75,12 @@ def read(data: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
     options = {name: value for name, value in rest.items() if name in _OPTIONS}
     if isinstance(body, Body) and body.max_completion_tokens is not None:
         options["max_tokens"] = body.max_completion_tokens
+    if isinstance(body, Body) and body.response_format and (schema := _schema(body.response_format)) is not None:
+        if "json_schema" in options:
+            raise Failure("response_format and json_schema cannot go together: give one", param="response_format")
+        options["json_schema"] = schema
     _check_sizes(options)
-    return body, _respelled(options)
+    return body, options
 
 
 def checked(defaults: Options, options: Mapping[str, Any]) -> Options:
@@ -88,10 +96,6 @@ def chosen(name: str, value: str, known: Collection[str]) -> str:
     if value not in known:
         raise Failure(f"{name} must be one of {', '.join(known)}, not {value!r}", param=name)
     return value
-
-
-def unsupported(name: str, cure: str) -> Failure:
-    return Failure(f"{name} is not supported: {cure}", code="unsupported_parameter", param=name)
 
 
 def _invalid(report: str) -> Failure:
@@ -114,12 +118,11 @@ def _check_sizes(options: Mapping[str, Any]) -> None:
 
 
 def _check_unknown(fields: Mapping[str, Any], kind: type[msgspec.Struct]) -> None:
-    """Apps send what other servers take, so only a misspelling, or what would change the answer, is refused."""
+    """Apps send what other servers take, so only a misspelling is refused."""
     if len(fields) > _MOST_UNKNOWN:
         raise Failure(f"the request has {len(fields):,} fields that mean nothing here: leave them out")
-    for whole, value in fields.items():
-        if (name := whole[:_LONGEST_NAME]) in _REFUSED and value not in (False, "", []):
-            raise unsupported(name, _REFUSED[name])
+    for whole in fields:
+        name = whole[:_LONGEST_NAME]
         if close := difflib.get_close_matches(name, [*_OPTIONS, *kind.__struct_fields__], n=1, cutoff=0.85):
             raise Failure(f"{name} is not a field: did you mean {close[0]}?", code="unknown_parameter", param=name)
         _warn_once(name)
@@ -130,13 +133,13 @@ def _warn_once(name: str) -> None:
     _LOG.warning("a request has the field %r, which means nothing here", name)
 
 
-def _respelled(options: dict[str, Any]) -> dict[str, Any]:
-    """Where OpenAI's form of an option is not ours."""
-    if isinstance(biases := options.get("logit_bias"), dict):
-        try:
-            options["logit_bias"] = {int(token): bias for token, bias in biases.items()}
-        except ValueError:
-            raise Failure("the keys of logit_bias must be token ids", param="logit_bias") from None
-    if isinstance(seed := options.get("seed"), int) and seed < 0:
-        options["seed"] = seed % 2**64
-    return options
+def _schema(form: ResponseFormat) -> dict[str, Any] | None:
+    if form.type == "text":
+        return None
+    if form.schema is not None:
+        return form.schema
+    if form.type == "json_object":
+        return {"type": "object"}
+    if form.json_schema is None:
+        raise Failure("this response_format needs json_schema, as in {'schema': {...}}", param="response_format")
+    return form.json_schema.schema or {}

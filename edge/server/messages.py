@@ -11,8 +11,7 @@ import msgspec
 
 from edge.prompt.content import text_of
 from edge.prompt.messages import Entry
-from edge.server.failures import Failure
-from edge.server.fields import unsupported
+from edge.server.failures import Failure, unsupported
 
 MOST_MESSAGES, MOST_TOOLS, _MOST_PARTS = 4096, 512, 1024
 _PASSED_ON = ("name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning")
@@ -55,6 +54,7 @@ class Message(msgspec.Struct):
     reasoning: str | None = None
     refusal: str | None = None
     audio: Any = None
+    images: Any = None
     function_call: Any = None
 
 
@@ -90,6 +90,8 @@ def _entry(message: Message, place: str) -> Entry:
         raise unsupported(f"{place}.function_call", "use tool_calls")
     if message.audio:
         raise unsupported(f"{place}.audio", "give its transcript as content")
+    if message.images:
+        raise unsupported(f"{place}.images", "send pictures as image_url parts of the content")
     content: Any = message.refusal if message.content is None else message.content
     if content is None and message.role != "assistant":
         raise Failure(f"{place} needs content", param=f"{place}.content")

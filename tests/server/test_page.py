@@ -63,6 +63,19 @@ def answer(page, index=0):
     return turn.locator(".text").text_content()
 
 
+def test_each_visit_has_a_cache_salt_of_its_own(visit, server):
+    salts = []
+    for _ in range(2):
+        page = visit(server)
+        for index in range(2):
+            with page.expect_request("**/chat/completions") as sent:
+                say(page, "Who is there?")
+            salts.append(sent.value.post_data_json["cache_salt"])
+            page.keyboard.press("Escape")
+            answer(page, index)
+    assert salts[0] == salts[1] != salts[2] == salts[3]
+
+
 def test_a_chat_with_its_settings_speed_and_context(visit, server, engine):
     page, chat = visit(server), engine.conversation(system="Be brief.")
     expect(page.get_by_role("heading", level=1)).to_have_text("org/tiny")

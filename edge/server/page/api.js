@@ -1,5 +1,8 @@
 // The server's routes. The key lasts as long as the tab.
 
+// Several people may use the page with one key. The salt keeps what the server caches of their chats apart.
+const cacheSalt = crypto.getRandomValues(new Uint32Array(8)).join("-");
+
 export class ApiError extends Error {
   constructor(message, code) {
     super(message.charAt(0).toUpperCase() + message.slice(1));
@@ -41,7 +44,7 @@ export async function model() {
 
 export async function* chat(fields, signal) {
   const options = { include_usage: true, continuous_usage_stats: true };
-  const body = JSON.stringify({ ...fields, stream: true, stream_options: options });
+  const body = JSON.stringify({ ...fields, cache_salt: cacheSalt, stream: true, stream_options: options });
   const headers = { "Content-Type": "application/json" };
   yield* events(await call("chat/completions", { method: "POST", headers, body, signal }));
 }

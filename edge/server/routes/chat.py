@@ -9,7 +9,8 @@ from fastapi import APIRouter, Request, Response
 
 from edge.conversation import Conversation
 from edge.decoding.results import Logprob, Piece, Reply
-from edge.server import fields
+from edge.server import fields, spellings
+from edge.server.callers import salt_of
 from edge.server.choices import Choices, Json, finish_reason, finite
 from edge.server.failures import Failure
 from edge.server.jobs import Job
@@ -45,40 +46,28 @@ class _Allowed(msgspec.Struct, tag="allowed_tools"):
     allowed_tools: _Subset
 
 
-class _Schema(msgspec.Struct):
-    schema: dict[str, Any] | None = None
-
-
-class _Format(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
-
-
 class _Body(fields.Body):
     messages: Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MOST_MESSAGES)]
     tools: Annotated[list[_Tool], msgspec.Meta(max_length=MOST_TOOLS)] = msgspec.field(default_factory=list)
     tool_choice: str | _Named | _Allowed | None = None
     parallel_tool_calls: bool = True
-    response_format: _Format | None = None
     reasoning_effort: str | None = None
+    include_reasoning: bool = True
     modalities: list[Literal["text"]] | None = None
 
 
 @router.post("/v1/chat/completions")
 async def create(request: Request) -> Response:
     served = Served.of(request, "chat")
-    body, options = fields.read(await request.body(), _Body)
+    body, options = fields.read(await request.body(), _Body, spellings.CHAT)
     tools, choice = _tools(body)
     options = {"tool_choice": choice, **_effort(body.reasoning_effort), **options}
     if any(tool.get("strict") for tool in tools):
         options.setdefault("strict_tools", True)
-    if body.response_format and (schema := _schema(body.response_format)) is not None:
-        if "json_schema" in options:
-            raise Failure("response_format and json_schema cannot go together: give one", param="response_format")
-        options["json_schema"] = schema
+    salt = salt_of(request, body)
 
     def work(job: Job) -> Response | None:
-        form = _Chat(job, served, body, tools, bool(options.get("logprobs")))
+        form = _Chat(job, served, body, tools, bool(options.get("logprobs")), salt)
         return Choices(job, served, body, options, form).answer()
 
     return await served.jobs.run(request, work)
@@ -103,18 +92,10 @@ def _effort(effort: str | None) -> Json:
     return {} if effort is None else {"thinking_budget": _BUDGETS[fields.chosen("reasoning_effort", effort, _BUDGETS)]}
 
 
-def _schema(form: _Format) -> Json | None:
-    if form.type != "json_schema":
-        return {"type": "object"} if form.type == "json_object" else None
-    if form.json_schema is None:
-        raise Failure("this response_format needs json_schema, as in {'schema': {...}}", param="response_format")
-    return form.json_schema.schema or {}
-
-
 class _Chat:
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Job, served: Served, body: _Body, tools: list[Json], logprobs: bool) -> None:
+    def __init__(self, job: Job, served: Served, body: _Body, tools: list[Json], logprobs: bool, salt: str) -> None:
         messages = entries(body.messages)
         served.model.check_length(sum(map(characters, messages)) + sum(len(str(tool)) for tool in tools))
         Media(served, job).decode(files(messages))
@@ -122,7 +103,8 @@ class _Chat:
         last = max((index for index, entry in enumerate(messages) if entry["role"] != "tool"), default=-1)
         self._kept, self._model = min(last + 1, len(messages) - 1), served.model
         self._most_calls, self._wants_logprobs = None if body.parallel_tool_calls else 1, logprobs
-        self._chat = served.engine.conversation(messages=messages[: self._kept], tools=tools or None)
+        self._shows_reasoning = body.include_reasoning
+        self._chat = served.engine.conversation(messages=messages[: self._kept], tools=tools or None, cache_salt=salt)
         self.speaker: Conversation | Session = self._chat
         self.prompts: Sequence[Any] = [messages[self._kept :]]
 
@@ -133,7 +115,8 @@ class _Chat:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def delta(self, piece: Piece) -> Json | None:
-        delta = {key: text for key, text in (("content", piece.text), ("reasoning_content", piece.reasoning)) if text}
+        reasoning = piece.reasoning if self._shows_reasoning else ""
+        delta = {key: text for key, text in (("content", piece.text), ("reasoning_content", reasoning)) if text}
         return {"delta": delta, "logprobs": self._logprobs(piece.logprobs)} if delta or piece.logprobs else None
 
     def closing(self, reply: Reply) -> list[Json]:
@@ -143,7 +126,7 @@ class _Chat:
 
     def whole(self, prompt: Any, reply: Reply) -> Json:
         message: Json = {"role": "assistant", "content": _content(reply), "refusal": None}
-        if reply.reasoning:
+        if reply.reasoning and self._shows_reasoning:
             message["reasoning_content"] = reply.reasoning
         if calls := self._calls(reply):
             message |= {"content": message["content"] or None, "tool_calls": calls}

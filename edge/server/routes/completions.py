@@ -9,9 +9,10 @@ from fastapi import APIRouter, Request, Response
 from edge.conversation import Conversation
 from edge.decoding.results import Logprob, Piece, Reply
 from edge.decoding.sampling import log_probability
-from edge.server import fields
+from edge.server import fields, spellings
+from edge.server.callers import salt_of
 from edge.server.choices import Choices, Json, finish_reason, finite
-from edge.server.failures import Failure
+from edge.server.failures import Failure, unsupported
 from edge.server.jobs import Job
 from edge.server.served import Served
 from edge.session import Session
@@ -35,16 +36,17 @@ class _Body(fields.Body):
 @router.post("/v1/completions")
 async def create(request: Request) -> Response:
     served = Served.of(request, "completion")
-    body, options = fields.read(await request.body(), _Body)
+    body, options = fields.read(await request.body(), _Body, spellings.COMPLETION)
     prompts = _prompts(body)
     if body.best_of not in (None, 1, body.n):
-        raise fields.unsupported("best_of", "ask for n choices with logprobs")
+        raise unsupported("best_of", "ask for n choices with logprobs")
     if served.options.max_tokens is None:
         options.setdefault("max_tokens", _MAX_TOKENS)
     options |= {"echo": False, "logprobs": body.logprobs is not None, "top_logprobs": body.logprobs or 0}
+    salt = salt_of(request, body)
 
     def work(job: Job) -> Response | None:
-        return Choices(job, served, body, options, _Completion(job, served, body, prompts)).answer()
+        return Choices(job, served, body, options, _Completion(job, served, body, prompts, salt)).answer()
 
     return await served.jobs.run(request, work)
 
@@ -64,7 +66,7 @@ def _prompts(body: _Body) -> list[Prompt]:
 class _Completion:
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, job: Job, served: Served, body: _Body, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, job: Job, served: Served, body: _Body, prompts: Sequence[Prompt], salt: str) -> None:
         self._job, self._served, self._body, self._model = job, served, body, served.model
         served.model.check_length(max(map(len, prompts)))
         for ids in map(self._ids, prompts):  # a stream can no longer be refused once it has begun
@@ -72,7 +74,8 @@ class _Completion:
                 raise Failure("a prompt is empty: give it at least one token", param="prompt")
             self._model.check_ids(ids, "the prompt")
             self._model.check_fits(len(ids), replying=True)
-        self._session = served.engine.session()
+        self._salt = salt
+        self._session = served.engine.session(cache_salt=salt)
         self.speaker: Conversation | Session = self._session
         self.prompts: Sequence[Any] = prompts
         self._scored: tuple[Prompt | None, list[Logprob]] = None, []
@@ -115,7 +118,8 @@ class _Completion:
         return listed
 
     def _scores(self, ids: list[int]) -> list[Logprob]:
-        session, scores = self._served.engine.session(), list[Logprob]()
+        session = self._served.engine.session(cache_salt=self._salt)
+        scores: list[Logprob] = []
         for start in range(0, len(ids) - 1, _SCORED_AT_ONCE):
             self._job.check()
             following = ids[start + 1 : start + 1 + _SCORED_AT_ONCE]

@@ -9,14 +9,16 @@ from fastapi import APIRouter, Request, Response
 from edge.bundle.voice import Voice
 from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT
 from edge.media import recording
-from edge.server import fields
-from edge.server.failures import Failure
+from edge.server import fields, spellings
+from edge.server.callers import Caller, salt_of
+from edge.server.failures import Failure, unsupported
 from edge.server.jobs import Job
 from edge.server.served import Served
 from edge.server.wire import event
 from edge.speech import watermark
 from edge.speech.speaker import Speaker
 from edge.speech.spoken import joined
+from edge.turns import salted
 
 router = APIRouter()
 
@@ -29,7 +31,7 @@ class _Named(msgspec.Struct):
     id: str
 
 
-class _Body(msgspec.Struct):
+class _Body(Caller):
     input: Annotated[str, msgspec.Meta(max_length=_MOST_CHARACTERS)]
     voice: str | _Named = "default"
     response_format: str = "mp3"
@@ -43,9 +45,10 @@ class _Body(msgspec.Struct):
 @router.post("/v1/audio/speech")
 async def speech(request: Request) -> Response:
     served = Served.of(request, "speech")
-    body, options = fields.read(await request.body(), _Body)
+    body, options = fields.read(await request.body(), _Body, spellings.SPEECH)
     form, voice = _checked_format(body), _voice(served, body.voice if isinstance(body.voice, str) else body.voice.id)
     as_events, media_type = body.stream_format == "sse", recording.FORMATS[form][2]
+    model = salted(served.model, salt_of(request, body))
 
     def work(job: Job) -> Response | None:
         def send(data: bytes) -> None:
@@ -54,7 +57,7 @@ async def speech(request: Request) -> Response:
             )
 
         fields.checked(served.options, options)
-        speaker = Speaker(served.model, served.options, options, job.check)
+        speaker = Speaker(model, served.options, options, job.check)
         passages = speaker.speak(body.input, voice or speaker.voice(None), body.exaggeration, body.guidance_weight)
         job.headers["X-Watermarked"] = str(watermark.is_ready()).lower()
         job.media_type, parts = job.media_type if as_events else media_type, []
@@ -79,7 +82,7 @@ async def speech(request: Request) -> Response:
 def _checked_format(body: _Body) -> str:
     for name, given in {"speed": body.speed != 1, "instructions": body.instructions}.items():
         if given:
-            raise fields.unsupported(name, "use exaggeration and guidance_weight")
+            raise unsupported(name, "use exaggeration and guidance_weight")
     return fields.chosen("response_format", body.response_format, recording.FORMATS)
 
 

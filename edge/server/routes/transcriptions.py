@@ -6,11 +6,12 @@ import itertools
 import re
 from typing import Any
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
 
-from edge.server import fields, languages
+from edge.server import fields, languages, spellings
 from edge.server.failures import Failure
 from edge.server.jobs import Job
 from edge.server.media import Media
@@ -24,11 +25,6 @@ router = APIRouter()
 _STREAMED = ("json", "text")
 _FORMATS = (*_STREAMED, "verbose_json", "srt", "vtt")
 _MOST_FIELDS = 256
-_REFUSED = {
-    "include": "a transcript has no logprobs",
-    "known_speaker_names": "speakers are not told apart",
-    "known_speaker_references": "speakers are not told apart",
-}
 
 
 def _response(transcript: Transcript, origins: list[Origin], form: str, seconds: float, task: str) -> Response:
@@ -82,7 +78,7 @@ async def _create(request: Request, task: str) -> Response:
             message = "file must be an upload in multipart/form-data: the server opens no URL or path"
             raise Failure(message, param="file")
         data = await file.read()
-    _check_supported(form)
+    _check_supported(form, spellings.TRANSLATION if task == "translate" else spellings.TRANSCRIPTION)
     (response_format, streamed), language = _format(form), _language(form)
 
     def work(job: Job) -> Response | None:
@@ -108,12 +104,18 @@ async def _create(request: Request, task: str) -> Response:
     return await served.jobs.run(request, work)
 
 
-def _check_supported(form: FormData) -> None:
-    for name, cure in _REFUSED.items():
-        if _texts(form, name):
-            raise fields.unsupported(name, cure)
-    if set(_texts(form, "timestamp_granularities")) - {"segment"}:
-        raise fields.unsupported("timestamp_granularities", "there are times for segments, but not for words")
+def _check_supported(form: FormData, rules: spellings.Rules) -> None:
+    for name, rule in rules.items():
+        for text in _texts(form, name):
+            rule(name, _value(text))
+
+
+def _value(text: str) -> Any:
+    """A form has only text, in which clients write numbers and switches too."""
+    try:
+        return msgspec.convert(text, bool | float, strict=False)
+    except msgspec.ValidationError:
+        return text
 
 
 def _format(form: FormData) -> tuple[str, bool]:
