@@ -1,24 +1,34 @@
 """What edge-lm keeps on disk and can make again: converted models, packed weights and extracted graphs.
 
 Each file has a note beside it that says what it was made from. A file that does not match its note is made again.
+A note with no file records that a bundle matched its checksums.
 """
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edge.bundle.files import fingerprint, replacing
 from edge.bundle.home import cache_in as cache_in
 from edge.bundle.home import cache_path
 from edge.bundle.home import home as home
-from edge.errors import StorageError
+from edge.errors import BundleError, StorageError
+
+if TYPE_CHECKING:
+    from edge.bundle.container import Bundle
 
 MODEL = "litertlm"
 WEIGHTS = "xnnpack"
 GRAPH = "tflite"
+VERIFIED = "verified"
+
+FILE_KINDS = (MODEL, WEIGHTS, GRAPH)
+ALL_KINDS = (*FILE_KINDS, VERIFIED)
+
+_unwritten_notes: dict[Path, list[int]] = {}  # the VERIFIED notes that the cache could not take, with their origins
 
 
 @dataclass(frozen=True)
@@ -39,9 +49,15 @@ class Entry:
     def is_fresh(self, origin: Any) -> bool:
         """Whether the file is as it was when `record` was called with an equal `origin`."""
         try:
-            return bool(json.loads(self._note.read_bytes()) == self._facts(origin))
-        except (OSError, ValueError):
+            if json.loads(self._note.read_bytes()) != self._facts(origin):
+                return False
+            if self.kind == MODEL:
+                from edge.bundle.container import Bundle
+
+                verify_once(Bundle(self.path))
+        except (OSError, ValueError, BundleError):
             return False
+        return True
 
     def recorded_origin(self) -> Any:
         """What `record` was last called with, or None if the note cannot be read."""
@@ -66,22 +82,40 @@ class Entry:
         return self.path.with_name(f"{self.path.name}.json")
 
     def _facts(self, origin: Any) -> dict[str, Any]:
-        # A model may be copied to another machine. Nothing checks the other kinds after us, so any change counts.
-        status = self.path.stat()
-        state = [status.st_size] if self.kind == MODEL else fingerprint(status)
+        if self.kind == VERIFIED:
+            state = None
+        elif self.kind == MODEL:  # it may be copied to another machine, and has checksums of its own
+            state = [self.path.stat().st_size]
+        else:  # nothing checks the other kinds after us, so any change counts
+            state = fingerprint(self.path.stat())
         return {"source": self.source, "origin": origin, "file": state}
 
 
-def entries() -> Iterator[Entry]:
-    for kind in (MODEL, WEIGHTS, GRAPH):
+def verify_once(bundle: "Bundle") -> None:
+    """Raise BundleError if the bundle is damaged. It is read only if it is new, or has changed since it last passed."""
+    if not bundle.has_checksums:
+        return
+    entry = Entry.of(VERIFIED, str(bundle.path.resolve()))
+    if entry.is_fresh(bundle.fingerprint) or _unwritten_notes.get(entry.path) == bundle.fingerprint:
+        return
+    bundle.verify()
+    try:
+        remove_orphans()
+        entry.record(bundle.fingerprint)
+    except StorageError:
+        _unwritten_notes[entry.path] = bundle.fingerprint
+
+
+def entries(kinds: Sequence[str] = FILE_KINDS) -> Iterator[Entry]:
+    for kind in kinds:
         for note in sorted(home().glob(f"*.{kind}.json")):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 yield Entry(note.with_suffix(""), json.loads(note.read_bytes())["source"])
 
 
 def remove_orphans() -> None:
-    """Remove the packed weights and the graphs of bundles that are gone."""
-    for entry in entries():
+    """Remove the packed weights, the graphs and the notes of bundles that are gone."""
+    for entry in entries(ALL_KINDS):
         with contextlib.suppress(OSError, StorageError):
             if entry.kind != MODEL and not Path(entry.source).exists():
                 entry.remove()

@@ -11,6 +11,7 @@ import converters
 from converters.graph import DType, Model, Signature, ops, placeholder
 from converters.graph.tensor import Op, constant
 from converters.networks.decoder import DecoderGraph
+from edge.bundle import checksums
 from edge.bundle.container import Bundle, Kind, Part, write_bundle
 from tests.official import printable
 
@@ -23,6 +24,12 @@ _PROTOS = {
 
 def fixture(name):
     return FIXTURES / name / "model.litertlm"
+
+
+def without_checksums(path):
+    """A bundle's bytes, for a test to change so that the checks behind the checksums see it."""
+    key = checksums.KEY.encode()
+    return path.read_bytes().replace(key, b"x" * len(key), 1)
 
 
 def words(text):

@@ -106,7 +106,7 @@ def test_a_cache_that_litert_cannot_name_is_left_out(tmp_path, monkeypatch, capl
     x = placeholder([3])
     assert graph_of(tmp_path, {"x": x}, {"y": ops.add(x, 1)}, backend).run("f", {"x": np.zeros(3)})["y"].all()
     assert "EDGE_HOME" in caplog.text
-    assert not list(home.glob("*"))
+    assert [path.suffixes for path in home.iterdir()] == [[".verified", ".json"]]
 
 
 def test_a_closed_engine_lets_go_of_its_files_at_once(bundle, tmp_path, home):

@@ -78,14 +78,14 @@ def test_packed_weights_that_stop_part_way_are_never_used(fault, bundle, expecte
     fault(size // 2, "run", bundle, *ASKING)
     assert not packed.exists()
     assert reply_of(bundle) == expected
-    assert {path.name for path in home.iterdir()} == {packed.name, f"{packed.name}.json"}
+    assert {path.name for path in home.glob("*xnnpack*")} == {packed.name, f"{packed.name}.json"}
 
 
 def test_weights_are_packed_in_memory_when_the_disk_has_no_room(bundle, expected, home, monkeypatch, caplog):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=bundle.stat().st_size // 2))
     assert reply_of(bundle) == expected
     assert "No space left" in caplog.text
-    assert not list(home.iterdir())
+    assert not list(home.glob("*xnnpack*"))
 
 
 def test_a_save_that_stops_part_way_keeps_the_old_chat(fault, engine, bundle, tmp_path):

@@ -15,6 +15,7 @@ from edge.backends import native
 from edge.bundle.container import BUNDLE_FILE, Bundle, Kind
 from edge.bundle.files import replacing
 from tests.checkpoints import assert_close, random_ids, reference_logits, save_llama
+from tests.foreign import without_checksums
 
 IDS = random_ids(20)
 
@@ -59,14 +60,14 @@ def test_m5_another_kind_of_file_is_refused(refused, data, message):
 
 
 def test_m5_a_damaged_part_is_named(bundle, refused):
-    data = bundle.read_bytes()
+    data = without_checksums(bundle)
     refused(data[:32] + b"\xff" * 40 + data[72:], "damaged header")
     for section in Bundle(bundle).sections:
         refused(data[: section.begin] + b"\xff" * 40 + data[section.begin + 40 :], f"damaged {section.label}")
 
 
 def test_m5_weights_past_the_end_of_their_section_are_refused(bundle, refused):
-    data, end = bundle.read_bytes(), Bundle(bundle).require(Kind.GRAPH).end
+    data, end = without_checksums(bundle), Bundle(bundle).require(Kind.GRAPH).end
     refused(data.replace(struct.pack("<Q", end), struct.pack("<Q", end - 999), 1)[:-999], "weights run past")
 
 
@@ -156,7 +157,7 @@ def test_packed_weights_do_not_outlive_their_bundle(bundle, tmp_path, home):
     logits_of(shutil.copy(bundle, tmp_path / "gone.litertlm"))
     (tmp_path / "gone.litertlm").unlink()
     logits_of(bundle)
-    assert [entry.source for entry in cache.entries()] == [str(bundle)]
+    assert [entry.source for entry in cache.entries(cache.ALL_KINDS)] == [str(bundle)] * 2
 
 
 def test_the_draft_of_a_private_file_is_private(tmp_path):

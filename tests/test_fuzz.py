@@ -11,6 +11,7 @@ from edge.backends import native
 from edge.bundle import names
 from edge.bundle.container import OWN_MODEL_AT, Bundle, Kind
 from edge.bundle.tflite import schema
+from tests.foreign import without_checksums
 
 
 @pytest.mark.parametrize(("target", "count"), [("bundles", 30), ("chats", 200), ("voices", 500), ("replies", 1000)])
@@ -66,7 +67,7 @@ def mixed(checkpoint, tmp_path_factory):
 @pytest.mark.parametrize("backend", ["cpu", "tflite"])
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_a_graphs_flaw_is_found_before_native_code_sees_it(mixed, tmp_path, monkeypatch, flaw, backend):
-    bundle, data, (place, value) = Bundle(mixed), bytearray(mixed.read_bytes()), FLAWS[flaw]
+    bundle, data, (place, value) = Bundle(mixed), bytearray(without_checksums(mixed)), FLAWS[flaw]
     section = bundle.require(Kind.GRAPH)
     at = section.begin + OWN_MODEL_AT + place(schema.Model.GetRootAs(bundle.view(section)))
     data[at : at + 4] = value.to_bytes(4, "little")
@@ -78,7 +79,7 @@ def test_a_graphs_flaw_is_found_before_native_code_sees_it(mixed, tmp_path, monk
 
 def test_an_embedder_with_no_input_is_refused(checkpoint, tmp_path):
     path = converters.convert(checkpoint, tmp_path / "whole.litertlm", separate_embedder=True)
-    bundle, data = Bundle(path), bytearray(path.read_bytes())
+    bundle, data = Bundle(path), bytearray(without_checksums(path))
     section = bundle.require(Kind.GRAPH, names.EMBEDDER)
     at = section.end - len(view := bundle.view(section)) + entry(schema.Model.GetRootAs(view).SignatureDefs(0), 0)
     data[at - 4 : at] = bytes(4)

@@ -38,6 +38,7 @@ class Graph:
     """Safe to share between threads: one signature runs at a time."""
 
     def __init__(self, bundle: Bundle, name: str, backend: Backend) -> None:
+        cache.verify_once(bundle)  # every backend and every model begins here
         self._bundle = bundle
         self._section = bundle.require(Kind.GRAPH, name)
         self.signatures = read_signatures(bundle, self._section)

@@ -11,7 +11,7 @@ import struct
 import sys
 import weakref
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 import flatbuffers
 from litert_lm_builder import litertlm_header_schema_py_generated as schema
 
-from edge.bundle import names
+from edge.bundle import checksums, names
 from edge.bundle.files import FileKind, fingerprint, replacing
 from edge.errors import BundleError
 
@@ -110,10 +110,14 @@ def write_bundle(path: Path, parts: Sequence[Part]) -> None:
             else:
                 part.content(file)
             end = file.tell()
-            sections.append(schema.SectionObjectT(_pairs(part.items), begin, end, part.kind))
+            sections.append(Section(part.kind, part.items, begin, end))
+        # A graph's weights are not written in order, so its checksum comes from reading it back.
+        sums = [checksums.of_section(file, section) for section in sections]
+        system_items = {"Authors": "edge-lm", checksums.KEY: checksums.encode(sections, sums)}
+        system = schema.SystemMetadataT(_pairs(system_items))
+        entries = [schema.SectionObjectT(_pairs(each.items), each.begin, each.end, each.kind) for each in sections]
         builder = flatbuffers.Builder()
-        system = schema.SystemMetadataT(_pairs({"Authors": "edge-lm"}))
-        builder.Finish(schema.LiteRTLMMetaDataT(system, schema.SectionMetadataT(sections)).Pack(builder))
+        builder.Finish(schema.LiteRTLMMetaDataT(system, schema.SectionMetadataT(entries)).Pack(builder))
         header = builder.Output()
         file.seek(0)
         file.write(_PREAMBLE.pack(_MAGIC, *_VERSION, _PREAMBLE.size + len(header)) + header)
@@ -148,14 +152,34 @@ class Bundle:
         self._patched: set[int] = set()  # its pages that differ from the file's
         self.size = len(self._memory)
         self._require_bytes(header_end, "header")
+        header = self._memory[_PREAMBLE.size : header_end]
         try:
-            self.sections = _parse_header(self._memory[_PREAMBLE.size : header_end])
+            self.sections, system_items = _parse_header(header)
+            self._checksums = checksums.decode(self.sections, system_items, header)
         except FLATBUFFER_ERRORS as error:
             raise self.damaged("header") from error
+        if not self.sections:
+            raise self.damaged("header", "it lists no sections")
         for section in self.sections:
             if not header_end <= section.begin <= section.end:
                 raise self.damaged("header", f"it misplaces the {section.label} section")
             self._require_bytes(section.end, f"{section.label} section")
+
+    @property
+    def has_checksums(self) -> bool:
+        return self._checksums is not None
+
+    def verify(self) -> None:
+        """Read the whole file, and raise BundleError for the first section that does not match its checksum."""
+        if self._checksums is None:
+            return
+        try:
+            with open(self._descriptor, "rb", closefd=False) as file:
+                for section, expected in zip(self.sections, self._checksums, strict=True):
+                    if checksums.of_section(file, section) != expected:
+                        raise self.damaged(f"{section.label} section", "its checksum is wrong")
+        except OSError as error:
+            raise BundleError(f"cannot read {self.path}: {error.strerror or error}") from error
 
     def find(self, kind: Kind, name: str | None = None) -> Section | None:
         """Of sections that match, the last counts, as in LiteRT-LM."""
@@ -240,15 +264,22 @@ def _describe(start: bytes) -> str:
     return "its header does not begin with LITERTLM. Make one from a checkpoint with `edge convert`"
 
 
-def _parse_header(header: bytes) -> list[Section]:
-    listing = schema.LiteRTLMMetaData.GetRootAs(header).SectionMetadata()
-    entries = map(listing.Objects, range(listing.ObjectsLength()))
-    return [Section(entry.DataType(), _strings(entry), entry.BeginOffset(), entry.EndOffset()) for entry in entries]
+def _parse_header(header: bytes) -> tuple[list[Section], dict[str, str]]:
+    """The sections, and the items of the system metadata."""
+    root = schema.LiteRTLMMetaData.GetRootAs(header)
+    listing = root.SectionMetadata()
+    sections = []
+    for entry in map(listing.Objects, range(listing.ObjectsLength())):
+        items = _strings(map(entry.Items, range(entry.ItemsLength())))
+        sections.append(Section(entry.DataType(), items, entry.BeginOffset(), entry.EndOffset()))
+    system = root.SystemMetadata()
+    system_items = _strings(map(system.Entries, range(system.EntriesLength()))) if system else {}
+    return sections, system_items
 
 
-def _strings(entry: Any) -> dict[str, str]:
+def _strings(pairs: Iterable[Any]) -> dict[str, str]:
     items = {}
-    for pair in map(entry.Items, range(entry.ItemsLength())):
+    for pair in pairs:
         if pair.ValueType() == schema.VData.StringValue:
             value = schema.StringValue()
             value.Init(pair.Value().Bytes, pair.Value().Pos)

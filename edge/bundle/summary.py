@@ -17,6 +17,7 @@ def summarize(bundle: Bundle, metadata: Metadata) -> dict[str, Any]:
     return {
         "path": str(bundle.path),
         "bytes": bundle.size,
+        "checksums": "present" if bundle.has_checksums else "none",
         "family": metadata.extras.family,
         "modalities": modalities(bundle, metadata),
         "quantization": metadata.extras.quantization or quantization(graphs, [names.DECODER]),

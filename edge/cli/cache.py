@@ -35,12 +35,13 @@ def _remove(models: tuple[str, ...], everything: bool) -> None:
     """Remove what was made from each MODEL. Your own bundles and checkpoints stay."""
     if bool(models) == everything:
         raise UsageError("name the models to remove, or give --all")
-    entries = list(cache.entries())
+    entries = list(cache.entries(cache.ALL_KINDS))
     chosen = entries if everything else [entry for model in models for entry in _made_from(model, entries)]
     sweep_drafts(cache.home())
     for entry in dict.fromkeys(chosen):
         entry.remove()
-        click.echo(f"Removed the {_KINDS[entry.kind]} made from {entry.source}")
+        if entry.kind in _KINDS:
+            click.echo(f"Removed the {_KINDS[entry.kind]} made from {entry.source}")
 
 
 def _made_from(model: str, entries: list[cache.Entry]) -> list[cache.Entry]:

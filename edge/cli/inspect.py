@@ -26,13 +26,20 @@ _MEMORY = {
 
 @click.command("inspect")
 @common.model_argument
+@click.option("--verify", is_flag=True, help="Read the whole bundle, and test it against its checksums.")
 @common.json_flag
 @common.verbose_flag
-def command(model: str, as_json: bool) -> None:
+def command(model: str, verify: bool, as_json: bool) -> None:
     """Show what a bundle holds and the memory that it needs, without loading its graphs."""
     bundle = Bundle(common.bundle_path(model))
+    if verify:
+        bundle.verify()
     metadata = read_metadata(bundle)
     facts = summarize(bundle, metadata)
+    if verify and bundle.has_checksums:
+        facts["checksums"] = "verified"
+    elif verify:
+        _LOG.warning("%s has no checksums, so damage to its weights would not show: convert it again", bundle.path)
     if as_json:
         common.print_json(facts)
     else:

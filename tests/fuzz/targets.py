@@ -21,7 +21,7 @@ from edge.bundle.summary import summarize
 from edge.bundle.tflite import schema
 from edge.bundle.voice import read_voice
 from edge.text.replies import ReplyParser
-from tests.foreign import FIXTURES, fixture
+from tests.foreign import FIXTURES, fixture, without_checksums
 
 _NUMBERS = [0, 1, 2, 3, 7, 127, 255, 256, 65535, 1 << 20, (1 << 31) - 1, 1 << 31, (1 << 32) - 1]
 _VALUES = [
@@ -96,7 +96,7 @@ def bundles(folder):
     samples = []
     for path in (own, fixture("llama-static"), fixture("llama-magic")):
         _use(path)
-        bundle, data = Bundle(path), path.read_bytes()
+        bundle, data = Bundle(path), without_checksums(path)
         header = range(int.from_bytes(data[24:32], "little"))
         samples.append((data, [header, *(_tables(bundle, section) for section in bundle.sections)]))
 
