@@ -1,10 +1,13 @@
-"""Fetches what a conversion reads from the Hugging Face Hub, and nothing else."""
+"""Fetches what a conversion reads from the Hugging Face Hub, and nothing else, and knows what its cache lacks."""
 
 import errno
+import functools
 import glob
 import logging
+import re
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +15,60 @@ from edge.errors import CheckpointError, EdgeError, StorageError
 
 _CLIENT_LOG = logging.getLogger("huggingface_hub._snapshot_download")
 _UNWRITABLE = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.EROFS)
+_SNAPSHOT = re.compile(r"models--(?P<repository>[^/]+)/snapshots/[0-9a-f]{40}")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit's folder in the Hub's cache. It holds only the files that someone has downloaded."""
+
+    repository: str
+    folder: Path
+
+    @classmethod
+    def at(cls, folder: Path) -> "Snapshot | None":
+        """None for any other folder."""
+        folder = folder.resolve()
+        match = _SNAPSHOT.fullmatch("/".join(folder.parts[-3:]))
+        if match is None:
+            return None
+        return cls(match["repository"].replace("--", "/"), folder)
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def lists(self, name: str) -> bool | None:
+        """Whether the commit has a file that is not in the folder. None if the cache does not know."""
+        from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+        if self._listing is not None:
+            return name in self._listing
+        # transformers keeps no listing, but leaves a mark for each file that the Hub said it does not have.
+        found = try_to_load_from_cache(self.repository, name, cache_dir=self._cache, revision=self.commit)
+        return False if found is _CACHED_NO_EXIST else None
+
+    @property
+    def _cache(self) -> Path:
+        return self.folder.parents[2]
+
+    @functools.cached_property
+    def _listing(self) -> frozenset[str] | None:
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        try:
+            files = get_cached_repo_tree(self.repository, revision=self.commit, cache_dir=self._cache)
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return frozenset(file.path for file in files)
 
 
 def download(repository: str, files: Sequence[str], commit: str | None = None) -> Path:
-    """The folder that holds those of `files` that the repository has. Offline, the Hub's own cache serves."""
-    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+    """Downloads those of `files` that the repository has, and returns their folder.
+
+    If the Hub does not answer, that is the folder in its cache, which may lack any of them: see `Snapshot`.
+    """
+    from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
@@ -33,13 +85,16 @@ def download(repository: str, files: Sequence[str], commit: str | None = None) -
     try:
         patterns = [*map(glob.escape, files)]
         return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns, tqdm_class=Bar))
+    except errors.IncompleteSnapshotError as error:
+        return Path(error.snapshot_path)
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
-        raise _explained(repository, error) from error
+        wanted = f"{', '.join(files)} of {repository}" if commit else repository
+        raise _explained(repository, wanted, error) from error
     finally:
         _CLIENT_LOG.removeFilter(is_news)
 
 
-def _explained(repository: str, error: Exception) -> EdgeError:
+def _explained(repository: str, wanted: str, error: Exception) -> EdgeError:
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):
@@ -55,4 +110,4 @@ def _explained(repository: str, error: Exception) -> EdgeError:
     refused = getattr(getattr(cause, "response", None), "status_code", None) in (401, 403)
     advice = "check HF_TOKEN, or run `hf auth login`" if refused else "check the name and the network"
     reason = str(cause).strip().partition("\n")[0]
-    return CheckpointError(f"cannot download {repository} ({reason}): {advice}, or give a local folder")
+    return CheckpointError(f"cannot download {wanted} ({reason}): {advice}, or give a local folder")

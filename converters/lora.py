@@ -14,7 +14,7 @@ from converters.weights import Floats, Weight
 from edge.errors import CheckpointError
 
 CONFIG = "adapter_config.json"
-_WEIGHTS = "adapter_model.safetensors"
+WEIGHTS = "adapter_model.safetensors"
 _TEMPLATE, _TOKENIZER = "chat_template.jinja", "tokenizer_config.json"
 _IN_PEFT = "merge the adapter with PEFT's merge_and_unload(), and convert the result"
 # The other ways to start training, such as PiSSA, also change the base model's weights.
@@ -32,6 +32,7 @@ _INERT = frozenset(
 class Lora:
     def __init__(self, source: str | os.PathLike[str], other_files: Sequence[str] = (_TEMPLATE, _TOKENIZER)) -> None:
         self.files = files = Repository(source, [CONFIG, *other_files])
+        self._other_files = other_files
         if not files.has(CONFIG):
             raise CheckpointError(f"{files.name} has no {CONFIG}: give a folder that PEFT's save_pretrained() wrote")
         values = files.json(CONFIG)
@@ -48,10 +49,15 @@ class Lora:
                 raise config.refuse(key, f"edge-lm does not implement that: {_IN_PEFT}")
         self._read: set[str] = set()
 
+    def require_files(self) -> None:
+        """Fails now, and not at their first use, if the Hub's cache lacks the weights or may lack another file."""
+        for name in (WEIGHTS, *self._other_files):
+            self.files.has(name)
+
     @functools.cached_property
     def _tensors(self) -> dict[str, Stored]:
         advice = "edge-lm never reads pickles, so save the adapter again with a current PEFT"
-        return {_plain(name): stored for name, stored in self.files.tensors([_WEIGHTS], advice).items()}
+        return {_plain(name): stored for name, stored in self.files.tensors([WEIGHTS], advice).items()}
 
     def merged(self, weight: Weight) -> Weight:
         """The same object, if the adapter leaves it alone."""
@@ -100,7 +106,7 @@ class Lora:
 
     def require_all_read(self, base: str, cure: str = _IN_PEFT) -> None:
         if not self._tensors:
-            raise CheckpointError(f"{self.files.name}/{_WEIGHTS} holds no weights: save the adapter again")
+            raise CheckpointError(f"{self.files.name}/{WEIGHTS} holds no weights: save the adapter again")
         if left := sorted(self._tensors.keys() - self._read):
             raise CheckpointError(
                 f"{self.files.name} has {self._tensors[left[0]].name}, for which {base} has no place: if it was "

@@ -82,7 +82,7 @@ class _Pickled(Stored):
 
 
 class Repository:
-    """From the Hub, `small_files` are downloaded at once, and weights when they are asked for."""
+    """From the Hub, `small_files` are downloaded at once, and other files when they are asked for."""
 
     def __init__(self, source: str | os.PathLike[str], small_files: Sequence[str]) -> None:
         self.name = os.fspath(source)
@@ -93,8 +93,44 @@ class Repository:
         elif not self.folder.is_dir():
             problem = "is a file" if self.folder.exists() else "does not exist"
             raise CheckpointError(f"{self.name} {problem}: give the folder that holds {small_files[0]}, or a Hub id")
+        self._snapshot = hub.Snapshot.at(self.folder)
+        self._small_files = small_files
+
+    @property
+    def hub_id(self) -> str | None:
+        """The repository on the Hub that these files are known to come from."""
+        return self._snapshot.repository if self._snapshot else None
 
     def has(self, name: str) -> bool:
+        """Whether the file is there to read. One that may be missing only from the Hub's cache is an error."""
+        if name not in self._small_files:
+            self.fetch([name])
+        if self._snapshot and self._is_unaccounted_for(name):
+            raise self._incomplete(self._snapshot, name)
+        return self._is_on_disk(name)
+
+    def is_known_to_have(self, name: str) -> bool:
+        """Like `has`, but it downloads nothing, and a file of which the Hub's cache knows nothing counts as absent."""
+        return self._is_on_disk(name) or bool(self._snapshot and self._snapshot.lists(name))
+
+    def _is_unaccounted_for(self, name: str) -> bool:
+        """Whether the file is neither on disk nor known to be absent."""
+        if self._is_on_disk(name):
+            return False
+        return self._snapshot is None or self._snapshot.lists(name) is not False
+
+    def _incomplete(self, snapshot: hub.Snapshot, name: str) -> CheckpointError:
+        wanted = dict.fromkeys([name, *self._small_files])
+        missing = ", ".join(filter(self._is_unaccounted_for, wanted))
+        command = f"hf download {snapshot.repository}"
+        if not self._on_hub:
+            command += f" --revision {snapshot.commit}"
+        return CheckpointError(
+            f"the Hub's cache may hold only part of {snapshot.repository}, as these files are neither there nor known "
+            f"to be absent: {missing}. Run `{command}` when the Hub can be reached"
+        )
+
+    def _is_on_disk(self, name: str) -> bool:
         """A link to nothing counts, so that reading it fails and no model is made without it."""
         try:
             (self.folder / name).lstat()
@@ -126,8 +162,10 @@ class Repository:
 
     def fetch(self, files: list[str]) -> None:
         """From the commit that gave the small files, after which the Hub's cache names their folder."""
-        if self._on_hub:
-            hub.download(self.name, files, commit=self.folder.name)
+        missing = [name for name in files if self._is_unaccounted_for(name)]
+        if self._on_hub and missing:
+            hub.download(self.name, missing, commit=self.folder.name)
+            self._snapshot = hub.Snapshot.at(self.folder)  # the download may have brought the commit's listing
 
     def pickled(self, file: str) -> dict[str, Stored]:
         """The tensors in a file from `torch.save`, once it has been fetched."""
@@ -142,7 +180,7 @@ class Repository:
         }
 
     def tensors(self, files: list[str], advice: str) -> dict[str, Stored]:
-        """`advice` is for a file that is missing."""
+        """`advice` is for a file that is missing. A tensor that is in two files is taken from the later one."""
         self.fetch(files)
         for name in files:
             if not self.has(name):

@@ -218,7 +218,9 @@ def test_a_merged_adapter_must_be_named(run, bundle, checkpoint, tmp_path, refer
 def test_a_checkpoints_own_code_is_not_run(run, bundle, editable, tmp_path):
     (editable / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit_json(editable / "config.json", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
-    assert run(bundle, editable).failures == []
+    report = run(bundle, editable)
+    assert report.failures == []
+    assert any("'own.Model'. So the reference is the stock model" in note for note in report.notes)
     assert not (tmp_path / "ran").exists()
 
 

@@ -1,80 +1,33 @@
 """Checkpoints from the Hub, and those that cannot be had or must not be trusted."""
 
 import errno
-import hashlib
-import http.server
 import json
 import pickle
 import shutil
-import threading
-import types
-import urllib.parse
 
+import huggingface_hub
 import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
 
 import converters
 import edge
 from edge import cache
-from tests.checkpoints import edit_json, save_llama
+from tests.checkpoints import assert_close, edit_json, random_ids, save_llama
 from tests.command import edge_command
+from tests.hub import MODEL, NEW, OLD, serving
+from tests.multimodal import save_idefics3
+from tests.test_lora import save_adapter
 
-OLD, NEW = "a" * 40, "b" * 40
 INDEX = "model.safetensors.index.json"
-
-
-def _answer(hub, path):
-    """The status, headers and body with which the real Hub answers one who has no token."""
-    if hub.status:
-        return hub.status, {}, b""
-    if "owner/typo" in path:
-        return 401, {"X-Error-Code": "RepoNotFound"}, b""
-    commit = next((commit for commit in hub.commits if commit in path), None) or hub.main()
-    files = {file.name: file.read_bytes() for file in hub.commits[commit].iterdir()}
-    digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
-    if "/tree/" in path:
-        listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": digests[name]} for name in files]
-        return 200, {}, json.dumps(listing).encode()
-    if path.startswith("/api/models/"):
-        info = {"id": "owner/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-        return 200, {}, json.dumps(info).encode()
-    if "owner/gated" in path:
-        return 401, {"X-Error-Code": "GatedRepo"}, b""
-    if (name := path.rpartition("/")[2]) not in files:
-        return 404, {}, b""
-    hub.served.add(name)
-    return 200, {"X-Repo-Commit": commit, "ETag": f'"{digests[name]}"'}, files[name]
 
 
 @pytest.fixture
 def hub(editable, tmp_path, monkeypatch):
-    """A Hub on this machine for the commands that follow, with `editable` as its one commit."""
-    hub = types.SimpleNamespace(commits={OLD: editable}, main=lambda: OLD, status=None, served=set())
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, headers, body = _answer(hub, urllib.parse.unquote(self.path.partition("?")[0]))
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": str(len(body))}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        for name in ("HF_HOME", "HF_HUB_CACHE"):
-            monkeypatch.setenv(name, str(tmp_path / "hub"))
-        for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
-            monkeypatch.delenv(name, raising=False)
+    """A Hub on this machine, with `editable` as its one commit."""
+    with serving(editable, tmp_path / "hub", monkeypatch) as hub:
         yield hub
-        server.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -97,7 +50,7 @@ def refusal(tmp_path):
 
 
 def test_a_token_that_is_refused_is_not_blamed_on_the_network(hub, refusal):
-    hub.status = 403
+    hub.fails = lambda _: 403
     assert "check HF_TOKEN" in refusal()
 
 
@@ -183,11 +136,133 @@ def test_pickled_weights_are_refused_unread(editable, tmp_path, load):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_checkpoints_own_code_is_never_run(editable, tmp_path, load):
-    (editable / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    edit_json(
-        editable / "config.json", auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
-    )
-    edit_json(editable / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.Tokenizer", None]})
-    assert load(editable).conversation().send("Who is there?", max_tokens=1).token_ids
-    assert not (tmp_path / "ran").exists()
+def test_only_the_files_that_the_model_needs_are_fetched(hub, tmp_path):
+    remote = hub.commits[OLD] = save_llama(tmp_path / "remote", shard="200KB")
+    (remote / "consolidated.safetensors").write_bytes(b"a second copy of the weights")
+    converters.convert(MODEL, tmp_path / "out.litertlm")
+    assert hub.served == {path.name for path in remote.iterdir()} - {"consolidated.safetensors"}
+
+
+def fetch_bare_model():
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        huggingface_hub.hf_hub_download(MODEL, name)
+
+
+def fetch_bare_model_and_listing():
+    huggingface_hub.snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors", "tokenizer.json"])
+
+
+@pytest.mark.parametrize("fetch", [fetch_bare_model, fetch_bare_model_and_listing])
+@pytest.mark.parametrize("trouble", ["offline", "503", "given as a path"])
+def test_half_a_download_is_refused_until_it_is_whole(hub, bundle, tmp_path, fetch, trouble):
+    fetch()
+    source = hub.snapshot() if trouble == "given as a path" else MODEL
+    hub.set_offline(trouble == "offline")
+    hub.fails = lambda _: 503 if trouble == "503" else None
+    output = tmp_path / "out.litertlm"
+    with pytest.raises(edge.CheckpointError, match=r"chat_template.jinja.*generation_config.json.*`hf download owner/"):
+        converters.convert(source, output)
+    assert not output.exists()
+
+    hub.set_offline(False)
+    hub.fails = lambda _: None
+    huggingface_hub.snapshot_download(MODEL)  # what `hf download` calls
+    hub.set_offline()
+    assert converters.convert(source, output, quantize="none").read_bytes() == bundle.read_bytes()
+
+
+def test_half_a_download_is_completed_online(hub, bundle, tmp_path):
+    fetch_bare_model()
+    assert converters.convert(MODEL, tmp_path / "out.litertlm", quantize="none").read_bytes() == bundle.read_bytes()
+
+
+def test_weights_that_were_not_downloaded_are_named(hub, tmp_path):
+    huggingface_hub.snapshot_download(MODEL, ignore_patterns="*.safetensors")
+    hub.set_offline()
+    with pytest.raises(edge.CheckpointError, match=r"cannot download model.safetensors of owner/model"):
+        converters.convert(MODEL, tmp_path / "out.litertlm")
+
+
+@pytest.mark.parametrize("shard", ["1GB", "200KB"])
+def test_what_transformers_downloaded_converts_offline(hub, bundle, tmp_path, shard):
+    hub.commits[OLD] = save_llama(tmp_path / "remote", shard=shard)
+    transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    transformers.AutoTokenizer.from_pretrained(MODEL)
+    hub.set_offline()
+    for source in (MODEL, hub.snapshot()):
+        output = converters.convert(source, tmp_path / "out.litertlm", quantize="none")
+        assert output.read_bytes() == bundle.read_bytes()
+
+
+def test_a_processor_that_transformers_downloaded_converts_offline(hub, tmp_path):
+    remote = hub.commits[OLD] = save_idefics3(tmp_path / "remote")
+    transformers.AutoModelForImageTextToText.from_pretrained(MODEL)
+    transformers.AutoProcessor.from_pretrained(MODEL, backend="pil")
+    hub.set_offline()
+    expected = converters.convert(remote, tmp_path / "a.litertlm").read_bytes()
+    assert converters.convert(MODEL, tmp_path / "b.litertlm").read_bytes() == expected
+
+
+def test_half_an_adapter_is_refused(hub, checkpoint, tmp_path):
+    save_adapter(checkpoint, tmp_path / "adapter")
+    hub.commits[OLD] = tmp_path / "adapter"
+    shutil.copy(checkpoint / "chat_template.jinja", tmp_path / "adapter")
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        huggingface_hub.hf_hub_download(MODEL, name)
+    hub.set_offline()
+    with pytest.raises(edge.CheckpointError, match=r"only part of owner/model.*chat_template.jinja"):
+        converters.convert(checkpoint, tmp_path / "out.litertlm", lora=MODEL)
+
+
+def add_single_file(folder, other):
+    shutil.copy(other, folder / "model.safetensors")
+
+
+def name_another_file(folder, other):
+    (folder / "tuned").mkdir()
+    shutil.copy(other, folder / "tuned/new.safetensors")
+    edit_json(folder / "config.json", transformers_weights="tuned/new.safetensors")
+
+
+def name_another_index(folder, other):
+    shutil.copy(other, folder / "new.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(other), "new.safetensors")}
+    (folder / "new.safetensors.index.json").write_text(json.dumps(index))
+    edit_json(folder / "config.json", transformers_weights="new.safetensors.index.json")
+
+
+def repeat_tensors_in_the_last_shard(folder, other):
+    save_file(load_file(other), max(folder.glob("model-*")), {"format": "pt"})
+
+
+@pytest.mark.parametrize("on_hub", [False, True], ids=["folder", "hub"])
+@pytest.mark.parametrize(
+    "change", [add_single_file, name_another_file, name_another_index, repeat_tensors_in_the_last_shard]
+)
+def test_of_two_sets_of_weights_that_of_transformers_is_taken(hub, checkpoint, tmp_path, load, change, on_hub):
+    folder = hub.commits[OLD] = save_llama(tmp_path / "remote", shard="200KB", seed=1)
+    change(folder, checkpoint / "model.safetensors")
+    source = MODEL if on_hub else folder
+    ids = random_ids(12)
+    ours = load(source).session().logits(ids)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(source)(torch.tensor([ids])).logits[0]
+    assert_close(ours, theirs.detach().numpy())
+
+
+@pytest.mark.parametrize("name", ["../model.safetensors", "pytorch_model.bin", "absent.safetensors", 3])
+def test_weights_that_the_config_names_wrongly_are_refused(editable, load, name):
+    shutil.copy(editable / "model.safetensors", editable.parent)
+    shutil.copy(editable / "model.safetensors", editable / "pytorch_model.bin")
+    edit_json(editable / "config.json", transformers_weights=name)
+    with pytest.raises(edge.CheckpointError, match="has transformers_weights = "):
+        load(editable)
+
+
+def test_an_adapter_beside_a_whole_model_is_neither_dropped_nor_merged_unasked(checkpoint, editable, bundle, load):
+    save_adapter(checkpoint, editable)
+    with pytest.raises(edge.CheckpointError, match=r"and an adapter.*--lora .*--ignore-setting adapter_config.json"):
+        load(editable)
+    assert load(editable, ignore_settings=["adapter_config.json"]).path.read_bytes() == bundle.read_bytes()
+    ids = random_ids(12)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(editable)(torch.tensor([ids])).logits[0]
+    assert_close(load(editable, lora=editable).session().logits(ids), theirs.detach().numpy())

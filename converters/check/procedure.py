@@ -62,6 +62,8 @@ def check(
         raise UsageError(f"the logits of {path} cannot be checked, as it {metadata.extras.only_task}")
     prose, media = read_text(text), _read_media(modalities(bundle, metadata), image, audio, notes)
     source = Source(against, lora)
+    for code in source.checkpoint.custom_code():
+        notes.append(f"{code.cause}. So the reference is the stock model, and may differ from that code too.")
     judge: Reference
     if _uses_transformers(reference, lora, notes):
         judge = Transformers(source, _placeholders(metadata.extras))

@@ -4,26 +4,27 @@ import fnmatch
 import functools
 import math
 import os
+import shlex
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from converters import lora
+from converters.checkpoint import differences, weight_files
 from converters.repository import Repository, Stored
 from converters.settings import Settings
 from converters.weights import Weight
 from edge.errors import CheckpointError
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-_TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
-_OTHER_FILES = ["generation_config.json", "processor_config.json", "preprocessor_config.json", _INDEX, lora.CONFIG]
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_TEMPLATE_FILES = ["chat_template.jinja", _PROCESSOR_TEMPLATE]
+_OTHER_FILES = ["generation_config.json", "processor_config.json", "preprocessor_config.json"]
 # Chatterbox has no config.json, so it is known by these.
 VOICE, _CHATTERBOX_WEIGHTS = "conds.pt", ["t3_cfg.safetensors", "s3gen.safetensors"]
 
@@ -32,7 +33,7 @@ class Checkpoint:
     """A folder, or a Hub repository whose weights are downloaded only once its settings prove usable."""
 
     def __init__(self, source: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None) -> None:
-        small = ["config.json", *_TOKENIZER_FILES, *_TEMPLATE_FILES, *_OTHER_FILES, VOICE]
+        small = ["config.json", *_TOKENIZER_FILES, *_TEMPLATE_FILES, *_OTHER_FILES]
         self._files = files = Repository(source, small)
         self.name = files.name
         self._is_chatterbox = not files.has("config.json") and any(map(files.has, [VOICE, *_CHATTERBOX_WEIGHTS]))
@@ -42,18 +43,21 @@ class Checkpoint:
                 raise CheckpointError(f"{self.name} is an adapter: use `edge convert {base} --lora {self.name}`")
             raise CheckpointError(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint")
         self._lora = None if adapter is None else lora.Lora(adapter, [*_TOKENIZER_FILES, *_TEMPLATE_FILES])
-        values = {"model_type": "chatterbox"} if self._is_chatterbox else self.json("config.json")
+        values = {"model_type": "chatterbox"} if self._is_chatterbox else files.json("config.json")
         self.config = Settings(values, f"{self.name}/config.json")
         self._plan = "the English Chatterbox" if self._is_chatterbox else "its config.json"
         self._read: set[str] = set()
+        self._opened: set[str] = set()  # the JSON files that the conversion has asked for
 
     @property
     def folders(self) -> list[Path]:
         return [self._files.folder, *([self._lora.files.folder] if self._lora else [])]
 
     def path(self, name: str) -> Path:
-        """Where a file would be."""
-        return self._holder(name).folder / name
+        """Where a file is, or would be."""
+        holder = self._holder(name)
+        holder.fetch([name])
+        return holder.folder / name
 
     def text(self, name: str) -> str | None:
         """The contents of an optional file."""
@@ -61,7 +65,13 @@ class Checkpoint:
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in an optional file."""
-        return self._holder(name).json(name)
+        holder = self._holder(name)
+        # transformers asks the Hub for this file only for a model with a processor, so others' caches never know of it.
+        has_tower = "vision_config" in self.config or "audio_config" in self.config
+        if name == _PROCESSOR_TEMPLATE and not has_tower and not holder.is_known_to_have(name):
+            return {}
+        self._opened.add(name)
+        return holder.json(name)
 
     def _holder(self, name: str) -> Repository:
         """A tokenizer or a template that was saved with the adapter is the one to use."""
@@ -69,7 +79,7 @@ class Checkpoint:
             return own
         if own and name in _TEMPLATE_FILES:
             inline = own.has("tokenizer.json") and own.json("tokenizer_config.json").get("chat_template")
-            if inline or any(map(own.has, _TEMPLATE_FILES)):
+            if inline or own.has("chat_template.jinja") or own.is_known_to_have(_PROCESSOR_TEMPLATE):
                 return own
         return self._files
 
@@ -96,14 +106,11 @@ class Checkpoint:
 
     def allow_pickles(self) -> None:
         """For a kind of checkpoint that is seldom published as safetensors. Call it before any weight is read."""
-        files = self._files
-        for name in (_SINGLE, _PICKLE):
-            if not (files.has(_SINGLE) or files.has(_INDEX)):
-                files.fetch([name])
-        if not (files.has(_SINGLE) or files.has(_INDEX)):
-            if not files.has(_PICKLE):
-                raise CheckpointError(f"{self.name} has neither {_SINGLE} nor {_PICKLE}: download it again")
-            self._tensors = files.pickled(_PICKLE)
+        if weight_files.choose(self._files, self.config) is not None:
+            return
+        if not self._files.has(_PICKLE):
+            raise CheckpointError(f"{self.name} has neither {weight_files.SINGLE} nor {_PICKLE}: download it again")
+        self._tensors = self._files.pickled(_PICKLE)
 
     def names(self) -> Collection[str]:
         return self._tensors.keys()
@@ -155,14 +162,9 @@ class Checkpoint:
             if self._lora:
                 self._lora.ignore(name)
 
-    def require_all_read(self, ignored_settings: Collection[str]) -> None:
+    def require_all_read(self, ignored_settings: Collection[str], *, as_drafter: bool = False) -> None:
         """Anything left over belongs to a model that differs from the one that we built."""
-        if settings := [key for key in self.config.unread() if key not in ignored_settings]:
-            flags = " ".join(f"--ignore-setting {key}" for key in settings)
-            raise CheckpointError(
-                f"{self.name}/config.json has settings that edge-lm does not know: {', '.join(settings)}. If they "
-                f"leave the model's arithmetic alone, convert with {flags}"
-            )
+        self._require_no_differences(ignored_settings, as_drafter)
         if weights := sorted(self._tensors.keys() - self._read):
             more = f" and {len(weights) - 3} more" if len(weights) > 3 else ""
             raise CheckpointError(
@@ -172,26 +174,36 @@ class Checkpoint:
         if self._lora:
             self._lora.require_all_read(self.name)
 
+    def custom_code(self) -> list[differences.Difference]:
+        """The code of its own that the checkpoint names, in the files that have been read so far."""
+        return differences.custom_code(self._files, self._settings_files())
+
+    def _settings_files(self) -> differences.SettingsFiles:
+        names = ({"config.json"} | self._opened) - {"tokenizer.json"}  # that one is large, and names no code
+        return {name: self.json(name) for name in sorted(names)}
+
+    def _require_no_differences(self, ignored: Collection[str], as_drafter: bool) -> None:
+        """Names them all at once, so that the command in the message is the last that the user needs."""
+        found = differences.unknown_settings(self.config, self.name, ignored)
+        if not as_drafter:  # the model checks each of a drafter's guesses, so its code cannot change a reply
+            found += self.custom_code()
+            found += differences.other_tokenizer(self._settings_files())
+            found += differences.adapter_beside(self._files, self._lora)
+        found = [difference for difference in found if not set(difference.keys) <= set(ignored)]
+        if not found:
+            return
+        command = ["edge", "convert", "MODEL", "--drafter", self.name] if as_drafter else ["edge", "convert", self.name]
+        if self._lora:
+            command += ["--lora", self._lora.files.name]
+        command += ["-o", "model.litertlm"]
+        keys = [key for difference in found for key in difference.keys]
+        for key in dict.fromkeys([*ignored, *keys]):
+            command += ["--ignore-setting", key]
+        causes = "; and ".join(difference.cause for difference in found)
+        raise CheckpointError(f"{causes}. If the model is the same without that, run `{shlex.join(command)}`")
+
     @functools.cached_property
     def _tensors(self) -> dict[str, Stored]:
         if self._is_chatterbox:
             return self._files.tensors(_CHATTERBOX_WEIGHTS, "download it from ResembleAI/chatterbox")
-        if self._files.has(_SINGLE) or not self._files.has(_INDEX):
-            advice = (
-                "if its download did not finish, run that again. edge-lm never reads pickles of a model: to trust "
-                "them, load it in transformers and save it again"
-            )
-            return self._files.tensors([_SINGLE], advice)
-        shards = Settings(self.json(_INDEX), f"{self.name}/{_INDEX}").get("weight_map", dict).values()
-        if strays := [shard for shard in shards if not _stays_inside(shard)]:
-            problem = f"names {strays[0]!r}, which is not a file inside its folder"
-            raise CheckpointError(f"{self.name}/{_INDEX} {problem}: correct the name")
-        return self._files.tensors(sorted(set(shards)), "download it again")
-
-
-def _stays_inside(name: object) -> bool:
-    """By the rules of Windows, which has both separators, and drives."""
-    if not isinstance(name, str) or not name.isprintable():
-        return False
-    path = PureWindowsPath(name)
-    return bool(path.parts) and not path.anchor and ".." not in path.parts
+        return weight_files.read_tensors(self._files, self.config)
