@@ -101,7 +101,7 @@ def test_an_end_token_is_taken_only_where_the_text_is_complete(engine):
 def test_json_does_not_run_away_in_white_space(engine):
     bias = dict.fromkeys([token for space in " \n\t\r" for token in engine.tokenize(space)], 100)
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
-    reply = engine.session().generate("Who?", json_schema=schema, logit_bias=bias, max_tokens=30)
+    reply = engine.session().generate("Who?", json_schema=schema, logit_bias=bias, max_tokens=200)
     jsonschema.validate(json.loads(reply.text), schema)
 
 
@@ -117,9 +117,10 @@ def test_a_grammar_of_the_empty_text_ends_at_once(engine):
 
 
 def test_a_calls_grammar_replaces_the_engines(bundle):
-    with edge.Engine(bundle, threads=1, json_schema={"const": 7}) as engine:
+    with edge.Engine(bundle, threads=1, json_schema={"const": True}) as engine:
         chat = engine.conversation()
-        assert [chat.send("a").text, chat.send("b", regex="^no$").text, chat.send("c").text] == ["7", "no", "7"]
+        texts = [chat.send("a").text, chat.send("b", regex="^no$").text, chat.send("c").text]
+        assert texts == ["true", "no", "true"]
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,10 @@ from edge.errors import UsageError
 
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
-# JSON stays on one line: given free white space, a model that dislikes its choices writes nothing else.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
-
-def json_rule(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
-    """The body of a Lark rule. If `lenient`, keywords that cannot be enforced are passed over."""
-    settings = {**_LAYOUT, "lenient": lenient, "coerce_one_of": lenient}
-    return f"%json {json.dumps({**schema, 'x-guidance': settings})}"
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """The body of llguidance's own Lark rule for a schema, with no white space."""
+    return f"%json {json.dumps({**schema, 'x-guidance': {'whitespace_flexible': False}})}"
 
 
 def regex_term(pattern: str) -> str:
@@ -27,7 +23,8 @@ def regex_term(pattern: str) -> str:
 
 
 def packed(lark: str) -> str:
-    return json.dumps({"grammars": [{"lark_grammar": lark}]})
+    """Without `no_forcing`, text that the grammar fixes could be written only in the tokenizer's own tokens."""
+    return json.dumps({"grammars": [{"lark_grammar": lark + '\n%llguidance {"no_forcing": true}'}]})
 
 
 @functools.lru_cache(maxsize=64)
@@ -46,12 +43,26 @@ def one_line(message: str) -> str:
     return re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf, or options that cannot overlap", text)[:300]
 
 
+@functools.lru_cache(maxsize=16)
 def lark_of(option: str, value: str) -> str:
     """The Lark grammar for a value of the option json_schema, regex or grammar."""
-    if option == "json_schema":
-        lark = f"start: {json_rule(json.loads(value))}"
-    else:
-        lark = f"start: {regex_term(value)}" if option == "regex" else value
+    try:
+        if option == "json_schema":
+            return _checked(_schema_grammar(json.loads(value)))
+        return _checked(f"start: {regex_term(value)}" if option == "regex" else value)
+    except ValueError as error:
+        raise UsageError(f"{option} cannot be enforced, so correct or simplify it: {error}") from error
+
+
+def _schema_grammar(schema: dict[str, Any]) -> str:
+    from edge.decoding.schemas import SchemaRules
+
+    _checked(f"start: {json_rule(schema)}")  # llguidance names the mistakes, and the keywords that no grammar holds
+    rules = SchemaRules(schema, "json")
+    return "\n".join([f"start: {rules.rule()}", *rules.lines])
+
+
+def _checked(lark: str) -> str:
     if reason := problem(lark):
-        raise UsageError(f"{option} cannot be enforced, so correct or simplify it: {reason}")
+        raise ValueError(reason)
     return lark

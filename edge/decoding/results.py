@@ -51,7 +51,10 @@ def joined(pieces: Sequence[Piece]) -> Piece:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`raw` is the model's own text. If that cannot be read, `error` says why, and name and arguments are empty."""
+    """`raw` is the model's own text. A call with an `error` must not be run.
+
+    It names no known tool, or breaks its tool's schema, or cannot be read: then its name and arguments are empty.
+    """
 
     id: str
     name: str

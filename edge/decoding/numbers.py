@@ -1,0 +1,86 @@
+"""Terminals, in Lark, that match the JSON numbers of a range, in plain and in scientific notation."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+_WHOLE = "(?:0|[1-9][0-9]*)"
+_FRACTION = r"(?:\.[0-9]+)?"
+_ZEROS = r"(?:\.0{1,8})?"
+_POWERS = range(-99, 100)  # of ten, in a number that has bounds
+_SPARE_DIGITS = 20  # after the point, beyond those of the bounds. Without a limit, a constant could run on in zeros.
+
+
+class Bound(NamedTuple):
+    value: Decimal
+    exclusive: bool = False
+
+
+def between(lower: Sequence[Bound], upper: Sequence[Bound], *, integer: bool) -> str:
+    """An integer has only zeros after its point. Were 4.5e1 one, a model that writes 4.5 would be led on to it."""
+    if not (lower or upper):
+        rest = rf"{_ZEROS}(?:[eE]\+?[0-9]{{1,2}})?" if integer else f"{_FRACTION}(?:[eE][+-]?[0-9]+)?"
+        return f"/-?{_WHOLE}{rest}/"
+    if integer:
+        unsigned = f"/{_WHOLE}{_ZEROS}|[1-9]{_ZEROS}{_exponent(range(_POWERS.stop))}/"
+    else:
+        digits = max(len(_digits(bound.value)[1]) for bound in [*lower, *upper]) + _SPARE_DIGITS
+        fraction = rf"(?:\.[0-9]{{1,{digits}}})?"
+        unsigned = f"/{_WHOLE}{fraction}|[1-9]{fraction}{_exponent(_POWERS)}/"
+    signs = {"": _magnitudes(lower, upper), '"-" ': _magnitudes(_negated(upper), _negated(lower))}
+    return " | ".join(f"{sign}({' & '.join([unsigned, *terms])})" for sign, terms in signs.items() if terms is not None)
+
+
+def _negated(bounds: Sequence[Bound]) -> list[Bound]:
+    return [Bound(bound.value.copy_negate(), bound.exclusive) for bound in bounds]
+
+
+def _magnitudes(lower: Sequence[Bound], upper: Sequence[Bound]) -> list[str] | None:
+    """The conditions on a number with no sign, or None if none can meet them."""
+    if any(bound.value < 0 or bound == Bound(Decimal(0), exclusive=True) for bound in upper):
+        return None
+    terms = [_above(bound.value, or_equal=not bound.exclusive) for bound in lower if bound.value >= 0]
+    return terms + [f"~{_above(bound.value, or_equal=bound.exclusive)}" for bound in upper]
+
+
+def _above(value: Decimal, *, or_equal: bool) -> str:
+    options = [_plain_above(value, or_equal)]
+    if value == 0:
+        options.append(".*[eE].*")
+    else:
+        power = value.adjusted()
+        mantissa = Decimal(f"{value:e}".partition("e")[0])
+        options.append(_plain_above(mantissa, or_equal) + _exponent([power]))
+        if higher := [other for other in _POWERS if other > power]:
+            options.append(f"[1-9]{_FRACTION}{_exponent(higher)}")
+    return f"/{'|'.join(options)}/"
+
+
+def _plain_above(value: Decimal, or_equal: bool) -> str:
+    """A greater number is longer, or has a greater digit where the two first differ."""
+    whole, fraction = _digits(value)
+    options = [f"[1-9][0-9]{{{len(whole)},}}{_FRACTION}", rf"{whole}\.{fraction}0*[1-9][0-9]*"]
+    for index, digit in enumerate(whole):
+        if digit != "9":
+            options.append(f"{whole[:index]}[{int(digit) + 1}-9][0-9]{{{len(whole) - index - 1}}}{_FRACTION}")
+    for index, digit in enumerate(fraction):
+        if digit != "9":
+            options.append(rf"{whole}\.{fraction[:index]}[{int(digit) + 1}-9][0-9]*")
+    if or_equal:
+        options.append(rf"{whole}\.{fraction}0*" if fraction else rf"{whole}(?:\.0+)?")
+    return f"(?:{'|'.join(options)})"
+
+
+def _digits(value: Decimal) -> tuple[str, str]:
+    """Those before the point and those after it."""
+    whole, _, fraction = f"{value.copy_abs():f}".partition(".")
+    return whole, fraction.rstrip("0")
+
+
+def _exponent(powers: Sequence[int]) -> str:
+    options = []
+    if positive := "|".join(str(power) for power in powers if power >= 0):
+        options.append(rf"\+?0{{0,2}}(?:{positive})")
+    if negative := "|".join(str(-power) for power in powers if power <= 0):
+        options.append(f"-0{{0,2}}(?:{negative})")
+    return f"[eE](?:{'|'.join(options)})"
