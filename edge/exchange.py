@@ -111,8 +111,7 @@ class Exchange:
                 self._record(answer, piece)
                 yield Piece(text, piece.token_ids, piece.logprobs, "\n\n" * bool(parted) + piece.reasoning)
             said, reasoned = said or bool(answer["content"]), reasoned or "reasoning_content" in answer
-            self.tool_calls = self._calls_of(generation, answer)
-            if reason := self._answer_calls(generation, done):
+            if reason := self._answer_calls(generation, answer, done):
                 self.finish_reason = reason
                 return
             if options.max_tokens is not None:
@@ -132,30 +131,57 @@ class Exchange:
             answer["reasoning_content"] = answer.get("reasoning_content", "") + piece.reasoning
         self._history.position += len(piece.token_ids)
 
-    def _calls_of(self, generation: Generation, answer: Entry) -> list[ToolCall]:
-        """The round's calls, which this also adds to its message: a broken one as the text that it is."""
-        parser, calls = generation.request.parser, []
-        if parser and parser.calls:
-            # Some templates show the ids to the model, so random ones would make a seeded reply unrepeatable.
-            origin = short_id(str(ids_of(generation.request.prompt)))
-            calls = [ToolCall(short_id(f"{origin}{index}{call[:2]}"), *call) for index, call in enumerate(parser.calls)]
-        if entries := [call_entry(call.id, call.name, call.arguments) for call in calls if not call.error]:
-            answer["tool_calls"] = entries
-        if broken := [call.raw for call in calls if call.error]:
-            answer["content"] = "\n".join(filter(None, [answer["content"], *broken]))
+    def _calls_of(self, generation: Generation) -> list[ToolCall]:
+        """The round's calls, each checked against its tool."""
+        parser = generation.request.parser
+        if not (self._toolbox and parser and parser.calls):
+            return []
+        # Some templates show the ids to the model, so random ones would make a seeded reply unrepeatable.
+        origin = short_id(str(ids_of(generation.request.prompt)))
+        calls = []
+        for index, call in enumerate(parser.calls):
+            error = call.error or self._toolbox.problem(call.name, call.arguments)
+            calls.append(ToolCall(short_id(f"{origin}{index}{call[:2]}"), call.name, call.arguments, call.raw, error))
         return calls
 
-    def _answer_calls(self, generation: Generation, rounds_done: int) -> FinishReason | None:
+    def _record_calls(self, answer: Entry, calls: list[ToolCall], *, automatic: bool) -> None:
+        """Add the calls to their message, so that none with an error is left waiting for a result.
+
+        If the model is to read results next, such a call gets its error as one. Otherwise it stays the text that it
+        is, like a call that cannot be read, as some templates take no user's message after a result.
+        """
+        readable = [call for call in calls if call.name]
+        results_follow = any(not call.error for call in calls) or (automatic and readable == calls)
+        entered = readable if results_follow else []
+        if entered:
+            answer["tool_calls"] = [call_entry(call.id, call.name, call.arguments) for call in entered]
+        if texts := dict.fromkeys(call.raw for call in calls if call not in entered):  # calls in a list share a text
+            answer["content"] = "\n".join(filter(None, [answer["content"], *texts]))
+        for call in entered:
+            if call.error:
+                self._add_result(call, f"Error: {call.error}")
+
+    def _add_result(self, call: ToolCall, content: str) -> None:
+        add_result(self._history.messages, {"role": "tool", "tool_call_id": call.id, "content": content})
+
+    def _answer_calls(self, generation: Generation, answer: Entry, rounds_done: int) -> FinishReason | None:
         """Run the calls that are ours to run. Returns why the reply ends here, or None if the model is to go on."""
-        toolbox, ended_turn = self._toolbox, generation.finish_reason == "stop" and not generation.stops.found
-        if not (toolbox and self.tool_calls and ended_turn and rounds_done < toolbox.rounds):
+        toolbox = self._toolbox
+        calls = self._calls_of(generation)
+        if not (toolbox and calls):
             return generation.finish_reason
-        for call in filter(toolbox.answers, self.tool_calls):
+        ended_turn = generation.finish_reason == "stop" and not generation.stops.found
+        automatic = ended_turn and rounds_done < toolbox.rounds
+        self.tool_calls = [*self.tool_calls, *calls]
+        self._record_calls(answer, calls, automatic=automatic)
+        if not automatic:
+            return generation.finish_reason
+        for call in filter(toolbox.runs, calls):
             if self.cancelled.is_set():
                 break
-            result = {"role": "tool", "tool_call_id": call.id, "content": toolbox.result(call)}
-            add_result(self._history.messages, result)
+            self._add_result(call, toolbox.result(call))
             self.tool_calls = [other for other in self.tool_calls if other is not call]
         if self.cancelled.is_set():
             return "cancelled"
-        return "stop" if self.tool_calls else None
+        all_answered = all(toolbox.runs(call) or (call.name and call.error) for call in calls)
+        return None if all_answered else "stop"

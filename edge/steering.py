@@ -62,11 +62,16 @@ def _plan(
         from edge.decoding.grammars import lark_of
 
         answer = lark_of(*options.answer_grammar)
-    if toolbox and form and choice != "none" and (answer or options.forces_call or options.strict_tools is not False):
-        grammar = toolbox.grammar(form, model.vocabulary.term)
-        if not (answer or options.forces_call):
+    if toolbox and form and choice != "none":
+        toolbox.check_schemas()
+        strict = toolbox.strict_names(all_strict=options.strict_tools is True)
+        if answer or options.forces_call:
+            grammar = toolbox.grammar(form, model.vocabulary.term, strict)
+            calls = grammar.whole(None if choice in ("auto", "required") else choice, forced=options.forces_call)
+        # Where a call needs no marker, what begins like one may be an answer in JSON, which must stay one.
+        elif strict or (options.strict_tools is None and not form.bare):
+            grammar = toolbox.grammar(form, model.vocabulary.term, strict)
             return Plan(model.vocabulary, opened_call=grammar.opened(), text_after_call=bool(form.end))
-        calls = grammar.whole(None if choice in ("auto", "required") else choice)
     if not (answer or calls):
         return Plan(model.vocabulary, no_calls=True) if form and choice == "none" else None
     spaces = (model.vocabulary.ids(space) for space in (b" ", b"\n", b"\n\n"))

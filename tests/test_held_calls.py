@@ -30,7 +30,8 @@ PARAMETERS = {
     "book.all": {"type": "object", "properties": {}},
 }
 TOOLS = [{"name": name, "description": ".", "parameters": parameters} for name, parameters in PARAMETERS.items()]
-RANDOM = {"temperature": 1.5, "max_tokens": 2000, "thinking": False}  # a random model may list many calls
+# A random model may list many calls.
+RANDOM = {"temperature": 1.5, "max_tokens": 3000, "thinking": False, "strict_tools": True}
 FORMATS = [*CALLERS, "qwen3 as text", "functiongemma as text"]
 
 
@@ -128,22 +129,23 @@ def test_a_second_call_after_text_is_held_too(engines, nudge):
 @pytest.mark.parametrize("options", [{"tool_choice": "required"}, {}], ids=str)
 def test_after_a_round_of_calls_the_model_answers_in_the_grammar(engines, script, options):
     engine = engines("qwen3")
-    script(turns(engine, f"<think>Ask.</think>\n\n{hermes(OSLO)}") + [END] * 20)
+    script(turns(engine, f"<think>Ask.</think>\n\n{hermes(OSLO)}") + turns(engine, '"grey"'))
     chat = engine.conversation(tools=[weather])
     reply = chat.send("Rain?", json_schema={"const": "grey"}, **options)
     assert (reply.reasoning, json.loads(reply.text), chat.messages[2]["role"]) == ("Ask.", "grey", "tool")
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma4"])
-@pytest.mark.parametrize("odd", [{"type": "array", "uniqueItems": True, "maxItems": 0}, {"type": "whole"}], ids=str)
-def test_a_schema_that_cannot_be_enforced_is_held_in_part_with_one_warning(engines, caplog, name, odd):
-    parameters = {"type": "object", "properties": {"a": {"enum": ["x"]}, "b": odd}, "required": ["a"]}
+def test_what_cannot_be_forced_is_checked(engines, script, name):
     engine = engines(name)
-    chat = engine.conversation(tools=[{"name": "f", "description": ".", "parameters": parameters}])
-    for _ in range(2):
-        (call,) = chat.fork().send("Go.", tool_choice="f", logit_bias={engine.tokenize("}")[0]: 100}).tool_calls
-        assert call.arguments == {"a": "x"}
-    assert caplog.text.count("only a part of its schema") == 1
+    properties = {"a": {"type": "array", "uniqueItems": True}, "b": {"type": "string", "pattern": "^(?!x)"}}
+    tool = {"name": "f", "description": ".", "parameters": {"type": "object", "properties": properties}}
+    for arguments, sound in [({"a": [1, 2], "b": "y"}, True), ({"a": [1, 1]}, False), ({"b": "x"}, False)]:
+        gemma = f"<|tool_call>call:f{json.dumps(arguments)}<tool_call|>"
+        script(turns(engine, gemma if name == "gemma4" else hermes({"name": "f", "arguments": arguments})))
+        chat = engine.conversation(tools=[tool], automatic_tool_calling=False)
+        (call,) = chat.send("Go.", strict_tools=True).tool_calls
+        assert (call.arguments, call.error is None) == (arguments, sound)
 
 
 def test_an_unknown_choice_is_named(engines):

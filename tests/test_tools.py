@@ -121,11 +121,12 @@ def test_d4_a_dict_that_a_tool_returns_is_in_the_next_prompt(say, prompts):
     ("name", "arguments", "told"),
     [
         ("divide", {"a": 1, "b": 0}, "Error: ZeroDivisionError: division by zero"),
-        ("divide", {"a": 1}, "needs the argument b"),
-        ("divide", {"a": 1, "b": "two"}, "the argument b is wrong"),
-        ("divide", {"a": 1, "b": 2, "c": 3}, "has no argument c; it takes: a, b"),
+        ("divide", {"a": 1}, "'b' is a required property"),
+        ("divide", {"a": 1, "b": "two"}, "b: 'two' is not of type 'integer'"),
+        ("divide", {"a": 1, "b": 2, "c": 3}, "'c' was unexpected"),
         ("halve", {}, "there is no tool halve; the tools are: divide"),
-        ("divide", {"a": "1", "b": 2}, "0.5"),
+        ("divide", {"a": "1", "b": 2}, "a: '1' is not of type 'integer'"),
+        ("divide", {"a": 1.0, "b": 2}, "0.5"),
     ],
 )
 def test_what_goes_wrong_becomes_the_result(say, name, arguments, told):
@@ -133,7 +134,7 @@ def test_what_goes_wrong_becomes_the_result(say, name, arguments, told):
         return a / b
 
     chat = say(hermes({"name": name, "arguments": arguments}), "Oh.").conversation(tools=[divide])
-    assert chat.send("Go.", strict_tools=False).text == "Oh."
+    assert chat.send("Go.").text == "Oh."
     assert told in results(chat)[0]
 
 

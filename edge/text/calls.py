@@ -9,11 +9,21 @@ from typing import Any, NamedTuple
 from edge.bundle.markup import CallFormat
 
 _DEEPEST = 64
-_JSON = json.JSONDecoder(strict=False)  # models leave line breaks in strings
 _STRING = r'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)'  # one that is never closed takes the rest, or scans would repeat
 _BETWEEN = re.compile(r"[\s;,]*")
 _NAMED = re.compile(r"\s*([^\s\[{]+)\s*(?:\[CALL_ID\][^\[{]*)?(?:\[ARGS\]\s*)?(?=\{)")
 _LABELLED = re.compile(r"\s*call:([^\s{]+)\s*(?=\{)")
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) != value:
+            raise ValueError(f"it gives {key!r} two values")
+    return result
+
+
+_JSON = json.JSONDecoder(strict=False, object_pairs_hook=_without_conflicts)  # models leave line breaks in strings
 
 
 class Call(NamedTuple):
@@ -41,7 +51,8 @@ def read_calls(text: str, form: CallFormat) -> Iterator[Call | str]:
 
 def read_bare(text: str, form: CallFormat) -> Iterator[Call | str]:
     """A reply that begins with a brace holds calls if it has their keys, and otherwise is an answer in JSON."""
-    if re.search(r'"name"\s*:', text) and re.search(r'"(parameters|arguments)"\s*:', text):
+    plain = re.sub(r"\\u00([67][0-9A-Fa-f])", lambda letter: chr(int(letter[1], 16)), text)
+    if re.search(r'"name"\s*:', plain) and re.search(r'"(parameters|arguments)"\s*:', plain):
         yield from _block(text, text, form, closed=False)
     else:
         yield text
@@ -116,7 +127,7 @@ def _name_and_arguments(entry: Any) -> tuple[str, dict[str, Any]]:
 def arguments_of(value: Any) -> dict[str, Any]:
     """From an object, or from the JSON text of one. Raises ValueError for anything else."""
     if isinstance(value, str):
-        value = _JSON.decode(value) if value.strip() else None
+        value = json.loads(value, strict=False) if value.strip() else None
     if not isinstance(value, dict | None):
         raise ValueError("its arguments are not an object")
     _check(value, _DEEPEST)

@@ -47,8 +47,8 @@ class Function:
         values = {}
         for name, value in arguments.items():
             try:
-                values[name] = msgspec.convert(value, self._hint(name), strict=False)
-            except msgspec.ValidationError as error:
+                values[name] = _converted(value, self._hint(name))
+            except Exception as error:  # a dataclass may check its fields, and raise anything
                 raise ValueError(f"the argument {name} is wrong: {error}") from error
         ordered = [entry for entry in self._parameters.values() if entry.kind is entry.POSITIONAL_ONLY]
         return functools.partial(
@@ -76,6 +76,24 @@ class Function:
         parameters = {"type": "object", "properties": properties, **required}
         function = {"name": self.name, "description": (doc.description or "").strip(), "parameters": parameters}
         return {"type": "function", "function": function}
+
+
+def _converted(value: Any, hint: Any) -> Any:
+    """No value becomes one of another JSON type, such as "null" None or 1 True. But 1.0 is an integer there."""
+    try:
+        return msgspec.convert(value, hint, str_keys=True)
+    except msgspec.ValidationError:
+        return msgspec.convert(_with_integers(value), hint, str_keys=True)
+
+
+def _with_integers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(item) for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # a larger one may have been rounded
+        return int(value)
+    return value
 
 
 def _plain(schema: Any, definitions: Mapping[str, Schema]) -> Any:

@@ -1,120 +1,126 @@
 """The grammar of calls to some tools, in a model's own format."""
 
-import contextlib
-import json
 import logging
-import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 from edge.bundle.markup import CallFormat
-from edge.decoding.grammars import json_rule, problem, regex_term
+from edge.decoding import strings
+from edge.decoding.grammars import problem
+from edge.decoding.schemas import CLOSE, CLOSE_LIST, COLON, COMMA, OPEN, OPEN_LIST
 from edge.tools.functions import Schema
-from edge.tools.notation import Notation, literal
+from edge.tools.notation import GemmaArguments, JsonArguments, literal
+from edge.tools.parameters import standard
 
 _LOG = logging.getLogger("edge")
-_SPACE = r"[ \n]{0,8}"
-_OBJECT = {"type": "object"}
+_BARE_NAME = r"/[^\s\[{]+/"
+_ANY_ARGUMENTS = "free"
 
 
 class CallGrammar:
-    """`term` gives a marker in Lark's notation."""
+    """Calls to the tools named in `strict` are held to their schemas, and all others only to the format's syntax.
 
-    def __init__(self, schemas: Sequence[Schema], form: CallFormat, term: Callable[[str], str]) -> None:
-        self._form, self._term = form, term
-        functions = [schema["function"] for schema in schemas]
-        self._tools = {
-            function["name"]: (f"tool{index}", self._arguments(f"tool{index}", function))
-            for index, function in enumerate(functions)
-        }
+    `term` gives a marker in Lark's notation.
+    """
+
+    def __init__(
+        self, schemas: Sequence[Schema], strict: Collection[str], form: CallFormat, term: Callable[[str], str]
+    ) -> None:
+        self._form = form
+        self._term = term
+        self._strict = strict
+        self._lines = {_ANY_ARGUMENTS: self._arguments(_ANY_ARGUMENTS, {"type": "object"})}  # of each rule
+        self._rules: dict[str, str] = {}  # for the arguments of each tool
+        for index, schema in enumerate(schemas):
+            function = schema["function"]
+            self._rules[function["name"]] = _ANY_ARGUMENTS
+            if function["name"] in strict:
+                self._force(f"tool{index}", function)
 
     def opened(self) -> str:
-        """What follows the opening marker."""
-        return self._lark("body", list(self._tools), several=True)
+        """What follows the opening marker. Unless every tool is strict, the name may be one that the model made up."""
+        names = list(self._rules)
+        return self._lark("body", names, several=True, any_name=len(self._strict) < len(names))
 
-    def whole(self, name: str | None) -> str:
+    def whole(self, name: str | None, *, forced: bool) -> str:
         """A reply that is one call to the tool of that name, or with no name, any calls."""
         form = self._form
         block = f"({self._term(form.start)}){'?' * form.bare} body"
         again = f" (GAP? {block})*" if name is None and form.end and not form.listed else ""
-        return self._lark(block + again, list(self._tools) if name is None else [name], several=name is None)
+        names = list(self._rules) if name is None else [name]
+        # Where no marker is needed, only a tool's name tells a call from an answer in JSON.
+        any_name = not (forced or form.bare) and len(self._strict) < len(names)
+        return self._lark(block + again, names, several=name is None, any_name=any_name)
 
-    def _lark(self, start: str, names: Sequence[str], *, several: bool) -> str:
-        lines = [f"start: {start}", r"GAP: /[ \n]{1,8}/", *self._body(names, several)]
-        return "\n".join(lines + [line for name in names for line in self._tools[name][1]])
+    def _force(self, rule: str, function: Schema) -> None:
+        schema = standard(function.get("parameters"))
+        try:
+            self._lines[rule] = self._arguments(rule, schema)
+        except ValueError as error:
+            _LOG.warning("the schema of the tool %s cannot be forced, only checked: %s", function["name"], error)
+            return
+        self._rules[function["name"]] = rule
 
-    def _body(self, names: Sequence[str], several: bool) -> list[str]:
-        form, term = self._form, self._term
-        rules, end = {name: self._tools[name][0] for name in names}, term(form.end)
+    def _arguments(self, rule: str, schema: Schema) -> list[str]:
+        """The lines that define `rule`. Raises ValueError if llguidance refuses them."""
+        quote = self._form.quote
+        rules = GemmaArguments(schema, rule, quote, self._term(quote)) if quote else JsonArguments(schema, rule)
+        lines = [f"{rule}: {rules.rule()}", *rules.lines]
+        if reason := problem("\n".join([f"start: {rule}", *lines])):
+            raise ValueError(reason)
+        return lines
+
+    def _lark(self, start: str, names: Sequence[str], *, several: bool, any_name: bool) -> str:
+        if any_name:
+            names = [name for name in names if name in self._strict]
+        lines = [f"start: {start}", r"GAP: /[ \t\r\n]{1,8}/", *self._body(names, several, any_name)]
+        for rule in dict.fromkeys([_ANY_ARGUMENTS, *(self._rules[name] for name in names)]):
+            lines += self._lines[rule]
+        return "\n".join(lines)
+
+    def _body(self, names: Sequence[str], several: bool, any_name: bool) -> list[str]:
+        form = self._form
+        end = self._term(form.end)
         if form.quote:
-            calls = " | ".join(f"{literal(f'call:{name}')} {rule}" for name, rule in rules.items())
-            return [f"body: ({calls}) {end}"]
-        lines = ["call: " + " | ".join(f'{self._head(name)} {rule} GAP? "}}"' for name, rule in rules.items())]
+            return [*self._named(names, any_name, "GAP?"), f'body: GAP? "call:" named GAP? {end}']
+        lines = self._in_json(names, any_name)
         if form.listed:
-            body = '"[" GAP? call' + ' ("," GAP? call)*' * several + ' GAP? "]"'
+            body = f"{OPEN_LIST} call" + f" ({COMMA} call)*" * several + f" {CLOSE_LIST}"
         else:
             body = "call" + ' (";" GAP? call)*' * (several and not form.end)
         body = f"GAP? {body}" + f" GAP? {end}" * bool(end)
         if form.inner:
-            label, arguments = map(term, form.inner)
-            between = f"({label} /[A-Za-z0-9]{{9}}/)? {arguments}"
-            lines.append("named: " + " | ".join(f"{literal(name)} {between} {rule}" for name, rule in rules.items()))
-            body += " | named" + f" ({term(form.start)} named)*" * several
+            label, arguments = map(self._term, form.inner)
+            lines += self._named(names, any_name, f"({label} /[A-Za-z0-9]{{9}}/)? {arguments} GAP?")
+            body += " | GAP? named" + f" ({self._term(form.start)} named)*" * several
         return [*lines, f"body: {body}"]
 
-    def _head(self, name: str) -> str:
-        """A call in JSON, up to its arguments."""
-        kind = _SPACE.join(['(?:"type"', ":", '"function"', ",", ")?"]) if self._form.bare else ""
-        spelled = re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", literal(name))
-        key = '"parameters"' if self._form.bare else '"arguments"'
-        return regex_term(_SPACE.join([r"\{", f'{kind}"name"', ":", spelled, ",", key, ":", ""]))
+    def _named(self, names: Sequence[str], any_name: bool, between: str) -> list[str]:
+        """The rule `named`: a bare name, and then the arguments."""
+        calls = [f"{literal(name)} {between} {self._rules[name]}" for name in names]
+        if any_name:
+            calls.append(f"OTHER_BARE_NAME {between} {_ANY_ARGUMENTS}")
+        other = " & ".join([_BARE_NAME, *(f"~{literal(name)}" for name in names)])
+        return [f"named: {' | '.join(calls)}", f"OTHER_BARE_NAME: {other}"]
 
-    def _arguments(self, rule: str, function: Mapping[str, Any]) -> list[str]:
-        """The lines that define `rule`, as close to the tool's schema as llguidance can hold it."""
-        schema = _closed(function.get("parameters") or {"properties": {}}) | _OBJECT
-        lines, reason = self._attempt(rule, schema, lenient=False)
-        if lines is None:
-            lines = self._attempt(rule, schema, lenient=True)[0]
-        if lines is None and isinstance(properties := schema.get("properties"), Mapping):
-            shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-            kept: Schema = {
-                key: value if self._attempt(rule, shared | {"properties": {key: value}, "required": [key]})[0] else {}
-                for key, value in properties.items()
-            }
-            lines = self._attempt(rule, schema | {"properties": kept})[0]
-        if reason:
-            _LOG.warning("calls to the tool %s are held to only a part of its schema: %s", function["name"], reason)
-        return lines or self._attempt(rule, _OBJECT)[0] or []
-
-    def _attempt(self, rule: str, schema: Schema, *, lenient: bool = True) -> tuple[list[str] | None, str | None]:
-        """The lines, unless llguidance refuses them, and what is wrong with them or missing from them."""
-        if not (quote := self._form.quote):
-            lines = [f"{rule}: {json_rule(schema, lenient=lenient)}"]
-            reason = problem("\n".join([f"start: {rule}", *lines]))
-            return None if reason else lines, reason
-        with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError, RecursionError):
-            notation = Notation(schema, rule, quote, self._term(quote))
-            lines = [f"{rule}: {notation.body}", *notation.lines]
-            if reason := problem("\n".join([f"start: {rule}", *lines])):
-                return None, reason
-            return lines, f"{json.dumps(sorted(notation.skipped))} cannot be enforced" if notation.skipped else None
-        return None, "it is not a valid JSON schema"
-
-
-def _closed(schema: Any) -> Any:
-    """With no keys but those listed unless it says otherwise, and with `nullable` in JSON Schema's own terms."""
-    if not isinstance(schema, dict):
-        return schema
-    result = dict(schema)
-    for key, value in schema.items():
-        if key in ("items", "additionalProperties"):
-            result[key] = _closed(value)
-        elif key in ("prefixItems", "anyOf", "oneOf") and isinstance(value, list):
-            result[key] = [_closed(item) for item in value]
-        elif key in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            result[key] = {name: _closed(item) for name, item in value.items()}
-    if isinstance(listed := result.get("properties"), dict) and not result.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
-        required = result["required"] if isinstance(result.get("required"), list) else []
-        result["properties"] = listed | {key: {} for key in map(str, required) if key not in listed}
-        result.setdefault("additionalProperties", False)
-    return {"anyOf": [result, {"type": "null"}]} if result.pop("nullable", None) is True else result
+    def _in_json(self, names: Sequence[str], any_name: bool) -> list[str]:
+        """The rule `call`: an object with a name and arguments, in either order."""
+        orders = []
+        for name in names:
+            naming = f"name_key {strings.exactly(name)}"
+            arguments = f"arguments_key {self._rules[name]}"
+            optional = name not in self._strict and not self._form.bare  # a bare call is known by both its keys
+            orders.append(f"{naming} (comma {arguments})" + "?" * optional)
+            orders.append(f"{arguments} comma {naming}")
+        if any_name:
+            orders.append(f"name_key OTHER_NAME (comma arguments_key {_ANY_ARGUMENTS})?")
+            # To forbid a strict tool's name after arguments that break its schema would turn it into another's.
+            orders.append(f"arguments_key {_ANY_ARGUMENTS} comma name_key {strings.of_length()}")
+        other = " & ".join([strings.of_length(), *(f"~{strings.exactly(name)}" for name in names)])
+        return [
+            f"call: {OPEN} (kind comma)? ({' | '.join(orders)}) {CLOSE}",
+            f"kind: {strings.exactly('type')} {COLON} {strings.exactly('function')}",
+            f"name_key: {strings.exactly('name')} {COLON}",
+            f"arguments_key: ({strings.exactly('arguments')} | {strings.exactly('parameters')}) {COLON}",
+            f"comma: {COMMA}",
+            f"OTHER_NAME: {other}",
+        ]

@@ -16,6 +16,7 @@ from edge.prompt.messages import result_text
 from edge.tools.functions import Function, Schema
 
 if TYPE_CHECKING:
+    from edge.decoding.validation import Validator
     from edge.tools.grammar import CallGrammar
 
 _LOG = logging.getLogger("edge")
@@ -32,7 +33,7 @@ class Toolbox:
         self.schemas = [tool.schema if isinstance(tool, Function) else tool for tool in given]
         self._functions = {tool.name: tool for tool in given if isinstance(tool, Function)}
         self._names = [schema["function"]["name"] for schema in self.schemas]
-        self._grammars: dict[CallFormat, CallGrammar] = {}
+        self._grammars: dict[tuple[CallFormat, tuple[str, ...]], CallGrammar] = {}
         if repeated := [name for name, count in Counter(self._names).items() if count > 1]:
             raise UsageError(f"two tools are named {repeated[0]}: give each a name of its own")
 
@@ -46,27 +47,53 @@ class Toolbox:
         if choice not in (known := ["auto", "none", "required", *self._names]):
             raise UsageError(f"tool_choice must be one of {', '.join(known)}, not {choice!r}")
 
-    def grammar(self, form: CallFormat, term: Callable[[str], str]) -> "CallGrammar":
-        """Made once, so that a schema which cannot be enforced is warned of once."""
+    def check_schemas(self) -> None:
+        """Refuses a schema against which no call could be checked."""
+        for name in self._names:
+            self._validator(name)
+
+    def strict_names(self, all_strict: bool) -> tuple[str, ...]:
+        """The tools whose schemas are forced."""
+        functions = [schema["function"] for schema in self.schemas]
+        return tuple(function["name"] for function in functions if all_strict or function.get("strict") is True)
+
+    def grammar(self, form: CallFormat, term: Callable[[str], str], strict: tuple[str, ...]) -> "CallGrammar":
+        """Made once, so that a schema which cannot be forced is warned of once."""
         from edge.tools.grammar import CallGrammar
 
-        if form not in self._grammars:
-            self._grammars[form] = CallGrammar(self.schemas, form, term)
-        return self._grammars[form]
+        if (form, strict) not in self._grammars:
+            self._grammars[form, strict] = CallGrammar(self.schemas, strict, form, term)
+        return self._grammars[form, strict]
 
-    def answers(self, call: ToolCall) -> bool:
-        """Whether `result` is for this call. Where there are functions, it also corrects a name that is made up."""
-        made_up = bool(self._functions) and call.name not in self._names
-        return call.error is None and (call.name in self._functions or made_up)
+    def problem(self, name: str, arguments: dict[str, Any]) -> str | None:
+        """Why such a call must not run, in words for the model."""
+        if name not in self._names:
+            return f"there is no tool {name}; the tools are: {', '.join(self._names)}"
+        if problem := self._validator(name).problem(arguments):
+            return f"{name} was not run, as its arguments are wrong: {problem}"
+        if name in self._functions:
+            try:
+                self._functions[name].bind(copy.deepcopy(arguments))
+            except ValueError as error:
+                return f"{name} was not run, as {error}"
+        return None
+
+    def _validator(self, name: str) -> "Validator":
+        from edge.tools.parameters import validator_of
+
+        function = self.schemas[self._names.index(name)]["function"]
+        try:
+            return validator_of(function.get("parameters"))
+        except ValueError as error:
+            raise UsageError(f"the schema of the tool {name} is not valid, so correct it: {error}") from error
+
+    def runs(self, call: ToolCall) -> bool:
+        """Whether this is a sound call to a function."""
+        return call.error is None and call.name in self._functions
 
     def result(self, call: ToolCall) -> str:
-        """What goes wrong is the result too, so that the model can try again or tell the user."""
-        if call.name not in self._functions:
-            return f"Error: there is no tool {call.name}; the tools are: {', '.join(self._names)}"
-        try:
-            run = self._functions[call.name].bind(copy.deepcopy(call.arguments))
-        except ValueError as error:
-            return f"Error: {error}"
+        """An exception is a result too, so that the model can try again or tell the user."""
+        run = self._functions[call.name].bind(copy.deepcopy(call.arguments))
         try:
             return result_text(run())
         except Exception as error:
