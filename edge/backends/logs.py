@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 
+from edge.bundle.printable import printable
 from edge.errors import BackendError
 
 _LOG = logging.getLogger("edge.litert")
@@ -68,4 +69,5 @@ def _redirected(printed: bytearray, stream: int = _STDERR, *, pass_others: bool 
             printed += file.read()
             others = _NATIVE_LINE.sub(b"", printed).lstrip(b"\n")  # what other threads wrote meanwhile
             if others and pass_others:
-                os.write(stream, others)
+                text = others.decode(errors="surrogateescape")  # it may also quote a name from the bundle
+                os.write(stream, printable(text).encode(errors="surrogateescape"))

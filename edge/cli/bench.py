@@ -8,6 +8,7 @@ import click
 
 from edge import measuring
 from edge.cli import common
+from edge.cli.output import echo
 from edge.engine import Engine
 from edge.errors import ContextError
 
@@ -66,8 +67,9 @@ def _show(result: dict[str, Any]) -> None:
         ]
     )
     for phase, times in result.get("profile", {}).items():
-        click.echo(f"\n{phase.capitalize()}, microseconds for each token")
+        echo()
+        echo(f"{phase.capitalize()}, microseconds for each token")
         total = sum(times.values())
         for name, time in times.items():
             if time >= _LEAST_SHARE * total:
-                click.echo(f"{time:10,.1f} {time / total:4.0%}  {name}")
+                echo(f"{time:10,.1f} {time / total:4.0%}  {name}")

@@ -5,6 +5,7 @@ import click
 from edge import cache
 from edge.bundle.files import sweep_drafts, user_path
 from edge.cli import common
+from edge.cli.output import echo
 from edge.errors import UsageError
 
 _KINDS = {cache.MODEL: "model", cache.WEIGHTS: "packed weights", cache.GRAPH: "extracted graph"}
@@ -25,7 +26,7 @@ def _list(as_json: bool) -> None:
         common.print_json({"home": str(cache.home()), "entries": rows})
         return
     common.print_table([[_KINDS[entry.kind], common.size_text(size), entry.source] for entry, size in found])
-    click.echo(f"{common.size_text(sum(size for _, size in found))} in {cache.home()}")
+    echo(f"{common.size_text(sum(size for _, size in found))} in {cache.home()}")
 
 
 @command.command("remove")
@@ -41,7 +42,7 @@ def _remove(models: tuple[str, ...], everything: bool) -> None:
     for entry in dict.fromkeys(chosen):
         entry.remove()
         if entry.kind in _KINDS:
-            click.echo(f"Removed the {_KINDS[entry.kind]} made from {entry.source}")
+            echo(f"Removed the {_KINDS[entry.kind]} made from {entry.source}")
 
 
 def _made_from(model: str, entries: list[cache.Entry]) -> list[cache.Entry]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edge.cli import common
+from edge.cli.output import echo
 
 if TYPE_CHECKING:
     from converters.check import Agreement, Report, Scores
@@ -70,13 +71,13 @@ def _show(report: "Report") -> None:
     verdicts = [[name, _verdict(agreement)] for name, agreement in agreements.items()]
     common.print_table([["Reference", report.reference], *verdicts])
     if report.scores:
-        click.echo()
+        echo()
         rows = [[label, *(_cell(scores, *row) for scores in report.scores.values())] for label, row in _ROWS.items()]
         common.print_table([["", *report.scores], *rows])
-    click.echo()
+    echo()
     for note in report.notes:
-        click.echo(f"Note: {note}")
-    click.echo(f"Failed: {'; '.join(report.failures)}." if report.failures else "Passed.")
+        echo(f"Note: {note}")
+    echo(f"Failed: {'; '.join(report.failures)}." if report.failures else "Passed.")
 
 
 def _cell(scores: "Scores", key: str, form: str) -> str:

@@ -12,7 +12,9 @@ from typing import Any, BinaryIO
 import click
 
 from edge.backends import choice
+from edge.bundle.printable import printable_line
 from edge.bundle.texts import decoded
+from edge.cli.output import echo
 from edge.errors import UsageError
 from edge.locate import Progress, locate
 
@@ -90,7 +92,7 @@ def piped_text(flag: str) -> str:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value))
+    echo(json.dumps(value))
 
 
 def size_text(count: float) -> str:
@@ -99,9 +101,10 @@ def size_text(count: float) -> str:
 
 
 def print_table(rows: list[list[str]]) -> None:
+    rows = [[printable_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 @contextlib.contextmanager
@@ -112,7 +115,8 @@ def conversion_progress(source: str) -> Iterator[Progress]:
 
         def report(done: int, total: int) -> None:
             if not bars:
-                bar = click.progressbar(length=total, label=f"Converting {source}", file=sys.stderr)
+                label = printable_line(f"Converting {source}")
+                bar = click.progressbar(length=total, label=label, file=sys.stderr)
                 bars.append(stack.enter_context(bar))
             bars[0].update(done - bars[0].pos)
 

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from edge.cli.common import conversion_progress, size_text, verbose_flag
+from edge.cli.output import echo
 from edge.errors import UsageError
 from edge.locate import convert
 
@@ -40,4 +41,4 @@ def command(source: str, output: str, calibration: str | None, no_calibration: b
     started = time.perf_counter()
     with conversion_progress(source) as progress:
         path = convert(source, output, progress=progress, **options)
-    click.echo(f"Wrote {path} ({size_text(path.stat().st_size)}) in {time.perf_counter() - started:.1f} s")
+    echo(f"Wrote {path} ({size_text(path.stat().st_size)}) in {time.perf_counter() - started:.1f} s")

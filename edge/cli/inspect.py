@@ -12,6 +12,7 @@ from edge.bundle.container import Bundle
 from edge.bundle.metadata import read_metadata
 from edge.bundle.summary import summarize
 from edge.cli import common
+from edge.cli.output import echo
 
 _LOG = logging.getLogger("edge")
 _MEMORY = {
@@ -53,16 +54,18 @@ def _show(facts: dict[str, Any], states: set[str]) -> None:
     facts |= {"bytes": f"{facts['bytes']:,}", "chat_template": "yes" if facts["chat_template"] else "no"}
     facts["modalities"] = ", ".join(facts["modalities"]) or None
     common.print_table([[key.replace("_", " ").capitalize(), _text(value)] for key, value in facts.items()])
-    click.echo("\nMemory, estimated")
+    echo()
+    echo("Memory, estimated")
     for key, label in _MEMORY.items():
         if memory[key]:
-            click.echo(f"{common.size_text(memory[key]):>10}  {label}")
-    click.echo("\nSections")
+            echo(f"{common.size_text(memory[key]):>10}  {label}")
+    echo()
+    echo("Sections")
     for section in sections:
         weights = "" if section.get("quantization", "none") == "none" else f", {section['quantization']}"
-        click.echo(f"{common.size_text(section['bytes']):>10}  {section['name']}{weights}")
+        echo(f"{common.size_text(section['bytes']):>10}  {section['name']}{weights}")
         for name, sides in section.get("signatures", {}).items():
-            click.echo(f"{'':14}{name}: {_summary(sides['inputs'], states)} -> {_summary(sides['outputs'], states)}")
+            echo(f"{'':14}{name}: {_summary(sides['inputs'], states)} -> {_summary(sides['outputs'], states)}")
 
 
 def _text(value: Any) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import click
 
+from edge.cli.output import guard_diagnostics, print_error
 from edge.errors import EdgeError
 
 _COMMANDS = ("run", "serve", "transcribe", "speak", "convert", "check", "inspect", "bench", "cache")
@@ -50,6 +51,10 @@ def main() -> None:
     except click.UsageError as error:
         _fail(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'edge'} --help`.")
     except EdgeError as error:
+        try:
+            sys.stdout.flush()
+        except OSError:  # a closed pipe must not hide the error, which may be that of a save
+            _drop_output()
         _fail(str(error))
     except (click.Abort, KeyboardInterrupt):
         status = 128 + signal.SIGINT
@@ -68,7 +73,7 @@ def _drop_output() -> None:
 
 
 def _fail(message: str) -> NoReturn:
-    click.echo(f"edge: {' '.join(message.splitlines())}", err=True)
+    print_error(f"edge: {message}", color=None)
     sys.exit(_MISTAKE)
 
 
@@ -81,6 +86,7 @@ def _prepare_output() -> None:
         # A reply may hold characters that the system's encoding lacks, and a file or a pipe must not lose them.
         chosen = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
         sys.stdout.reconfigure(encoding=None if chosen else "utf-8", errors="replace")
+    guard_diagnostics()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("edge: %(message)s"))
     logging.getLogger("edge").addHandler(handler)

@@ -1,5 +1,6 @@
 """edge run"""
 
+import contextlib
 import dataclasses
 import logging
 import sys
@@ -12,10 +13,13 @@ from edge.bundle.container import Bundle
 from edge.bundle.files import require_writable, user_path
 from edge.bundle.metadata import read_metadata
 from edge.cli import common, terminal
+from edge.cli.autosave import Autosave
 from edge.cli.flags import generation_flags
+from edge.cli.output import note
 from edge.conversation import Conversation
 from edge.decoding.options import Options
 from edge.decoding.results import Reply
+from edge.decoding.stream import Stream
 from edge.engine import Engine
 from edge.errors import UsageError
 from edge.media.inputs import Audio, Image
@@ -41,7 +45,7 @@ _LOG = logging.getLogger("edge")
 @click.option("--lora-scale", type=float, default=1.0, help="The adapter's strength.")
 @click.option("--restore", metavar="FILE", help="Go on from a chat that --save or /save wrote.")
 @click.option("--any-model", is_flag=True, help="With --restore, take the messages of another model's chat.")
-@click.option("--save", metavar="FILE", help="Write the chat there at the end.")
+@click.option("--save", metavar="FILE", help="Keep the chat in this file, after each turn.")
 @click.option("--drop-oldest", is_flag=True, help="When the context is full, forget the oldest turns.")
 @generation_flags
 @common.engine_options()
@@ -83,28 +87,38 @@ def command(model: str, prompt: str | None, raw: bool, system: str | None, **set
             speaker = engine.conversation(system=system, drop_oldest=drop_oldest, **adapter)
         else:
             speaker = engine.restore(restore, any_model=any_model, drop_oldest=drop_oldest, **adapter)
-        reply = None
-        if prompt is None:
-            terminal.chat(speaker, model, engine.context, media, budget)
-        else:
-            reply = terminal.show(speaker.stream([*media, prompt] if media else prompt), quiet=as_json)
+        autosave = None
         if save is not None and isinstance(speaker, Conversation):
-            speaker.save(save)
-    if reply:
-        _report(reply, as_json, stats)
+            autosave = Autosave(speaker, user_path("--save", save), restored=restore is not None)
+        with autosave or contextlib.nullcontext():
+            if prompt is None:
+                terminal.chat(speaker, model, engine.context, media, budget, autosave)
+                return
+            stream = speaker.stream([*media, prompt] if media else prompt)
+            reply = _show(stream, as_json, saving=autosave is not None)
+            _report(reply, as_json, stats)  # before the save, which may fail
+    if reply.finish_reason == "cancelled":
+        raise click.Abort
+
+
+def _show(stream: Stream, as_json: bool, *, saving: bool) -> Reply:
+    try:
+        return terminal.show(stream, quiet=as_json)
+    except OSError:
+        if saving:  # the pipe is closed, but the saved chat is to have the whole reply
+            terminal.show(stream, quiet=True)
+        raise
 
 
 def _report(reply: Reply, as_json: bool, stats: bool) -> None:
     if as_json:
         common.print_json(dataclasses.asdict(reply))
     elif reply.finish_reason == "context":
-        terminal.note("The reply was cut short because the context is full.")
+        note("The reply was cut short because the context is full.")
     elif reply.finish_reason == "length" and reply.reasoning and not reply.text:
-        terminal.note("The limit came before the answer: raise --max-tokens, or give a lower --thinking-budget.")
+        note("The limit came before the answer: raise --max-tokens, or give a lower --thinking-budget.")
     if stats:
-        terminal.note(terminal.describe(reply.stats))
-    if reply.finish_reason == "cancelled":
-        raise click.Abort
+        note(terminal.describe(reply.stats))
 
 
 def _warn_of_idle_flags(settings: dict[str, Any], bundle: Path, as_json: bool) -> None:

@@ -10,6 +10,7 @@ import click
 from edge.bundle.files import require_writable, user_path
 from edge.cli import common
 from edge.cli.flags import sampling_flags
+from edge.cli.output import echo
 from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT
 from edge.engine import Engine
 from edge.errors import UsageError
@@ -54,7 +55,7 @@ def command(model: str, text: str | None, output: str, as_json: bool, **settings
         facts = {name: getattr(speech, name) for name in ("seconds", "token_ids", "finish_reason", "watermarked")}
         common.print_json({"path": str(path), **facts, "stats": dataclasses.asdict(speech.stats)})
     else:
-        click.echo(f"Wrote {path} ({speech.seconds:.1f} s, {'with' if speech.watermarked else 'with no'} watermark)")
+        echo(f"Wrote {path} ({speech.seconds:.1f} s, {'with' if speech.watermarked else 'with no'} watermark)")
 
 
 def _stream(parts: Iterable[Speech]) -> None:

@@ -4,12 +4,11 @@ import contextlib
 import re
 import shlex
 import signal
-import sys
 from pathlib import Path
 
-import click
-
+from edge.cli.autosave import Autosave
 from edge.cli.common import size_text
+from edge.cli.output import note, print_error, print_result
 from edge.conversation import Conversation
 from edge.decoding.results import Reply, Stats
 from edge.decoding.stream import Stream
@@ -27,11 +26,6 @@ Ctrl-C stops a reply. End a line with \\ to go on to the next.
 /reset       forget the chat
 /stats       speed and memory of the last reply
 /exit        leave (or Ctrl-D)"""
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def note(text: str) -> None:
-    click.secho(text, dim=True, err=True)
 
 
 def describe(stats: Stats) -> str:
@@ -59,24 +53,29 @@ def show(stream: Stream, *, quiet: bool = False) -> Reply:
 
 
 def _print(stream: Stream) -> None:
-    """A model's text must not drive the terminal, but a pipe gets the answer untouched."""
-    on_terminal, in_thought = sys.stdout.isatty(), False
+    in_thought = False
     for piece in stream:
         if piece.reasoning:
-            click.secho(_CONTROL_CHARACTERS.sub("", piece.reasoning), dim=True, err=True, nl=False)
+            note(piece.reasoning, newline=False)
             in_thought = True
         if piece.text:
             if in_thought:
-                click.echo("\n", err=True)
+                note("\n")
                 in_thought = False
-            sys.stdout.write(_CONTROL_CHARACTERS.sub("", piece.text) if on_terminal else piece.text)
-            sys.stdout.flush()
+            print_result(piece.text)
     if in_thought:
-        click.echo(err=True)
-    click.echo()
+        note()
+    print_result("\n")
 
 
-def chat(speaker: Conversation | Session, title: str, context: int, attached: Media, budget: int | None) -> None:
+def chat(
+    speaker: Conversation | Session,
+    title: str,
+    context: int,
+    attached: Media,
+    budget: int | None,
+    autosave: Autosave | None,
+) -> None:
     """`attached` goes with the first message. `budget` is for the pictures that are attached later."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
@@ -86,9 +85,8 @@ def chat(speaker: Conversation | Session, title: str, context: int, attached: Me
         if word == "/help":
             note(_HELP)
         elif word == "/reset":
-            speaker.reset()
+            _reset(speaker, autosave)
             attached = []
-            note("The chat is empty again.")
         elif word == "/stats":
             note(describe(reply.stats) if reply else "There is no reply yet.")
         elif match := re.fullmatch(r"/(image|audio)(?:\s+(.+))?", word):
@@ -98,7 +96,18 @@ def chat(speaker: Conversation | Session, title: str, context: int, attached: Me
         elif re.fullmatch(r"/[a-z]+", word):
             note(f"{word} is not a command.\n{_HELP}")
         elif word:
-            reply, attached = _answer(speaker, [*attached, line], context) or reply, []
+            reply = _answer(speaker, [*attached, line], context, autosave) or reply
+            attached = []
+
+
+def _reset(speaker: Conversation | Session, autosave: Autosave | None) -> None:
+    try:
+        kept = autosave.set_aside() if autosave else None
+    except EdgeError as error:
+        print_error(f"{error}. The chat was not reset, as its turns would be lost.")
+        return
+    speaker.reset()
+    note("The chat is empty again." + (f" Its earlier turns are in {kept}." if kept else ""))
 
 
 def _attachment(kind: str, typed: str, budget: int | None) -> Media:
@@ -109,7 +118,7 @@ def _attachment(kind: str, typed: str, budget: int | None) -> Media:
     try:
         medium = Image(path, token_budget=budget) if kind == "image" else Audio(path)
     except EdgeError as error:
-        click.secho(str(error), fg="red", err=True)
+        print_error(str(error))
         return []
     note(f"{medium.name} goes with your next message.")
     return [medium]
@@ -119,17 +128,26 @@ def _save(conversation: Conversation, path: str) -> None:
     try:
         conversation.save(path)
     except EdgeError as error:
-        click.secho(str(error), fg="red", err=True)
+        print_error(str(error))
     else:
         note(f"Wrote {path}.")
 
 
-def _answer(speaker: Conversation | Session, message: list[str | Image | Audio], context: int) -> Reply | None:
+def _answer(
+    speaker: Conversation | Session, message: list[str | Image | Audio], context: int, autosave: Autosave | None
+) -> Reply | None:
     try:
         reply = show(speaker.stream(message))
     except EdgeError as error:
         advice = ". /reset clears the chat." if isinstance(error, ContextError) else ""
-        click.secho(f"{error}{advice}", fg="red", err=True)
+        print_error(f"{error}{advice}")
+        reply = None
+    if autosave:
+        try:
+            autosave.save_messages()
+        except EdgeError as error:
+            print_error(f"{error}. This turn is not saved: /save FILE writes the chat elsewhere.")
+    if reply is None:
         return None
     endings = {
         "cancelled": "stopped, ",
@@ -152,6 +170,6 @@ def _read_message() -> str | None:
         note("\nCtrl-D or /exit leaves.")
         return ""
     except EOFError:
-        click.echo(err=True)
+        note()
         return None
     return "\n".join(lines)

@@ -12,6 +12,7 @@ import click
 
 from edge.bundle.files import FileKind, replacing, require_writable, user_path
 from edge.cli import common
+from edge.cli.output import print_result
 from edge.engine import Engine
 from edge.errors import UsageError
 from edge.media.inputs import Audio
@@ -71,7 +72,7 @@ def command(model: str, file: str, form: str | None, as_json: bool, output: str 
         with replacing(path, _TRANSCRIPT_FILE, inputs) as draft:
             draft.write_text(result, encoding="utf-8")
     else:
-        click.echo(result, nl=False)
+        print_result(result)
 
 
 def _clip(file: str) -> Audio:
