@@ -38,6 +38,11 @@ def calls_of(choice):
     return [{"name": call.function.name, "arguments": json.loads(call.function.arguments)} for call in calls]
 
 
+def bell(name, strict):
+    parameters = {"type": "object", "properties": {"bell": {"enum": ["front"]}}, "additionalProperties": False}
+    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
+
+
 @pytest.fixture
 def qwen(serve, dialects):
     return serve(dialects("qwen3")[1])
@@ -190,31 +195,37 @@ def test_tool_calls_go_out_and_their_results_come_back(qwen, script, way):
     assert qwen.served.latest.messages == chat.messages
 
 
-def test_tool_choice(qwen):
-    tools = [{"type": "function", "function": {"name": name}} for name in ("ring", "knock")]
-    fields = {"tools": tools, "max_tokens": 150, "reasoning_effort": "none", "logit_bias": {END: 100}}
+def test_tool_choice(qwen, script):
+    ring, knock = ({"type": "function", "function": {"name": name}} for name in ("ring", "knock"))
+    call = turns(qwen.engine, hermes({"name": "ring", "arguments": {}}))
+    no_call = [END, *call[1:]]  # the model would end its turn, and opens the call only if it must
+    fields = {"tools": [ring, knock], "max_tokens": 150, "reasoning_effort": "none", "logit_bias": {call[0]: 10}}
 
-    def called(choice):
+    def called(choice, wanted):
+        script(wanted + [END] * 200)
         return [call["name"] for call in calls_of(qwen.chat(tool_choice=choice, **fields).choices[0])]
 
-    assert called("required") in (["ring"], ["knock"])
-    for tool in tools:
-        subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool]}}
-        assert called(tool) == called(subset) == [tool["function"]["name"]]
-    fields |= {"logit_bias": {qwen.engine.tokenize("<tool_call>")[0]: 100}, "max_tokens": 90}
-    assert called("auto")
-    assert not called("none")
+    def subset(tool):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool]}}
+
+    assert (called("auto", call), called("none", call), called("auto", no_call)) == (["ring"], [], [])
+    assert called("required", no_call) == called(ring, no_call) == called(subset(ring), no_call) == ["ring"]
+    assert "ring" not in called(knock, call) + called(subset(knock), call)
 
 
-def test_a_strict_tool_is_held_to_its_schema_whatever_the_servers_default(qwen, script, monkeypatch):
-    monkeypatch.setattr(qwen.engine, "_options", qwen.engine._options.overridden({"strict_tools": False}))
+@pytest.mark.parametrize("call", [{"name": "knock", "arguments": {}}, {"name": "ring", "arguments": {"bell": "side"}}])
+def test_a_call_that_fits_no_tool_stays_text_though_another_tool_is_strict(qwen, script, way, call):
+    script(turns(qwen.engine, hermes(call)) + [END] * 200)
+    tools = [bell("ring", strict=False), bell("chime", strict=True)]
+    (choice,) = way(qwen, tools=tools, max_tokens=150).choices
+    assert (calls_of(choice), choice.finish_reason) == ([], "stop")
+    assert json.dumps(call) in choice.message.content
 
-    def called(strict):
-        script(turns(qwen.engine, hermes({"name": "knock", "arguments": {}})) + [END] * 200)
-        tools = [{"type": "function", "function": {"name": "ring", "strict": strict}}]
-        return [call["name"] for call in calls_of(qwen.chat(tools=tools, max_tokens=150).choices[0])]
 
-    assert (called(False), called(True)) == (["knock"], ["ring"])
+def test_a_strict_tool_is_held_to_its_schema(qwen, script):
+    script(turns(qwen.engine, hermes({"name": "ring", "arguments": {"bell": "side"}})) + [END] * 200)
+    (choice,) = qwen.chat(tools=[bell("ring", strict=True)], max_tokens=150).choices
+    assert calls_of(choice) == [{"name": "ring", "arguments": {"bell": "front"}}]
 
 
 def test_one_call_only_and_a_call_that_is_cut_off(qwen, script, way):

@@ -63,7 +63,8 @@ def answer(page, index=0):
     return turn.locator(".text").text_content()
 
 
-def test_each_visit_has_a_cache_salt_of_its_own(visit, server):
+def test_each_visit_has_a_cache_salt_of_its_own(visit, server, engine, script):
+    script(turns(engine, *["Alice"] * 4))
     salts = []
     for _ in range(2):
         page = visit(server)
@@ -71,8 +72,7 @@ def test_each_visit_has_a_cache_salt_of_its_own(visit, server):
             with page.expect_request("**/chat/completions") as sent:
                 say(page, "Who is there?")
             salts.append(sent.value.post_data_json["cache_salt"])
-            page.keyboard.press("Escape")
-            answer(page, index)
+            assert answer(page, index) == "Alice"
     assert salts[0] == salts[1] != salts[2] == salts[3]
 
 

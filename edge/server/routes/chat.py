@@ -62,8 +62,6 @@ async def create(request: Request) -> Response:
     body, options = fields.read(await request.body(), _Body, spellings.CHAT)
     tools, choice = _tools(body)
     options = {"tool_choice": choice, **_effort(body.reasoning_effort), **options}
-    if any(tool.get("strict") for tool in tools):
-        options.setdefault("strict_tools", True)
     salt = salt_of(request, body)
 
     def work(job: Job) -> Response | None:
@@ -159,5 +157,5 @@ class _Chat:
 
 
 def _content(reply: Reply) -> str:
-    """A call that cannot be read stays the text that it is."""
+    """A call that cannot be read, or breaks its schema, stays the text that it is."""
     return "\n".join(filter(None, [reply.text, *(call.raw for call in reply.tool_calls if call.error)]))

@@ -40,7 +40,7 @@ async def create(request: Request) -> Response:
     prompts = _prompts(body)
     if body.best_of not in (None, 1, body.n):
         raise unsupported("best_of", "ask for n choices with logprobs")
-    if served.options.max_tokens is None:
+    if served.options.max_tokens is None and "max_length" not in options:
         options.setdefault("max_tokens", _MAX_TOKENS)
     options |= {"echo": False, "logprobs": body.logprobs is not None, "top_logprobs": body.logprobs or 0}
     salt = salt_of(request, body)
