@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from converters import specs
-from converters.chat import Chat, read_chat, unapplied_settings
+from converters.chat import Chat, read_chat
 from converters.checkpoint import Checkpoint
 from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
+from converters.generation import GenerationConfig, default_options
 from converters.graph import Model
 from converters.networks.decoder import PREFILL_WIDTHS
 from converters.networks.model import build
@@ -67,7 +68,7 @@ def convert(
         separate_embedder: Look tokens up in a graph of their own, and give the decoder embeddings.
         dynamic: Declare dynamic shapes, so that LiteRT-LM's cache too grows with the chat. No GPU runs such a bundle.
         activation_data_type: What the decoder asks of a GPU: "fp32", or "fp16", which some models outgrow.
-        ignore_settings: Keys of config.json that edge-lm does not know, and that you know to be harmless.
+        ignore_settings: Keys of config.json or generation_config.json that edge-lm would refuse, to convert without.
         progress: Called with the work done so far, and its total: bytes of weights or, with calibration, thousandths.
     """
     _check_choices(quantize, calibration, context, lora_rank, activation_data_type)
@@ -89,6 +90,7 @@ def convert(
         raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
     context = _context(spec.decoder, context)
     _warn_of_differences(checkpoint, family, spec)
+    options = _default_options(GenerationConfig(checkpoint, ignore_settings), spec, chat)
 
     recipe = RECIPES[quantize]
     if quantize == "int8" and not lora_rank:  # an adapter at run time speaks of the original bases
@@ -96,7 +98,7 @@ def convert(
     if quantize == "int4" and calibration is not False:
         recipe, progress = _calibrate(spec, chat, None if calibration is True else calibration, progress)
     graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic)
-    metadata = _metadata(spec, chat, family, quantize, context, states)
+    metadata = _metadata(spec, chat, options, family, quantize, context, states)
     parts = metadata_parts(metadata, chat.tokenizer) + ([voice_part(spec.synthesis.voice)] if spec.synthesis else [])
     write_bundle(path, parts + _graph_parts(graphs, activation_data_type, progress))
     return path
@@ -152,12 +154,24 @@ def _family(checkpoint: Checkpoint) -> str:
 def _warn_of_differences(checkpoint: Checkpoint, family: str, spec: specs.Model) -> None:
     if custom := _custom_class(checkpoint, family):
         _LOG.warning("%s has its own code, %s, but is converted as a plain %s model", checkpoint.name, custom, family)
-    if not spec.speech and (unapplied := ", ".join(unapplied_settings(checkpoint))):
-        _LOG.warning("%s sets %s, which edge-lm does not apply: replies may differ", checkpoint.name, unapplied)
+
+
+def _default_options(generation: GenerationConfig, spec: specs.Model, chat: Chat) -> Mapping[str, Any]:
+    if spec.synthesis:
+        return spec.synthesis.sampling
+    if spec.speech:
+        return {}
+    return default_options(generation, spec.decoder.head.shape[0], chat.stop_tokens)
 
 
 def _metadata(
-    spec: specs.Model, chat: Chat, family: str, quantize: str, context: int, states: Sequence[State]
+    spec: specs.Model,
+    chat: Chat,
+    options: Mapping[str, Any],
+    family: str,
+    quantize: str,
+    context: int,
+    states: Sequence[State],
 ) -> Metadata:
     extras = Extras(
         family=family,
@@ -166,7 +180,7 @@ def _metadata(
         rotary_switch=spec.decoder.rotary_switch(context),
         source_template=chat.template.source if chat.template else None,
         template_tokens=chat.template.tokens if chat.template else {},
-        sampling=spec.synthesis.sampling if spec.synthesis else chat.sampling,
+        sampling=options,
         vision=spec.vision.settings if spec.vision else None,
         hearing=spec.audio.settings if spec.audio else None,
         transcription=spec.speech.settings if spec.speech else None,

@@ -1,6 +1,5 @@
 """A loaded bundle: what every session and conversation of one engine shares."""
 
-import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -113,8 +112,8 @@ class Model:
         self.check_ids(options.logit_bias, "logit_bias")
         self.check_ids(options.stop_token_ids, "stop_token_ids")
         self.check_fits(length := max(len(prompt), len(negative)), replying=True)
-        if banned := [token for token in self._metadata.suppressed if 0 <= token < self.decoder.vocabulary]:
-            options = replace(options, logit_bias={**dict.fromkeys(banned, -math.inf), **options.logit_bias})
+        if options.max_tokens is None and options.max_length is not None:
+            options = replace(options, max_tokens=_tokens_left(len(prompt), options.max_length))
         end_tokens = {*options.stop_token_ids, *(() if options.ignore_eos else self.end_tokens)}
         room = self.decoder.context - length
         echo, sequences = echo if options.echo else "", () if options.ignore_eos else self._end_sequences
@@ -137,6 +136,13 @@ class Model:
                 tokens + replying,
                 limit,
             )
+
+
+def _tokens_left(prompt_length: int, max_length: int) -> int:
+    if prompt_length >= max_length:
+        message = f"the prompt comes to {prompt_length:,} tokens, but max_length is {max_length:,}"
+        raise ContextError(f"{message}: shorten it, or give max_tokens", prompt_length + 1, max_length)
+    return max_length - prompt_length
 
 
 def _check_length(context: int, characters: int, messages: int = 0) -> None:

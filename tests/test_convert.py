@@ -292,21 +292,6 @@ def test_the_builder_refuses_operands_that_do_not_fit():
 
 
 @pytest.mark.parametrize(
-    ("settings", "named"),
-    [
-        ({"suppress_tokens": [9], "no_repeat_ngram_size": 3}, "no_repeat_ngram_size, suppress_tokens"),
-        ({"do_sample": True, "typical_p": 0.5, "num_beams": 4}, "num_beams, typical_p"),
-        ({"forced_bos_token_id": 0}, "forced_bos_token_id"),
-        ({"typical_p": 0.5, "num_beams": 1, "suppress_tokens": [], "bad_words_ids": None, "min_length": 0}, None),
-    ],
-)
-def test_generation_settings_that_are_not_applied_get_a_warning(editable, tmp_path, caplog, settings, named):
-    edit_json(editable / "generation_config.json", **settings)
-    converters.convert(editable, tmp_path / "out.litertlm")
-    assert [f"sets {named}, which" in message for message in caplog.messages] == [True] * bool(named)
-
-
-@pytest.mark.parametrize(
     ("name", "warned"), [("LlamaForCausalLM", False), ("LlamaForCausalLMWithGates", True), ("OtherForCausalLM", True)]
 )
 def test_custom_model_code_gets_a_warning(editable, tmp_path, caplog, name, warned):

@@ -27,6 +27,7 @@ class CallFormat(NamedTuple):
     kinds: tuple[str, ...] = ()  # the model types under which LiteRT-LM reads such calls
 
 
+_REPLY = "a5820417"
 _TOOL, _KEY, _VALUE, _RESULT, _THOUGHT = "f4417093", "k2865130", "v9530271", "r6178402", "t3092754"
 
 THOUGHTS = (
@@ -61,6 +62,7 @@ CALL_FORMATS = (
 )
 
 _QUESTION: Message = {"role": "user", "content": "?"}
+_ANSWER: Message = {"role": "assistant", "content": _REPLY}
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "."}}, "required": [_KEY]}
 _TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": ".", "parameters": _PARAMETERS}}]
 
@@ -111,6 +113,33 @@ class Markup:
         """Whether reasoning belongs in a message's content, as a typed part."""
         reply = {"role": "assistant", "content": [{"type": "thinking", "thinking": _THOUGHT}]}
         return self.template.reads_parts and _THOUGHT in self._rendered([_QUESTION, reply])
+
+    @cached_property
+    def after_reply(self) -> str:
+        """All that the template writes after a reply's text, in a chat that goes on."""
+        return self._second_turn.partition(_REPLY)[2]
+
+    @cached_property
+    def reply_padding(self) -> tuple[str, str]:
+        """The white space that the template puts before and after a finished reply, which the model writes itself.
+
+        SmolVLM's prompt ends with "Assistant:", and its finished turns begin with "Assistant: ".
+        """
+        prompt = self._rendered([_QUESTION])
+        before_reply = self._second_turn.partition(_REPLY)[0]
+        opening = before_reply.removeprefix(prompt)
+        closing = self.after_reply.removesuffix(self.after_reply.lstrip())
+        return opening if opening.isspace() else "", closing
+
+    @cached_property
+    def written_text(self) -> str:
+        """Holds every marker that the template writes, also one that it puts together, as `'<|' + role + '|>'`."""
+        with_system = self._rendered([_system(""), _QUESTION])
+        return "\n".join([self.template.source, self._second_turn, with_system, self._sample(1)])
+
+    @cached_property
+    def _second_turn(self) -> str:
+        return self._rendered([_QUESTION, _ANSWER, _QUESTION])
 
     def _sample(self, count: int) -> str:
         function = {"name": _TOOL, "arguments": {_KEY: _VALUE}}

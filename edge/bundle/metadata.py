@@ -19,7 +19,7 @@ from edge.bundle.media import Hearing, Synthesis, Transcription, Vision
 from edge.bundle.states import State, listed_states, named_states
 from edge.errors import BundleError
 
-FORMAT_VERSION = 1  # of edge-lm's own section; docs/bundles.md describes it
+FORMAT_VERSION = 2  # of edge-lm's own section; docs/bundles.md describes it
 MOST_TOKENIZER_BYTES = 128 << 20  # once inflated; Gemma's has 32 MiB
 _OWN_SECTION = "edge-lm"
 _THOUGHT = "thought"  # the channel in which apps look for reasoning
@@ -42,7 +42,7 @@ class Extras:
     rotary_switch: Length | None = None  # a cache that is longer gets other rotary frequencies
     source_template: str | None = None  # the checkpoint's own, before it was rewritten for LiteRT-LM
     template_tokens: Mapping[str, str] = field(default_factory=dict)
-    sampling: Mapping[str, int | float] = field(default_factory=dict)
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the default generation options
     vision: Vision | None = None  # for another converter's bundle, these two come from LiteRT-LM's metadata
     hearing: Hearing | None = None
     transcription: Transcription | None = None
@@ -72,7 +72,6 @@ class Metadata:
     sliding_window: int | None = None  # of the local mask
     pad_token: Token | None = None
     stop_sequences: Sequence[Sequence[int]] = ()
-    suppressed: Sequence[int] = ()
 
 
 def metadata_parts(metadata: Metadata, tokenizer: bytes) -> list[Part]:
@@ -93,10 +92,13 @@ def _llm_proto(metadata: Metadata) -> Any:
         proto.channels.add(channel_name=_THOUGHT, start=thought.start, end=thought.end, is_reasoning_channel=True)
     if metadata.start_token is not None:
         _set_token(proto.start_token, metadata.start_token)
-    for token in metadata.stop_tokens:
+    sampling = metadata.extras.sampling
+    for token in [*metadata.stop_tokens, *sampling.get("stop", ())]:
         _set_token(proto.stop_tokens.add(), token)
+    if "suppress_tokens" in sampling:
+        proto.suppress_tokens.ids.extend(sampling["suppress_tokens"])
     # LiteRT-LM's CPU sampler knows only TOP_P, so greedy decoding is spelled k = 1.
-    sampling, sampler = metadata.extras.sampling, proto.sampler_params
+    sampler = proto.sampler_params
     sampler.type = sampler_params_pb2.SamplerParameters.TOP_P
     sampler.k = int(sampling.get("top_k") or _WIDE_K) if sampling.get("temperature") else 1
     sampler.p = sampling.get("top_p", 1.0)
@@ -138,13 +140,16 @@ def read_metadata(bundle: Bundle) -> Metadata:
     masks = executor.llm_executor_metadata.attention_mask_settings
     kinds = {name: getattr(masks, key) or masks.attention_mask_type for name, key in _MASK_FIELDS.items()}
     context = llm.max_num_tokens if llm.max_num_tokens > 0 else None
+    extras = _read_extras(bundle, llm)
+    # The stop strings at the end of this list are there for LiteRT-LM. To edge-lm they are an option.
+    stops = llm.stop_tokens[: len(llm.stop_tokens) - len(extras.sampling.get("stop", ()))]
     return Metadata(
         context=context,
         states=listed_states(executor.llm_executor_metadata.state_buffers) or named_states(bundle, context),
         start_token=next(iter(llm.start_token.token_ids.ids), _token(llm.start_token)),  # of several, the first counts
-        stop_tokens=[token for token in map(_token, llm.stop_tokens) if token is not None],
+        stop_tokens=[token for token in map(_token, stops) if token is not None],
         template=llm.jinja_prompt_template or _affix_template(llm),
-        extras=_read_extras(bundle, llm),
+        extras=extras,
         kind=llm.llm_model_type.WhichOneof("model_type") or "generic_model",
         bidirectional_masks=[name for name, kind in kinds.items() if kind == _BIDIRECTIONAL_IMAGES],
         thought=_thought(llm),
@@ -153,7 +158,6 @@ def read_metadata(bundle: Bundle) -> Metadata:
         sliding_window=masks.sliding_window_size or None,
         pad_token=_token(llm.pad_token),
         stop_sequences=[list(stop.token_ids.ids) for stop in llm.stop_tokens if len(stop.token_ids.ids) > 1],
-        suppressed=list(llm.suppress_tokens.ids),
     )
 
 
@@ -194,7 +198,10 @@ def _read_extras(bundle: Bundle, llm: Any) -> Extras:
     section = bundle.find(Kind.DATA, _OWN_SECTION)
     if section is None:
         vision, hearing = model_types.media_settings(model_types.inferred(llm), llm.jinja_prompt_template)
-        return Extras(sampling=_sampling(llm.sampler_params), vision=vision, hearing=hearing)
+        sampling: dict[str, Any] = _sampling(llm.sampler_params)
+        if suppressed := [token for token in llm.suppress_tokens.ids if token >= 0]:
+            sampling["suppress_tokens"] = suppressed
+        return Extras(sampling=sampling, vision=vision, hearing=hearing)
     try:
         values = json.loads(bytes(bundle.view(section)))
         version = values.pop("format_version")
@@ -202,9 +209,16 @@ def _read_extras(bundle: Bundle, llm: Any) -> Extras:
             raise BundleError(
                 f"{bundle.path} has format version {version}, and this edge-lm reads up to {FORMAT_VERSION}: upgrade it"
             )
-        return msgspec.convert(values, Extras)
+        extras = msgspec.convert(values, Extras)
+        return dataclasses.replace(extras, sampling=_stored_options(extras.sampling))
     except (msgspec.ValidationError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise bundle.damaged(f"{section.label} section") from error
+
+
+def _stored_options(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """With the types that JSON lacks, and those that this module relies on. `Options` checks the values."""
+    kinds = {"logit_bias": dict[int, float], "stop": list[str]}
+    return {name: msgspec.convert(value, kinds.get(name, Any), str_keys=True) for name, value in stored.items()}
 
 
 def read_tokenizer(bundle: Bundle) -> str:

@@ -13,11 +13,10 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 
 from edge.bundle import sandbox
+from edge.bundle.names import THINKING_SWITCHES
 from edge.errors import TemplateError
 
 Message = Mapping[str, Any]
-
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # the names by which templates know it
 
 _PROBE = "7130258"
 _WIDEST_INDENT = 64
@@ -82,11 +81,12 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         thinking: bool | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         """A message's content may be a string or a list of typed parts: the template gets the form that it reads."""
         switches = {} if thinking is None else dict.fromkeys(THINKING_SWITCHES, thinking)
         adapted = [self._adapted(message) for message in messages]
-        return self._render(adapted, add_generation_prompt, tools=tools or None, **switches)
+        return self._render(adapted, add_generation_prompt, {**(variables or {}), **switches, "tools": tools or None})
 
     @functools.cached_property
     def reads_strings(self) -> bool:
@@ -99,7 +99,7 @@ class ChatTemplate:
 
     def _probe(self, content: Any) -> str:
         try:
-            return self._render([{"role": "user", "content": content}], True)
+            return self._render([{"role": "user", "content": content}], True, {})
         except TemplateError:
             return ""
 
@@ -116,7 +116,7 @@ class ChatTemplate:
             return {**message, "content": "".join(texts)}
         return message
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool, **given: Any) -> str:
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool, given: Mapping[str, Any]) -> str:
         variables = {**self.tokens, "tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
         try:
             return sandbox.render(self._compiled, {**variables, **given, "messages": messages}, len(messages))

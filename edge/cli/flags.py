@@ -37,7 +37,7 @@ def _flag_settings(kind: Any) -> dict[str, Any]:
     if container is Mapping:
         return {"multiple": True, "metavar": "ID=BIAS", "callback": _biases}
     if container is tuple:
-        return {"multiple": True, "type": arguments[0]}
+        return {"multiple": True, "type": arguments[0], "callback": lambda _context, _flag, values: values or None}
     return {"type": arguments[0] if arguments else kind}
 
 
@@ -46,7 +46,7 @@ def sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def generation_flags(command: Callable[..., None], only: Collection[str] = ()) -> Callable[..., None]:
-    """A flag that is not given arrives as None or empty, which leaves the bundle's value in force."""
+    """A flag that is not given arrives as None, which leaves the bundle's value in force."""
     for option in reversed([option for option in dataclasses.fields(Options) if not only or option.name in only]):
         name = option.name.replace("_", "-")
         flag = f"--{name}/--no-{name}" if option.type == bool | None else f"--{name}"

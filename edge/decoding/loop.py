@@ -65,7 +65,8 @@ class Generation:
 
     def _run(self, feeder: Feeder, detokenizer: Detokenizer) -> Generator[Piece, None, None]:
         request, options = self.request, self.request.options
-        sampler, stops = Sampler(options, ids_of(request.prompt), request.constraint), self.stops
+        sampler = Sampler(options, ids_of(request.prompt), request.constraint, request.end_tokens)
+        stops = self.stops
         limit = request.room if options.max_tokens is None else min(options.max_tokens, request.room)
         reason: FinishReason = "length" if limit == options.max_tokens else "context"
         last, endings = request.prompt[-1], StopSequences(request.end_sequences)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from edge.bundle.names import THINKING_SWITCHES
 from edge.errors import UsageError
 
 Check = Callable[[str, Any], Any]
@@ -20,8 +21,10 @@ EXAGGERATION = GUIDANCE_WEIGHT = 0.5  # the defaults of speech's own two setting
 DEEPEST = 100  # levels of JSON in a schema or a message
 
 _MOST_DRAFTS = 127
+_LONGEST_NGRAM = 256
 _LONGEST_GRAMMAR = 1_000_000
 _GRAMMARS = ("json_schema", "regex", "grammar")
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")  # of a chat template; the conversation sets them
 
 
 def integer(least: int, most: int | None = None) -> Check:
@@ -87,21 +90,44 @@ def too_deep(value: Any, levels: int = DEEPEST) -> bool:
     return not levels or any(too_deep(item, levels - 1) for item in items)
 
 
-def _schema(name: str, value: Any) -> str:
+def _json_object(name: str, value: Any, if_too_deep: str) -> str:
+    """A dict or JSON text, as JSON text. `true` stands for the empty object, as it does in JSON Schema."""
     try:
-        schema = json.loads(value) if isinstance(value, str) else value
-        if schema is not True and not isinstance(schema, Mapping):
+        parsed = json.loads(value) if isinstance(value, str) else value
+        if parsed is not True and not isinstance(parsed, Mapping):
             raise UsageError(f"{name} must be a JSON object, as a dict or as text, not {value!r:.80}")
-        if too_deep(schema):
+        if too_deep(parsed):
             raise RecursionError
-        text = json.dumps({} if schema is True else dict(schema), allow_nan=False)
+        return json.dumps({} if parsed is True else dict(parsed), allow_nan=False)
     except RecursionError:
-        raise UsageError(f"{name} has more than {DEEPEST} levels: name its parts under $defs") from None
+        raise UsageError(f"{name} has more than {DEEPEST} levels: {if_too_deep}") from None
     except UsageError:
         raise
     except (TypeError, ValueError) as error:
         raise UsageError(f"{name} is not JSON, so correct it: {error}") from error
-    return _grammar(name, text)
+
+
+def _schema(name: str, value: Any) -> str:
+    return _grammar(name, _json_object(name, value, "name its parts under $defs"))
+
+
+def _variables(name: str, value: Any) -> str:
+    text = _json_object(name, value, "flatten it")
+    if own := [key for key in json.loads(text) if key in _OWN_VARIABLES]:
+        raise UsageError(f"{name} cannot set {own[0]}, which the conversation gives to the template: leave it out")
+    return text
+
+
+def _move_thinking_switch(changes: dict[str, Any]) -> None:
+    """A template's variable that switches thinking is the option `thinking`, which the reply's parser heeds too."""
+    variables = json.loads(changes["chat_template_kwargs"])
+    for key in THINKING_SWITCHES:
+        if (value := variables.pop(key, None)) is None:
+            continue
+        wanted = switch(f"{key} in chat_template_kwargs", value)
+        if changes.setdefault("thinking", wanted) != wanted:
+            raise UsageError(f"{key} in chat_template_kwargs contradicts thinking: give one of them")
+    changes["chat_template_kwargs"] = json.dumps(variables)
 
 
 def _tree(name: str, value: Any) -> str:
@@ -155,6 +181,8 @@ class Options:
     """The defaults here apply where the call, the engine and the bundle are all silent."""
 
     max_tokens: int | None = _option(None, integer(0), "Most tokens to generate.")
+    max_length: int | None = _option(None, integer(1), "Most tokens in prompt and reply, if max_tokens is not set.")
+    min_tokens: int = _option(0, integer(0), "Allow no end token until this many tokens have been generated.")
     temperature: float = _option(0.0, _NOT_NEGATIVE, "Randomness. 0 always takes the likeliest token.")
     top_k: int = _option(0, integer(0), "Draw from this many likeliest tokens. 0 is off.")
     top_p: float = _option(1.0, _FRACTION, "Draw from the likeliest tokens that hold this much probability.")
@@ -164,12 +192,20 @@ class Options:
     presence_penalty: float = _option(0.0, _NUMBER, "Taken from the logit of each token that is in the reply.")
     frequency_penalty: float = _option(0.0, _NUMBER, "The same, once for each time that it is there.")
     logit_bias: Mapping[int, float] = _option({}, _biases, "Added to a token's logit. -inf bans it.")
+    suppress_tokens: tuple[int, ...] = _option((), _ids, "Never generate this token.")
+    begin_suppress_tokens: tuple[int, ...] = _option((), _ids, "Do not begin the reply with this token.")
+    no_repeat_ngram_size: int = _option(0, integer(0, _LONGEST_NGRAM), "No run of this many tokens may come twice.")
     logprobs: bool = _option(False, switch, "Report each token's log-probability.")
     top_logprobs: int = _option(0, integer(0), "Also report this many likeliest tokens at each step.")
     stop: tuple[str, ...] = _option((), _strings, "End the reply before this text.")
     stop_token_ids: tuple[int, ...] = _option((), _ids, "End the reply at this token, as at the model's own.")
     ignore_eos: bool = _option(False, switch, "Go on past the model's end tokens.")
     echo: bool = _option(False, switch, "Begin the text with the prompt.")
+    skip_special_tokens: bool = _option(
+        False, switch, "Leave the special tokens that the model writes out of the text."
+    )
+    parse_special_tokens: bool = _option(False, switch, "Read special tokens in the user's text, but for turn markers.")
+    chat_template_kwargs: str | None = _option(None, _variables, "Further variables for the chat template, as JSON.")
     thinking: bool | None = _option(None, switch, "Reason before the answer. By default the chat template decides.")
     thinking_budget: int | None = _option(None, integer(-1), "Most tokens of reasoning. 0 is none, and -1 no limit.")
     negative_prompt: str | None = _option(None, _text, "Steer the reply away from the one that this would get.")
@@ -178,7 +214,7 @@ class Options:
     regex: str | None = _option(None, _grammar, "The whole answer matches this regular expression.")
     grammar: str | None = _option(None, _grammar, "The answer follows this Lark grammar.", file=True)
     tool_choice: str = _option("auto", _text, "Whether to call a tool: auto, none, required or a tool's name.")
-    strict_tools: bool | None = _option(None, switch, "Hold each tool call to its tool's schema. On by default.")
+    strict_tools: bool | None = _option(None, switch, "Force the arguments of each tool call to fit its schema.")
     speculate: str = _option("auto", one_of(SPECULATION), f"Who drafts tokens: {', '.join(SPECULATION)}.")
     draft_tokens: int | None = _option(
         None, integer(1, _MOST_DRAFTS), "Always draft this many, whether or not it pays."
@@ -189,6 +225,10 @@ class Options:
     @property
     def tree_paths(self) -> list[tuple[int, ...]]:
         return [tuple(path) for path in json.loads(self.draft_tree)] if self.draft_tree else []
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return dict(json.loads(self.chat_template_kwargs)) if self.chat_template_kwargs else {}
 
     @property
     def answer_grammar(self) -> tuple[str, str] | None:
@@ -215,6 +255,10 @@ class Options:
             if given[1:]:
                 raise UsageError(f"{' and '.join(given)} cannot go together: give one of them")
             changes = dict.fromkeys(_GRAMMARS) | changes
+        if "chat_template_kwargs" in changes:
+            _move_thinking_switch(changes)
+        if "max_length" in changes:
+            changes.setdefault("max_tokens", None)
         if "thinking_budget" in changes:
             changes.setdefault("thinking", changes["thinking_budget"] != 0)
         elif changes.get("thinking") and self.thinking_budget == 0:

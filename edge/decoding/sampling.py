@@ -1,14 +1,15 @@
-"""From logits to a token: bias and penalties, then temperature, top-k, top-p and min-p, in transformers' order."""
+"""From logits to a token: bias, penalties and bans, then temperature, top-k, top-p and min-p, as in transformers."""
 
 import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import numpy as np
 
+from edge.decoding.bans import TokenBans
 from edge.decoding.drawing import Drawer, fractions
 from edge.decoding.options import Options
 from edge.decoding.results import Logprob
@@ -28,8 +29,15 @@ class Constraint(Protocol):
 class Sampler:
     """Chooses the tokens of one reply. A draw depends on the seed and the position, and on no earlier draw."""
 
-    def __init__(self, options: Options, prompt: Sequence[int], constraint: Constraint | None = None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        prompt: Sequence[int],
+        constraint: Constraint | None = None,
+        end_tokens: Collection[int] = (),
+    ) -> None:
         self._options = options
+        self._bans = TokenBans(options, prompt, end_tokens) if TokenBans.needed(options) else None
         self._constraint = constraint
         self._drawer = Drawer(options)
         self.constraint_s = 0.0
@@ -47,7 +55,7 @@ class Sampler:
         if not math.isfinite(scores.item(best)):
             if np.isfinite(logits).all():
                 among = " among those that the grammar allows" if self._constraint else ""
-                raise UsageError(f"logit_bias and the penalties leave no token to choose{among}")
+                raise UsageError(f"logit_bias, the bans and the penalties leave no token to choose{among}")
             raise BackendError("the model gave logits that are not numbers: its weights may be damaged")
         if self._options.temperature == 0:
             return best
@@ -59,6 +67,8 @@ class Sampler:
         self._position += 1
         self._seen.add(token)
         self._counts[token] += 1
+        if self._bans:
+            self._bans.accept(token)
         if self._constraint:
             started = time.perf_counter()
             self._constraint.accept(token)
@@ -67,7 +77,7 @@ class Sampler:
     def _adjusted(self, logits: Logits) -> Logits:
         options = self._options
         counted = options.presence_penalty or options.frequency_penalty
-        if not (options.logit_bias or counted or options.repetition_penalty != 1 or self._constraint):
+        if not (options.logit_bias or counted or options.repetition_penalty != 1 or self._bans or self._constraint):
             return logits
         scores = logits.copy()
         with np.errstate(over="ignore"):
@@ -78,6 +88,8 @@ class Sampler:
             if counted:
                 ids, counts = np.fromiter(self._counts, np.intp), np.fromiter(self._counts.values(), float)
                 scores[ids] -= options.presence_penalty + options.frequency_penalty * counts
+        if self._bans:
+            self._bans.restrict(scores)
         if self._constraint:
             started = time.perf_counter()
             self._constraint.restrict(scores)

@@ -1,4 +1,7 @@
-"""Tools, calls and reasoning, moved to where a template reads them if that is not the usual place."""
+"""A history in the form that a template reads.
+
+Tools, calls and reasoning are moved, if the template looks for them elsewhere than usual.
+"""
 
 import hashlib
 import json
@@ -26,6 +29,8 @@ def short_id(source: str) -> str:
 
 def _arranged(markup: Markup, original: Message) -> Message:
     message = dict(original)
+    if message["role"] == "assistant":
+        message["content"] = _without_padding(message["content"], *markup.reply_padding)
     if calls := message.get("tool_calls"):
         if (form := markup.calls) is None:
             raise TemplateError("the chat template has no place for tool calls: leave them out of the messages")
@@ -41,6 +46,18 @@ def _arranged(markup: Markup, original: Message) -> Message:
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
         message["content"] = [{"type": "thinking", "thinking": message["reasoning_content"]}, *parts]
     return message
+
+
+def _without_padding(content: str | list[Any], opening: str, closing: str) -> str | list[Any]:
+    """A reply without the white space that the template will put around it again, which would then stand twice."""
+    if isinstance(content, str):
+        return content.removeprefix(opening).removesuffix(closing)
+    parts = [dict(part) for part in content]
+    if parts and "text" in parts[0]:
+        parts[0]["text"] = parts[0]["text"].removeprefix(opening)
+    if parts and "text" in parts[-1]:
+        parts[-1]["text"] = parts[-1]["text"].removesuffix(closing)
+    return parts
 
 
 def _shortened(call_id: str) -> str:

@@ -1,0 +1,185 @@
+"""A checkpoint's tokenizer as transformers would load it, from tokenizer.json and the files that amend it."""
+
+import itertools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from edge.bundle.tokenizing import native_tokenizer, tokenizer_faults
+from edge.errors import CheckpointError
+
+# Classes with which transformers loads tokenizer.json whole. The others take only its vocabulary and merges.
+_GENERIC_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")
+# For other model types, such as phi3 and smolvlm, transformers passes over a tokenizer_class of LlamaTokenizer.
+_HEED_LLAMA_CLASS = ("llama", "idefics3")
+_STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+class TextFiles(Protocol):
+    """The text files of a checkpoint or an adapter. Each is optional."""
+
+    name: str
+
+    def path(self, name: str) -> Path: ...
+
+    def text(self, name: str) -> str | None: ...
+
+    def json(self, name: str) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class SourceTokenizer:
+    definition: dict[str, Any]  # a tokenizer.json that needs no other file
+    named_tokens: dict[str, str]  # the spellings of `bos_token` and its like
+
+    def serialized(self) -> bytes:
+        return json.dumps(self.definition, ensure_ascii=False, separators=(",", ":")).encode()
+
+    @property
+    def added_ids(self) -> dict[str, int]:
+        return {token["content"]: token["id"] for token in self.definition["added_tokens"]}
+
+    def named_id(self, name: str) -> int | None:
+        return self.added_ids.get(self.named_tokens.get(name, ""))
+
+    def adds_start_token(self) -> bool:
+        """Whether it puts the `bos_token` before every text."""
+        processor = self.definition.get("post_processor") or {}
+        for step in processor.get("processors", [processor]):
+            if step.get("type") == "TemplateProcessing" and (first := step["single"][0].get("SpecialToken")):
+                return bool(step["special_tokens"][first["id"]]["ids"] == [self.named_id("bos_token")])
+        return False
+
+
+def read_tokenizer(files: TextFiles, config: dict[str, Any]) -> SourceTokenizer:
+    """`config` is the model's config.json, by which transformers chooses the tokenizer's class."""
+    settings = files.json("tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # the older layout, in which this file has the last word
+        settings |= files.json("special_tokens_map.json")
+    definition = _checked_definition(files)
+    kind = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
+    if kind == "LlamaTokenizer" and config.get("model_type") in _HEED_LLAMA_CLASS and _is_sentencepiece(definition):
+        definition |= _llama_steps(settings)
+    named = _named_tokens(settings)
+    special = [*named.values(), *_further_special_tokens(settings)]
+    declared = _declared_tokens(files, settings)
+    if "added_tokens_decoder" not in settings:
+        declared = _legacy_added_tokens(files, definition, special)
+    definition["added_tokens"] = _added_tokens(definition, declared, special, renames=kind not in _GENERIC_CLASSES)
+    return SourceTokenizer(definition, {name: token["content"] for name, token in named.items()})
+
+
+def _checked_definition(files: TextFiles) -> dict[str, Any]:
+    definition = files.json("tokenizer.json")
+    if not definition:
+        advice = "make one with transformers' AutoTokenizer.from_pretrained(...).save_pretrained(...)"
+        raise CheckpointError(f"{files.name} has no tokenizer.json: {advice}")
+    name = files.path("tokenizer.json")
+    if (version := definition.get("version", "1.0")) != "1.0":  # tokenizers 1 reads and saves a 2.0
+        cure = "use the original model's file, or one that tokenizers 0.x saved"
+        raise CheckpointError(f"{name} has format {version}, but a bundle needs 1.0, which all runtimes read: {cure}")
+    # Left over from training, these would cut prompts short, or into random pieces.
+    definition |= {"padding": None, "truncation": None}
+    if isinstance(model := definition.get("model"), dict) and model.get("dropout") is not None:
+        model["dropout"] = None
+    with tokenizer_faults(lambda reason: CheckpointError(f"{name} cannot be loaded: {reason}")):
+        native_tokenizer(json.dumps(definition)).encode("a")
+    return definition
+
+
+def _is_sentencepiece(definition: dict[str, Any]) -> bool:
+    steps = [definition.get("pre_tokenizer"), definition.get("decoder")]
+    return "merges" in definition["model"] and '"ByteLevel"' not in json.dumps(steps)
+
+
+def _llama_steps(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers' LlamaTokenizer marks spaces as tokenizer_config.json says, whatever tokenizer.json has.
+
+    Its Gemma, Qwen2 and GPT-2 classes also put fixed steps in place of the file's. There we keep the file, as the
+    fixed steps can lose one that the model was trained with, such as SmolLM2's splitting of digits.
+    """
+    prefixed = settings.get("add_prefix_space") is not False
+    scheme = ("always" if settings.get("legacy") else "first") if prefixed else "never"
+    spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if prefixed else []
+    return {
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False},
+        "decoder": {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]},
+    }
+
+
+def _declared_tokens(files: TextFiles, settings: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    declared = {}
+    try:
+        for key, token in (settings.get("added_tokens_decoder") or {}).items():
+            flags = {name: bool(token.get(name)) for name in ("single_word", "lstrip", "rstrip", "special")}
+            flags["normalized"] = bool(token.get("normalized", not flags["special"]))
+            declared[int(key)] = {"content": str(token["content"]), **flags}
+    except (AttributeError, KeyError, ValueError) as error:
+        problem = "added_tokens_decoder should map each id to an object with the token's content"
+        raise CheckpointError(f"{files.name}/tokenizer_config.json cannot be used: {problem}") from error
+    return declared
+
+
+def _legacy_added_tokens(
+    files: TextFiles, definition: dict[str, Any], special: list[dict[str, Any]]
+) -> dict[int, dict[str, Any]]:
+    """The tokens of added_tokens.json whose ids tokenizer.json has not given to added tokens of its own."""
+    taken = {token["id"] for token in definition.get("added_tokens", ())}
+    special_texts = {token["content"] for token in special}
+    tokens = {}
+    for text, token_id in files.json("added_tokens.json").items():
+        if type(token_id) is not int:
+            raise CheckpointError(f"{files.path('added_tokens.json')} should map each token to its id")
+        if token_id not in taken:
+            is_special = text in special_texts
+            flags = dict.fromkeys(_TOKEN_FLAGS, False) | {"normalized": not is_special, "special": is_special}
+            tokens[token_id] = {"content": text, **flags}
+    return tokens
+
+
+def _added_tokens(
+    definition: dict[str, Any], declared: dict[int, dict[str, Any]], special: list[dict[str, Any]], *, renames: bool
+) -> list[dict[str, Any]]:
+    """The file's added tokens under the declared ones, and then the `special` ones that neither has.
+
+    A new one takes the next free id, as in transformers. tokenizers too numbers them so, whatever ids the file gives.
+    With `renames`, a declared token takes the place of the file's token with that id.
+    """
+    tokens = {token["id"]: token for token in definition.get("added_tokens", ())} | (declared if renames else {})
+    in_order = [tokens[key] for key in sorted(tokens)] + [declared[key] for key in sorted(declared)]
+    by_text = {token["content"]: token for token in in_order}
+    for token in special:
+        by_text.setdefault(token["content"], token)
+    vocabulary = _vocabulary(definition)
+    free = itertools.count(len(definition["model"]["vocab"]))
+    return [token | {"id": vocabulary[text] if text in vocabulary else next(free)} for text, token in by_text.items()]
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """In the order in which transformers adds those that the tokenizer lacks."""
+    extra = settings.get("extra_special_tokens")
+    values = dict.fromkeys(_STANDARD_NAMES) | settings | (extra if isinstance(extra, dict) else {})
+    tokens = {name: _special_token(value) for name, value in values.items() if name.endswith("_token")}
+    return {name: token for name, token in tokens.items() if token}
+
+
+def _further_special_tokens(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    values = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+    return list(filter(None, map(_special_token, values))) if isinstance(values, list) else []
+
+
+def _special_token(value: object) -> dict[str, Any] | None:
+    """From a token's spelling, or from an object with its content and flags."""
+    fields = value if isinstance(value, dict) else {"content": value}
+    if not isinstance(text := fields.get("content"), str) or not text:
+        return None
+    return {"content": text, **{name: bool(fields.get(name)) for name in _TOKEN_FLAGS}, "special": True}
+
+
+def _vocabulary(definition: dict[str, Any]) -> dict[str, int]:
+    pieces: dict[str, int] | list[Any] = definition["model"]["vocab"]  # a unigram model lists them, with their scores
+    return {piece: index for index, (piece, _) in enumerate(pieces)} if isinstance(pieces, list) else pieces
