@@ -1,15 +1,19 @@
 """What a checkpoint says about text: its tokenizer, its chat template and the tokens that end a reply."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from converters.checkpoint import Checkpoint
+from converters.lora import Lora
+from converters.repository import LEGACY_TEMPLATE_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 from converters.templates import make_portable
 from converters.tokenizer import SourceTokenizer, TextFiles, read_tokenizer
 from edge.bundle.markup import Markup, Thought
+from edge.bundle.metadata import Metadata
 from edge.bundle.template import ChatTemplate
 from edge.errors import CheckpointError, TemplateError
 
@@ -35,7 +39,7 @@ class Chat:
 def read_chat(checkpoint: Checkpoint) -> Chat:
     config = checkpoint.json("config.json")
     tokenizer = read_tokenizer(checkpoint, config)
-    source = template_source(checkpoint, has_processor="vision_config" in config or "audio_config" in config)
+    source = _template_source(checkpoint, has_processor="vision_config" in config or "audio_config" in config)
     if source is None:
         template = markup = portable = None
         starts = tokenizer.adds_start_token()
@@ -48,22 +52,45 @@ def read_chat(checkpoint: Checkpoint) -> Chat:
         template=template,
         portable_template=portable,
         start_token=tokenizer.named_id("bos_token") if starts else None,
-        stop_tokens=stop_tokens(_declared_end_tokens(checkpoint), tokenizer, markup),
+        stop_tokens=_stop_tokens(_declared_end_tokens(checkpoint), tokenizer, markup),
         thought=markup.thought if markup else None,
         tool_kinds=markup.calls.kinds if markup and markup.calls else (),
     )
 
 
-def template_source(files: TextFiles, *, has_processor: bool) -> str | None:
+def adapt_chat(lora: Lora, metadata: Metadata, definition: str) -> tuple[Metadata, str]:
+    """A bundle's metadata and tokenizer.json, as they would be if the adapter had been merged into it."""
+    if not (lora.has_tokenizer or lora.has_template):
+        return metadata, definition
+    extras = metadata.extras
+    tokenizer = SourceTokenizer(json.loads(definition), dict(extras.template_tokens))
+    if lora.has_tokenizer:
+        tokenizer = read_tokenizer(lora.files, {"model_type": extras.family})
+        definition = tokenizer.serialized().decode()
+    source = extras.source_template
+    if lora.has_template:
+        source = _template_source(lora.files, has_processor=bool(extras.vision or extras.hearing))
+    markup = None if source is None else Markup(ChatTemplate(source, tokenizer.named_tokens), ())
+    extras = replace(extras, source_template=source, template_tokens=tokenizer.named_tokens if markup else {})
+    thought = markup.thought if markup else None
+    ends = _stop_tokens(metadata.stop_tokens, tokenizer, markup)
+    return replace(metadata, extras=extras, thought=thought, stop_tokens=ends), definition
+
+
+def _template_source(files: TextFiles, *, has_processor: bool) -> str | None:
     """The template that transformers would render. A processor and a tokenizer look for it in different orders."""
-    in_file = _template_file(files, "chat_template.jinja")
+    in_file = _template_file(files, TEMPLATE_FILE)
     in_tokenizer = files.json("tokenizer_config.json").get("chat_template")
-    in_legacy_file = files.json("chat_template.json").get("chat_template")
+    in_legacy_file = None
+    if has_processor or files.is_known_to_have(LEGACY_TEMPLATE_FILE):
+        in_legacy_file = files.json(LEGACY_TEMPLATE_FILE).get("chat_template")
     saved = (has_processor and in_legacy_file) or in_file or in_tokenizer or in_legacy_file
     if isinstance(saved, list):
         by_name = {entry.get("name"): entry.get("template") for entry in saved if isinstance(entry, dict)}
     else:
-        by_name = {"default": saved, "tool_use": _template_file(files, "additional_chat_templates/tool_use.jinja")}
+        by_name = {"default": saved}
+    if files.is_known_to_have(TOOL_TEMPLATE_FILE):
+        by_name["tool_use"] = _template_file(files, TOOL_TEMPLATE_FILE)
     default = by_name.get("default")
     for_tools = by_name.get("tool_use")
     if not isinstance(default, str) or not default:
@@ -109,7 +136,7 @@ def _declared_end_tokens(checkpoint: Checkpoint) -> list[int]:
     return [token for token in ids if token >= 0]
 
 
-def stop_tokens(declared: Sequence[int | str], tokenizer: SourceTokenizer, markup: Markup | None) -> list[int | str]:
+def _stop_tokens(declared: Sequence[int | str], tokenizer: SourceTokenizer, markup: Markup | None) -> list[int | str]:
     """The `declared` ones, the tokenizer's `eos_token`, and the marker with which the template closes a reply.
 
     A model is trained to write that marker, but a fine-tune often keeps its base model's `eos_token_id`.

@@ -3,19 +3,25 @@
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from converters.repository import Repository, Stored
+from converters.repository import (
+    LEGACY_TEMPLATE_FILE,
+    TEMPLATE_FILE,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    Repository,
+    Stored,
+)
 from converters.settings import Settings
 from converters.weights import Floats, Weight
 from edge.errors import CheckpointError
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-_TEMPLATE, _TOKENIZER = "chat_template.jinja", "tokenizer_config.json"
 _IN_PEFT = "merge the adapter with PEFT's merge_and_unload(), and convert the result"
 # The other ways to start training, such as PiSSA, also change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -30,9 +36,8 @@ _INERT = frozenset(
 
 
 class Lora:
-    def __init__(self, source: str | os.PathLike[str], other_files: Sequence[str] = (_TEMPLATE, _TOKENIZER)) -> None:
-        self.files = files = Repository(source, [CONFIG, *other_files])
-        self._other_files = other_files
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.files = files = Repository(source, [CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES])
         if not files.has(CONFIG):
             raise CheckpointError(f"{files.name} has no {CONFIG}: give a folder that PEFT's save_pretrained() wrote")
         values = files.json(CONFIG)
@@ -51,7 +56,7 @@ class Lora:
 
     def require_files(self) -> None:
         """Fails now, and not at their first use, if the Hub's cache lacks the weights or may lack another file."""
-        for name in (WEIGHTS, *self._other_files):
+        for name in (WEIGHTS, TEMPLATE_FILE, "tokenizer.json"):
             self.files.has(name)
 
     @functools.cached_property
@@ -80,9 +85,16 @@ class Lora:
         return weight
 
     @property
-    def template(self) -> object:
-        """The chat template that was saved with it, if any."""
-        return self.files.text(_TEMPLATE) or self.files.json(_TOKENIZER).get("chat_template")
+    def has_tokenizer(self) -> bool:
+        """Whether one was saved with it, which then takes the place of the base model's."""
+        return self.files.has("tokenizer.json")
+
+    @property
+    def has_template(self) -> bool:
+        """The same, for a chat template."""
+        if self.files.has(TEMPLATE_FILE) or self.files.is_known_to_have(LEGACY_TEMPLATE_FILE):
+            return True
+        return self.has_tokenizer and bool(self.files.json("tokenizer_config.json").get("chat_template"))
 
     @property
     def rank(self) -> int:

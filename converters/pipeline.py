@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,7 +36,6 @@ _LOG = logging.getLogger("edge")
 _DEFAULT_CONTEXT = 4096
 _HIGHEST_RANK = 1024
 _BIDIRECTIONAL_MASKS = {None: [], "sliding": [names.LOCAL_MASK], "all": [names.MASK]}
-_GENERATING_ROLES = re.compile(r"AutoModel(For\w*(LM|2Seq|ToText))?")
 
 
 def convert(
@@ -85,11 +83,10 @@ def convert(
     checkpoint.require_all_read(ignore_settings)
     if second:
         spec = with_drafter(spec, second)
-        second.require_all_read(ignore_settings)
+        second.require_all_read(ignore_settings, as_drafter=True)
     if spec.synthesis and lora_rank:
         raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
     context = _context(spec.decoder, context)
-    _warn_of_differences(checkpoint, family, spec)
     options = _default_options(GenerationConfig(checkpoint, ignore_settings), spec, chat)
 
     recipe = RECIPES[quantize]
@@ -149,11 +146,6 @@ def _family(checkpoint: Checkpoint) -> str:
         advice = f"edge-lm supports {', '.join(sorted(FAMILIES))}: choose a model of one of those types"
         raise checkpoint.config.refuse("model_type", advice)
     return family
-
-
-def _warn_of_differences(checkpoint: Checkpoint, family: str, spec: specs.Model) -> None:
-    if custom := _custom_class(checkpoint, family):
-        _LOG.warning("%s has its own code, %s, but is converted as a plain %s model", checkpoint.name, custom, family)
 
 
 def _default_options(generation: GenerationConfig, spec: specs.Model, chat: Chat) -> Mapping[str, Any]:
@@ -221,17 +213,6 @@ def _context(spec: specs.Decoder, wanted: int | None) -> int:
             )
         _LOG.warning("the model was trained on %d tokens, so expect poor replies past that", spec.trained_context)
     return context
-
-
-def _custom_class(checkpoint: Checkpoint, family: str) -> str | None:
-    """A model class in `auto_map` whose name is not that of transformers' own class for the family."""
-    stem = family.removesuffix("_text").replace("_", "")
-    own = re.compile(rf"{stem}(Text)?(Model|ForCausalLM|ForConditionalGeneration)", re.IGNORECASE)
-    for role, target in checkpoint.config.get("auto_map", dict, {}).items():
-        name = str(target).rpartition(".")[2]
-        if _GENERATING_ROLES.fullmatch(role) and not own.fullmatch(name):
-            return name
-    return None
 
 
 def _graph_parts(graphs: Mapping[str, Model], precision: str, progress: Progress | None) -> list[Part]:

@@ -21,6 +21,12 @@ from edge.bundle.pickles import read_pickle
 from edge.bundle.texts import decoded
 from edge.errors import CheckpointError
 
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+TEMPLATE_FILE = "chat_template.jinja"
+LEGACY_TEMPLATE_FILE = "chat_template.json"  # as older processors saved it
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+TEMPLATE_FILES = [TEMPLATE_FILE, LEGACY_TEMPLATE_FILE, TOOL_TEMPLATE_FILE]
+
 _FLOATS: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("<f4"),
     "F16": np.dtype("<f2"),
@@ -100,6 +106,11 @@ class Repository:
     def hub_id(self) -> str | None:
         """The repository on the Hub that these files are known to come from."""
         return self._snapshot.repository if self._snapshot else None
+
+    def path(self, name: str) -> Path:
+        """Where a file is, or would be."""
+        self.fetch([name])
+        return self.folder / name
 
     def has(self, name: str) -> bool:
         """Whether the file is there to read. One that may be missing only from the Hub's cache is an error."""

@@ -1,31 +1,40 @@
 """The LoRA adapters that an engine has loaded."""
 
-import functools
-import logging
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from edge import locate
 from edge.bundle.files import user_path
+from edge.bundle.metadata import Metadata
 from edge.decoding.options import STRENGTH
 from edge.executor import Adapter, Decoder
-from edge.executor.adapter import Factors
+from edge.text.tokenizer import Tokenizer
 
 AdapterSource = str | os.PathLike[str]
 
-_LOG = logging.getLogger("edge")
 _KEPT = 4  # beyond those that are in use
 
 
+@dataclass(frozen=True)
+class LoadedAdapter:
+    """The metadata and the tokenizer are the bundle's, but for what was saved with the adapter."""
+
+    weights: Adapter
+    metadata: Metadata
+    tokenizer: Tokenizer
+
+
 class Adapters:
-    def __init__(self, decoder: Decoder, template: str | None) -> None:
-        self._decoder, self._template = decoder, template
-        self._loaded: OrderedDict[str, Adapter] = OrderedDict()
+    def __init__(self, decoder: Decoder, metadata: Metadata, tokenizer: Tokenizer) -> None:
+        self._decoder = decoder
+        self._metadata = metadata
+        self._tokenizer = tokenizer
+        self._loaded: OrderedDict[str, LoadedAdapter] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, source: AdapterSource | None, scale: float) -> Adapter | None:
+    def get(self, source: AdapterSource | None, scale: float) -> LoadedAdapter | None:
         """A folder is read again if its files have changed."""
         scale = STRENGTH("lora_scale", scale)
         if source is None:
@@ -34,18 +43,19 @@ class Adapters:
         key = repr((path.resolve(), locate.checkpoint_files(path)) if path.is_dir() else source)
         with self._lock:
             if key not in self._loaded:
-                self._loaded[key] = Adapter.load(
-                    self._decoder, os.fspath(source), functools.partial(self._read, source)
-                )
+                self._loaded[key] = self._load(source)
             self._loaded.move_to_end(key)
             if len(self._loaded) > _KEPT:
                 self._loaded.popitem(last=False)
-            return self._loaded[key].scaled(scale) if scale else None
+            loaded = self._loaded[key]
+        return replace(loaded, weights=loaded.weights.scaled(scale)) if scale else None
 
-    def _read(self, source: AdapterSource, shapes: Mapping[str, tuple[int, int]]) -> Factors:
+    def _load(self, source: AdapterSource) -> LoadedAdapter:
         lora = locate.open_adapter(source)
-        if lora.template not in (None, self._template):
-            cure = "to use it, merge the adapter with `edge convert --lora`"
-            _LOG.warning("%s has a chat template of its own, but the bundle's is used: %s", source, cure)
-        factors: Factors = lora.factors(shapes)
-        return factors
+        weights = Adapter.load(self._decoder, os.fspath(source), lora.factors)
+        tokenizer = self._tokenizer
+        assert isinstance(tokenizer.source, str)  # only edge-lm's own bundles take adapters
+        metadata, definition = locate.adapt_chat(lora, self._metadata, tokenizer.source)
+        if definition != tokenizer.source:
+            tokenizer = Tokenizer(definition)
+        return LoadedAdapter(weights, metadata, tokenizer)

@@ -19,7 +19,7 @@ from edge.locate import locate
 from edge.media.inputs import Audio, File
 from edge.model import Model
 from edge.session import Session
-from edge.turns import Turns, salted
+from edge.turns import Turns
 
 if TYPE_CHECKING:
     from edge.speech.spoken import Speech
@@ -216,7 +216,7 @@ class Engine:
         self.close()
 
     def _turns(self, lora: AdapterSource | None, scale: float, cache_salt: str | None) -> Turns:
-        turns = Turns(salted(self._open(), cache_salt), self._options)
+        turns = Turns(self._open(), self._options, cache_salt)
         turns.adapt(lora, scale)
         return turns
 

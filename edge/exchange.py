@@ -18,6 +18,7 @@ from edge.executor import Token, ids_of
 from edge.model import Model
 from edge.prompt.content import text_of
 from edge.prompt.messages import Entry, add_result, asking_instead, call_entry, latest_turns
+from edge.text.chat import PromptOptions
 from edge.text.detokenizer import Detokenizer
 from edge.text.history import short_id
 
@@ -38,7 +39,13 @@ def thinking_of(options: Options) -> bool | None:
 
 def prompt_of(model: Model, toolbox: "Toolbox | None", options: Options, messages: Sequence[Entry]) -> list[Token]:
     model.check_length(sum(len(text_of(message["content"])) for message in messages), len(messages))
-    return model.layout.chat(model.chat_encoder, messages, toolbox.schemas if toolbox else (), thinking_of(options))
+    prompt_options = PromptOptions(
+        tools=toolbox.schemas if toolbox else (),
+        thinking=thinking_of(options),
+        variables=options.template_variables,
+        parse_special_tokens=options.parse_special_tokens,
+    )
+    return model.layout.chat(model.chat_encoder, messages, prompt_options)
 
 
 class Exchange:

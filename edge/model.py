@@ -1,5 +1,6 @@
 """A loaded bundle: what every session and conversation of one engine shares."""
 
+import copy
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edge.adapters import Adapters
+from edge.adapters import Adapters, LoadedAdapter
 from edge.bundle.container import Bundle
 from edge.bundle.markup import Markup
 from edge.bundle.metadata import read_metadata
@@ -39,10 +40,8 @@ class Model:
         self._context_lowered = setup.context not in (None, metadata.context)
         self.tokenizer = load_tokenizer(bundle)
         self.layout = Layout(metadata.extras, self.decoder, self.tokenizer)
-        self.prefixes, self.adapters = (
-            PrefixCache(prefix_bytes),
-            Adapters(self.decoder, metadata.extras.source_template),
-        )
+        self.prefixes = PrefixCache(prefix_bytes)
+        self.adapters = Adapters(self.decoder, metadata, self.tokenizer)
         self.transcription, self.synthesis = metadata.extras.transcription, metadata.extras.synthesis
         self.only_task = metadata.extras.only_task
         self.options = Options().overridden(metadata.extras.sampling)
@@ -57,6 +56,19 @@ class Model:
         if draft_model:
             self.drafting.add_model(draft_model, setup, self.tokenizer, prefix_bytes // 4)
         self.load_s = time.perf_counter() - started
+
+    def adapted(self, adapter: LoadedAdapter) -> "Model":
+        """The same graphs and caches, with the tokenizer and the chat template that the adapter was trained with."""
+        if adapter.metadata == self._metadata and adapter.tokenizer is self.tokenizer:
+            return self
+        model = copy.copy(self)
+        model._metadata = adapter.metadata
+        model.tokenizer = adapter.tokenizer
+        model.layout = Layout(adapter.metadata.extras, self.decoder, adapter.tokenizer)
+        model.end_tokens, model._end_sequences = read_endings(adapter.metadata, adapter.tokenizer)
+        for name in ("markup", "chat_encoder", "vocabulary"):
+            vars(model).pop(name, None)  # each is made again at its first use
+        return model
 
     def release(self) -> None:
         for part in (self.decoder, self.prefixes, self.drafting):
@@ -84,7 +96,7 @@ class Model:
     def chat_encoder(self) -> ChatEncoder:
         reserved = [text for markers in self.layout.markers for text in (markers.placeholder, markers.token)]
         start = None if self._metadata.extras.source_template else self.start_token
-        return ChatEncoder(self.tokenizer, self.markup, reserved, start, self.check_length)
+        return ChatEncoder(self.tokenizer, self.markup, reserved, self.end_tokens, start, self.check_length)
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":
@@ -117,7 +129,15 @@ class Model:
         end_tokens = {*options.stop_token_ids, *(() if options.ignore_eos else self.end_tokens)}
         room = self.decoder.context - length
         echo, sequences = echo if options.echo else "", () if options.ignore_eos else self._end_sequences
-        return Request(prompt, options, end_tokens, room, echo, negative=negative, end_sequences=sequences)
+        hidden = self.hidden_tokens(options.skip_special_tokens)
+        return Request(
+            prompt, options, end_tokens, room, echo, negative=negative, end_sequences=sequences, hidden_tokens=hidden
+        )
+
+    def hidden_tokens(self, skip_special_tokens: bool) -> frozenset[int]:
+        """The special tokens that have no text in a reply. Those that end one come only with `ignore_eos`."""
+        special = self.tokenizer.special_ids
+        return special if skip_special_tokens else special & self.end_tokens
 
     def check_ids(self, ids: Iterable[int], where: str) -> None:
         size = self.decoder.vocabulary

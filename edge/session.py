@@ -14,6 +14,7 @@ from edge.decoding.results import Reply, Score
 from edge.decoding.stream import Batcher, OnPiece, Recorder, Stream
 from edge.errors import UsageError
 from edge.executor import Logits, Slot, Token, ids_of
+from edge.model import Model
 from edge.prompt.content import Content as Prompt
 from edge.prompt.content import items_of
 from edge.text.detokenizer import Detokenizer
@@ -29,9 +30,12 @@ class Session:
 
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
-        self._model = turns.model
         self._tokens: list[Token] = []
         self._outcomes: list[list[Token]] = []
+
+    @property
+    def _model(self) -> Model:
+        return self._turns.model
 
     @property
     def position(self) -> int:

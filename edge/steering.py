@@ -89,4 +89,7 @@ def _ruled(model: Model, request: Request, reading: Reading | None, plan: Plan |
         request = replace(request, constraint=rules, finished=rules.finished if ends_itself else None)
         if parser and plan and plan.answer:
             parser.verbatim = rules.answering
-    return Detokenizer(model.tokenizer, before, parser.spelled if parser else ()), request
+    if parser:
+        markers = map(model.tokenizer.id_of, parser.spelled)
+        request = replace(request, hidden_tokens=request.hidden_tokens.difference(markers))
+    return Detokenizer(model.tokenizer, before), request

@@ -1,5 +1,6 @@
 """What sessions and conversations have in common: one KV cache, and one reply at a time."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -22,11 +23,13 @@ _UNRECORDED = Recorder(lambda _: None, lambda: None)
 
 
 class Turns:
-    def __init__(self, model: Model, options: Options, executor: Executor | None = None) -> None:
+    def __init__(self, model: Model, options: Options, cache_salt: str | None = None) -> None:
         if model.only_task:
             raise UsageError(f"{model.path} {model.only_task}")
-        self.model = model
-        self.executor = executor or Executor(model.decoder, prefixes=model.prefixes)
+        self._base_model = model
+        self._cache_salt = cache_salt
+        self.model = salted(model, cache_salt)
+        self.executor = Executor(model.decoder, prefixes=self.model.prefixes)
         self.options = options
         self._drafters: dict[str, Drafter] = {}
         self._streams: Sequence[Stream] = ()
@@ -91,12 +94,18 @@ class Turns:
 
     def fork(self) -> "Turns":
         self.settle()
-        return Turns(self.model, self.options, self.executor.fork())
+        fork = copy.copy(self)
+        fork.executor = self.executor.fork()
+        fork._drafters = {}
+        return fork
 
     def adapt(self, lora: AdapterSource | None, scale: float) -> None:
         """What was computed with another adapter is of no use, but the prefix cache may keep it for a return."""
-        adapter, old = self.model.adapters.get(lora, scale), self.executor.adapter
+        loaded = self.model.adapters.get(lora, scale)
+        adapter = loaded.weights if loaded else None
+        old = self.executor.adapter
         self.settle()
+        self.model = salted(self._base_model.adapted(loaded) if loaded else self._base_model, self._cache_salt)
         if (adapter and adapter.key) != (old and old.key):
             self.executor = Executor(self.model.decoder, adapter=adapter, prefixes=self.model.prefixes)
             self._drafters = {}

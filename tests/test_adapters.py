@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import edge
-from tests.checkpoints import TEMPLATE, assert_close, edit_json, save_tokenizer
+from tests.checkpoints import BOS, EOS, TEMPLATE, assert_close, byte_level_tokenizer, edit_json, save_tokenizer
 from tests.command import edge_command, edge_json
 from tests.multimodal import FIXTURES, all_logprobs, ask
 from tests.official import chat_in_litert_lm
@@ -116,9 +116,27 @@ def test_a_chat_that_was_saved_with_an_adapter_asks_for_it(checkpoint, adapters,
     assert edge_command(*flags, "--save", tmp_path, status=2)[0] == ""
 
 
-@pytest.mark.parametrize("template", [TEMPLATE, "Alice" + TEMPLATE], ids=["same", "other"])
-def test_an_adapters_own_template_gets_a_warning(checkpoint, load, tmp_path, caplog, template):
-    save_adapter(checkpoint, tmp_path / "a")
-    save_tokenizer(tmp_path / "a", template=template)
-    load(checkpoint, lora_rank=4).conversation(lora=tmp_path / "a")
-    assert ("chat template of its own" in caplog.text) == (template != TEMPLATE)
+@pytest.mark.parametrize("saved", ["template", "tokenizer"])
+def test_an_adapter_chats_with_its_own_template_as_when_it_is_merged(checkpoint, load, tmp_path, script, saved):
+    adapter = tmp_path / "a"
+    save_adapter(checkpoint, adapter)
+    template = "{{ bos_token }}Alice" + TEMPLATE.replace("<|end|>", "<eos>")
+    if saved == "template":
+        (adapter / "chat_template.jinja").write_text(template)
+    else:
+        tokenizer = byte_level_tokenizer()
+        tokenizer.add_tokens(["there?"])
+        save_tokenizer(adapter, tokenizer, template)
+    base = load(checkpoint, lora_rank=4)
+    plain = base.conversation().send("Who is there?", max_tokens=0).prompt_ids
+    merged = load(checkpoint, lora=adapter).conversation()
+    chat = base.conversation(lora=adapter).fork()
+    script([70, 71, EOS] * 4)
+    for _ in range(2):
+        reply = chat.send("Who is there?")
+        assert reply.prompt_ids == merged.send("Who is there?").prompt_ids
+        assert reply.prompt_ids[0] == BOS != plain[0]
+        assert reply.token_ids == [70, 71]
+    chat.reset()
+    chat.set_lora(None)
+    assert chat.send("Who is there?", max_tokens=0).prompt_ids == plain

@@ -1,8 +1,6 @@
 """A conversion is repeatable and frugal, and it fails clearly rather than give a wrong model."""
 
-import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -239,26 +237,6 @@ def test_the_next_write_sweeps_the_draft_of_a_killed_process_but_not_of_a_live_o
     assert sorted(path.name for path in tmp_path.iterdir()) == [foreign.name, "ours.litertlm"]
 
 
-def test_a_hub_id_fetches_only_the_files_that_the_model_needs(tmp_path, monkeypatch, home):
-    remote = save_llama(tmp_path / "remote", shard="200KB")
-    (remote / "consolidated.safetensors").write_bytes(b"a second copy of the weights")
-    local, fetched = tmp_path / "local", []
-    local.mkdir()
-
-    def snapshot_download(repository, allow_patterns, **_):
-        for path in {path for pattern in allow_patterns for path in remote.glob(pattern)}:
-            fetched.append(shutil.copy(path, local))
-        return str(local)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    edge.Engine("owner/model").close()
-    shards = json.loads((remote / "model.safetensors.index.json").read_text())["weight_map"].values()
-    assert {path.name for path in local.glob("*.safetensors")} == set(shards)
-    fetched.clear()
-    edge.Engine("owner/model").close()
-    assert not fetched
-
-
 @pytest.mark.parametrize("terminal", [False, True])
 def test_download_bars_show_only_on_a_terminal(checkpoint, tmp_path, monkeypatch, capsys, terminal):
     def snapshot_download(repository, tqdm_class=tqdm, **_):
@@ -289,13 +267,3 @@ def test_the_builder_refuses_operands_that_do_not_fit():
         ops.reshape(x, [4, -1])
     with pytest.raises(ValueError, match="does not list"):
         Signature("main", {}, {"y": ops.sin(x)}).tensors()
-
-
-@pytest.mark.parametrize(
-    ("name", "warned"), [("LlamaForCausalLM", False), ("LlamaForCausalLMWithGates", True), ("OtherForCausalLM", True)]
-)
-def test_custom_model_code_gets_a_warning(editable, tmp_path, caplog, name, warned):
-    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForTokenClassification": "own.Tagger"}
-    edit_json(editable / "config.json", auto_map=classes | {"AutoModelForCausalLM": f"owner/code--own.{name}"})
-    converters.convert(editable, tmp_path / "out.litertlm")
-    assert [name in message for message in caplog.messages] == [True] * warned

@@ -62,7 +62,8 @@ CONFIGS = {
     "Phi-4-mini": PHI
     | {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False, "mlp_bias": False, "sliding_window": 262_144}
     | {"partial_rotary_factor": 0.75, "original_max_position_embeddings": SWITCH, "tie_word_embeddings": True}
-    | {"rope_scaling": LONGROPE | {"type": "longrope"}, "auto_map": {"AutoModelForCausalLM": "a.Phi3ForCausalLM"}},
+    | {"rope_scaling": LONGROPE | {"type": "longrope"}}
+    | {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}},
     "SmolLM3": {"model_type": "smollm3", "no_rope_layer_interval": 4, "no_rope_layers": [1, 0, 1, 0]}
     | {"layer_types": [FULL] * 4, "max_window_layers": 28, "pretraining_tp": 2, "sliding_window": None},
     "SmolLM3, sliding": {"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 10},

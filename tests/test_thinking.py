@@ -161,12 +161,11 @@ def test_a_model_that_cannot_think_says_so(engine, options):
     assert chat.send("a", thinking=False, max_tokens=1).finish_reason == "length"
 
 
-def test_a_switch_that_the_template_passes_over_is_reported(dialects, caplog):
+def test_a_switch_that_the_template_passes_over_is_refused(dialects):
     _, engine = dialects("granite3.3")
     engine.conversation().send("a", thinking=True, max_tokens=0)
-    assert not caplog.text
-    engine.conversation(system="Be brief.").send("a", thinking=True, max_tokens=0)
-    assert "ignores the thinking switch" in caplog.text
+    with pytest.raises(edge.TemplateError, match="cannot switch thinking on in this chat"):
+        engine.conversation(system="Be brief.").send("a", thinking=True, max_tokens=0)
 
 
 def test_a_channel_of_another_converter_is_read(checkpoint, load, script, monkeypatch):

@@ -15,15 +15,12 @@ from numpy.typing import NDArray
 
 from converters import lora
 from converters.checkpoint import differences, weight_files
-from converters.repository import Repository, Stored
+from converters.repository import TEMPLATE_FILES, TOKENIZER_FILES, Repository, Stored
 from converters.settings import Settings
 from converters.weights import Weight
 from edge.errors import CheckpointError
 
 _PICKLE = "pytorch_model.bin"
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-_PROCESSOR_TEMPLATE = "chat_template.json"
-_TEMPLATE_FILES = ["chat_template.jinja", _PROCESSOR_TEMPLATE]
 _OTHER_FILES = ["generation_config.json", "processor_config.json", "preprocessor_config.json"]
 # Chatterbox has no config.json, so it is known by these.
 VOICE, _CHATTERBOX_WEIGHTS = "conds.pt", ["t3_cfg.safetensors", "s3gen.safetensors"]
@@ -33,7 +30,7 @@ class Checkpoint:
     """A folder, or a Hub repository whose weights are downloaded only once its settings prove usable."""
 
     def __init__(self, source: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None) -> None:
-        small = ["config.json", *_TOKENIZER_FILES, *_TEMPLATE_FILES, *_OTHER_FILES]
+        small = ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *_OTHER_FILES]
         self._files = files = Repository(source, small)
         self.name = files.name
         self._is_chatterbox = not files.has("config.json") and any(map(files.has, [VOICE, *_CHATTERBOX_WEIGHTS]))
@@ -42,7 +39,7 @@ class Checkpoint:
                 base = files.json(lora.CONFIG).get("base_model_name_or_path") or "MODEL"
                 raise CheckpointError(f"{self.name} is an adapter: use `edge convert {base} --lora {self.name}`")
             raise CheckpointError(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint")
-        self._lora = None if adapter is None else lora.Lora(adapter, [*_TOKENIZER_FILES, *_TEMPLATE_FILES])
+        self._lora = None if adapter is None else lora.Lora(adapter)
         values = {"model_type": "chatterbox"} if self._is_chatterbox else files.json("config.json")
         self.config = Settings(values, f"{self.name}/config.json")
         self._plan = "the English Chatterbox" if self._is_chatterbox else "its config.json"
@@ -55,9 +52,7 @@ class Checkpoint:
 
     def path(self, name: str) -> Path:
         """Where a file is, or would be."""
-        holder = self._holder(name)
-        holder.fetch([name])
-        return holder.folder / name
+        return self._holder(name).path(name)
 
     def text(self, name: str) -> str | None:
         """The contents of an optional file."""
@@ -65,22 +60,19 @@ class Checkpoint:
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in an optional file."""
-        holder = self._holder(name)
-        # transformers asks the Hub for this file only for a model with a processor, so others' caches never know of it.
-        has_tower = "vision_config" in self.config or "audio_config" in self.config
-        if name == _PROCESSOR_TEMPLATE and not has_tower and not holder.is_known_to_have(name):
-            return {}
         self._opened.add(name)
-        return holder.json(name)
+        return self._holder(name).json(name)
+
+    def is_known_to_have(self, name: str) -> bool:
+        """For a file that transformers does not ask the Hub for, so that its cache may know nothing of it."""
+        return self._holder(name).is_known_to_have(name)
 
     def _holder(self, name: str) -> Repository:
         """A tokenizer or a template that was saved with the adapter is the one to use."""
-        if (own := self._lora and self._lora.files) and name in _TOKENIZER_FILES and own.has("tokenizer.json"):
-            return own
-        if own and name in _TEMPLATE_FILES:
-            inline = own.has("tokenizer.json") and own.json("tokenizer_config.json").get("chat_template")
-            if inline or own.has("chat_template.jinja") or own.is_known_to_have(_PROCESSOR_TEMPLATE):
-                return own
+        if self._lora and name in TOKENIZER_FILES and self._lora.has_tokenizer:
+            return self._lora.files
+        if self._lora and name in TEMPLATE_FILES and self._lora.has_template:
+            return self._lora.files
         return self._files
 
     def processor(self, part: str) -> Settings:

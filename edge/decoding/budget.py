@@ -16,7 +16,7 @@ class Reading:
     def __init__(self, parser: ReplyParser, tokenizer: Tokenizer, previous: int, budget: int | None, end: str) -> None:
         self.parser, self.end = parser, end
         self._tokenizer, self._previous, self._left = tokenizer, previous, budget
-        self._detokenizer = Detokenizer(tokenizer, spelled=parser.spelled)
+        self._detokenizer = Detokenizer(tokenizer)
         self._closing: list[int] = []
 
     def due(self) -> list[int]:

@@ -33,6 +33,7 @@ class Request:
     parser: "ReplyParser | None" = None  # takes reasoning and tool calls out of the text
     negative: Sequence[Token] = ()  # for guidance, a whole context in place of the prompt
     end_sequences: Collection[Ending] = ()
+    hidden_tokens: frozenset[int] = frozenset()  # special tokens that have no text
     finished: Callable[[], bool] | None = None  # whether the constraint's text is complete and can grow no more
 
 
@@ -71,10 +72,13 @@ class Generation:
         reason: FinishReason = "length" if limit == options.max_tokens else "context"
         last, endings = request.prompt[-1], StopSequences(request.end_sequences)
 
-        def spelled(tokens: Ending) -> str:
-            return "".join(map(detokenizer.push, tokens))
+        def shown(token: int) -> str:
+            return "" if token in request.hidden_tokens else detokenizer.push(token)
 
-        spell = (lambda token: spelled(endings.push(token))) if request.end_sequences else detokenizer.push
+        def spelled(tokens: Ending) -> str:
+            return "".join(map(shown, tokens))
+
+        spell = (lambda token: spelled(endings.push(token))) if request.end_sequences else shown
         offered = (
             feeder.offered if isinstance(feeder, Speculating) and options.posterior_threshold is not None else tuple
         )

@@ -11,11 +11,12 @@ from typing import Any
 
 from edge import cache
 from edge.bundle.files import require_writable, user_path
+from edge.bundle.metadata import Metadata
 from edge.errors import BundleError, CheckpointError, EdgeError, StorageError, UsageError
 from edge.locate import hub
 from edge.locate.folders import checkpoint_files
 
-__all__ = ["Progress", "checkpoint_files", "convert", "locate", "open_adapter"]
+__all__ = ["Progress", "adapt_chat", "checkpoint_files", "convert", "locate", "open_adapter"]
 
 Progress = Callable[[int, int], None]
 _Converter = Callable[[str], None]
@@ -139,10 +140,16 @@ def _require_cache(entry: cache.Entry) -> None:
 
 
 def convert(*arguments: Any, **options: Any) -> Path:
-    """This and `open_adapter` are the runtime's ways into the converter, which a warm start never imports."""
+    """This and the functions below are the runtime's ways into the converter, which a warm start never imports."""
     import converters
 
     return converters.convert(*arguments, **options)
+
+
+def adapt_chat(adapter: Any, metadata: Metadata, tokenizer: str) -> tuple[Metadata, str]:
+    from converters import chat
+
+    return chat.adapt_chat(adapter, metadata, tokenizer)
 
 
 def open_adapter(source: str | os.PathLike[str]) -> Any:

@@ -17,7 +17,7 @@ from edge.executor import Decoder, Token
 from edge.executor.encoders import RowCache, Tower
 from edge.media.inputs import Audio, Image
 from edge.prompt.sense import Expansion, Sense
-from edge.text.chat import HOLE, ChatEncoder
+from edge.text.chat import HOLE, ChatEncoder, PromptOptions
 from edge.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -59,8 +59,7 @@ class Layout:
         self,
         encoder: ChatEncoder,
         messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] = (),
-        thinking: bool | None = None,
+        options: PromptOptions,
     ) -> list[Token]:
         """The messages through the template, and then the opening of the assistant's turn."""
         fills: defaultdict[int, deque[Sequence[Token]]] = defaultdict(deque)
@@ -86,7 +85,7 @@ class Layout:
         plain = [
             with_placeholders(message) if isinstance(message.get("content"), list) else message for message in messages
         ]
-        return _filled(encoder.encode(plain, replacements, tools, thinking), fills)
+        return _filled(encoder.encode(plain, replacements, options), fills)
 
     def _expand(self, item: Image | Audio, numbers: Iterator[int]) -> Expansion:
         """A picture takes the next of `numbers`."""

@@ -1,9 +1,13 @@
-"""Messages to token ids. Only the template can write a control token: in a message, its spelling is plain text."""
+"""Messages to token ids.
 
-import logging
+Only the template can write the tokens that give a chat its structure: in a message, their spelling is plain text. Other
+special tokens, such as `<doc>`, are text too, except in the model's own turns or where the caller asks otherwise.
+"""
+
 import re
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,11 +19,19 @@ from edge.text.tokenizer import Tokenizer
 
 HOLE = -1  # the id of `ChatEncoder.hole`
 
-_LOG = logging.getLogger("edge")
+
+@dataclass(frozen=True)
+class PromptOptions:
+    """What shapes a chat's prompt besides its messages."""
+
+    tools: Sequence[Mapping[str, Any]] = ()
+    thinking: bool | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # further ones for the template
+    parse_special_tokens: bool = False  # in the user's and the system's messages
 
 
 class ChatEncoder:
-    """`reserved` are further control tokens. `hole` is a text that marks a place in the ids.
+    """`reserved` and `end_tokens` are further control tokens. `hole` is a text that marks a place in the ids.
 
     `start` is a token that opens every chat, whether or not the template writes it. `check_length` may refuse a
     text, by its number of characters, before it is tokenized.
@@ -30,6 +42,7 @@ class ChatEncoder:
         tokenizer: Tokenizer,
         markup: Markup,
         reserved: Collection[str],
+        end_tokens: Collection[int],
         start: int | None,
         check_length: Callable[[int], object],
     ) -> None:
@@ -48,21 +61,24 @@ class ChatEncoder:
         self._key = secrets.randbits(96)
         self.hole = f"\ue002{self._key}\ue003"
         self._before_control = re.compile(f"(?={_any_of(self._controls)})")
-        self._before_special = re.compile(f"(?={_any_of(special)})")
+        structural = {text for text in special if text in markup.written_text or text in of_calls}
+        structural |= special & {*reserved, *template.tokens.values(), *map(tokenizer.spelling, end_tokens)}
+        self._before_structure = re.compile(f"(?={_any_of(structural | markers)})")
+        # The model writes markers such as <think> itself, and must find them again in its own turns.
+        self._before_structure_in_reply = re.compile(f"(?={_any_of(structural)})")
 
     def encode(
         self,
         messages: Sequence[Message],
         replacements: Mapping[str, Sequence[str]],
-        tools: Sequence[Mapping[str, Any]] = (),
-        thinking: bool | None = None,
+        options: PromptOptions,
     ) -> list[int]:
         """The ids of the messages, followed by the opening of the assistant's turn.
 
         `replacements` has, for each placeholder of pictures or clips, the texts that stand for it one after another.
         """
-        marked = [self._marked_message(message) for message in messages]
-        text = self._replaced(self._rendered(marked, self._marked(tools, self._before_control), thinking), replacements)
+        marked = [self._marked_message(message, options.parse_special_tokens) for message in messages]
+        text = self._replaced(self._rendered(marked, options), replacements)
         self._check_length(len(text))
         ids = self._ids(text)
         return ids if self._start is None or ids[:1] == [self._start] else [self._start, *ids]
@@ -75,17 +91,22 @@ class ChatEncoder:
         text = re.sub(unmarked, lambda match: self._alias(match[0]), text).replace(self._mark, "")
         return [originals.get(token, token) for token in tokenizer.encode(text)]
 
-    def _rendered(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], thinking: bool | None) -> str:
+    def _rendered(self, messages: Sequence[Message], options: PromptOptions) -> str:
         """Some templates heed the tools or the switch only in some chats, such as those with no system message."""
+        tools = self._marked(options.tools, self._before_control)
+        variables = self._marked(options.variables, self._before_control)
+        thinking = options.thinking
 
         def render(tools: Sequence[Mapping[str, Any]], thinking: bool | None) -> str:
-            return self._template.render(arranged(self._markup, messages, tools), tools=tools, thinking=thinking)
+            history = arranged(self._markup, messages, tools)
+            return self._template.render(history, tools=tools, thinking=thinking, variables=variables)
 
         text = render(tools, thinking)
         if tools and text == render((), thinking):
             raise TemplateError("the chat template leaves the tools out of this chat: try without the system message")
         if thinking and self._markup.has_switch and text == render(tools, False):
-            _LOG.warning("the chat template ignores the thinking switch in this chat: try without system or tools")
+            cure = "leave out thinking, or the system message and the tools"
+            raise TemplateError(f"the chat template cannot switch thinking on in this chat: {cure}")
         return text
 
     def _replaced(self, text: str, replacements: Mapping[str, Sequence[str]]) -> str:
@@ -101,16 +122,23 @@ class ChatEncoder:
                 pieces[place] = replacement
         return "".join(pieces)
 
-    def _marked_message(self, message: Message) -> Any:
-        # The model writes markers such as <think> itself, and must find them again in its own turns.
-        places = self._before_special if message["role"] == "assistant" else self._before_control
+    def _marked_message(self, message: Message, parse_special_tokens: bool) -> Any:
+        if message["role"] == "assistant":
+            places = self._before_structure_in_reply
+        elif parse_special_tokens and message["role"] != "tool":
+            places = self._before_structure
+        else:
+            places = self._before_control
         content = message["content"]
         if isinstance(content, list):
             content = [part if "placeholder" in part else self._marked(part, places) for part in content]
         else:
             content = self._marked(content, places)
         rest = {key: value for key, value in message.items() if key != "content"}
-        return {**self._marked(rest, self._before_control), "content": content}
+        rest = self._marked(rest, self._before_control)
+        if "reasoning_content" in message:
+            rest["reasoning_content"] = self._marked(message["reasoning_content"], places)
+        return {**rest, "content": content}
 
     def _marked(self, value: Any, places: re.Pattern[str]) -> Any:
         if isinstance(value, str):

@@ -50,7 +50,7 @@ class ReplyParser:
     """The result is the same however the text is cut into pieces.
 
     `special` are the tokenizer's special tokens. Those that are part of a marker, `spelled`, must reach `push` spelled
-    out, and have no text where they mark nothing. `opened` says that the prompt ends inside the thought.
+    out. A marker is text where it marks nothing. `opened` says that the prompt ends inside the thought.
 
     From the first call on, the reply is gathered and read at its end, as a string in a call may hold any marker.
     Once `verbatim` says so, the text is an answer that a grammar holds, and goes out as it is.
@@ -152,14 +152,14 @@ class ReplyParser:
             self._reasoning.mark()
             self._answer.mark()
         elif self.thinking:
-            self._quote(marker)
+            self._write(marker)
         elif thought and self._marks_answer(thought, marker):
             self._wrapped = not self._wrapped
             self._answer.mark()
         elif self._form and marker == self._form.start and not self._past_calls:
             self._gathered = [marker]
         else:
-            self._quote(marker)
+            self._write(marker)
 
     def _marks_thought(self, thought: Thought, marker: str) -> bool:
         """Once the answer has begun, a marker of ordinary text is one that the model speaks of."""
@@ -174,10 +174,6 @@ class ReplyParser:
 
     def _is_special(self, marker: str) -> bool:
         return marker.startswith(tuple(self.spelled))
-
-    def _quote(self, marker: str) -> None:
-        if not self._is_special(marker):
-            self._write(marker)
 
     def _read_calls(self, text: str) -> None:
         assert self._form is not None

@@ -1,6 +1,6 @@
 """/v1/completions"""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -46,7 +46,9 @@ async def create(request: Request) -> Response:
     salt = salt_of(request, body)
 
     def work(job: Job) -> Response | None:
-        return Choices(job, served, body, options, _Completion(job, served, body, prompts, salt)).answer()
+        skips = options.get("skip_special_tokens", served.options.skip_special_tokens)
+        form = _Completion(job, served, body, prompts, salt, served.model.hidden_tokens(bool(skips)))
+        return Choices(job, served, body, options, form).answer()
 
     return await served.jobs.run(request, work)
 
@@ -66,7 +68,10 @@ def _prompts(body: _Body) -> list[Prompt]:
 class _Completion:
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, job: Job, served: Served, body: _Body, prompts: Sequence[Prompt], salt: str) -> None:
+    def __init__(
+        self, job: Job, served: Served, body: _Body, prompts: Sequence[Prompt], salt: str, hidden: Collection[int]
+    ) -> None:
+        self._hidden = hidden  # the tokens that have no text in a reply
         self._job, self._served, self._body, self._model = job, served, body, served.model
         served.model.check_length(max(map(len, prompts)))
         for ids in map(self._ids, prompts):  # a stream can no longer be refused once it has begun
@@ -86,19 +91,21 @@ class _Completion:
 
     def opening(self, prompt: Prompt) -> Json:
         tokenizer, ids = self._model.tokenizer, self._ids(prompt)
-        text = "" if not self._body.echo else prompt if isinstance(prompt, str) else tokenizer.decode(ids)
+        text = "" if not self._body.echo else prompt if isinstance(prompt, str) else self._served.engine.detokenize(ids)
         logprobs = self._echoed(prompt) if self._body.echo and self._body.logprobs is not None else self._listed([])
         self._detokenizer, self._offset = Detokenizer(tokenizer, ids), len(text)
         return {"text": text, "logprobs": logprobs}
 
     def delta(self, piece: Piece) -> Json | None:
-        return {"text": piece.text, "logprobs": self._listed(piece.logprobs)} if piece.text or piece.logprobs else None
+        if not (piece.text or piece.logprobs):
+            return None
+        return {"text": piece.text, "logprobs": self._listed(piece.logprobs, self._hidden)}
 
     def closing(self, reply: Reply) -> list[Json]:
         return [{"text": "", "finish_reason": finish_reason(reply)}]
 
     def whole(self, prompt: Prompt, reply: Reply) -> Json:
-        head, tail = self.opening(prompt), self._listed(reply.logprobs)
+        head, tail = self.opening(prompt), self._listed(reply.logprobs, self._hidden)
         logprobs = tail and {key: head["logprobs"][key] + values for key, values in tail.items()}
         return {"text": head["text"] + reply.text, "logprobs": logprobs, "finish_reason": finish_reason(reply)}
 
@@ -107,11 +114,11 @@ class _Completion:
 
     def _echoed(self, prompt: Prompt) -> Json | None:
         """The prompt's own tokens, without a start token that was added to it. The very first has no probability."""
-        tokenizer, ids, text = self._model.tokenizer, self._ids(prompt), isinstance(prompt, str)
+        tokenizer, ids = self._model.tokenizer, self._ids(prompt)
         if self._scored[0] is not prompt:
             self._scored = prompt, [Logprob(ids[0], 0.0, {}), *self._scores(ids)]
         added = len(ids) - len(tokenizer.encode(prompt)) if isinstance(prompt, str) else 0
-        self._detokenizer, self._offset = Detokenizer(tokenizer, (), tokenizer.special_texts if text else ()), 0
+        self._detokenizer, self._offset = Detokenizer(tokenizer), 0
         listed = self._listed(self._scored[1][added:])
         if listed and not added:
             listed["token_logprobs"][0] = listed["top_logprobs"][0] = None
@@ -127,13 +134,14 @@ class _Completion:
             scores += [log_probability(row, token, self._body.logprobs or 0) for row, token in rows]
         return scores
 
-    def _listed(self, logprobs: Sequence[Logprob]) -> Json | None:
+    def _listed(self, logprobs: Sequence[Logprob], hidden: Collection[int] = ()) -> Json | None:
         if self._body.logprobs is None:
             return None
         offsets = []
         for entry in logprobs:
             offsets.append(self._offset)
-            self._offset += len(self._detokenizer.push(entry.token_id))
+            if entry.token_id not in hidden:
+                self._offset += len(self._detokenizer.push(entry.token_id))
         tops = ({**entry.top, entry.token_id: entry.logprob} for entry in logprobs)
         return {
             "tokens": [self._spelled(entry.token_id) for entry in logprobs],
