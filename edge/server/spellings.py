@@ -172,6 +172,7 @@ _SAMPLING: Rules = {
     "top_n_sigma": _refused(_SAMPLER, -1, 0),
     "top_a": _refused(_SAMPLER, 0),
     "tfs_z": _refused(_SAMPLER, 1),
+    "typical_p": _refused(_SAMPLER, 1),
     "adaptive_target": _refused(_SAMPLER, -1),
     "min_keep": _refused(_SAMPLER, 0, 1),
     "samplers": _refused("the samplers' order is fixed, so leave it out", []),

@@ -147,6 +147,7 @@ def test_neutral_values_and_fields_that_only_tune_a_sampler_that_is_off_change_n
         ({"format": "xml"}, "json or a schema", "format"),
         ({"guided_choice": []}, "list of strings", "guided_choice"),
         ({"mirostat": 2}, "not supported", "mirostat"),
+        ({"typical_p": 0.9}, "not supported", "typical_p"),
         ({"options": {"mirostat": 1}}, "not supported", "options.mirostat"),
         ({"bad_words": ["ferry"]}, "logit_bias", "bad_words"),
         ({"include_stop_str_in_output": True}, "not supported", "include_stop_str_in_output"),
