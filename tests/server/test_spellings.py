@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.checkpoints import END
+from tests.checkpoints import END, save_llama
 from tests.dialects import turns
 from tests.server.conftest import user
 from tests.server.test_chat import ASK, DRAWN
@@ -172,3 +172,11 @@ def test_an_audio_route_refuses_a_hint_or_a_temperature_unless_it_is_neutral(ser
     script(says(DE, 0.0, " one", 1.0, CLIP_END))
     neutral = {"prompt": "", "temperature": 0.0, "use_beam_search": False, "repetition_penalty": 1.0, "beam_size": 1}
     assert create(model="any", file=wav(1), extra_body=neutral).text == "one"
+
+
+def test_further_variables_reach_the_template(serve, load, tmp_path):
+    template = "{{ greeting }}{% for message in messages %}{{ message.content }}{% endfor %}"
+    server = serve(load(save_llama(tmp_path / "greets", text={"template": template})))
+    variables = {"greeting": "Ahoy there! ", "enable_thinking": False}
+    answer = server.chat(ASK, max_tokens=1, extra_body={"chat_template_kwargs": variables})
+    assert answer.usage.prompt_tokens == len(server.engine.tokenize("Ahoy there! " + ASK))
