@@ -19,6 +19,7 @@ from edge.executor.step import Step
 from tests import foreign
 from tests.checkpoints import assert_close, random_ids, reference_logits
 from tests.command import edge_command, edge_json
+from tests.exported import dynamic_llama_logits
 from tests.foreign import FIXTURES, fixture, repacked, words
 from tests.official import chat_in_litert_lm
 
@@ -57,6 +58,14 @@ def decoder_tables(bundle):
 @pytest.mark.parametrize("name", FLOAT)
 def test_googles_exports_give_the_answers_of_transformers(name):
     assert_gives_recorded_logprobs(fixture(name), name)
+
+
+def test_the_weights_read_from_the_dynamic_graph_give_the_answers_of_its_checkpoint():
+    for case in recorded("llama-dynamic")["cases"]:
+        logits = dynamic_llama_logits(case["prompt_ids"] + case["greedy_ids"][:-1])
+        best = logits[len(case["prompt_ids"]) - 1 :].log_softmax(-1).max(-1)
+        assert best.indices.tolist() == case["greedy_ids"]
+        assert_close(best.values, case["greedy_logprobs"])
 
 
 @pytest.mark.parametrize("name", ["llama-dynamic", "llama-magic", *CANNOT_REWIND])

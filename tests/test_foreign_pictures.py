@@ -14,6 +14,8 @@ import edge
 from converters.graph import DType, Model, Signature, constant, ops, placeholder
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind, Part, write_bundle
+from tests.checkpoints import assert_close
+from tests.exported import dynamic_llama_logits
 from tests.foreign import fixture, repacked, words
 from tests.official import chat_in_litert_lm, official_engine
 
@@ -252,15 +254,51 @@ def looking_ahead(folder, base, **settings):
 
 BOTH_WAYS = "ATTENTION_MASK_TYPE_BIDIRECTIONAL"
 STORY = "The ferry leaves the island at dawn, and the keeper counts the boats as they pass. Who is there? "
+TEXTS = pytest.mark.parametrize("text", [STORY[:40], STORY * 2], ids=["short", "long"])
 
 
-@pytest.mark.parametrize("text", [STORY[:40], STORY * 2], ids=["short", "long"])
-@pytest.mark.parametrize("base", ["llama-static", "llama-dynamic", "gemma3-vision"])
+@TEXTS
+@pytest.mark.parametrize("base", ["llama-static", "gemma3-vision"])
 def test_a_mask_that_is_open_both_ways(tmp_path, base, text):
     path = looking_ahead(tmp_path, base, attention_mask_type=BOTH_WAYS)
     assert assert_answers_as_litert_lm(path, [text]) != [
         words(replies(looking_ahead(tmp_path, base), [[text]])[0].text)
     ]
+
+
+def assert_dynamic_llama_says(reply, open_spans):
+    """Each token of the reply, and its log probability, against transformers.
+
+    LiteRT-LM is a reference only for the first token from this graph. The graph computes its shapes as it runs, so
+    LiteRT moves the tensors between the operators during a call. If XNNPACK then allocates its workspace where they
+    were, it can take a copy's old target for its source, and skips that copy in the calls that follow.
+    """
+    ids = reply.prompt_ids + reply.token_ids[:-1]
+    logits = dynamic_llama_logits(ids, open_spans)[-len(reply.token_ids) :]
+    logprobs = logits.log_softmax(-1)
+    logprobs[:, wordless("llama-dynamic")] = -np.inf
+    best = logprobs.max(-1)
+    assert len(reply.token_ids) == 16
+    assert reply.token_ids == best.indices.tolist()
+    assert_close([step.logprob for step in reply.logprobs], best.values)
+
+
+@TEXTS
+def test_a_dynamic_graph_opens_its_mask_over_all_but_the_last_token(tmp_path, text):
+    path = looking_ahead(tmp_path, "llama-dynamic", attention_mask_type=BOTH_WAYS)
+    with edge.Engine(path, threads=1) as engine:
+        reply = engine.conversation().send(text, max_tokens=16, logprobs=True)
+    assert_dynamic_llama_says(reply, [slice(0, len(reply.prompt_ids) - 1)])
+
+
+def test_a_dynamic_graph_with_an_open_mask_begins_its_reply_as_litert_lm(tmp_path):
+    path = looking_ahead(tmp_path, "llama-dynamic", attention_mask_type=BOTH_WAYS)
+    texts = [(STORY * 2)[:length] for length in (5, 10, 15, 20, 25, 30, 40, 60, 100, 190)]
+    with edge.Engine(path, threads=1, max_tokens=1) as engine:
+        ours = [engine.conversation().send(text).text for text in texts]
+    theirs = [chat_in_litert_lm(path, [text], max_output_tokens=1)[0] for text in texts]
+    assert len(set(ours)) > 3
+    assert ours == theirs
 
 
 @pytest.mark.parametrize("field", ["attention_mask_type", "local_attention_mask_type"])
@@ -269,23 +307,37 @@ def test_a_local_mask_follows_the_global_one_and_looks_ahead_within_its_window(t
     assert_answers_as_litert_lm(path, ["Who is there?"])
 
 
-@pytest.mark.parametrize("base", ["llama-static", "llama-dynamic"])
-def test_a_later_turn_looks_ahead_too(tmp_path, base):
+TURNS = [("Who?", 1), (STORY, 16)]  # each message, and the most tokens in its reply
+
+
+def looking_ahead_in_unclosed_turns(folder, base):
     def describe(llm):  # LiteRT-LM does not close a turn that was cut short
         llm.jinja_prompt_template = (
             "{% for m in messages %}{% if m.role == 'user' %}<|turn>{{ m.content[0].text }}<turn|>"
             "{% else %}{{ m.content[0].text }}{% endif %}{% endfor %}"
         )
 
-    path = repacked(looking_ahead(tmp_path, base, attention_mask_type=BOTH_WAYS), tmp_path / "b.litertlm", llm=describe)
-    turns = [("Who?", 1), (STORY, 16)]
+    return repacked(looking_ahead(folder, base, attention_mask_type=BOTH_WAYS), folder / "b.litertlm", llm=describe)
+
+
+def test_a_later_turn_looks_ahead_too(tmp_path):
+    path = looking_ahead_in_unclosed_turns(tmp_path, "llama-static")
     with edge.Engine(path, threads=1) as engine:
         chat = engine.conversation()
-        ours = [chat.send(text, max_tokens=most).text for text, most in turns]
+        ours = [chat.send(text, max_tokens=most).text for text, most in TURNS]
     with official_engine(path) as engine, engine.create_conversation() as chat:
-        theirs = [chat.send_message(text, max_output_tokens=most)["content"][0]["text"] for text, most in turns]
+        theirs = [chat.send_message(text, max_output_tokens=most)["content"][0]["text"] for text, most in TURNS]
     assert len(words(ours[1])) > 5
     assert list(map(words, ours)) == list(map(words, theirs))
+
+
+def test_a_later_turn_looks_ahead_in_a_dynamic_graph(tmp_path):
+    path = looking_ahead_in_unclosed_turns(tmp_path, "llama-dynamic")
+    with edge.Engine(path, threads=1) as engine:
+        chat = engine.conversation()
+        first, second = [chat.send(text, max_tokens=most, logprobs=True) for text, most in TURNS]
+    first_end = len(first.prompt_ids)
+    assert_dynamic_llama_says(second, [slice(0, first_end - 1), slice(first_end, len(second.prompt_ids) - 1)])
 
 
 def test_tokens_that_saw_another_prompt_are_not_reused(tmp_path):
