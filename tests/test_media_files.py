@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import pickle
+import re
 import struct
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import pillow_heif
 import pytest
 import soundfile
 from PIL import Image as Pillow
-from PIL import ImageCms
+from PIL import ImageCms, ImageFile
 
 from edge.errors import MediaError, UsageError
 from edge.media import clips
@@ -216,7 +217,7 @@ def assert_tone(clip, seconds=1.0):
     [
         *(("WAV", subtype, 4e-5) for subtype in ("PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")),
         *(("WAV", subtype, 0.02) for subtype in ("PCM_U8", "ULAW", "ALAW")),
-        *((kind, "PCM_16", 4e-5) for kind in ("WAVEX", "RF64", "W64", "FLAC", "AIFF", "CAF", "AU")),
+        *((kind, "PCM_16", 4e-5) for kind in ("WAVEX", "RF64", "W64", "FLAC", "AIFF", "CAF", "AU", "NIST")),
         ("OGG", "VORBIS", 0.05),
         ("OGG", "OPUS", 0.05),
         ("MP3", None, 0.05),
@@ -321,7 +322,7 @@ def test_m4_an_mp3_that_does_not_say_its_length_is_read_to_its_end(rate, tmp_pat
     assert 5 <= Audio(data[data.index(data[:2], 4) :]).seconds < 5.3
 
 
-@pytest.mark.parametrize("kind", ["WAV", "WAVEX", "RF64", "AIFF", "FLAC", "OGG", "MP3", "W64", "AU", "CAF"])
+@pytest.mark.parametrize("kind", ["WAV", "WAVEX", "RF64", "AIFF", "FLAC", "OGG", "MP3", "W64", "AU", "CAF", "NIST"])
 def test_m4_a_cut_clip_is_refused(kind, tmp_path):
     data = recorded(np.random.default_rng(0).uniform(-0.5, 0.5, 48_000), kind=kind)
     for length in (30, 42, len(data) // 2, len(data) - 10):
@@ -335,6 +336,125 @@ def test_m4_a_clip_with_a_hole_is_refused(kind):
     data = recorded(np.random.default_rng(0).uniform(-0.5, 0.5, 96_000), kind=kind)
     with pytest.raises(MediaError, match="damaged"):
         Audio(data[: len(data) // 2] + bytes(500) + data[len(data) // 2 + 500 :])
+
+
+def hiss(seconds, rate=48_000, seed=0):
+    return np.random.default_rng(seed).uniform(-0.4, 0.4, round(seconds * rate)).astype(np.float32)
+
+
+def ogg_pages(data):
+    return re.split(b"(?=OggS)", data)[1:]
+
+
+def packet_ends(path):
+    with av.open(str(path)) as container:
+        return [packet.pos + packet.size for packet in container.demux() if packet.size]
+
+
+@pytest.mark.parametrize("codec", ["VORBIS", "OPUS"])
+def test_an_ogg_file_that_lacks_any_page_is_refused(codec):
+    pages = ogg_pages(recorded(hiss(4), 48_000, "OGG", codec))
+    assert len(pages) > 4
+    for index in range(1, len(pages)):
+        before, after = b"".join(pages[:index]), b"".join(pages[index + 1 :])
+        flipped = pages[index][:-1] + bytes([pages[index][-1] ^ 1])
+        whole = b"".join(pages)
+        for data in (before, before + after, before + flipped + after, whole + before, before + whole):
+            with pytest.raises(MediaError, match="damaged or cut short"):
+                Audio(data)
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("OGG", "VORBIS"), ("OGG", "OPUS"), ("MP3", None)])
+def test_files_that_are_joined_end_to_end_are_all_read(kind, codec):
+    first = recorded(hiss(1), 48_000, kind, codec)
+    second = recorded(np.stack([tone(24_000)] * 2, 1), 24_000, kind, codec)
+    tags = b"TAG".ljust(128) + b"ID3\4\0\0\0\0\0\5" + bytes(5) if kind == "MP3" else b""
+    expected = np.concatenate([Audio(data).waveform(48_000) for data in (first, second, first)])
+    np.testing.assert_allclose(Audio(first + tags + second + first + tags).waveform(48_000), expected, atol=1e-5)
+
+
+def test_an_ogg_file_with_two_tracks_gives_the_first_and_must_be_whole():
+    first, second = (recorded(hiss(3, seed=seed), 48_000, "OGG", "OPUS") for seed in range(2))
+    pages = [page for pair in zip(ogg_pages(first), ogg_pages(second), strict=True) for page in pair]
+    assert Audio(b"".join(pages)) == Audio(first)
+    with pytest.raises(MediaError, match="cut short"):
+        Audio(b"".join(pages[:-2]))
+
+
+@pytest.mark.parametrize("options", [{"movflags": "faststart"}, {"movflags": "empty_moov"}])
+def test_an_m4a_file_that_is_cut_between_two_packets_or_joined_is_refused(options, tmp_path):
+    path = muxed(tmp_path / "clip", "mp4", "aac", hiss(1), **options)
+    data = path.read_bytes()
+    with pytest.raises(MediaError, match="cut short"):
+        Audio(data[: packet_ends(path)[20]])
+    with pytest.raises(MediaError, match="joined end to end"):
+        Audio(data + data)
+    assert Audio(data + b"a phone's trailer") == Audio(data)
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec", "options"),
+    [("webm", "libopus", {"live": "1"}), ("mp3", "libmp3lame", {"write_xing": "0"}), ("mp2", "mp2", {})],
+)
+def test_a_recording_that_states_no_length_is_refused_if_it_ends_inside_a_packet(kind, codec, options, tmp_path):
+    path = muxed(tmp_path / "clip", kind, codec, hiss(1), **options)
+    assert Audio(path).seconds == pytest.approx(1, abs=0.05)
+    with pytest.raises(MediaError, match="cut short"):
+        Audio(path.read_bytes()[: packet_ends(path)[20] - 50])
+
+
+def test_an_mp3_that_states_no_length_is_read_past_a_change_of_rate(tmp_path):
+    bare = {"write_xing": "0", "id3v2_version": "0"}
+    parts = [
+        muxed(tmp_path / "clip", "mp3", "libmp3lame", tone(rate), rate, **bare).read_bytes()
+        for rate in (44_100, 16_000)
+    ]
+    assert Audio(b"".join(parts)).seconds == pytest.approx(sum(Audio(part).seconds for part in parts), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec", "options"), [("webm", "libopus", {}), ("mp3", "libmp3lame", {"write_xing": "0"})]
+)
+def test_a_recording_with_a_hole_is_refused(kind, codec, options, tmp_path):
+    data = muxed(tmp_path / "clip", kind, codec, hiss(2), **options).read_bytes()
+    with pytest.raises(MediaError, match="damaged"):
+        Audio(data[:5000] + bytes(1000) + data[6000:])
+
+
+def test_a_wav_whose_header_fell_behind_is_read_to_its_end_but_a_tag_is_not_sound():
+    whole = recorded(tone(16_000))
+    assert Audio(recorded(tone(16_000, 0.25))[:44] + whole[44:]) == Audio(whole)
+    for tag in (b"TAG".ljust(128), b"LIST\4\0\0\0INFO", b"\0"):
+        assert Audio(whole + tag) == Audio(whole)
+
+
+def test_a_rare_format_in_which_a_cut_would_pass_is_refused():
+    with pytest.raises(MediaError, match="save it as WAV"):
+        Audio(recorded(tone(16_000), kind="VOC"))
+
+
+def test_a_cut_picture_is_refused_even_if_pillow_was_told_to_take_it(monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    with pytest.raises(MediaError, match="cut short"):
+        Image(saved(NOISE, "JPEG")[:2000])
+    assert ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (1, -0.8), (0, 1, -1), (1, 1, -1, -1)], ids=str)
+def test_an_inverted_channel_does_not_cancel_another(gains):
+    channels = tone(16_000)[:, None] * gains
+    for clip in (Audio(channels, sample_rate=16_000), Audio(recorded(channels))):
+        np.testing.assert_allclose(clip.waveform(16_000), tone(16_000) * np.abs(gains).mean(), atol=1e-4)
+
+
+def test_a_channel_is_inverted_only_while_it_mirrors_the_other():
+    left = hiss(15, 8000)
+    right = np.concatenate([left[:40_000], -left[40_000:80_000], left[80_000:]])
+    mixed = Audio(np.stack([left, right]), sample_rate=8000).waveform(8000)
+    for end in (40_000, 80_000, 120_000):
+        np.testing.assert_array_equal(mixed[end - 10_000 : end], left[end - 10_000 : end])
+    unrelated = np.stack([left, hiss(15, 8000, seed=1)])
+    np.testing.assert_allclose(Audio(unrelated, sample_rate=8000).waveform(8000), unrelated.mean(axis=0), atol=1e-7)
 
 
 def test_m4_absurd_clips_are_refused(monkeypatch):

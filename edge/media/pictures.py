@@ -31,7 +31,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_warning_filters = threading.RLock()
+_pillow_settings = threading.RLock()
 
 
 def read(source: object) -> tuple[str, Image.Image]:
@@ -66,14 +66,18 @@ def digest(pixels: Image.Image) -> bytes:
 
 @contextlib.contextmanager
 def _quietly(name: str) -> Iterator[None]:
-    # The filters belong to the process, so two threads must not save and restore them across each other.
-    with _warning_filters, warnings.catch_warnings():
+    # These settings belong to the process, so two threads must not save and restore them across each other.
+    with _pillow_settings, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
+        lenient = ImageFile.LOAD_TRUNCATED_IMAGES  # which some libraries turn on as they are imported
+        ImageFile.LOAD_TRUNCATED_IMAGES = False
         try:
             yield
         except Image.DecompressionBombError as error:
             limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
             raise MediaError(f"{name} has more than Pillow's limit of {limit:,} pixels; scale it down") from error
+        finally:
+            ImageFile.LOAD_TRUNCATED_IMAGES = lenient
 
 
 def _open(name: str, file: IO[bytes]) -> Image.Image:

@@ -1,0 +1,52 @@
+"""Mixes a clip's channels down to one."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_STEP = 4096  # samples between two looks at the polarities
+_MEMORY_S = 2.0  # how long a sound counts towards the channels' covariance
+_INVERTED = -0.5  # a correlation below this
+
+
+class Downmix:
+    """The mean of the channels, a block at a time.
+
+    A miswired cable or an editor can invert one channel, which would cancel another in a plain mean. So a channel that
+    mirrors those before it is inverted back, until it agrees with them again.
+    """
+
+    def __init__(self, channels: int, rate: int) -> None:
+        self.channels = channels
+        self._rate = rate
+        self._signs = np.ones(channels)
+        self._covariance = np.zeros((channels, channels))
+
+    def mix(self, block: NDArray[Any]) -> NDArray[np.float32]:
+        """From [samples, channels], of floats or of integers over the range of their type."""
+        values = block.astype(np.float64)
+        if block.dtype.kind != "f":
+            values /= 2.0 ** (8 * block.dtype.itemsize - 1)
+            values -= block.dtype.kind == "u"
+        if self.channels > 1:
+            for start in range(0, len(values), _STEP):
+                step = values[start : start + _STEP]
+                self._update_signs(step)
+                step *= self._signs
+        mono: NDArray[np.float32] = values.mean(axis=1).astype(np.float32)
+        return mono
+
+    def _update_signs(self, step: NDArray[np.float64]) -> None:
+        centred = step - step.mean(axis=0)
+        self._covariance *= math.exp(-len(step) / self._rate / _MEMORY_S)
+        self._covariance += centred.T @ centred
+        for channel in range(1, self.channels):
+            earlier = self._signs[:channel]
+            shared = earlier @ self._covariance[:channel, channel]
+            earlier_variance = earlier @ self._covariance[:channel, :channel] @ earlier
+            if shared > 0:
+                self._signs[channel] = 1
+            elif shared < _INVERTED * np.sqrt(earlier_variance * self._covariance[channel, channel]):
+                self._signs[channel] = -1
