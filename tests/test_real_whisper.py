@@ -140,7 +140,7 @@ def test_the_language_is_detected_and_can_be_translated(whisper, name):
 
 
 @pytest.mark.parametrize("name", [TINY, BASE])
-@pytest.mark.parametrize("level", [0, 1e-4, 1e-3, 1e-2])
+@pytest.mark.parametrize("level", [0, 1e-3, 3e-3, 0.2])
 def test_silence_and_hiss_give_no_words(whisper, name, level):
     assert whisper(name).transcribe(clip(np.random.default_rng(0).normal(0, level, 35 * RATE))).text == ""
 
@@ -151,6 +151,19 @@ def test_speech_between_long_pauses_keeps_its_language_and_its_time(whisper):
     assert transcript.language == "de"
     assert transcript.segments[0].start == pytest.approx(45, abs=0.5)
     assert transcript.segments[-1].end == pytest.approx(45 + edge.Audio(FOREIGN).seconds, abs=1)
+
+
+@pytest.mark.parametrize("name", [TINY, BASE])
+def test_pauses_full_of_hiss_add_no_words_and_shift_no_times(whisper, name):
+    speech = samples(SHORT)
+    waveform = np.random.default_rng(0).normal(0, 3e-3, 40 * RATE)
+    for second in (7, 21):
+        waveform[second * RATE :][: len(speech)] += speech
+    transcript = whisper(name).transcribe(clip(waveform))
+    assert len(words(transcript.text)) == 2 * len(words(SAID))
+    starts = [segment.start for segment in transcript.segments if "little" in segment.text]
+    assert starts == pytest.approx([7, 21], abs=0.5)
+    assert transcript.segments[-1].end == pytest.approx(21 + len(speech) / RATE, abs=0.5)
 
 
 def test_a_speaker_who_repeats_is_not_taken_for_a_loop(whisper):

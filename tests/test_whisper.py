@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from edge.bundle import names
 from edge.decoding.options import Options
 from edge.executor import Executor
 from edge.media.mel import log_mel
+from edge.speech.activity import active_stretches
 from edge.speech.timestamps import TimestampRules
 from edge.speech.window import Encoder, Reading, Window
 from tests.checkpoints import assert_close, byte_level_tokenizer, edit_json, randomize
@@ -31,6 +33,7 @@ END, START, EN, DE, FR, TRANSLATE, TRANSCRIBE, NO_SPEECH, NO_TIMESTAMPS, ZERO = 
 TOKENIZER.add_special_tokens([f"<|{name}|>" for name in CONTROLS])
 TOKENIZER.add_tokens([f"<|{tick / 50:.2f}|>" for tick in range(TICKS + 1)])
 VOCABULARY = TOKENIZER.get_vocab_size()
+NOISES = ["white", "pink", "hum", "offset"]
 
 
 def save_whisper(folder, multilingual=True, **settings):
@@ -53,10 +56,25 @@ def save_whisper(folder, multilingual=True, **settings):
 
 
 def sound(seconds, seed=0):
-    """A rising tone over noise that is faint enough for the spectrogram's floor to matter."""
+    """A rising tone that pulses like syllables, over noise faint enough for the spectrogram's floor to matter."""
     time = np.arange(round(seconds * RATE)) / RATE
     noise = np.random.default_rng(seed).normal(0, 1e-3, len(time))
-    return (0.5 * np.sin(2 * np.pi * (200 + 150 * seed + 300 * time) * time) + noise).astype(np.float32)
+    tone = np.sin(2 * np.pi * (200 + 150 * seed + 300 * (time % 8)) * (time % 8))
+    return (0.5 * np.cos(np.pi * 2.5 * time) ** 8 * tone + noise).astype(np.float32)
+
+
+def steady(kind, seconds, level, seed=0):
+    """Noise with a deviation of `level`."""
+    white = np.random.default_rng(seed).normal(size=round(seconds * RATE))
+    time = np.arange(len(white)) / RATE
+    hertz = np.fft.rfftfreq(len(white), 1 / RATE).clip(min=20)
+    shapes = {
+        "white": white,
+        "offset": white,
+        "pink": np.fft.irfft(np.fft.rfft(white) / np.sqrt(hertz), len(white)),
+        "hum": sum(np.sin(2 * np.pi * 50 * harmonic * time) / harmonic for harmonic in range(1, 9)),
+    }
+    return (level * shapes[kind] / shapes[kind].std() + 0.1 * (kind == "offset")).astype(np.float32)
 
 
 def clip(*parts):
@@ -254,14 +272,20 @@ def test_a_full_context_loses_no_phrase_silently(whisper, script, caplog):
         script(says(EN, 0.0, "x", 0.5) + says(EN, 0.0, "y", 1.0) + says(EN, 0.0, "z", END))
         assert engine.transcribe(clip(sound(2))).text == "xyz"
         assert not caplog.text
-        script(says(EN, 0.0, "x", "y"))
-        assert engine.transcribe(clip(sound(2))).text == "xy"
-        assert "words may be missing" in caplog.text
+        overflow = says(EN, 0.0, "x", "y")
+        script(overflow + says(EN, 0.0, "x", END) + says(EN, 0.0, "y", END))
+        (_, cut, first), second = cues(engine.transcribe(clip(sound(2))))
+        assert (first, second) == ("x", (cut, 2.0, "y"))
+        assert cut % 0.4 == pytest.approx(0.2, abs=0.03)  # between two pulses
+        assert not caplog.text
+        script(overflow)
+        assert engine.transcribe(clip(sound(1))).text == "xy"
+        assert "was cut off" in caplog.text
     with edge.Engine(whisper.path, context=3) as engine, pytest.raises(edge.ContextError):
         engine.transcribe(clip(sound(2)))
 
 
-@pytest.mark.parametrize("seconds", [0.1, 1.99, 2, 2.13, 5.5])
+@pytest.mark.parametrize("seconds", [0.3, 1.99, 2, 2.13, 5.5])
 def test_segments_are_in_order_and_inside_the_clip_whatever_the_model_says(whisper, seconds):
     audio = edge.Audio(sound(seconds * 22_050 / RATE), sample_rate=22_050)
     transcript = whisper.transcribe(audio)
@@ -298,9 +322,37 @@ def test_a_clip_with_nothing_to_hear_runs_no_graph(whisper, heard, samples, rate
     assert not heard
 
 
-def test_a_long_silence_is_not_part_of_the_segment_after_it(whisper, script):
-    script(says(EN, 0.2, " one", 1.0, END))
-    assert cues(whisper.transcribe(clip(np.zeros(round(3.5 * RATE)), sound(1)))) == [(3.5, 4.3, "one")]
+@pytest.mark.parametrize("kind", NOISES)
+@pytest.mark.parametrize("level", [3e-4, 3e-3, 0.2])
+def test_steady_noise_runs_no_graph(whisper, heard, kind, level):
+    for seed, seconds in enumerate((0.5, 7)):
+        assert whisper.transcribe(clip(steady(kind, seconds, level, seed))) == edge.Transcript("", None, ())
+    assert not heard
+
+
+def test_noise_that_starts_swells_and_stops_is_not_speech():
+    swelling = steady("pink", 10, 0.01) * np.geomspace(1, 20, 10 * RATE)
+    assert active_stretches(np.concatenate([np.zeros(3 * RATE), swelling, np.zeros(3 * RATE)]), RATE) == []
+
+
+@pytest.mark.parametrize("kind", NOISES)
+@pytest.mark.parametrize(("gain", "level"), [(1, 0), (0.003, 0), (1, 0.01), (0.01, 1e-3)])
+def test_speech_is_found_however_faint_and_in_noise_as_loud(kind, gain, level):
+    speech = edge.Audio(Path(__file__).parents[1] / "assets/speech.flac").waveform(RATE)
+    waveform = steady(kind, 25, level)
+    waveform[3 * RATE :][: len(speech)] += speech
+    waveform[13 * RATE :][: len(speech)] += gain * speech
+    found = np.array(active_stretches(waveform, RATE)) / RATE
+    assert found == pytest.approx(np.array([[2.7, 8.5], [12.7, 18.5]]), abs=0.2)
+
+
+@pytest.mark.parametrize("level", [0, 1e-3])
+def test_a_long_pause_is_not_part_of_the_segment_after_it(whisper, script, level):
+    script(says(EN, 0.3, " one", 1.3, END, EN, 0.3, " two", 1.3, END))
+    pause = steady("white", 3.5, level)
+    found = cues(whisper.transcribe(clip(pause, sound(1), pause, sound(1), pause)))
+    assert [text for _, _, text in found] == ["one", "two"]
+    assert [start for start, _, _ in found] == pytest.approx([3.5, 8], abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -332,12 +384,12 @@ def test_a_loop_is_drawn_again_and_the_same_way_each_time(whisper, monkeypatch, 
         return logits
 
     monkeypatch.setattr(Executor, "decode", decode)
-    transcript = whisper.transcribe(clip(sound(2)))
+    transcript = whisper.transcribe(clip(sound(1)))
     (_, cold, looping), *_, (_, warm, drawn) = attempts
     assert (cold, looping.tokens) == (0, [ZERO] + [stuck] * (CONTEXT - 4))
     assert warm > 0
     assert transcript.text == TOKENIZER.decode(drawn.tokens[1:]).strip() != ""
-    assert whisper.transcribe(clip(sound(2))) == transcript
+    assert whisper.transcribe(clip(sound(1))) == transcript
 
 
 @pytest.mark.parametrize(("logprob", "repeats", "text"), [(-0.1, True, "x x"), (-2, False, "x x"), (-0.5, False, "y")])

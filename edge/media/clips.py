@@ -3,7 +3,7 @@
 import array
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import soundfile

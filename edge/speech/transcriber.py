@@ -1,26 +1,27 @@
-"""A clip of any length, a window at a time. Each window starts where the last one's last whole phrase ended."""
+"""A clip of any length, a window at a time.
+
+Each window starts where the last one's last whole phrase ended, and ends early at a long pause.
+"""
 
 import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from edge.bundle.media import Transcription
 from edge.errors import UsageError
 from edge.media.inputs import Audio, File
 from edge.media.mel import Floats
 from edge.model import Model
+from edge.speech import activity
 from edge.speech.timestamps import Phrase, phrases
 from edge.speech.transcript import Segment, Transcript
 from edge.speech.window import Encoder, Reading, Window
 
 _LOG = logging.getLogger("edge")
 _FRAMES_PER_TICK = 2
-_SILENCE = 1e-4  # 80 dB below full scale, which is above the dither of 16 bits
-_LEAD_S = 0.2  # of a silence, kept before the sound that ends it
 _SHORTEST_WORD_S = 0.1
+_SHORTEST_CUT_S = 1.0  # a window this short is not cut again
 
 
 class Origin(NamedTuple):
@@ -71,39 +72,61 @@ class _Transcriber:
         self._encoder = Encoder(model, settings)
 
     def segments(self, audio: Audio, before_window: Callable[[], object]) -> Iterator[tuple[Segment, Origin]]:
-        rate, offset = self._settings.mel.rate, 0
-        waveform, last = audio.waveform(rate), math.floor(audio.seconds * 1000) / 1000
-        while len(sound := waveform[offset : offset + self._encoder.samples]) >= _SHORTEST_WORD_S * rate:
-            if silent := self._silent_start(sound):
-                offset += silent
+        rate = self._settings.mel.rate
+        waveform = audio.waveform(rate)
+        last_time = math.floor(audio.seconds * 1000) / 1000
+        offset = 0
+        while len(ahead := waveform[offset : offset + self._encoder.samples]) >= _SHORTEST_WORD_S * rate:
+            stretches = activity.active_stretches(ahead, rate)
+            if not stretches:
+                if offset + len(ahead) == len(waveform):
+                    return
+                offset += max(1, len(ahead) - round(activity.MARGIN_S * rate))  # a word may begin at the very end
+                continue
+            if stretches[0].start:
+                offset += stretches[0].start
                 continue
             before_window()
-            language, reading = self._read(sound)
-            whole, ticks = self._whole_phrases(reading, offset / rate) if reading else ([], None)
+            language = self.language
+            if language is None and len(stretches) > 1:  # the first stretch may be too short to tell it by
+                language = self._window(ahead[: stretches[-1].end]).language
+            language, reading, length = self._read(ahead[: stretches[0].end], language, before_window)
+            if reading is None:
+                offset += length
+                continue
+            whole, ticks = self._whole_phrases(reading, offset / rate)
             for phrase in whole:
                 ids = [token for token in phrase.tokens if token < self._settings.end]
-                if reading and (text := self._model.tokenizer.decode(ids)).strip():
+                text = self._model.tokenizer.decode(ids)
+                if text.strip():
                     self.language = language
-                    times = phrase.start * self._tick, len(sound) if phrase.end is None else phrase.end * self._tick
-                    start, end = (min(round((offset + min(at, len(sound))) / rate, 3), last) for at in times)
+                    samples = phrase.start * self._tick, length if phrase.end is None else phrase.end * self._tick
+                    start, end = (min(round((offset + min(at, length)) / rate, 3), last_time) for at in samples)
                     yield Segment(start, end, text), Origin(offset // self._settings.mel.hop, ids, reading)
-            offset += min(ticks * self._tick, len(sound)) if ticks else len(sound)
+            offset += min(ticks * self._tick, length) if ticks else length
 
-    def _silent_start(self, sound: Floats) -> int:
-        """Samples to pass over. The first phrase of a window must start early, so a long silence would count in it."""
-        audible = np.abs(sound) > _SILENCE
-        if not audible.any():
-            return len(sound)
-        first = int(audible.argmax())
-        if first <= self._settings.latest_first_timestamp * self._tick:
-            return 0
-        return max(0, first - round(_LEAD_S * self._settings.mel.rate))
+    def _read(
+        self, sound: Floats, language: str | None, before_window: Callable[[], object]
+    ) -> tuple[str, Reading | None, int]:
+        """The language, which is detected if it is None; the reading; and how many samples that covers.
 
-    def _read(self, sound: Floats) -> tuple[str, Reading | None]:
-        """The language is detected anew for each window, until one has words."""
-        window = Window(self._model, self._settings, self._encoder.encode(sound))
-        language = self.language or window.language
-        return language, window.read(self._prompt(language))
+        If not even one phrase fits in the decoder's context, about half of the sound is read in its place.
+        """
+        rate = self._settings.mel.rate
+        while True:
+            window = self._window(sound)
+            language = language or window.language
+            reading = window.read(self._prompt(language))
+            if reading is None or not self._overflowed(reading) or len(sound) <= _SHORTEST_CUT_S * rate:
+                return language, reading, len(sound)
+            before_window()
+            sound = sound[: activity.quietest_middle(sound, rate)]
+
+    def _window(self, sound: Floats) -> Window:
+        return Window(self._model, self._settings, self._encoder.encode(sound))
+
+    def _overflowed(self, reading: Reading) -> bool:
+        return not reading.finished and all(phrase.end is None for phrase in phrases(self._settings, reading.tokens))
 
     def _prompt(self, language: str) -> list[int]:
         settings = self._settings
@@ -116,7 +139,7 @@ class _Transcriber:
         if closed and not (reading.finished and closed == found):
             return closed, closed[-1].end
         if not reading.finished:
-            _LOG.warning("the context filled up inside the phrase at %.0f s, so some words may be missing", seconds)
+            _LOG.warning("the model wrote without end for one second of sound at %.0f s, and was cut off", seconds)
         return found, None
 
 
