@@ -193,7 +193,7 @@ def _matroska_size(name: str, file: IO[bytes], at: int) -> int:
         size_width = 9 - header[id_width].bit_length()
         if id_width > 4 or size_width > 8:
             raise damaged(name, f"nothing can be read at byte {at}")
-        unknown = 2 ** (7 * size_width) - 1
+        unknown = (1 << 7 * size_width) - 1
         length = int.from_bytes(header[id_width : id_width + size_width], "big") & unknown
         at += id_width + size_width
         if length != unknown and at + length > _size(file):

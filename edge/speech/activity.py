@@ -75,7 +75,8 @@ def _band_levels(waveform: Floats, rate: int) -> NDArray[np.float64]:
     smoothed = sliding_window_view(bands, smoothing, axis=0).mean(axis=2)
     missing = len(waveform) // round(_HOP_S * rate) - len(smoothed)
     centred = np.pad(smoothed, ((missing // 2, missing - missing // 2), (0, 0)), "edge")
-    return 10 * np.log10(centred)
+    levels: NDArray[np.float64] = 10 * np.log10(centred)
+    return levels
 
 
 def _peak_heights(levels: NDArray[np.float64]) -> NDArray[np.float64]:
