@@ -15,7 +15,6 @@ import transformers
 import converters
 import edge
 from edge.bundle import names
-from edge.decoding.options import Options
 from edge.executor import Executor
 from edge.media.mel import log_mel
 from edge.speech.activity import active_stretches
@@ -399,7 +398,7 @@ def test_repeated_words_give_way_only_to_a_likely_draw_that_does_not_repeat(
     greedy = Reading(says(0.0, " x x", 1.0), True, -0.1, 3)
     drawn = Reading(says(0.0, " y", 1.0), True, logprob, 3 if repeats else 1)
     script([EN])
-    monkeypatch.setattr(Window, "attempt", lambda _, __, options: greedy if options == Options() else drawn)
+    monkeypatch.setattr(Window, "attempt", lambda _, __, options: drawn if options.temperature else greedy)
     assert whisper.transcribe(clip(sound(2))).text == text
 
 
@@ -494,7 +493,7 @@ def test_the_suffix_of_the_output_chooses_the_format_unless_one_is_given(whisper
 
 def test_a_mistake_gives_one_line_and_leaves_the_files_as_they_were(whisper, wav, tmp_path):
     output, cut = tmp_path / "out.txt", tmp_path / "cut.wav"
-    output.write_text("earlier")
+    output.write_text("earlier\n")
     cut.write_bytes(wav.read_bytes()[:1000])
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     mistakes = {

@@ -86,14 +86,18 @@ def _transcription(checkpoint: Checkpoint, bins: int) -> media.Transcription:
 
     def table(key: str) -> dict[str, int]:
         """A model that knows only English has neither languages nor tasks."""
-        if not generation.get("is_multilingual", bool, "lang_to_id" in generation):
+        if "lang_to_id" not in generation and not generation.get("is_multilingual", bool, False):
             return {}
         return {name.strip("<|>"): token(key, value) for name, value in generation.get(key, dict).items()}
 
     def tokens(key: str) -> list[int]:
         return [token(key, value) for value in generation.get(key, list, [])]
 
-    start, end = (token(key, generation.get(key, int)) for key in ("decoder_start_token_id", "eos_token_id"))
+    start = token("decoder_start_token_id", generation.get("decoder_start_token_id", int))
+    saved_ends = checkpoint.json("generation_config.json").get("eos_token_id")
+    ends = tokens("eos_token_id") if saved_ends and isinstance(saved_ends, list) else []
+    ends = ends or [token("eos_token_id", generation.get("eos_token_id", int))]
+    end = min(ends, key=lambda each: abs(start - 1 - each))  # <|endoftext|>, which parts text from control tokens
     return media.Transcription(
         mel=media.Mel("whisper", extractor.size("sampling_rate", 16_000), frame, hop, frame, bins),
         start=start,
@@ -101,7 +105,8 @@ def _transcription(checkpoint: Checkpoint, bins: int) -> media.Transcription:
         languages=table("lang_to_id"),
         tasks=table("task_to_id"),
         no_timestamps=token("no_timestamps_token_id", generation.get("no_timestamps_token_id", int), followers=1),
-        latest_first_timestamp=generation.get("max_initial_timestamp_index", int, 50),
+        latest_first_timestamp=generation.get("max_initial_timestamp_index", int, vocabulary),
         suppressed=tokens("suppress_tokens"),
         suppressed_first=tokens("begin_suppress_tokens"),
+        other_ends=[each for each in ends if each != end],
     )

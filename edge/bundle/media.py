@@ -136,6 +136,16 @@ class Transcription:
     latest_first_timestamp: TokenId
     suppressed: Sequence[TokenId]
     suppressed_first: Sequence[TokenId]
+    other_ends: Sequence[TokenId] = ()
+    language: str | None = None  # unless the caller names one; None is to detect it
+    task: str = "transcribe"  # unless the caller names one
+    forced: bool = False  # those two were saved as one prompt, so a caller who changes either sets both aside
+    # A window is silent if its no-speech probability is above the first, and its mean log-probability below the second.
+    silence_thresholds: tuple[float, float] | None = None
+
+    @property
+    def end_tokens(self) -> set[int]:
+        return {self.end, *self.other_ends}
 
 
 @dataclass(frozen=True)

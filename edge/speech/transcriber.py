@@ -20,6 +20,7 @@ from edge.speech.window import Encoder, Reading, Window
 
 _LOG = logging.getLogger("edge")
 _FRAMES_PER_TICK = 2
+_WHISPER_CODES = {"jv": "jw", "nb": "no"}  # where they differ from ISO 639-1
 _SHORTEST_WORD_S = 0.1
 _SHORTEST_CUT_S = 1.0  # a window this short is not cut again
 
@@ -37,7 +38,7 @@ def transcribe(
     audio: Audio | File,
     *,
     language: str | None,
-    translate: bool,
+    translate: bool | None,
     watch: Callable[[str], object] = lambda _: None,
     trace: Callable[[Origin], object] = lambda _: None,
 ) -> Transcript:
@@ -60,12 +61,12 @@ def transcribe(
 
 
 class _Transcriber:
-    def __init__(self, model: Model, settings: Transcription, language: str | None, translate: bool) -> None:
+    def __init__(self, model: Model, settings: Transcription, language: str | None, translate: bool | None) -> None:
         self._model, self._settings = model, settings
-        self.language = _checked_language(settings, language)
-        self._task = _checked_task(settings, translate)
+        self.language, task = _language_and_task(settings, language, translate)
+        self._task = _task_token(settings, task)
         self._tick = _FRAMES_PER_TICK * settings.mel.hop
-        controls = [settings.start, settings.end, settings.no_timestamps + 1, *settings.languages.values()]
+        controls = [settings.start, *settings.end_tokens, settings.no_timestamps + 1, *settings.languages.values()]
         controls += [*settings.tasks.values(), *settings.suppressed, *settings.suppressed_first]
         model.check_ids(controls, str(model.path))
         model.check_fits(len(self._prompt(next(iter(settings.languages), "en"))), replying=True)
@@ -143,24 +144,39 @@ class _Transcriber:
         return found, None
 
 
-def _checked_language(settings: Transcription, language: object) -> str | None:
-    if language is None:
-        return None if settings.languages else "en"
+def _language_and_task(settings: Transcription, language: object, translate: object) -> tuple[str | None, str]:
+    """The caller's choices, over the saved ones. A language of None is left to detect."""
+    if translate is None:
+        task = settings.task
+    elif isinstance(translate, bool):
+        task = "translate" if translate else "transcribe"
+    else:
+        raise UsageError(f"translate must be True or False, not {translate!r}: the only target is English")
+    if language is not None:
+        if settings.forced and translate is None:
+            task = "transcribe"
+        return _checked_language(settings, language), task
+    if not settings.languages:
+        return "en", task
+    if settings.language is None or (settings.forced and task != settings.task):
+        return None, task
+    return _checked_language(settings, settings.language), task
+
+
+def _checked_language(settings: Transcription, language: object) -> str:
     code = language.lower() if isinstance(language, str) else ""
-    if code in (settings.languages or ["en"]):
-        return code
+    for spelling in (code, _WHISPER_CODES.get(code, code)):
+        if spelling in (settings.languages or ["en"]):
+            return spelling
     if not settings.languages:
         raise UsageError(f"the model knows only English, so language cannot be {language!r}: use a multilingual one")
     codes = ", ".join(sorted(settings.languages))
     raise UsageError(f"the model has no language {language!r}: leave it out to detect it, or give one of {codes}")
 
 
-def _checked_task(settings: Transcription, translate: object) -> int | None:
-    """Its token. A model that knows only English takes none."""
-    if not isinstance(translate, bool):
-        raise UsageError(f"translate must be True or False, not {translate!r}: the only target is English")
-    task = "translate" if translate else "transcribe"
-    if task not in settings.tasks and (translate or settings.languages):
+def _task_token(settings: Transcription, task: str) -> int | None:
+    """A model that knows only English takes none."""
+    if task not in settings.tasks and (task == "translate" or settings.languages):
         raise UsageError(f"the model cannot {task}: use a multilingual one, such as openai/whisper-base")
     return settings.tasks[task] if settings.languages else None
 

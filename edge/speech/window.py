@@ -4,7 +4,7 @@ import math
 import statistics
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -70,21 +70,28 @@ class Window:
 
     def read(self, prompt: Sequence[int]) -> Reading | None:
         """The greedy reading, or one that is drawn in its place if it loops. None if there is no speech."""
-        greedy = self.attempt(prompt, Options())
-        if self._no_speech > _NO_SPEECH:
-            least = _LEAST_BRIEF_LOGPROB if len(greedy.tokens) <= _BRIEF_TOKENS else _LEAST_LOGPROB
-            return None if greedy.repeats or greedy.logprob < least else greedy
+        options = replace(self._model.options, temperature=0.0)  # Whisper samples only to get out of a loop
+        greedy = self.attempt(prompt, options)
+        if self._is_silent(greedy):
+            return None
         if not greedy.repeats:
             return greedy
         for seed, temperature in enumerate(_RETRY_TEMPERATURES):
-            drawn = self.attempt(prompt, Options(temperature=temperature, seed=seed))
+            drawn = self.attempt(prompt, replace(options, temperature=temperature, seed=seed))
             if not drawn.repeats and (drawn.logprob >= _LEAST_LOGPROB or not greedy.finished):
                 return drawn
         return greedy  # the speaker may really repeat
 
+    def _is_silent(self, reading: Reading) -> bool:
+        if self._settings.silence_thresholds:
+            no_speech, least = self._settings.silence_thresholds
+            return self._no_speech > no_speech and reading.logprob < least
+        least = _LEAST_BRIEF_LOGPROB if len(reading.tokens) <= _BRIEF_TOKENS else _LEAST_LOGPROB
+        return self._no_speech > _NO_SPEECH and (reading.repeats or reading.logprob < least)
+
     def attempt(self, prompt: Sequence[int], options: Options) -> Reading:
         rules, room = TimestampRules(self._settings), self._model.decoder.context - len(prompt)
-        request = Request(prompt, options, {self._settings.end}, room, constraint=rules)
+        request = Request(prompt, options, self._settings.end_tokens, room, constraint=rules)
         generation = Generation(self._executor, Detokenizer(self._model.tokenizer), request)
         tokens = [token for piece in generation.pieces for token in piece.token_ids]
         text = self._model.tokenizer.decode([token for token in tokens if token < self._settings.end]).encode()
