@@ -1,0 +1,123 @@
+"""What Whisper's `generate` takes from generation_config.json, besides the control tokens.
+
+Each setting that changes transformers' transcript is carried over or refused.
+"""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+from converters import specs
+from converters.checkpoint import Checkpoint
+from converters.generation import GenerationConfig, default_options
+from edge.bundle.media import Transcription
+
+_FORCED = "forced_decoder_ids"
+# Whisper's `generate` samples only if its caller gives a temperature, whatever the file says.
+_SAMPLING = (
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "top_h",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+)
+_IN_TIMESTAMP_RULES = ("suppress_tokens", "begin_suppress_tokens")
+# Each with the value at which it does nothing.
+_UNSUPPORTED = {
+    "condition_on_prev_tokens": False,
+    "force_unique_generate_call": False,
+    "stop_strings": [],
+    "_detect_timestamp_from_logprob": True,
+}
+_NAMES_AND_CODES = """
+    afrikaans=af albanian=sq amharic=am arabic=ar armenian=hy assamese=as azerbaijani=az bashkir=ba basque=eu
+    belarusian=be bengali=bn bosnian=bs breton=br bulgarian=bg burmese=my cantonese=yue castilian=es catalan=ca
+    chinese=zh croatian=hr czech=cs danish=da dutch=nl english=en estonian=et faroese=fo finnish=fi flemish=nl
+    french=fr galician=gl georgian=ka german=de greek=el gujarati=gu haitian=ht haitian_creole=ht hausa=ha
+    hawaiian=haw hebrew=he hindi=hi hungarian=hu icelandic=is indonesian=id italian=it japanese=ja javanese=jw
+    kannada=kn kazakh=kk khmer=km korean=ko lao=lo latin=la latvian=lv letzeburgesch=lb lingala=ln lithuanian=lt
+    luxembourgish=lb macedonian=mk malagasy=mg malay=ms malayalam=ml maltese=mt mandarin=zh maori=mi marathi=mr
+    moldavian=ro moldovan=ro mongolian=mn myanmar=my nepali=ne norwegian=no nynorsk=nn occitan=oc panjabi=pa pashto=ps
+    persian=fa polish=pl portuguese=pt punjabi=pa pushto=ps romanian=ro russian=ru sanskrit=sa serbian=sr shona=sn
+    sindhi=sd sinhala=si sinhalese=si slovak=sk slovenian=sl somali=so spanish=es sundanese=su swahili=sw swedish=sv
+    tagalog=tl tajik=tg tamil=ta tatar=tt telugu=te thai=th tibetan=bo turkish=tr turkmen=tk ukrainian=uk urdu=ur
+    uzbek=uz valencian=ca vietnamese=vi welsh=cy yiddish=yi yoruba=yo
+"""
+_CODES = dict(pair.replace("_", " ").split("=") for pair in _NAMES_AND_CODES.split())
+
+
+def apply_generation_config(
+    spec: specs.Model, checkpoint: Checkpoint, ignored: Collection[str]
+) -> tuple[specs.Model, dict[str, Any]]:
+    """The spec with its saved language, task and thresholds, and the generation options for each window."""
+    assert spec.speech
+    generation = GenerationConfig(checkpoint, [*ignored, *_SAMPLING, *_IN_TIMESTAMP_RULES])
+    for key, neutral in _UNSUPPORTED.items():
+        if generation.values.get(key) not in (neutral, None):
+            raise generation.unsupported(key, "edge-lm does not implement that for Whisper")
+
+    settings = spec.speech.settings
+    if "language" in generation or "task" in generation:
+        language = _language(generation, settings)
+        settings = dataclasses.replace(settings, language=language, task=_task(generation, settings))
+    elif _FORCED not in ignored:
+        settings = _with_forced_ids(settings, generation, checkpoint)
+    if "no_speech_threshold" in generation:
+        thresholds = generation.get("no_speech_threshold", float), generation.get("logprob_threshold", float, -1.0)
+        settings = dataclasses.replace(settings, silence_thresholds=thresholds)
+
+    options = default_options(generation, checkpoint.config.size("vocab_size"), settings.end_tokens)
+    if "max_length" in options:  # Whisper does not count the prompt in it
+        options.setdefault("max_tokens", options.pop("max_length"))
+    return dataclasses.replace(spec, speech=dataclasses.replace(spec.speech, settings=settings)), options
+
+
+def _language(generation: GenerationConfig, settings: Transcription) -> str | None:
+    """It may be saved as a name, a code or a token, and alone or as the list for a batch of one."""
+    saved = generation.values.get("language")
+    if saved is None:
+        return None
+    if isinstance(saved, list) and len(saved) == 1:
+        saved = saved[0]
+    spelling = str(saved).lower()
+    code = _CODES.get(spelling, spelling.removeprefix("<|").removesuffix("|>"))
+    if code not in (settings.languages or ["en"]):
+        raise generation.unsupported("language", "that is not one of the model's languages")
+    return code
+
+
+def _task(generation: GenerationConfig, settings: Transcription) -> str:
+    task = generation.get("task", str, "transcribe")
+    if task not in (settings.tasks or ["transcribe"]):
+        raise generation.unsupported("task", "that is not one of the model's tasks")
+    return task
+
+
+def _with_forced_ids(settings: Transcription, generation: GenerationConfig, checkpoint: Checkpoint) -> Transcription:
+    """The older way to save a language and a task: the prompt's tokens, as pairs of a position and an id."""
+    source = generation if _FORCED in generation else checkpoint.config
+    pairs = source.get(_FORCED, list, [])
+    cure = f"to do without it, use `edge convert --ignore-setting {_FORCED}`"
+    refusal = source.refuse(_FORCED, f"edge-lm can force only a language and then a task: {cure}")
+    if not all(isinstance(pair, list) and len(pair) == 2 and isinstance(pair[1], int | None) for pair in pairs):
+        raise refusal
+    if not pairs or pairs[0][0] != 1:  # transformers passes over a list that starts later
+        return settings
+    if [position for position, _ in pairs] != list(range(1, len(pairs) + 1)):
+        raise refusal
+    ids = [token for _, token in pairs]
+    if ids[-1] == settings.no_timestamps:  # transformers drops it too, when it is asked for timestamps
+        ids.pop()
+    if not ids:  # the prompt of a model that knows only English
+        return dataclasses.replace(settings, languages={}, tasks={})
+    codes = {None: None} | {token: code for code, token in settings.languages.items()}
+    tasks = {None: "transcribe"} | {token: task for task, token in settings.tasks.items()}
+    language_id = ids[0]
+    task_id = ids[1] if len(ids) > 1 else None
+    if len(ids) > 2 or language_id not in codes or task_id not in tasks:
+        raise refusal
+    return dataclasses.replace(settings, language=codes[language_id], task=tasks[task_id], forced=True)
