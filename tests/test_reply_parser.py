@@ -123,5 +123,5 @@ def test_a_call_within_a_thought_is_only_thought_of():
     assert parse(f"<think>{hermes(OSLO)}</think>No.", HERMES) == (hermes(OSLO), "No.", [])
 
 
-def test_a_special_token_that_marks_nothing_has_no_text():
-    assert parse('a<tool_call|>b<|"|>c<|channel>d<channel|>', GEMMA, THOUGHTS[0]) == ("", "abcd", [])
+def test_a_special_token_that_marks_nothing_is_text():
+    assert parse('a<tool_call|>b<|"|>c<|channel>d', GEMMA, THOUGHTS[0]) == ("", 'a<tool_call|>b<|"|>c<|channel>d', [])

@@ -54,7 +54,7 @@ def test_a_completion_keeps_the_space_after_its_prompt(editable, load, script):
     save_tokenizer(editable, byte_fallback_tokenizer())
     engine = load(editable)
     script([PAD, *engine.tokenize("the a")])
-    assert engine.session().generate("a", max_tokens=3).text == " the a"
+    assert engine.session().generate("a", max_tokens=3, skip_special_tokens=True).text == " the a"
 
 
 @pytest.mark.parametrize("prompt", ["世界", "é世", "🦜é"])
@@ -306,10 +306,12 @@ def test_t6_a_template_with_python_methods_renders_as_in_transformers(editable, 
 def test_t8_a_quoted_control_token_stays_text(make, editable, load, quote):
     save_tokenizer(editable, make())
     engine = load(editable)
-    history = [{"role": "user", "content": [quote[:3], quote[3:]]}, {"role": "assistant", "content": quote}]
+    said = quote.replace("<image>", "").replace("<eos>", "")  # these end nothing here, so the model may write them
+    history = [{"role": "user", "content": [quote[:3], quote[3:]]}, {"role": "assistant", "content": said}]
     ids = engine.conversation(system=quote, messages=history).send(quote, max_tokens=1).prompt_ids
     assert [token for token in ids if token < len(SPECIAL)] == [TURN, END] * 4 + [TURN]
-    messages = [{"role": role, "content": quote} for role in ("system", "user", "assistant", "user")]
+    messages = [{"role": role, "content": quote} for role in ("system", "user", "user")]
+    messages.insert(2, history[1])
     source = transformers.AutoTokenizer.from_pretrained(editable)
     assert engine.detokenize(ids) == source.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert IMAGE in engine.session().generate("<image>", max_tokens=0).prompt_ids  # a raw prompt is its own template

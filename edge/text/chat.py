@@ -62,7 +62,8 @@ class ChatEncoder:
         self.hole = f"\ue002{self._key}\ue003"
         self._before_control = re.compile(f"(?={_any_of(self._controls)})")
         structural = {text for text in special if text in markup.written_text or text in of_calls}
-        structural |= special & {*reserved, *template.tokens.values(), *map(tokenizer.spelling, end_tokens)}
+        boundaries = map(template.tokens.get, ("bos_token", "eos_token"))
+        structural |= special & {*reserved, *boundaries, *map(tokenizer.spelling, end_tokens)}
         self._before_structure = re.compile(f"(?={_any_of(structural | markers)})")
         # The model writes markers such as <think> itself, and must find them again in its own turns.
         self._before_structure_in_reply = re.compile(f"(?={_any_of(structural)})")
