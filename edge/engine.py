@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    """Loads `model`: a bundle, or a checkpoint folder or Hub id, which is converted once into the cache.
+    """Loads `model`: a bundle, or a checkpoint folder or Hub id, converted into the cache whenever it changes.
 
     `backend` is "cpu", "gpu" or "tflite", and each encoder has its own. `activation_data_type` is "fp32" or "fp16", on
     a GPU. `context` lowers the bundle's token limit, `prefill_chunk_size` limits the tokens of one call, and a cache

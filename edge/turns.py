@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
 
 from edge.adapters import AdapterSource
 from edge.decoding.candidates import in_step
@@ -17,6 +18,9 @@ from edge.errors import UsageError
 from edge.executor import Executor, Token, ids_of
 from edge.model import Model
 from edge.prompt.content import items_of
+
+if TYPE_CHECKING:
+    from edge.decoding.vocabulary import Vocabulary
 
 _MOST_CANDIDATES = 64
 _UNRECORDED = Recorder(lambda _: None, lambda: None)
@@ -145,8 +149,13 @@ class _SaltedModel:
 
     def __init__(self, model: Model, salt: str) -> None:
         self._model = model
+        self._salt = salt
         self.prefixes = model.prefixes.salted(salt)
         self.layout = model.layout.salted(salt)
+
+    @cached_property
+    def vocabulary(self) -> "Vocabulary":
+        return self._model.vocabulary.salted(self._salt)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)

@@ -3,6 +3,7 @@
 import pytest
 
 import edge
+from edge.decoding.vocabulary import Vocabulary
 from edge.executor import Executor
 from edge.executor.encoders import Tower
 from tests.checkpoints import random_ids
@@ -95,6 +96,17 @@ def test_the_draft_model_reads_the_prompt_again_for_another_salt(bundle, monkeyp
             return sum(length > 50 for length in lengths)
 
         assert [whole_prefills(salt) for salt in ("alice", "bob", "alice")] == [2, 2, 0]
+
+
+def test_a_grammar_is_compiled_again_for_another_salt(caching, monkeypatch):
+    compiled = []
+    real = Vocabulary._compile
+    monkeypatch.setattr(Vocabulary, "_compile", lambda self, lark: compiled.append(lark) or real(self, lark))
+    totals = []
+    for salt in ("alice", "bob", "alice"):
+        caching.session(cache_salt=salt).generate([7], regex="4821|1234")
+        totals.append(len(compiled))
+    assert totals == [1, 2, 2]
 
 
 @pytest.mark.parametrize("salt", ["", 7, b"alice"])

@@ -162,10 +162,10 @@ def test_bad_arguments_are_refused(checkpoint, tmp_path, name, values):
 def test_the_output_cannot_be_a_folder_or_the_weights(editable, tmp_path):
     with pytest.raises(edge.StorageError, match="is a folder"):
         converters.convert(editable, tmp_path)
-    with pytest.raises(edge.UsageError, match="file of the checkpoint"):
+    with pytest.raises(edge.UsageError, match="exists and is not a bundle"):
         converters.convert(editable, editable / "model.safetensors")
     (tmp_path / "link.litertlm").symlink_to(editable / "model.safetensors")
-    with pytest.raises(edge.UsageError, match="file of the checkpoint"):
+    with pytest.raises(edge.UsageError, match="exists and is not a bundle"):
         converters.convert(editable, tmp_path / "link.litertlm")
 
 

@@ -42,6 +42,7 @@ def command(model: str, prefill_tokens: int, decode_tokens: int, runs: int, setu
 def _rates(engine: Engine, prompt: list[int], steps: int, runs: int) -> dict[str, Any]:
     engine.warm_up()
     options: dict[str, Any] = {"max_tokens": steps + 1, "temperature": 0, "ignore_eos": True, "speculate": "off"}
+    options["stop"] = ()  # a bundle's own stop strings would end a run early
     samples = [engine.session().generate(prompt, **options).stats for _ in range(runs)]
     timings = ("prefill_tok_s", "decode_tok_s", "first_token_s", "sampling_s", "load_s")
     result = {name: statistics.median(getattr(sample, name) for sample in samples) for name in timings}

@@ -11,6 +11,7 @@ import click
 
 from edge.cli import common
 from edge.cli.flags import generation_flags
+from edge.cli.output import note
 from edge.decoding.options import Options
 from edge.engine import Engine
 from edge.errors import UsageError
@@ -90,7 +91,7 @@ def command(model: str, host: str, port: int, parallel: int, queue: int, **setti
             _LOG.warning("%s can use the model, and test guesses at prompts with no cache_salt: give --api-key", who)
         access = guard.Access(loopback, (*hosts, host.lower()), origins, key, megabytes * 1_000_000)
         server = listening.Server(served.Served(engine, name, jobs.Jobs(parallel, queue), voices, media_bytes), access)
-        click.echo(f"Serving {name} at {url} with the API under {url}/v1", err=True)
+        note(f"Serving {name} at {url} with the API under {url}/v1")
         server.run([listener])
 
 

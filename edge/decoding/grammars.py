@@ -1,6 +1,5 @@
 """JSON schemas, regular expressions and Lark grammars, as the grammars that llguidance reads."""
 
-import functools
 import json
 import re
 from collections.abc import Mapping
@@ -27,7 +26,6 @@ def packed(lark: str) -> str:
     return json.dumps({"grammars": [{"lark_grammar": lark + '\n%llguidance {"no_forcing": true}'}]})
 
 
-@functools.lru_cache(maxsize=64)
 def problem(lark: str) -> str | None:
     """Why llguidance cannot enforce the grammar, if it cannot."""
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(packed(lark), limits=LIMITS)
@@ -43,7 +41,6 @@ def one_line(message: str) -> str:
     return re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf, or options that cannot overlap", text)[:300]
 
 
-@functools.lru_cache(maxsize=16)
 def lark_of(option: str, value: str) -> str:
     """The Lark grammar for a value of the option json_schema, regex or grammar."""
     try:

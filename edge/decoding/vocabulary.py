@@ -1,5 +1,6 @@
 """A model's tokens as llguidance sees them, and the masks that it gives over them."""
 
+import copy
 import json
 import re
 import threading
@@ -79,15 +80,23 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self._tokenizer, self._speller = tokenizer, _Speller(tokenizer, size)
         self._native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._speller))
-        self._compiled: dict[str, Matcher] = {}
+        self._salt: str | None = None
+        self._compiled: dict[tuple[str | None, str], Matcher] = {}
         self._beginning: dict[str, dict[int, bytes]] = {}
         self._lock = threading.Lock()
 
+    def salted(self, salt: str) -> "Vocabulary":
+        """A view that reuses only the grammars that were compiled with the same salt."""
+        view = copy.copy(self)
+        view._salt = salt
+        return view
+
     def matcher(self, lark: str) -> Matcher:
         """A new one, at the start of the grammar."""
+        key = (self._salt, lark)
         with self._lock:
-            compiled = self._compiled.pop(lark) if lark in self._compiled else self._compile(lark)
-            self._compiled[lark] = compiled
+            compiled = self._compiled.pop(key) if key in self._compiled else self._compile(lark)
+            self._compiled[key] = compiled
             if len(self._compiled) > _KEPT_GRAMMARS:
                 del self._compiled[next(iter(self._compiled))]
             return compiled.deep_copy()

@@ -161,8 +161,6 @@ _SAMPLING: Rules = {
     "max_output_tokens": _named("max_tokens"),
     "min_new_tokens": _named("min_tokens"),
     "repeat_penalty": _named("repetition_penalty"),
-    "repeat_last_n": _refused(_PENALTY, -1),
-    "penalize_newline": _refused(_PENALTY, True),
     "dry_multiplier": _refused(_PENALTY, 0),
     "repetition_detection": _refused(_PENALTY, {}),
     "mirostat": _refused(_SAMPLER, 0),
@@ -174,8 +172,6 @@ _SAMPLING: Rules = {
     "tfs_z": _refused(_SAMPLER, 1),
     "typical_p": _refused(_SAMPLER, 1),
     "adaptive_target": _refused(_SAMPLER, -1),
-    "min_keep": _refused(_SAMPLER, 0, 1),
-    "samplers": _refused("the samplers' order is fixed, so leave it out", []),
     "logits_processors": _refused(_SAMPLER, []),
     "custom_logit_processor": _refused(_SAMPLER, ""),
     "use_beam_search": _refused(_BEAMS, False),
@@ -280,15 +276,10 @@ SPEECH: Rules = {
     "ref_audio": _refused("serve a voice with --voice", ""),
 }
 
-_NO_HINTS = "the model is given no text to go on from, so leave it out"
 _OWN_SAMPLING = "a transcript is decoded greedily, and sampled only where that fails, so leave it out"
 
+# OpenAI's `prompt`, `keywords` and `temperature` are hints that a transcript need not follow, so they have no rule.
 _LISTENING: Rules = {
-    "prompt": _refused(_NO_HINTS),
-    "initial_prompt": _refused(_NO_HINTS),
-    "keywords": _refused(_NO_HINTS),
-    "hotwords": _refused(_NO_HINTS),
-    "temperature": _refused(_OWN_SAMPLING, 0),
     "repetition_penalty": _refused(_OWN_SAMPLING, 1),
     "frequency_penalty": _refused(_OWN_SAMPLING, 0),
     "presence_penalty": _refused(_OWN_SAMPLING, 0),

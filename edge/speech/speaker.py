@@ -23,7 +23,7 @@ from edge.speech.spoken import Speech, SpeechStats, token_stats
 
 _LOG = logging.getLogger("edge")
 _AMOUNT = real("from 0 to 10", lambda value: 0 <= value <= 10)
-_SHOWN = 10  # characters that a message names
+_SHOWN = 10  # characters that a warning names
 
 
 class Speaker:
@@ -37,8 +37,8 @@ class Speaker:
         if others := sorted(options.keys() - set(SAMPLING)):
             raise UsageError(f"{others[0]} is not an option for speech, which takes {', '.join(SAMPLING)}")
         self._model, self._settings, self._check = model, model.synthesis, check
+        self._own_limit = options.get("max_tokens") is not None
         chosen = defaults.overridden(options)
-        self._own_limit = options.get("max_tokens") is not None or chosen.max_tokens != model.options.max_tokens
         self._options = Options(**{name: getattr(chosen, name) for name in SAMPLING})
         self._script, self._sound = Script(model, model.synthesis), Sound(model.decoder.open)
 
@@ -55,18 +55,14 @@ class Speaker:
         passages, opening = self._passages(text), self._opening(given)
         seed = secrets.randbits(64) if self._options.seed is None else self._options.seed
         return (
-            speech
+            self._say(passage, voice, emotion, weight, () if index else opening, seed + (index << 64))
             for index, passage in enumerate(passages)
-            for speech in self._say(passage, voice, emotion, weight, () if index else opening, seed + (index << 64))
         )
 
     def _passages(self, text: str) -> Iterator[str]:
         wording.require_words(text)
-        unknown = wording.unknown_characters(text, self._model.tokenizer)
-        if lost := "".join(filter(wording.is_spoken, unknown))[:_SHOWN]:
-            raise UsageError(f"the model reads only English, and cannot say {lost!r}: write that in English words")
-        if unknown:
-            _LOG.warning("the model has no sound for %r", "".join(unknown[:_SHOWN]))
+        if unknown := wording.unknown_characters(text, self._model.tokenizer):
+            _LOG.warning("the model reads only English, and cannot say %r", "".join(unknown[:_SHOWN]))
         return wording.passages(text)
 
     def _opening(self, given: Iterable[int]) -> list[int]:
@@ -77,24 +73,10 @@ class Speaker:
             raise UsageError(f"there are {len(ids):,} speech_tokens, but a passage has fewer than {limit:,}: cut them")
         return ids
 
-    def _say(
-        self, text: str, voice: Voice, emotion: float, weight: float, given: Sequence[int], seed: int
-    ) -> Iterator[Speech]:
-        """A passage whose speech outruns the model's limit is said in halves, so that it does not lose its end."""
+    def _say(self, text: str, voice: Voice, emotion: float, weight: float, given: Sequence[int], seed: int) -> Speech:
         tokens, reason, stats = self._tokens(text, voice, emotion, weight, given, seed)
-        if reason == "stop" or self._own_limit:
-            yield self._speech(text, voice, tokens, reason, stats, seed)
-            return
-        halves = wording.halves(text)
-        if given or len(halves) == 1:
-            cure = "try another seed or a larger context, or give max_tokens to keep what fits"
-            raise UsageError(f"the speech of {text[:40]!r} did not end within {len(tokens):,} tokens: {cure}")
-        for half in halves:
-            yield from self._say(half, voice, emotion, weight, (), seed)
-
-    def _speech(
-        self, text: str, voice: Voice, tokens: list[int], reason: FinishReason, stats: SpeechStats, seed: int
-    ) -> Speech:
+        if reason != "stop" and not self._own_limit:
+            _LOG.warning("the speech of a passage was cut off after %d tokens", len(tokens))
         codes, random = [token for token in tokens if token < self._settings.codes], np.random.default_rng(seed)
         if not codes:
             return Speech(np.zeros(0, np.float32), RATE, text, tokens, reason, watermark.is_ready(), stats)

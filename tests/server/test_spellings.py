@@ -166,11 +166,11 @@ def test_what_cannot_be_done_or_contradicts_itself_is_refused(server, fields, ca
 @pytest.mark.parametrize("route", ["transcriptions", "translations"])
 def test_an_audio_route_refuses_a_hint_or_a_temperature_unless_it_is_neutral(serve, whisper, script, route):
     create = getattr(serve(whisper).client.audio, route).create
-    for name, value in {"prompt": "Alice", "temperature": 0.7, "use_beam_search": True}.items():
+    for name, value in {"repetition_penalty": 1.3, "beam_size": 5, "use_beam_search": True}.items():
         with pytest.raises(openai.BadRequestError, match=f"{name} is not supported"):
             create(model="any", file=wav(1), extra_body={name: value})
     script(says(DE, 0.0, " one", 1.0, CLIP_END))
-    neutral = {"prompt": "", "temperature": 0.0, "use_beam_search": False, "repetition_penalty": 1.0, "beam_size": 1}
+    neutral = {"prompt": "Alice", "temperature": 0.7, "use_beam_search": False, "repetition_penalty": 1.0, "beam_size": 1}
     assert create(model="any", file=wav(1), extra_body=neutral).text == "one"
 
 
