@@ -12,6 +12,7 @@ from converters.chat import Chat, read_chat
 from converters.checkpoint import Checkpoint
 from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
+from converters.families.whisper_generation import apply_generation_config
 from converters.generation import GenerationConfig, default_options
 from converters.graph import Model
 from converters.networks.decoder import PREFILL_WIDTHS
@@ -87,7 +88,11 @@ def convert(
     if spec.synthesis and lora_rank:
         raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
     context = _context(spec.decoder, context)
-    options = _default_options(GenerationConfig(checkpoint, ignore_settings), spec, chat)
+    options: Mapping[str, Any]
+    if spec.speech:
+        spec, options = apply_generation_config(spec, checkpoint, ignore_settings)
+    else:
+        options = _default_options(GenerationConfig(checkpoint, ignore_settings), spec, chat)
 
     recipe = RECIPES[quantize]
     if quantize == "int8" and not lora_rank:  # an adapter at run time speaks of the original bases
@@ -151,8 +156,6 @@ def _family(checkpoint: Checkpoint) -> str:
 def _default_options(generation: GenerationConfig, spec: specs.Model, chat: Chat) -> Mapping[str, Any]:
     if spec.synthesis:
         return spec.synthesis.sampling
-    if spec.speech:
-        return {}
     return default_options(generation, spec.decoder.head.shape[0], chat.stop_tokens)
 
 

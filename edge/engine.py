@@ -140,8 +140,10 @@ class Engine:
         conversation._resume(chat, file, switch("any_model", any_model))
         return conversation
 
-    def transcribe(self, audio: Audio | File, *, language: str | None = None, translate: bool = False) -> "Transcript":
-        """The words of a clip of any length, with their times. The language is detected unless it is given."""
+    def transcribe(
+        self, audio: Audio | File, *, language: str | None = None, translate: bool | None = None
+    ) -> "Transcript":
+        """The words of a clip of any length, with their times. None leaves a choice to the model."""
         from edge.speech.transcriber import transcribe
 
         return transcribe(self._open(), audio, language=language, translate=translate)
@@ -190,7 +192,7 @@ class Engine:
     def warm_up(self) -> None:
         """Run each graph once, so that the first reply does not wait for weights to be read from the disk."""
         if self._open().transcription:
-            self.transcribe(Audio(np.sin(np.arange(8000.0)), sample_rate=16_000))
+            self.transcribe(Audio(np.sin(np.arange(8000.0)) * np.hanning(8000), sample_rate=16_000))
             return
         if self._open().synthesis:
             self.speak("Ready.", speech_tokens=[0], max_tokens=2)

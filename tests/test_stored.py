@@ -1,5 +1,6 @@
 """What users stored with a release opens whole in every later one. Never write these fixtures again."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -8,11 +9,14 @@ from safetensors.numpy import load_file
 import edge
 from edge.speech.window import Window
 from tests.checkpoints import assert_close, mean_kl
+from tests.command import edge_json
 from tests.multimodal import FIXTURES, all_logprobs, ask
 from tests.test_state import assert_as_fresh
 
 STORED = Path(__file__).with_name("fixtures") / "format-1"
 EXPECTED = load_file(STORED / "expected.safetensors")
+FORMAT_2 = STORED.with_name("format-2")
+EXPECTED_2 = json.loads((FORMAT_2 / "expected.json").read_text())
 PICTURE, CLIP = edge.Image(FIXTURES / "gemma4-omni/image.png"), edge.Audio(FIXTURES / "gemma4-omni/audio.wav")
 
 
@@ -50,7 +54,17 @@ def test_its_drafter_and_its_batch_still_run(name, drafter):
     assert reply.token_ids == plain.token_ids
 
 
-def test_a_speech_recogniser_reads_its_tokens(monkeypatch):
+def test_a_bundle_keeps_its_generation_settings_and_its_checksums():
+    path = FORMAT_2 / "settings.litertlm"
+    with edge.Engine(path) as engine:
+        assert engine.session().generate(EXPECTED_2["prompt"]).token_ids == EXPECTED_2["reply"]
+    assert edge_json("inspect", path, "--verify")["checksums"] == "verified"
+
+
+@pytest.mark.parametrize(
+    ("folder", "expected"), [(STORED, EXPECTED["whisper"].tolist()), (FORMAT_2, EXPECTED_2["whisper"])], ids=["1", "2"]
+)
+def test_a_speech_recogniser_reads_its_tokens(monkeypatch, folder, expected):
     real, read = Window.attempt, []
 
     def attempt(self, prompt, options):
@@ -58,9 +72,9 @@ def test_a_speech_recogniser_reads_its_tokens(monkeypatch):
         return reading
 
     monkeypatch.setattr(Window, "attempt", attempt)
-    with stored("whisper") as engine:
+    with edge.Engine(folder / "whisper.litertlm") as engine:
         engine.transcribe(CLIP)
-    assert read[0] in (EXPECTED["whisper"].tolist(), EXPECTED["whisper"][:-1].tolist())  # the end token is left out
+    assert read[0] in (expected, expected[:-1])  # the end token is left out
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,8 @@ _TRANSCRIPT_FILE = FileKind("a transcript as edge-lm writes it", _is_transcript,
 @click.command("transcribe")
 @common.model_argument
 @click.argument("file")
-@click.option("--language", metavar="CODE", help="The spoken language, such as de. By default it is detected.")
-@click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
+@click.option("--language", metavar="CODE", help="The spoken language, such as de. By default, saved or detected.")
+@click.option("--translate/--no-translate", default=None, help="Write English, whatever is spoken, or do not.")
 @click.option("--format", "form", type=click.Choice(list(_FORMATS)), help="By default, as OUT's suffix says, or text.")
 @common.json_flag
 @click.option("-o", "--output", metavar="OUT", help="Write to this file instead of standard output.")

@@ -2,7 +2,6 @@
 
 import re
 import textwrap
-import unicodedata
 from collections.abc import Iterator
 
 from edge.bundle.media import Synthesis
@@ -59,23 +58,6 @@ def _sentences(paragraph: str) -> Iterator[str]:
             yield paragraph[start:end]
             start = end + 1
     yield paragraph[start:]
-
-
-def halves(passage: str) -> list[str]:
-    """The passage cut in two near its middle: between sentences or clauses, or else words. Whole if it is one word."""
-    middle = len(passage) / 2
-    spaces = [match.start() for match in re.finditer(" ", passage)]
-    cuts = [at for at in spaces if _sounds(passage[:at]) and _sounds(passage[at:])]
-    pauses = [at for at in cuts if not passage[at - 1].isalnum() and abs(at - middle) < middle / 2]
-    if not cuts:
-        return [passage]
-    cut = min(pauses or cuts, key=lambda at: abs(at - middle))
-    return [passage[:cut], passage[cut + 1 :]]
-
-
-def is_spoken(character: str) -> bool:
-    """Whether a reader would say it: a letter, a number, or a sign of currency or arithmetic."""
-    return character.isalnum() or unicodedata.category(character) in ("Sc", "Sm")
 
 
 def plain(passage: str) -> str:

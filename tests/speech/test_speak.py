@@ -1,9 +1,9 @@
 """From a text to a file, through the API, the command and the server."""
 
 import base64
-import dataclasses
 import io
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -18,7 +18,6 @@ import torch
 import converters
 import edge
 from edge.speech import watermark
-from edge.speech.speaker import Speaker
 from tests.command import EDGE, edge_command, edge_json
 from tests.server.conftest import Running
 from tests.speech import checkpoint
@@ -180,27 +179,11 @@ def test_a_model_does_only_its_own_job(speaker, engine, speaking_bundle):
 
 
 @pytest.mark.usefixtures("unmarked")
-def test_what_cannot_be_said_or_does_not_end_is_refused(speaking_bundle):
-    with edge.Engine(speaking_bundle, context=50) as engine:
-        with pytest.raises(edge.UsageError, match="cannot say '你好'"):
-            engine.speak("Hi 你好", seed=1)
-        with pytest.raises(edge.UsageError, match="did not end"):
-            engine.speak("Hi", seed=1)
-        assert engine.speak("Hi", seed=1, max_tokens=100).finish_reason == "context"
-
-
-@pytest.mark.usefixtures("unmarked")
-def test_a_passage_that_outruns_the_limit_is_said_in_halves(speaker, monkeypatch):
-    real = Speaker._tokens
-
-    def tokens(self, text, *arguments):
-        self._options = dataclasses.replace(self._options, max_tokens=4)
-        ids, _, stats = real(self, text, *arguments)
-        return ids, "length" if len(text) > 20 else "stop", stats
-
-    monkeypatch.setattr(Speaker, "_tokens", tokens)
-    parts = speaker.stream_speech("One and two, then three and four.", seed=1)
-    assert [part.text for part in parts] == ["One and two,", "then three and four."]
+def test_what_cannot_be_said_or_is_cut_off_gets_a_warning(speaking_bundle, caplog):
+    with caplog.at_level(logging.WARNING, "edge"), edge.Engine(speaking_bundle, context=50) as engine:
+        assert engine.speak("Hi 你好", seed=1).finish_reason == "context"
+    assert "cannot say '你好'" in caplog.text
+    assert "was cut off" in caplog.text
 
 
 @pytest.fixture
