@@ -1,6 +1,7 @@
 """Granite 4's released weights with tools, and SmolLM3's released template with thinking."""
 
 import shutil
+from typing import Literal
 
 import huggingface_hub
 import litert_lm
@@ -72,3 +73,46 @@ def test_the_template_of_smollm3(tmp_path, load, script, thinking):
     options = {"tools": [get_temperature], "thinking_config": litert_lm.ThinkingConfig(thinking)}
     with official_engine(engine.path) as official, official.create_conversation(**options) as theirs:
         assert official.tokenize(theirs.render_message_to_string(QUESTION)) == reply.prompt_ids
+
+
+def test_granite_asks_for_a_city_whose_name_it_escapes(granite):
+    """It gets the letter wrong, also in transformers, so the right value is the one that it writes with no grammar."""
+
+    def get_weather(city: str):
+        """Get the current weather in a city.
+
+        Args:
+            city: The name of the city.
+        """
+        asked.append(city)
+        return "sunny"
+
+    question = "What is the weather in Zürich?"
+    manual = granite.conversation(tools=[get_weather], automatic_tool_calling=False)
+    (free,) = manual.send(question, strict_tools=False).tool_calls
+    assert "Z\\u00f" in free.raw
+    for strict in (None, True):
+        asked = []
+        chat = granite.conversation(tools=[get_weather])
+        chat.send(question, strict_tools=strict)
+        chat.send("What is the weather in Malmö?", strict_tools=strict)
+        assert asked == [free.arguments["city"], "Malmö"]
+
+
+def test_granite_lights_no_other_room_than_the_one_it_was_asked_for(granite):
+    def turn_on_lights(room: Literal["kitchen", "bedroom"]):
+        """Turn on the lights in a room.
+
+        Args:
+            room: The room.
+        """
+        lit.append(room)
+        return "done"
+
+    lit = []
+    chat = granite.conversation(tools=[turn_on_lights])
+    call = chat.send("Turn on the garage lights").tool_calls[0]
+    assert (call.arguments, lit) == ({"room": "garage"}, [])
+    assert chat.messages[2]["content"] == f"Error: {call.error}"
+    chat.send("Turn on the bedroom lights")
+    assert lit == ["bedroom"]

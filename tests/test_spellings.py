@@ -7,9 +7,11 @@ import random
 from decimal import Decimal
 
 import jsonschema
+import llguidance
+import numpy as np
 import pytest
 
-from edge.decoding.grammars import lark_of
+from edge.decoding.grammars import LIMITS, lark_of, packed
 from edge.text.calls import read_calls
 from edge.tools.toolbox import Toolbox
 from tests.dialects import WEATHER
@@ -127,6 +129,29 @@ def test_an_answer_is_admitted_in_any_spelling_if_it_is_valid(engine, schema):
         assert answers(engine, schema, text) == valid, text
 
 
+@pytest.mark.parametrize("schema", SCHEMAS, ids=json.dumps)
+def test_random_bytes_that_a_grammar_allows_end_in_a_valid_value(schema):
+    rng = random.Random(4)
+    grammar = packed(lark_of("json_schema", json.dumps(schema)))
+    start = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, limits=LIMITS)
+    favourites = dict.fromkeys(b'"]}ab', 100)
+    ended = 0
+    for _ in range(10):
+        matcher = start.deep_copy()
+        text = bytearray()
+        while len(text) < 600:
+            mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            allowed = np.flatnonzero(mask[:255]).tolist()
+            if matcher.is_accepting() and (not allowed or rng.random() < 0.3):
+                break
+            text += bytes(rng.choices(allowed, [favourites.get(byte, 1) for byte in allowed]))
+            assert matcher.consume_token(text[-1])
+        if matcher.is_accepting():
+            jsonschema.validate(json.loads(text), schema)
+            ended += 1
+    assert ended
+
+
 def call_grammar(engine, tools, strict):
     toolbox = Toolbox(tools, 0)
     model = engine._model
@@ -207,6 +232,11 @@ def test_a_large_object_takes_its_optional_keys_in_any_order(engine):
     schema = {"properties": properties, "required": required, "additionalProperties": False}
     assert answers(engine, schema, json.dumps(dict.fromkeys(optional[::-7] + required + ["o0"], 1)))
     assert not answers(engine, schema, json.dumps(dict.fromkeys(required[:-1], 1)))
+
+
+def test_a_long_list_of_numbers_is_admitted(engine):
+    schema = {"enum": list(range(1000))}
+    assert [answers(engine, schema, text) for text in ("999", "9.99e2", "1000")] == [True, True, False]
 
 
 def test_fixed_text_may_be_written_in_any_tokens(engine, script):

@@ -9,7 +9,8 @@ import llguidance
 
 from edge.errors import UsageError
 
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# Where any key of an object may come next, the parser has items for each, which is too many for its own limits.
+LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:

@@ -8,12 +8,29 @@ _WHOLE = "(?:0|[1-9][0-9]*)"
 _FRACTION = r"(?:\.[0-9]+)?"
 _ZEROS = r"(?:\.0{1,8})?"
 _POWERS = range(-99, 100)  # of ten, in a number that has bounds
-_SPARE_DIGITS = 20  # after the point, beyond those of the bounds. Without a limit, a constant could run on in zeros.
+_SPARE_DIGITS = 20  # after the point, beyond those of the bounds. Without a limit, a bound could run on in zeros.
 
 
 class Bound(NamedTuple):
     value: Decimal
     exclusive: bool = False
+
+
+def among(values: Sequence[float]) -> str:
+    return "/" + "|".join(_spellings(Decimal(str(value))) for value in values) + "/"
+
+
+def _spellings(value: Decimal) -> str:
+    if value == 0:
+        return f"-?0{_ZEROS}"
+    mantissa = Decimal(f"{value:e}".partition("e")[0])
+    sign = "-" if value < 0 else ""
+    return f"{sign}(?:{_plain(value)}|{_plain(mantissa)}{_exponent([value.adjusted()])})"
+
+
+def _plain(value: Decimal) -> str:
+    whole, fraction = _digits(value)
+    return rf"{whole}\.{fraction}0{{0,8}}" if fraction else whole + _ZEROS
 
 
 def between(lower: Sequence[Bound], upper: Sequence[Bound], *, integer: bool) -> str:

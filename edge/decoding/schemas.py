@@ -163,9 +163,12 @@ class SchemaRules:
         if any(others):
             validator = Validator(_only(self._root, {"$defs", "definitions"}) | {"allOf": others})
             values = [value for value in values if validator.problem(value) is None]
-        texts = [value for value in values if isinstance(value, str)]
-        choices = [self._constant(value) for value in values if not isinstance(value, str)]
-        return [*choices, self.string(Text(among=texts))] if texts else choices
+        choices = [self._constant(value) for value in values if _kind_of(value) not in ("string", "number", "integer")]
+        if texts := [value for value in values if _kind_of(value) == "string"]:
+            choices.append(self.string(Text(among=texts)))
+        if amounts := [value for value in values if _kind_of(value) in ("number", "integer")]:
+            choices.append(self._terminal(numbers.among(amounts)))
+        return choices
 
     def _constant(self, value: Any) -> str | None:
         if isinstance(value, dict):
@@ -174,10 +177,7 @@ class SchemaRules:
         if isinstance(value, list):
             items = [{"const": item} for item in value]
             return self._array([{"prefixItems": items, "minItems": len(items), "items": False}])
-        if value is None or isinstance(value, bool):
-            return self.null if value is None else f'"{json.dumps(value)}"'
-        bounds = [numbers.Bound(Decimal(str(value)))]
-        return self._terminal(numbers.between(bounds, bounds, integer=_kind_of(value) == "integer"))
+        return self.null if value is None else f'"{json.dumps(value)}"'
 
     def _number(self, kind: str, schemas: list[Schema]) -> str | None:
         if _contradict(kind, schemas, _KEYWORDS["number"]):

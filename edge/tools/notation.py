@@ -17,7 +17,7 @@ def literal(text: str) -> str:
 
 
 class JsonArguments(SchemaRules):
-    r"""A string with no conditions may hold a line break, which is read, or a wrong escape, which is reported.
+    r"""Where the schema allows any arguments, a string may hold a line break, which is read, or a wrong escape, which is reported.
 
     To forbid the `\d` of a regular expression would turn it into an escape that means something else.
     """
@@ -26,7 +26,7 @@ class JsonArguments(SchemaRules):
         super().__init__(schema, prefix, lenient=True)
 
     def _json_string(self, text: Text) -> str:
-        if text == Text() and self._root == {"type": "object"}:
+        if self._root == {"type": "object"}:
             return r'/"(?:[^"\\]|\\(?s:.))*"/'
         return super()._json_string(text)
 
