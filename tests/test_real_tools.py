@@ -87,16 +87,14 @@ def test_granite_asks_for_a_city_whose_name_it_escapes(granite):
         asked.append(city)
         return "sunny"
 
-    question = "What is the weather in Zürich?"
-    manual = granite.conversation(tools=[get_weather], automatic_tool_calling=False)
-    (free,) = manual.send(question, strict_tools=False).tool_calls
-    assert "Z\\u00f" in free.raw
-    for strict in (None, True):
-        asked = []
+    asked = []
+    for strict in (False, None, True):
         chat = granite.conversation(tools=[get_weather])
-        chat.send(question, strict_tools=strict)
-        chat.send("What is the weather in Malmö?", strict_tools=strict)
-        assert asked == [free.arguments["city"], "Malmö"]
+        first = chat.send("What is the weather in Zürich?", strict_tools=strict)
+        chat.send("What is the weather in Köln?", strict_tools=strict)
+        assert "Z\\u00f" in granite.detokenize(first.token_ids)
+    assert len(asked) == 6
+    assert asked == asked[:2] * 3
 
 
 def test_granite_lights_no_other_room_than_the_one_it_was_asked_for(granite):

@@ -17,7 +17,7 @@ def literal(text: str) -> str:
 
 
 class JsonArguments(SchemaRules):
-    r"""Where the schema allows any arguments, a string may hold a line break, which is read, or a wrong escape, which is reported.
+    r"""With no schema, a string may hold a line break, which is read, or a wrong escape, which is reported.
 
     To forbid the `\d` of a regular expression would turn it into an escape that means something else.
     """
