@@ -30,7 +30,11 @@ from edge.locate import convert
     help="The decoder's precision on a GPU. fp16 is faster, but some models outgrow it.",
 )
 @click.option(
-    "--ignore-setting", "ignore_settings", multiple=True, metavar="KEY", help="Convert without a setting that is refused."
+    "--ignore-setting",
+    "ignore_settings",
+    multiple=True,
+    metavar="KEY",
+    help="Convert without a setting that is refused.",
 )
 @verbose_flag
 def command(source: str, output: str, calibration: str | None, no_calibration: bool, **options: Any) -> None:

@@ -214,7 +214,7 @@ class Options:
     regex: str | None = _option(None, _grammar, "The whole answer matches this regular expression.")
     grammar: str | None = _option(None, _grammar, "The answer follows this Lark grammar.", file=True)
     tool_choice: str = _option("auto", _text, "Whether to call a tool: auto, none, required or a tool's name.")
-    strict_tools: bool | None = _option(None, switch, "Force the arguments of each tool call to fit its schema.")
+    strict_tools: bool | None = _option(None, switch, "Force each tool call to fit its schema, not just check it.")
     speculate: str = _option("auto", one_of(SPECULATION), f"Who drafts tokens: {', '.join(SPECULATION)}.")
     draft_tokens: int | None = _option(
         None, integer(1, _MOST_DRAFTS), "Always draft this many, whether or not it pays."

@@ -170,7 +170,13 @@ def test_an_audio_route_refuses_a_hint_or_a_temperature_unless_it_is_neutral(ser
         with pytest.raises(openai.BadRequestError, match=f"{name} is not supported"):
             create(model="any", file=wav(1), extra_body={name: value})
     script(says(DE, 0.0, " one", 1.0, CLIP_END))
-    neutral = {"prompt": "Alice", "temperature": 0.7, "use_beam_search": False, "repetition_penalty": 1.0, "beam_size": 1}
+    neutral = {
+        "prompt": "Alice",
+        "temperature": 0.7,
+        "use_beam_search": False,
+        "repetition_penalty": 1.0,
+        "beam_size": 1,
+    }
     assert create(model="any", file=wav(1), extra_body=neutral).text == "one"
 
 

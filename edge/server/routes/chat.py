@@ -102,7 +102,9 @@ class _Chat:
         self._kept, self._model = min(last + 1, len(messages) - 1), served.model
         self._most_calls, self._wants_logprobs = None if body.parallel_tool_calls else 1, logprobs
         self._shows_reasoning = body.include_reasoning
-        self._chat = served.engine.conversation(messages=messages[: self._kept], tools=tools or None, cache_salt=salt)
+        self._chat = served.engine.conversation(
+            messages=messages[: self._kept], tools=tools or None, automatic_tool_calling=False, cache_salt=salt
+        )
         self.speaker: Conversation | Session = self._chat
         self.prompts: Sequence[Any] = [messages[self._kept :]]
 
