@@ -11,7 +11,7 @@ from converters.checkpoint import Checkpoint
 from converters.lora import Lora
 from converters.repository import LEGACY_TEMPLATE_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 from converters.templates import make_portable
-from converters.tokenizer import SourceTokenizer, TextFiles, read_tokenizer
+from converters.tokenizer import SourceTokenizer, TextFiles, read_tokenizer, token_spellings
 from edge.bundle.markup import Markup, Thought
 from edge.bundle.metadata import Metadata
 from edge.bundle.template import ChatTemplate
@@ -60,10 +60,11 @@ def read_chat(checkpoint: Checkpoint) -> Chat:
 
 def adapt_chat(lora: Lora, metadata: Metadata, definition: str) -> tuple[Metadata, str]:
     """A bundle's metadata and tokenizer.json, as they would be if the adapter had been merged into it."""
-    if not (lora.has_tokenizer or lora.has_template):
+    if not (lora.has_tokenizer or lora.has_template or lora.tokenizer_overrides):
         return metadata, definition
     extras = metadata.extras
-    tokenizer = SourceTokenizer(json.loads(definition), dict(extras.template_tokens))
+    overridden_tokens = token_spellings(lora.tokenizer_overrides)
+    tokenizer = SourceTokenizer(json.loads(definition), {**extras.template_tokens, **overridden_tokens})
     if lora.has_tokenizer:
         tokenizer = read_tokenizer(lora.files, {"model_type": extras.family})
         definition = tokenizer.serialized().decode()
@@ -143,15 +144,16 @@ def _stop_tokens(declared: Sequence[int | str], tokenizer: SourceTokenizer, mark
     """
     tokens = {*declared, tokenizer.named_id("eos_token")}
     if markup:
-        tokens.add(_closing_marker(markup.after_reply.lstrip(), tokenizer.added_ids))
+        tokens.add(_closing_marker(markup.after_reply, tokenizer.added_ids))
     ids = sorted(token for token in tokens if isinstance(token, int))
     texts = sorted(token for token in tokens if isinstance(token, str))
     return [*ids, *texts]
 
 
 def _closing_marker(text: str, added_ids: dict[str, int]) -> int | str | None:
-    """The added token that `text` begins with, or else a marker that the tokenizer spells in several tokens."""
-    if matches := [token for token in added_ids if token.strip() and text.startswith(token)]:
-        return added_ids[max(matches, key=len)]
-    marker = _MARKER.match(text)
-    return marker[0] if marker else None
+    """The first added token in `text`, unless it begins with a marker that the tokenizer spells in several tokens."""
+    marker = _MARKER.match(text.lstrip())
+    if marker and marker[0] not in added_ids:
+        return marker[0]
+    found = [token for token in added_ids if token.strip() and token in text]
+    return added_ids[min(found, key=lambda token: (text.index(token), -len(token)))] if found else None

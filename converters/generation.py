@@ -89,6 +89,8 @@ def default_options(
 
 def _refuse_unsupported(settings: GenerationConfig) -> None:
     for key, neutral in UNSUPPORTED.items():
+        if key == "min_length" and settings.values.get(key) == 1:  # every prompt has as many tokens
+            continue
         if settings.values.get(key) not in (neutral, None, [], {}):
             raise settings.unsupported(key, "edge-lm does not implement that")
     if settings.values.get("cache_implementation") == "quantized":

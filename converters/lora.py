@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,7 @@ class Lora:
 
     def require_files(self) -> None:
         """Fails now, and not at their first use, if the Hub's cache lacks the weights or may lack another file."""
-        for name in (WEIGHTS, TEMPLATE_FILE, "tokenizer.json"):
+        for name in (WEIGHTS, TEMPLATE_FILE, "tokenizer.json", "tokenizer_config.json"):
             self.files.has(name)
 
     @functools.cached_property
@@ -94,7 +95,13 @@ class Lora:
         """The same, for a chat template."""
         if self.files.has(TEMPLATE_FILE) or self.files.is_known_to_have(LEGACY_TEMPLATE_FILE):
             return True
-        return self.has_tokenizer and bool(self.files.json("tokenizer_config.json").get("chat_template"))
+        return bool(self.files.json("tokenizer_config.json").get("chat_template"))
+
+    @property
+    def tokenizer_overrides(self) -> dict[str, Any]:
+        """The template and the named tokens of its tokenizer_config.json. They count even without a tokenizer.json."""
+        settings = self.files.json("tokenizer_config.json")
+        return {key: value for key, value in settings.items() if key == "chat_template" or key.endswith("_token")}
 
     @property
     def rank(self) -> int:

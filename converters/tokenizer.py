@@ -60,17 +60,24 @@ def read_tokenizer(files: TextFiles, config: dict[str, Any]) -> SourceTokenizer:
     settings = files.json("tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # the older layout, in which this file has the last word
         settings |= files.json("special_tokens_map.json")
+    if settings.get("split_special_tokens"):
+        problem = "has split_special_tokens, with which a template's own markers would be plain text"
+        raise CheckpointError(f"{files.path('tokenizer_config.json')} {problem}: remove it, if the model needs none")
     definition = _checked_definition(files)
     kind = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
     if kind == "LlamaTokenizer" and config.get("model_type") in _HEED_LLAMA_CLASS and _is_sentencepiece(definition):
         definition |= _llama_steps(settings)
-    named = _named_tokens(settings)
-    special = [*named.values(), *_further_special_tokens(settings)]
+    special = [*_named_tokens(settings).values(), *_further_special_tokens(settings)]
     declared = _declared_tokens(files, settings)
     if "added_tokens_decoder" not in settings:
         declared = _legacy_added_tokens(files, definition, special)
     definition["added_tokens"] = _added_tokens(definition, declared, special, renames=kind not in _GENERIC_CLASSES)
-    return SourceTokenizer(definition, {name: token["content"] for name, token in named.items()})
+    return SourceTokenizer(definition, token_spellings(settings))
+
+
+def token_spellings(settings: dict[str, Any]) -> dict[str, str]:
+    """Those of `bos_token` and its like, from the contents of a tokenizer_config.json."""
+    return {name: token["content"] for name, token in _named_tokens(settings).items()}
 
 
 def _checked_definition(files: TextFiles) -> dict[str, Any]:

@@ -88,6 +88,8 @@ class Exchange:
 
         def leaves_room(kept: list[Entry]) -> bool:
             context = model.decoder.context
+            if options.max_tokens is None and options.max_length is not None:
+                context = min(context, options.max_length)
             room = min(context // 4 if options.max_tokens is None else options.max_tokens, context // 2)
             with contextlib.suppress(ContextError):  # from a text too long to tokenize
                 return max(map(len, prompts(kept))) + max(room, 1) <= context

@@ -124,6 +124,10 @@ class Model:
         self.check_ids(options.logit_bias, "logit_bias")
         self.check_ids(options.stop_token_ids, "stop_token_ids")
         self.check_fits(length := max(len(prompt), len(negative)), replying=True)
+        # The checkpoint's own bans and biases hold beside the caller's.
+        suppressed = (*self.options.suppress_tokens, *options.suppress_tokens)
+        biases = {**self.options.logit_bias, **options.logit_bias}
+        options = replace(options, suppress_tokens=suppressed, logit_bias=biases)
         if options.max_tokens is None and options.max_length is not None:
             options = replace(options, max_tokens=_tokens_left(len(prompt), options.max_length))
         end_tokens = {*options.stop_token_ids, *(() if options.ignore_eos else self.end_tokens)}

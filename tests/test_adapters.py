@@ -1,5 +1,7 @@
 """LoRA adapters at run time. test_lora.py holds merged weights to PEFT, and here they are the reference."""
 
+import json
+
 import pytest
 import torch
 
@@ -116,13 +118,16 @@ def test_a_chat_that_was_saved_with_an_adapter_asks_for_it(checkpoint, adapters,
     assert edge_command(*flags, "--save", tmp_path, status=2)[0] == ""
 
 
-@pytest.mark.parametrize("saved", ["template", "tokenizer"])
+@pytest.mark.parametrize("saved", ["template", "settings", "tokenizer"])
 def test_an_adapter_chats_with_its_own_template_as_when_it_is_merged(checkpoint, load, tmp_path, script, saved):
     adapter = tmp_path / "a"
     save_adapter(checkpoint, adapter)
     template = "{{ bos_token }}Alice" + TEMPLATE.replace("<|end|>", "<eos>")
     if saved == "template":
         (adapter / "chat_template.jinja").write_text(template)
+    elif saved == "settings":
+        settings = {"chat_template": template.replace("'<eos>\\n'", "eos_token"), "eos_token": "<eos>"}
+        (adapter / "tokenizer_config.json").write_text(json.dumps(settings))
     else:
         tokenizer = byte_level_tokenizer()
         tokenizer.add_tokens(["there?"])

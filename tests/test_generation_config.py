@@ -86,6 +86,21 @@ def test_a_stop_string_ends_the_reply_unless_the_caller_has_others(editable, loa
     assert engine.session().generate(PROMPT, stop=[]).token_ids == usual
 
 
+def test_a_callers_bans_and_biases_add_to_the_checkpoints(editable, load, usual):
+    edit_json(editable / "generation_config.json", bad_words_ids=[usual[:1]], sequence_bias=[[[77], 3.0]])
+    expected = generated(editable, max_new_tokens=30, suppress_tokens=[9])
+    reply = load(editable).session().generate(PROMPT, max_tokens=30, suppress_tokens=[9], logit_bias={9: -1})
+    assert reply.token_ids == expected != usual[:30]
+
+
+def test_old_turns_are_dropped_to_stay_within_max_length(editable, load):
+    edit_json(editable / "generation_config.json", max_length=60)
+    chat = load(editable).conversation(drop_oldest=True)
+    for _ in range(3):
+        assert chat.send("Who is there?").token_ids
+        assert chat.position <= 60
+
+
 def test_max_tokens_takes_the_place_of_max_length(editable, load, usual):
     edit_json(editable / "generation_config.json", max_length=len(PROMPT))
     engine = load(editable)

@@ -1,6 +1,7 @@
 """A chat's history is what was said: the next prompt holds the tokens that the model wrote."""
 
 import json
+import shutil
 
 import pytest
 import transformers
@@ -49,6 +50,15 @@ def test_special_tokens_that_end_nothing_are_in_the_reply_and_the_history(taggin
     assert second.prompt_ids[len(first.prompt_ids) :][: len(ids)] == ids
     assert engine.session().generate("the").text == "<doc> the end</doc>"
     assert engine.session().generate("the", skip_special_tokens=True).text == " the end"
+
+
+def test_a_template_that_only_speaks_of_a_token_leaves_it_to_the_model(tagging, load, tmp_path):
+    source = shutil.copytree(tagging, tmp_path / "source")
+    default_prompt = "{# <doc> #}{{ 'Use <doc> tags.' if messages[0].role != 'system' }}"
+    (source / "chat_template.jinja").write_text(default_prompt + TEMPLATE)
+    history = [*QUESTION, {"role": "assistant", "content": "<doc>a</doc>"}]
+    reply = load(source).conversation(messages=history).send("Who is there?", max_tokens=0)
+    assert reply.prompt_ids == reference_prompt(source, history + QUESTION)
 
 
 def test_an_end_token_has_no_text_even_if_it_is_ignored(engine, script):
@@ -102,7 +112,7 @@ def test_the_space_around_a_reply_stands_once(editable, load, script, template, 
 def test_the_token_that_closes_a_turn_ends_the_reply_in_both_runtimes(editable, load):
     """The checkpoint does not list that token. Two rows of the head change places, so that it is the reply's fourth."""
     closing = "'<|end|>\\n'"
-    template = TEMPLATE.replace(closing, f"({closing} if message.role == 'user' else ' <think>')")
+    template = TEMPLATE.replace(closing, f"({closing} if message.role == 'user' else ' Over. <think>')")
     save_tokenizer(editable, template=template)
     plain = load(editable).conversation().send("Who is there?", max_tokens=12)
     (token,) = load(editable).tokenize("<think>")

@@ -126,7 +126,7 @@ def test_an_input_is_kept_even_if_it_is_of_the_outputs_kind(tmp_path, link):
 
 
 def test_a_file_that_takes_the_name_during_the_work_is_kept(checkpoint, tmp_path):
-    path = tmp_path / "out.litertlm"
+    path = tmp_path / "out.bundle"
     with pytest.raises(edge.UsageError, match="exists and is not a bundle"):
         converters.convert(checkpoint, path, progress=lambda *_: path.write_text("mine"))
     assert path.read_text() == "mine"
@@ -135,9 +135,9 @@ def test_a_file_that_takes_the_name_during_the_work_is_kept(checkpoint, tmp_path
 
 def test_a_users_file_in_the_caches_folder_is_kept(checkpoint, home):
     home.mkdir()
-    (home / "mine.litertlm").write_text("mine")
+    (home / "mine.bundle").write_text("mine")
     with pytest.raises(edge.UsageError, match="exists and is not a bundle"):
-        converters.convert(checkpoint, home / "mine.litertlm")
+        converters.convert(checkpoint, home / "mine.bundle")
 
 
 @pytest.mark.parametrize(
@@ -173,3 +173,12 @@ def test_the_default_cache_is_closed_to_others_if_it_was_open(bundle, tmp_path, 
     cache.home().mkdir()
     edge.Engine(bundle).close()
     assert mode(tmp_path / "edge-lm") == 0o700
+
+
+def test_a_chat_does_not_replace_a_model_in_the_cache(checkpoint, home):
+    with edge.Engine(checkpoint) as cached:
+        path = cached.path
+    before = path.read_bytes()
+    with edge.Engine(shutil.copy(path, home.parent)) as engine, pytest.raises(edge.UsageError, match="is not a"):
+        engine.conversation().save(path)
+    assert path.read_bytes() == before

@@ -23,7 +23,9 @@ _PROBES = (
     "Мост, γέφυρα, جسر, पुल, สะพาน",
     "def span(x):\n\treturn x**2  # </end>",
 )
-_TURNS = [("user", "Where is it? "), ("assistant", " By the café.\n"), ("user", "And\nwhy?")]
+# The reply has tabs around it, to show whether they are trimmed. A space there might be the template's own, which
+# edge-lm does not write twice and transformers does.
+_TURNS = [("user", "Where is it? "), ("assistant", "\tBy the café.\t"), ("user", "And\nwhy?")]
 _CHATS = {
     "one message": _TURNS[:1],
     "a system message": [("system", "Be brief."), *_TURNS[:1]],

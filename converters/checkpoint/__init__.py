@@ -61,7 +61,10 @@ class Checkpoint:
     def json(self, name: str) -> dict[str, Any]:
         """The object in an optional file."""
         self._opened.add(name)
-        return self._holder(name).json(name)
+        values = self._holder(name).json(name)
+        if self._lora and not self._lora.has_tokenizer and name in ("tokenizer_config.json", "special_tokens_map.json"):
+            return values | self._lora.tokenizer_overrides
+        return values
 
     def is_known_to_have(self, name: str) -> bool:
         """For a file that transformers does not ask the Hub for, so that its cache may know nothing of it."""

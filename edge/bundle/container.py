@@ -91,11 +91,12 @@ class Part:
 
 
 def _is_bundle(path: Path) -> bool:
+    """By its name too, so that converting again can cure one whose header is damaged."""
     with path.open("rb") as file:
-        return file.read(len(_MAGIC)) == _MAGIC
+        return path.suffix == ".litertlm" or file.read(len(_MAGIC)) == _MAGIC
 
 
-BUNDLE_FILE = FileKind("a bundle", _is_bundle, private=False)
+BUNDLE_FILE = FileKind("a bundle", _is_bundle, private=False, cached=True)
 
 
 def write_bundle(path: Path, parts: Sequence[Part]) -> None:

@@ -31,6 +31,7 @@ class FileKind:
     name: str  # with its article, as in "a bundle"
     matches: Callable[[Path], bool]  # whether an existing file is of this kind, and so may be replaced
     private: bool  # whether only its owner may read it
+    cached: bool = False  # whether the cache keeps such files too, where even a damaged one may be replaced
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -111,7 +112,7 @@ def _require_replaceable(path: Path, kind: FileKind | None, inputs: Inputs) -> N
         with contextlib.suppress(OSError):  # a Hub id, for instance, is no file
             if source is not None and target.samefile(expanded(source)):
                 raise UsageError(f"{path} is {role} itself: give the output another name")
-    if is_cache_file(path) or target.stat().st_size == 0:
+    if target.stat().st_size == 0 or (is_cache_file(path) and (kind is None or kind.cached)):
         return
     if kind is None or not kind.matches(target):
         expected = kind.name if kind else "a file of the cache"

@@ -28,6 +28,7 @@ class CallFormat(NamedTuple):
 
 
 _REPLY = "a5820417"
+_NEXT = "q6604829"
 _TOOL, _KEY, _VALUE, _RESULT, _THOUGHT = "f4417093", "k2865130", "v9530271", "r6178402", "t3092754"
 
 THOUGHTS = (
@@ -116,8 +117,8 @@ class Markup:
 
     @cached_property
     def after_reply(self) -> str:
-        """All that the template writes after a reply's text, in a chat that goes on."""
-        return self._second_turn.partition(_REPLY)[2]
+        """What the template writes between a reply's text and the user's next."""
+        return self._second_turn.partition(_REPLY)[2].partition(_NEXT)[0]
 
     @cached_property
     def reply_padding(self) -> tuple[str, str]:
@@ -133,13 +134,14 @@ class Markup:
 
     @cached_property
     def written_text(self) -> str:
-        """Holds every marker that the template writes, also one that it puts together, as `'<|' + role + '|>'`."""
-        with_system = self._rendered([_system(""), _QUESTION])
-        return "\n".join([self.template.source, self._second_turn, with_system, self._sample(1)])
+        """What the template writes around the messages of each role, without any system prompt of its own."""
+        opening = self._rendered([{"role": "system", "content": "."}, _QUESTION])
+        later_turns = [text.partition("?")[2] for text in (self._second_turn, self._sample(1))]
+        return "\n".join([opening or self._second_turn, *later_turns])
 
     @cached_property
     def _second_turn(self) -> str:
-        return self._rendered([_QUESTION, _ANSWER, _QUESTION])
+        return self._rendered([_QUESTION, _ANSWER, {"role": "user", "content": _NEXT}])
 
     def _sample(self, count: int) -> str:
         function = {"name": _TOOL, "arguments": {_KEY: _VALUE}}

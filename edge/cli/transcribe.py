@@ -37,7 +37,9 @@ def _is_transcript(path: Path) -> bool:
             return list(json.loads(text)) == [field.name for field in dataclasses.fields(Transcript)]
     except (ValueError, RecursionError):
         return False
-    is_one_line = text.removesuffix("\n") == " ".join(text.split()) and "\0" not in text
+    if path.suffix == ".txt" and not text.endswith("\n"):  # an editor may have dropped the line break
+        text += "\n"
+    is_one_line = text == " ".join(text.split()) + "\n" and "\0" not in text
     return is_one_line or _SRT_CUES.fullmatch(text) is not None
 
 

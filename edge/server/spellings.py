@@ -119,21 +119,17 @@ def _thinking_type(name: str, value: Any) -> Fields:
 
 
 def _effort(_: str, value: Any) -> Fields:
-    return {"reasoning_effort": value, "thinking": value != "none"}
+    """The switch has the last word, as clients send their effort whether it is on or off."""
+    return {"reasoning_effort": value}
 
 
 def _thinking_or_effort(name: str, value: Any) -> Fields:
     return _effort(name, value) if isinstance(value, str) else _thinking(name, value)
 
 
-def _budget(_: str, value: Any) -> Fields:
-    """A limit does not contradict a switch that is off, as clients send their limit either way."""
-    return {"thinking_budget": value, "thinking": False} if value == 0 else {"thinking_budget": value}
-
-
-def _their_budget(name: str, value: Any) -> Fields:
+def _their_budget(_: str, value: Any) -> Fields:
     """Their -1 is the default, where ours turns thinking on."""
-    return {} if value == -1 else _budget(name, value)
+    return {} if value == -1 else {"thinking_budget": value}
 
 
 def _exclude_reasoning(name: str, value: Any) -> Fields:
@@ -254,8 +250,6 @@ CHAT: Rules = {
     "reasoning.effort": _effort,
     "reasoning.max_tokens": _their_budget,
     "reasoning.exclude": _exclude_reasoning,
-    "reasoning_effort": _effort,
-    "thinking_budget": _budget,
     "thinking_budget_tokens": _their_budget,
     "thinking_token_budget": _their_budget,
     "reasoning_budget": _their_budget,

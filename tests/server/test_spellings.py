@@ -27,6 +27,7 @@ def switches(on):
         {"chat_template_kwargs": {"thinking": on}},
         {"enable_thinking": on},
         {"enable_thinking": on, "thinking_budget": 4096},
+        {"enable_thinking": on, "reasoning_effort": "medium"},
         {"think": on},
         {"think": "low" if on else "none"},
         {"thinking": on},
@@ -137,8 +138,6 @@ def test_neutral_values_and_fields_that_only_tune_a_sampler_that_is_off_change_n
     ("fields", "cause", "param"),
     [
         ({"think": True, "enable_thinking": False}, "think and enable_thinking contradict", "enable_thinking"),
-        ({"reasoning_effort": "high", "thinking": {"type": "disabled"}}, "contradict", "thinking.type"),
-        ({"thinking": True, "thinking_budget": 0}, "contradict", "thinking_budget"),
         ({"max_tokens": 5, "n_predict": 6}, "contradict", "n_predict"),
         ({"top_k": 5, "options": {"top_k": 6}}, "contradict", "options.top_k"),
         ({"chat_template_kwargs": {"enable_thinking": "no"}}, "true or false", "chat_template_kwargs.enable_thinking"),
