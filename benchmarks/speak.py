@@ -25,11 +25,11 @@ def write(folder: str) -> None:
 
 def ours(folder: str, whole: bool) -> Figures:
     import edge
-    from edge.speech.speaker import Speaker
+    from edge.speech.synthesizer import Synthesizer
 
     with edge.Engine(f"{folder}/model.litertlm", threads=THREADS) as engine:
         for count in (2, TOKENS):
-            speaker = Speaker(engine._open(), engine._options, {"max_tokens": count, "seed": 0})
+            speaker = Synthesizer(engine._open(), engine._options, {"max_tokens": count, "seed": 0})
             started = time.perf_counter()
             if not whole:
                 tokens = speaker._tokens(TEXT, speaker.voice(None), 0.5, 0.5, (), 0)[0]

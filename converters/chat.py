@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from converters.checkpoint import Checkpoint
-from converters.lora import Lora
-from converters.repository import LEGACY_TEMPLATE_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.lora import Lora
+from converters.sources.repository import LEGACY_TEMPLATE_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
+from converters.sources.tokenizer import SourceTokenizer, TextFiles, read_tokenizer, token_spellings
 from converters.templates import make_portable
-from converters.tokenizer import SourceTokenizer, TextFiles, read_tokenizer, token_spellings
-from edge.bundle.markup import Markup, Thought
 from edge.bundle.metadata import Metadata
-from edge.bundle.template import ChatTemplate
 from edge.errors import CheckpointError, TemplateError
+from edge.templates.chat_template import ChatTemplate
+from edge.templates.markup import Markup, Thought
 
 _LOG = logging.getLogger("edge")
 _MARKER = re.compile(r"<[^\s<>]+>")

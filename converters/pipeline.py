@@ -9,24 +9,24 @@ from typing import Any
 
 from converters import specs
 from converters.chat import Chat, read_chat
-from converters.checkpoint import Checkpoint
 from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
 from converters.families.whisper_generation import apply_generation_config
-from converters.generation import GenerationConfig, default_options
-from converters.graph import Model
+from converters.graph import TfliteModel
 from converters.networks.decoder import PREFILL_WIDTHS
 from converters.networks.model import build
 from converters.quantize import RECIPES, Recipe
 from converters.rotation import rotated
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.generation import GenerationConfig, default_options
 from edge.bundle import names
 from edge.bundle.container import BUNDLE_FILE, Kind, Part, write_bundle
-from edge.bundle.files import require_writable, user_path
 from edge.bundle.gpu import ACTIVATIONS_KEY
 from edge.bundle.metadata import Extras, Metadata, metadata_parts
-from edge.bundle.states import State
+from edge.bundle.states import StateSpec
 from edge.bundle.voice import voice_part
 from edge.errors import CheckpointError, StorageError, UsageError
+from edge.storage.files import require_writable, user_path
 
 Progress = Callable[[int, int], None]
 
@@ -166,7 +166,7 @@ def _metadata(
     family: str,
     quantize: str,
     context: int,
-    states: Sequence[State],
+    states: Sequence[StateSpec],
 ) -> Metadata:
     extras = Extras(
         family=family,
@@ -218,7 +218,7 @@ def _context(spec: specs.Decoder, wanted: int | None) -> int:
     return context
 
 
-def _graph_parts(graphs: Mapping[str, Model], precision: str, progress: Progress | None) -> list[Part]:
+def _graph_parts(graphs: Mapping[str, TfliteModel], precision: str, progress: Progress | None) -> list[Part]:
     done, total = 0, sum(model.weight_bytes() for model in graphs.values())
 
     def advance(count: int) -> None:

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.graph import DType, Piece, Stream, Tensor
+from converters.graph import DType, Tensor, WeightChunk, WeightStream
 from converters.weights import Floats, Origin, Weight
 
 Encoding = Callable[[Weight], Tensor]
@@ -24,12 +24,12 @@ _LEAST_HALF_SCALE = 2.0**-14
 _LEAST_ROW_SCALE = 1e-30
 
 
-def _encoded(weight: Weight, dtype: DType, encode: Callable[[Floats], Piece], block: int | None = None) -> Tensor:
-    return Tensor(weight.shape, dtype, Stream(lambda: map(encode, weight.pieces()), block), weight.name)
+def _encoded(weight: Weight, dtype: DType, encode: Callable[[Floats], WeightChunk], block: int | None = None) -> Tensor:
+    return Tensor(weight.shape, dtype, WeightStream(lambda: map(encode, weight.pieces()), block), weight.name)
 
 
 def float32(weight: Weight) -> Tensor:
-    return _encoded(weight, DType.FLOAT32, Piece)
+    return _encoded(weight, DType.FLOAT32, WeightChunk)
 
 
 def int8(weight: Weight) -> Tensor:
@@ -52,25 +52,25 @@ def int4(weight: Weight) -> Tensor:
 def taken_apart(table: Tensor) -> tuple[Tensor, Tensor]:
     """An int8 matrix as bare integers, and its rows' scales."""
     stream = table.source
-    assert isinstance(stream, Stream)
-    levels = Stream(lambda: (Piece(piece.values) for piece in stream.pieces()), bare=True)
-    scales = Stream(lambda: (Piece(np.asarray(piece.scales)) for piece in stream.pieces()))
+    assert isinstance(stream, WeightStream)
+    levels = WeightStream(lambda: (WeightChunk(piece.values) for piece in stream.pieces()), bare=True)
+    scales = WeightStream(lambda: (WeightChunk(np.asarray(piece.scales)) for piece in stream.pieces()))
     return (
         Tensor(table.shape, table.dtype, levels, table.name),
         Tensor(table.shape[:1], DType.FLOAT32, scales, f"{table.name}.scales"),
     )
 
 
-def _round_rows(rows: Floats, least_scale: float = _LEAST_ROW_SCALE) -> Piece:
+def _round_rows(rows: Floats, least_scale: float = _LEAST_ROW_SCALE) -> WeightChunk:
     flat = rows.reshape(len(rows), -1)
     scales = np.maximum(np.abs(flat).max(axis=1) / np.float32(127), np.float32(least_scale))
-    return Piece(np.rint(flat / scales[:, None]).astype(np.int8), scales)
+    return WeightChunk(np.rint(flat / scales[:, None]).astype(np.int8), scales)
 
 
-def _round_blocks(rows: Floats) -> Piece:
+def _round_blocks(rows: Floats) -> WeightChunk:
     scales = block_scales(rows).ravel()
     levels = np.rint(rows.reshape(-1, BLOCK) / scales.astype(np.float32)[:, None]).clip(*LEVELS)
-    return Piece(packed(levels.astype(np.int8)), scales)
+    return WeightChunk(packed(levels.astype(np.int8)), scales)
 
 
 def block_scales(rows: Floats, importance: Floats | None = None) -> NDArray[np.float16]:
@@ -118,7 +118,7 @@ class Recipe:
 RECIPES = {"int8": Recipe(int8, int8), "int4": Recipe(int4, int8), "none": Recipe(float32, float32)}
 
 
-class Store:
+class ConstantPool:
     """Weights as graph constants. Each becomes one tensor, which a file stores once for all its signatures."""
 
     def __init__(self, recipe: Recipe, *, half: bool = False) -> None:
@@ -137,17 +137,17 @@ class Store:
         self.change: Change | None = None
 
     @classmethod
-    def in_float(cls) -> "Store":
+    def in_float(cls) -> "ConstantPool":
         """For layers that are never quantised."""
         return cls(RECIPES["none"])
 
-    def finest(self) -> "Store":
+    def finest(self) -> "ConstantPool":
         """The same constants, for layers that are small enough to be stored as the tables are."""
         store = copy.copy(self)
         store.linear = self.table
         return store
 
-    def adapted(self, change: Change) -> "Store":
+    def adapted(self, change: Change) -> "ConstantPool":
         """The same constants, for a signature in which `change` gives an addition to each linear layer's output."""
         store = copy.copy(self)
         store.change = change

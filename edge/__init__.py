@@ -17,7 +17,7 @@ from edge.errors import (
 )
 
 if TYPE_CHECKING:
-    from edge.conversation import Conversation
+    from edge.chat.conversation import Conversation
     from edge.decoding.results import Logprob, Piece, Reply, Score, Stats, ToolCall
     from edge.decoding.stream import Stream
     from edge.engine import Engine
@@ -57,7 +57,7 @@ __all__ = [
 
 # Imported on first use, so that `edge --help` and the converter do not pay for the runtime.
 _HOMES = {
-    "Conversation": "conversation",
+    "Conversation": "chat.conversation",
     "Engine": "engine",
     "Session": "session",
     "Stream": "decoding.stream",

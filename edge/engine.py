@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edge.adapters import AdapterSource
 from edge.backends import choice
-from edge.bundle.files import user_path
-from edge.conversation import Conversation
+from edge.chat.conversation import Conversation
 from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT, Check, Options, integer, one_of, real, switch
 from edge.errors import UsageError
-from edge.executor import Setup
-from edge.locate import locate
+from edge.executor import EngineConfig
+from edge.lora import AdapterSource
 from edge.media.inputs import Audio, File
-from edge.model import Model
+from edge.model import LoadedModel
+from edge.resolve import resolve_model
 from edge.session import Session
-from edge.turns import Turns
+from edge.session_core import SessionCore
+from edge.storage.files import user_path
 
 if TYPE_CHECKING:
     from edge.speech.spoken import Speech
@@ -53,7 +53,7 @@ class Engine:
         **options: Any,
     ) -> None:
         self._threads = _default_threads() if threads is None else int(integer(1)("threads", threads))
-        setup = Setup(
+        setup = EngineConfig(
             threads=self._threads,
             context=_optional(integer(2), "context", context),
             chunk_size=_optional(integer(1), "prefill_chunk_size", prefill_chunk_size),
@@ -65,8 +65,8 @@ class Engine:
         )
         budget = real("0 or more", lambda value: 0 <= value < math.inf)("prefix_cache_mb", prefix_cache_mb)
         Options().overridden(options)  # a mistake shows before a download begins
-        path, smaller = locate(model), None if draft_model is None else locate(draft_model)
-        self._model: Model | None = Model(path, setup, int(budget * 1e6), smaller)
+        path, smaller = resolve_model(model), None if draft_model is None else resolve_model(draft_model)
+        self._model: LoadedModel | None = LoadedModel(path, setup, int(budget * 1e6), smaller)
         self._options = self._model.options.overridden(options)
 
     @property
@@ -131,11 +131,11 @@ class Engine:
         functions among the `tools`, again. With `any_model`, a chat from another model or adapter is not refused, and
         is prefilled.
         """
-        from edge import saved
+        from edge.chat import serialization
 
         if given := sorted(settings.keys() & {"system", "messages"}):
             raise UsageError(f"a saved chat has its own messages, so leave out `{given[0]}`")
-        chat = saved.read(file := user_path("path", path))
+        chat = serialization.read(file := user_path("path", path))
         conversation = self.conversation(messages=chat.messages, **{"tools": chat.tools or None, **settings})
         conversation._resume(chat, file, switch("any_model", any_model))
         return conversation
@@ -170,9 +170,9 @@ class Engine:
         `guidance_weight` how closely the speech keeps to the text. The speech begins with `speech_tokens`, which are
         the first `token_ids` of an earlier one. `options` are the generation options that concern sampling.
         """
-        from edge.speech.speaker import Speaker
+        from edge.speech.synthesizer import Synthesizer
 
-        speaker = Speaker(self._open(), self._options, options)
+        speaker = Synthesizer(self._open(), self._options, options)
         return speaker.speak(text, speaker.voice(voice), exaggeration, guidance_weight, speech_tokens)
 
     def tokenize(self, text: str) -> list[int]:
@@ -217,12 +217,12 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _turns(self, lora: AdapterSource | None, scale: float, cache_salt: str | None) -> Turns:
-        turns = Turns(self._open(), self._options, cache_salt)
+    def _turns(self, lora: AdapterSource | None, scale: float, cache_salt: str | None) -> SessionCore:
+        turns = SessionCore(self._open(), self._options, cache_salt)
         turns.adapt(lora, scale)
         return turns
 
-    def _open(self) -> Model:
+    def _open(self) -> LoadedModel:
         if self._model is None:
             raise UsageError("the engine is closed")
         return self._model

@@ -8,40 +8,40 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edge.adapters import Adapters, LoadedAdapter
 from edge.bundle.container import Bundle
-from edge.bundle.markup import Markup
 from edge.bundle.metadata import read_metadata
-from edge.bundle.template import ChatTemplate
-from edge.decoding.loop import Request
 from edge.decoding.options import Options
+from edge.decoding.scheduler import Request
 from edge.decoding.stops import read_endings
-from edge.drafting import Drafting
 from edge.errors import ContextError, TemplateError, UsageError
-from edge.executor import Decoder, PrefixCache, Setup, Token, ids_of
-from edge.prompt.layout import Layout
+from edge.executor import DecoderGraphs, EngineConfig, PrefixCache, Token, ids_of
+from edge.lora import LoadedAdapter, LoraCache
+from edge.prompt.builder import PromptBuilder
+from edge.speculative.registry import DrafterRegistry
+from edge.templates.chat_template import ChatTemplate
+from edge.templates.markup import Markup
 from edge.text.chat import ChatEncoder
 from edge.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
-    from edge.decoding.vocabulary import Vocabulary
+    from edge.constraints.vocabulary import Vocabulary
 
 _MOST_CHARACTERS = 128  # for each token of the context, which no real text comes near
 
 
-class Model:
-    def __init__(self, path: Path, setup: Setup, prefix_bytes: int, draft_model: Path | None = None) -> None:
+class LoadedModel:
+    def __init__(self, path: Path, setup: EngineConfig, prefix_bytes: int, draft_model: Path | None = None) -> None:
         started = time.perf_counter()
         self.path = path
         self.bundle = bundle = Bundle(path)
         self._metadata = metadata = read_metadata(bundle)
-        self.decoder = Decoder(bundle, metadata, setup)
+        self.decoder = DecoderGraphs(bundle, metadata, setup)
         self.check_length = partial(_check_length, self.decoder.context)
         self._context_lowered = setup.context not in (None, metadata.context)
         self.tokenizer = load_tokenizer(bundle)
-        self.layout = Layout(metadata.extras, self.decoder, self.tokenizer)
+        self.layout = PromptBuilder(metadata.extras, self.decoder, self.tokenizer)
         self.prefixes = PrefixCache(prefix_bytes)
-        self.adapters = Adapters(self.decoder, metadata, self.tokenizer)
+        self.adapters = LoraCache(self.decoder, metadata, self.tokenizer)
         self.transcription, self.synthesis = metadata.extras.transcription, metadata.extras.synthesis
         self.only_task = metadata.extras.only_task
         self.options = Options().overridden(metadata.extras.sampling)
@@ -52,19 +52,19 @@ class Model:
         if metadata.pad_token is not None:
             self.decoder.pad_token = self.tokenizer.id_of(metadata.pad_token) or 0
         self.decoder.load()
-        self.drafting = Drafting(self.decoder)
+        self.drafting = DrafterRegistry(self.decoder)
         if draft_model:
             self.drafting.add_model(draft_model, setup, self.tokenizer, prefix_bytes // 4)
         self.load_s = time.perf_counter() - started
 
-    def adapted(self, adapter: LoadedAdapter) -> "Model":
+    def adapted(self, adapter: LoadedAdapter) -> "LoadedModel":
         """The same graphs and caches, with the tokenizer and the chat template that the adapter was trained with."""
         if adapter.metadata == self._metadata and adapter.tokenizer is self.tokenizer:
             return self
         model = copy.copy(self)
         model._metadata = adapter.metadata
         model.tokenizer = adapter.tokenizer
-        model.layout = Layout(adapter.metadata.extras, self.decoder, adapter.tokenizer)
+        model.layout = PromptBuilder(adapter.metadata.extras, self.decoder, adapter.tokenizer)
         model.end_tokens, model._end_sequences = read_endings(adapter.metadata, adapter.tokenizer)
         for name in ("markup", "chat_encoder", "vocabulary"):
             vars(model).pop(name, None)  # each is made again at its first use
@@ -100,7 +100,7 @@ class Model:
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":
-        from edge.decoding.vocabulary import Vocabulary
+        from edge.constraints.vocabulary import Vocabulary
 
         return Vocabulary(self.tokenizer, self.decoder.vocabulary)
 

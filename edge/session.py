@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from edge.adapters import AdapterSource
-from edge.decoding.feeders import Feeder
-from edge.decoding.loop import Generation
+from edge.decoding.logits import LogitsSource
 from edge.decoding.options import Options, integer
 from edge.decoding.results import Reply, Score
-from edge.decoding.stream import Batcher, OnPiece, Recorder, Stream
+from edge.decoding.scheduler import Generation
+from edge.decoding.stream import OnPiece, PieceBuffer, Recorder, Stream
 from edge.errors import UsageError
 from edge.executor import Logits, Slot, Token, ids_of
-from edge.model import Model
+from edge.lora import AdapterSource
+from edge.model import LoadedModel
 from edge.prompt.content import Content as Prompt
 from edge.prompt.content import items_of
+from edge.session_core import SessionCore
 from edge.text.detokenizer import Detokenizer
-from edge.turns import Turns
 
 
 class Session:
@@ -28,13 +28,13 @@ class Session:
     their ids. Any call first ends an unfinished stream, and a call that fails before its first token adds nothing.
     """
 
-    def __init__(self, turns: Turns) -> None:
+    def __init__(self, turns: SessionCore) -> None:
         self._turns = turns
         self._tokens: list[Token] = []
         self._outcomes: list[list[Token]] = []
 
     @property
-    def _model(self) -> Model:
+    def _model(self) -> LoadedModel:
         return self._turns.model
 
     @property
@@ -87,7 +87,7 @@ class Session:
         **options: Any,
     ) -> Reply:
         """Like `stream`, but returns the whole reply. `on_piece` gets it meanwhile, in batches if asked."""
-        return Batcher(on_piece, batch_tokens, batch_seconds).drain(self.stream(prompt, **options))
+        return PieceBuffer(on_piece, batch_tokens, batch_seconds).drain(self.stream(prompt, **options))
 
     def candidates(self, prompt: Prompt, n: int, **options: Any) -> list[Reply]:
         """Append the prompt, and generate `n` continuations at once. The session goes on from the first.
@@ -160,7 +160,7 @@ class Session:
             raise UsageError(f"{names[0]} needs the chat template: use a conversation")
         return self._turns.options.overridden(given)
 
-    def _generation(self, prompt: Prompt, sequence: list[Token], feeder: Feeder, options: Options) -> Generation:
+    def _generation(self, prompt: Prompt, sequence: list[Token], feeder: LogitsSource, options: Options) -> Generation:
         model, ids = self._model, ids_of(_not_empty(sequence))
         echo = prompt if isinstance(prompt, str) else model.tokenizer.decode(ids[self.position :])
         negative: Sequence[Token] = ()
@@ -168,7 +168,7 @@ class Session:
             negative = model.opening(options.negative_prompt) if options.negative_prompt else ids[-1:]
         request = model.request(sequence, options, echo, negative)
         if options.answer_grammar or options.forces_call:
-            from edge.steering import for_text
+            from edge.request import for_text
 
             return Generation(feeder, *for_text(model, request))
         return Generation(feeder, Detokenizer(model.tokenizer, ids), request)

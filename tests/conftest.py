@@ -11,8 +11,8 @@ import transformers
 import converters
 import edge
 from edge.executor import Executor
-from tests.checkpoints import save_llama
-from tests.dialects import save_dialect
+from tests.support.checkpoints import save_llama
+from tests.support.dialects import save_dialect
 
 transformers.logging.disable_progress_bar()
 

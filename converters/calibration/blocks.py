@@ -10,16 +10,16 @@ from ai_edge_litert.interpreter import Interpreter
 from numpy.typing import NDArray
 
 from converters import layers, specs
-from converters.graph import DType, Model, Signature, Tensor, ops, placeholder
+from converters.graph import DType, Signature, Tensor, TfliteModel, ops, placeholder
 from converters.graph.tensor import Op
-from converters.quantize import Recipe, Store, float32
+from converters.quantize import ConstantPool, Recipe, float32
 from converters.weights import Floats, Weight
 from edge.backends.logs import captured
 
 STREAM = "stream"
 
 # What a sequence carries from block to block: the residual stream, and the keys and values that later blocks borrow.
-State = dict[str, Floats]
+BlockInputs = dict[str, Floats]
 Group = tuple[Weight, ...]  # the linear layers that read one input
 
 _MOST_THREADS = 8
@@ -39,7 +39,7 @@ class BlockGraph:
     ) -> None:
         self._spec, self._index, self._length, self._replaced = spec, index, length, replaced or {}
         self._weights: dict[Tensor, Weight] = {}
-        self._store = Store(Recipe(self._constant, float32))
+        self._store = ConstantPool(Recipe(self._constant, float32))
         self._inputs: dict[str, Tensor] = {}
         self._carried: dict[str, Tensor] = {}
         self._positions = self._inputs["positions"] = placeholder([length], DType.INT32)
@@ -62,7 +62,7 @@ class BlockGraph:
         taps = {} if replaced else dict(zip(self.groups, readers, strict=True))
         self._run = _compiled(self._inputs, self._carried | taps)
 
-    def run(self, ids: NDArray[np.int32], state: State) -> tuple[State, dict[Group, Floats]]:
+    def run(self, ids: NDArray[np.int32], state: BlockInputs) -> tuple[BlockInputs, dict[Group, Floats]]:
         """The state after the block and, if no weight is replaced, each group's inputs as [T, inputs]."""
         given = self._given | state
         if mix := self._spec.per_layer:
@@ -89,7 +89,7 @@ class BlockGraph:
         own = replace(spec, projection=replace(spec.projection, weight=weight))
         x = self._input("embeddings", 1, self._length, weight.shape[1])
         rows = self._input("rows", 1, self._length, 1, spec.width)
-        return ops.reshape(layers.per_layer_blend(Store.in_float(), own, x, rows), [1, -1, spec.width])
+        return ops.reshape(layers.per_layer_blend(ConstantPool.in_float(), own, x, rows), [1, -1, spec.width])
 
     def _attend(self, spec: specs.Attention, x: Tensor) -> Tensor:
         store, length = self._store, self._length
@@ -119,7 +119,7 @@ def function_of(x: Tensor, y: Tensor) -> Callable[[Floats], Floats]:
 
 def _compiled(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[..., dict[str, Floats]]:
     file = io.BytesIO()
-    Model([Signature("main", inputs, outputs)]).write(file)
+    TfliteModel([Signature("main", inputs, outputs)]).write(file)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with captured("calibrate"):
         interpreter = Interpreter(model_content=file.getvalue(), num_threads=min(cores, _MOST_THREADS))

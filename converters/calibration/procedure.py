@@ -10,12 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from converters import quantize, specs
-from converters.calibration.blocks import STREAM, BlockGraph, Group, State, embedded
-from converters.calibration.rounding import Moments, Rounded, compensated
+from converters.calibration.blocks import STREAM, BlockGraph, BlockInputs, Group, embedded
+from converters.calibration.gptq import Moments, Rounded, gptq_round
 from converters.calibration.sensitivity import Predictions, disturbance, most_sensitive
-from converters.calibration.text import Ids, given_text, own_text
+from converters.calibration.text import TokenMatrix, given_text, own_text
 from converters.chat import Chat
-from converters.graph import DType, Piece, Stream, Tensor
+from converters.graph import DType, Tensor, WeightChunk, WeightStream
 from converters.weights import Floats, Weight
 from edge.errors import CheckpointError, StorageError
 
@@ -65,13 +65,13 @@ class _Spill:
         self._file.flush()
 
     def tensor(self, weight: Weight) -> Tensor | None:
-        def pieces() -> Iterator[Piece]:
+        def pieces() -> Iterator[WeightChunk]:
             count = weight.shape[0] * weight.shape[1]
             self._file.seek(self._places[weight])
             values = np.frombuffer(self._file.read(count // 2), np.uint8)
-            yield Piece(values, np.frombuffer(self._file.read(2 * count // quantize.BLOCK), np.float16))
+            yield WeightChunk(values, np.frombuffer(self._file.read(2 * count // quantize.BLOCK), np.float16))
 
-        stream = Stream(pieces, quantize.BLOCK)
+        stream = WeightStream(pieces, quantize.BLOCK)
         return Tensor(weight.shape, DType.INT4, stream, weight.name) if weight in self._places else None
 
 
@@ -82,21 +82,21 @@ class _Sweep:
     goes on in float, so that at the end the copy's predictions show what that block alone costs.
     """
 
-    def __init__(self, spec: specs.Decoder, ids: Ids, spill: _Spill) -> None:
+    def __init__(self, spec: specs.Decoder, ids: TokenMatrix, spill: _Spill) -> None:
         self._spec, self._ids, self._spill = spec, ids, spill
-        self._states: list[State] = [{STREAM: embedded(spec.embedding, row)} for row in ids]
-        self._copies: list[State] = []
+        self._states: list[BlockInputs] = [{STREAM: embedded(spec.embedding, row)} for row in ids]
+        self._copies: list[BlockInputs] = []
         self._shares: list[dict[Weight, float]] = []  # how much each of a block's tensors disturbs its output
 
     def round_block(self, index: int) -> None:
         probe, before = self._ids[0], self._states[0]
 
-        def through(replaced: dict[Weight, Floats]) -> State:
+        def through(replaced: dict[Weight, Floats]) -> BlockInputs:
             return BlockGraph(self._spec, index, len(probe), replaced).run(probe, before)[0]
 
         values: dict[Weight, Floats] = {}
         for group, moments in self._advance(index).items():
-            both, first = compensated(np.concatenate([weight.read() for weight in group]), moments), 0
+            both, first = gptq_round(np.concatenate([weight.read() for weight in group]), moments), 0
             for weight in group:
                 rows = slice(first, first := first + weight.shape[0])
                 rounded = Rounded(both.levels[rows], both.scales[rows])

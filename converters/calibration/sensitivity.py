@@ -24,7 +24,7 @@ class Predictions:
     """Those that follow from the last block's output, to compare others with. The whole head is read only once."""
 
     def __init__(self, spec: specs.Decoder, stream: Floats) -> None:
-        x, store = placeholder(stream.shape), quantize.Store.in_float()
+        x, store = placeholder(stream.shape), quantize.ConstantPool.in_float()
         self._normalized = function_of(x, layers.norm(store, spec.norm, x))
         rows, first = self._normalized(stream)[0], 0
         logits, ids = np.empty((len(rows), 0), np.float32), np.empty((len(rows), 0), np.intp)

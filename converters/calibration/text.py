@@ -14,14 +14,14 @@ import edge
 from converters import specs
 from converters.chat import Chat
 from converters.networks.model import build
-from converters.prose import load_tokenizer, read_prose
 from converters.quantize import RECIPES
+from converters.sources.prose import load_tokenizer, read_prose
 from edge.bundle.container import Kind, Part, write_bundle
 from edge.bundle.metadata import Extras, Metadata, metadata_parts
-from edge.cache import cache_in
+from edge.disk_cache import cache_in
 from edge.errors import TemplateError, UsageError
 
-Ids = NDArray[np.int32]  # [sequences, tokens]
+TokenMatrix = NDArray[np.int32]  # [sequences, tokens]
 
 _LONGEST = 256
 _SHORTEST = 16
@@ -41,7 +41,7 @@ def amount(spec: specs.Decoder) -> tuple[int, int]:
     return max(tokens // length, len(_OPENINGS) + 1), length
 
 
-def given_text(spec: specs.Decoder, chat: Chat, file: str | os.PathLike[str]) -> Ids:
+def given_text(spec: specs.Decoder, chat: Chat, file: str | os.PathLike[str]) -> TokenMatrix:
     """Windows of the file, spread evenly over it if it is longer than is needed."""
     text, tokenizer = read_prose("calibration", file), load_tokenizer(json.loads(chat.tokenizer))
     ids, rows = list(tokenizer.encode(text, add_special_tokens=False).ids), spec.embedding.table.shape[0]
@@ -59,7 +59,7 @@ def given_text(spec: specs.Decoder, chat: Chat, file: str | os.PathLike[str]) ->
     return np.array([start + ids[first : first + step] for first in firsts], np.int32)
 
 
-def own_text(spec: specs.Decoder, chat: Chat, advance: Callable[[float], None]) -> Ids:
+def own_text(spec: specs.Decoder, chat: Chat, advance: Callable[[float], None]) -> TokenMatrix:
     """Seeded samples from the decoder in int8. `advance` gets the fraction that is done."""
     count, length = amount(spec)
     sequences: list[list[int]] = []

@@ -10,9 +10,9 @@ from typing import Any
 
 import edge
 from converters.check.passages import QUESTIONS, Logits, Medium, Passage
-from converters.check.source import Source
-from edge.bundle.template import Message
+from converters.check.source import SourceCheckpoint
 from edge.errors import CheckpointError, EdgeError, TemplateError, UsageError
+from edge.templates.chat_template import Message
 
 _SAFELY = {"trust_remote_code": False, "local_files_only": True}
 _LONGEST_CLIP_S = 30  # transformers' feature extractors drop the rest
@@ -23,7 +23,7 @@ class Transformers:
 
     name = "transformers"
 
-    def __init__(self, source: Source, placeholders: Mapping[str, str]) -> None:
+    def __init__(self, source: SourceCheckpoint, placeholders: Mapping[str, str]) -> None:
         self._source, self._placeholders = source, placeholders
         self._folder, self._lora = source.fetch_weights()
         tokenizer_folder = source.checkpoint.path("tokenizer.json").parent

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import edge
-from converters.check.source import Source
-from converters.prose import read_prose
+from converters.check.source import SourceCheckpoint
+from converters.sources.prose import read_prose
 from edge.errors import UsageError
 
 Logits = NDArray[np.float32]
@@ -41,7 +41,7 @@ def read_text(file: str | None) -> str:
     return read_prose("text", file)
 
 
-def windows(source: Source, text: str, context: int) -> list[Passage]:
+def windows(source: SourceCheckpoint, text: str, context: int) -> list[Passage]:
     """All of the text in the source's ids, so that a wrong tokenizer does not pass for wrong weights."""
     ids, step = source.encode(text), context - len(source.start)
     if len(source.start) + len(ids) < 2:
@@ -49,7 +49,7 @@ def windows(source: Source, text: str, context: int) -> list[Passage]:
     return [Passage("text", source.start + ids[start : start + step]) for start in range(0, len(ids), step)]
 
 
-def reply_about(engine: edge.Engine, source: Source, kind: str, medium: Medium) -> Passage:
+def reply_about(engine: edge.Engine, source: SourceCheckpoint, kind: str, medium: Medium) -> Passage:
     """The bundle's own greedy reply, since a fixed text would hardly depend on the medium."""
     asked = _PLACE + QUESTIONS[kind]
     if source.template:

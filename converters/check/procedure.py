@@ -17,8 +17,8 @@ from converters.check.passages import Logits, Medium, Passage, engine_logits, re
 from converters.check.reference import FloatGraph, Reference
 from converters.check.report import Agreement, Report, Scores
 from converters.check.rotary import compare_rotary
-from converters.check.scoring import Tally, default_limit
-from converters.check.source import Source
+from converters.check.scoring import ScoreTotals, default_limit
+from converters.check.source import SourceCheckpoint
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.contents import quantization, read_contents
@@ -61,7 +61,7 @@ def check(
     if metadata.extras.only_task:
         raise UsageError(f"the logits of {path} cannot be checked, as it {metadata.extras.only_task}")
     prose, media = read_text(text), _read_media(modalities(bundle, metadata), image, audio, notes)
-    source = Source(against, lora)
+    source = SourceCheckpoint(against, lora)
     for code in source.checkpoint.custom_code():
         notes.append(f"{code.cause}. So the reference is the stock model, and may differ from that code too.")
     judge: Reference
@@ -127,9 +127,9 @@ def _placeholders(extras: Extras) -> dict[str, str]:
     return {kind: settings.markers.placeholder for kind, settings in senses.items() if settings}
 
 
-def _tallies(engine: edge.Engine, reference: Reference, passages: Sequence[Passage]) -> dict[str, Tally]:
+def _tallies(engine: edge.Engine, reference: Reference, passages: Sequence[Passage]) -> dict[str, ScoreTotals]:
     """May close the engine, to make room for the reference."""
-    width, tallies = engine.vocabulary_size, {passage.kind: Tally() for passage in passages}
+    width, tallies = engine.vocabulary_size, {passage.kind: ScoreTotals() for passage in passages}
     if (highest := max(max(passage.ids) for passage in passages)) >= width:
         raise _OtherModelError(f"the text has the token id {highest:,}, but the bundle has only {width:,} tokens")
     pieces = [(passage, piece) for passage in passages for piece in passage.pieces()]
@@ -161,7 +161,7 @@ def _spooled(pieces: Iterable[Logits], file: IO[bytes]) -> Iterator[Logits]:
 
 
 def _scores(
-    bundle: Bundle, tallies: Mapping[str, Tally], passages: Sequence[Passage], max_kl: float | None, *, ours: bool
+    bundle: Bundle, tallies: Mapping[str, ScoreTotals], passages: Sequence[Passage], max_kl: float | None, *, ours: bool
 ) -> dict[str, Scores]:
     graphs, scores = read_contents(bundle), {}
     for kind, tally in tallies.items():

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 import edge
 from converters.check.passages import Logits, Medium, Passage, engine_logits
-from converters.check.source import Source
+from converters.check.source import SourceCheckpoint
 from converters.pipeline import CONTEXTS, convert
-from edge.bundle.template import Message
-from edge.cache import cache_in
+from edge.disk_cache import cache_in
+from edge.templates.chat_template import Message
 
 
 class Reference(Protocol):
@@ -36,7 +36,7 @@ class Reference(Protocol):
 class FloatGraph:
     """The source, converted by edge-lm without rounding. `options` are further ones for the converter."""
 
-    source: Source
+    source: SourceCheckpoint
     options: dict[str, Any]
     name = "float graph"
 

@@ -11,10 +11,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
-from converters import half
 from converters.check.report import Agreement
-from converters.checkpoint import Checkpoint
 from converters.families import FAMILIES
+from converters.layers import fp16
+from converters.sources.checkpoint import Checkpoint
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.signatures import read_signatures
@@ -77,7 +77,7 @@ def _stored(bundle: Bundle) -> list[float]:
 
 def _tabled(tables: Iterable[NDArray[np.float32]]) -> list[float]:
     """Our own graphs look sines up by position, so the row of position 1 has those of the frequencies."""
-    sines = (table[1] for table in tables if table.ndim == 2 and len(table) == half.FINE and not table[0].any())
+    sines = (table[1] for table in tables if table.ndim == 2 and len(table) == fp16.FINE and not table[0].any())
     return [value for row in sines for value in np.arcsin(row.clip(-1, 1)).tolist()]
 
 

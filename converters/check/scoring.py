@@ -22,7 +22,7 @@ def default_limit(quantization: str, *, ours: bool) -> float:
     return _INT4_LIMIT if quantization.endswith(("int4", "int2")) else _INT8_LIMIT
 
 
-class Tally:
+class ScoreTotals:
     def __init__(self) -> None:
         self._divergences: list[float] = []
         self._agreed = 0

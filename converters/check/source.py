@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 from converters.chat import read_chat
-from converters.checkpoint import Checkpoint
 from converters.pipeline import QUANTIZED_KEYS
-from converters.prose import load_tokenizer
-from converters.repository import Repository
-from edge.bundle.files import user_path
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.prose import load_tokenizer
+from converters.sources.repository import Repository
+from edge.storage.files import user_path
 
 
-class Source:
+class SourceCheckpoint:
     def __init__(self, name: str, lora: str | None) -> None:
         user_path("--against", name)
         if lora is not None:

@@ -8,9 +8,9 @@ import edge
 from converters.check.passages import QUESTIONS, Medium
 from converters.check.reference import Reference
 from converters.check.report import Agreement
-from converters.check.source import Source
-from edge.bundle.template import Message
+from converters.check.source import SourceCheckpoint
 from edge.errors import ContextError, TemplateError
+from edge.templates.chat_template import Message
 
 _PROBES = (
     "In  1999 it cost 1,234,567.89, or 42% of 0.5e-3.",
@@ -35,7 +35,12 @@ _SHOWN = 24  # characters on each side of a difference
 
 
 def compare_tokenizers(
-    engine: edge.Engine, definition: str | None, source: Source, reference: Reference, text: str, notes: list[str]
+    engine: edge.Engine,
+    definition: str | None,
+    source: SourceCheckpoint,
+    reference: Reference,
+    text: str,
+    notes: list[str],
 ) -> Agreement:
     """`definition` is the bundle's tokenizer.json, if any. The source's is right, whatever the reference says."""
     note = None
@@ -51,7 +56,7 @@ def compare_tokenizers(
     return Agreement.unless(vocabulary or _start_difference(engine, source))
 
 
-def _vocabulary_difference(definition: Mapping[str, Any], source: Source) -> str | None:
+def _vocabulary_difference(definition: Mapping[str, Any], source: SourceCheckpoint) -> str | None:
     """For the tokens that no probe reaches."""
     actual, expected = _vocabulary(definition), _vocabulary(source.definition)
     for piece, number in expected.items():
@@ -65,7 +70,7 @@ def _vocabulary(definition: Mapping[str, Any]) -> Mapping[str, int]:
     return {piece: index for index, (piece, _) in enumerate(pieces)} if isinstance(pieces, list) else dict(pieces)
 
 
-def _start_difference(engine: edge.Engine, source: Source) -> str | None:
+def _start_difference(engine: edge.Engine, source: SourceCheckpoint) -> str | None:
     plain, wrapped = source.encode_as_written("a"), source.encode_as_written("a", wrapped=True)
     if not plain or max(engine.tokenize("a"), default=0) >= engine.vocabulary_size:
         return None

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families import (
     chatterbox,
     gemma3,
@@ -17,6 +16,7 @@ from converters.families import (
     smollm3,
     whisper,
 )
+from converters.sources.checkpoint import Checkpoint
 
 FAMILIES: dict[str, Callable[[Checkpoint], specs.Model]] = {
     "chatterbox": chatterbox.read,

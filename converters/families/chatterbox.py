@@ -4,10 +4,10 @@ It has no config.json. The sizes come from the weights, and the other settings f
 """
 
 from converters import specs
-from converters.checkpoint import VOICE, Checkpoint
 from converters.families import llama, s3gen
 from converters.families.filters import children
 from converters.families.module import Module
+from converters.sources.checkpoint import VOICE, Checkpoint
 from converters.specs.sound import Sound
 from converters.weights import Weight
 from edge.bundle import media
@@ -72,7 +72,7 @@ def _synthesis(checkpoint: Checkpoint, table: Weight, sound: Sound) -> specs.Syn
     encoder, speaker_width = Module(checkpoint, "cond_enc"), checkpoint.shape("cond_enc.spkr_enc.weight", 2)[1]
     perceiver = _perceiver(encoder / "perceiver", width)
     text, speech = (_table(checkpoint, f"{kind}_pos_emb.emb", width) for kind in ("text", "speech"))
-    settings = media.Synthesis(
+    settings = media.SynthesisConfig(
         text_start=_TEXT_START,
         text_end=_TEXT_END,
         text_tokens=_ENGLISH_TOKENS,

@@ -6,7 +6,7 @@ from typing import Any
 
 from converters import specs
 from converters.families.module import Module
-from converters.settings import Settings
+from converters.sources.config import Config
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -14,7 +14,7 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 class Dense:
     """The sizes in a config, and the parts that they give. `changes` replace fields of the spec that is returned."""
 
-    def __init__(self, config: Settings, model: Module, activation_key: str = "hidden_act") -> None:
+    def __init__(self, config: Config, model: Module, activation_key: str = "hidden_act") -> None:
         self._config, self._model = config, model
         self.width, self.inner = config.size("hidden_size"), config.size("intermediate_size")
         self.heads = config.size("num_attention_heads")

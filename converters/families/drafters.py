@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families import eagle, gemma4_assistant
+from converters.sources.checkpoint import Checkpoint
 
 
 def with_drafter(spec: specs.Model, checkpoint: Checkpoint) -> specs.Model:

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families.dense import Dense
 from converters.families.module import Module
 from converters.families.rotary import read_rotary
-from converters.settings import Settings
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.config import Config
 from converters.weights import Weight, stack
 from edge.errors import CheckpointError
 
@@ -105,7 +105,7 @@ def _own_or(table: Weight, module: Module, width: int) -> Weight:
     return table if own.shape == table.shape and all(np.allclose(*pair, 2**-8, 2**-24) for pair in pairs) else own
 
 
-def _taps(config: Settings, count: int) -> list[int]:
+def _taps(config: Config, count: int) -> list[int]:
     """At the top of config.json the ids are of the layers that take each hidden state, and further in of its maker."""
     nested = config.child("eagle_config")
     nested.expect(use_aux_hidden_state=True, use_input_layernorm_in_first_layer=True, use_last_layernorm=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from converters import specs
 from converters.families.module import Module
-from converters.specs.sound import Filter
+from converters.specs.sound import Conv1d
 from converters.weights import Floats, Weight
 
 # A weight-normalised layer's lengths and directions, as newer and older versions of torch save them.
@@ -42,21 +42,21 @@ def _kernel(module: Module, *shape: int) -> Weight:
 
 def read_filter(
     module: Module, outputs: int, inputs: int, taps: int, padding: tuple[int, int], stride: int = 1, dilation: int = 1
-) -> Filter:
+) -> Conv1d:
     weight = _kernel(module, outputs, inputs, taps).transposed(0, 2, 1)
-    return Filter(weight, module.weight(outputs, name="bias"), padding, stride, dilation)
+    return Conv1d(weight, module.weight(outputs, name="bias"), padding, stride, dilation)
 
 
-def causal_filter(module: Module, outputs: int, inputs: int, taps: int) -> Filter:
+def causal_filter(module: Module, outputs: int, inputs: int, taps: int) -> Conv1d:
     return read_filter(module, outputs, inputs, taps, (taps - 1, 0))
 
 
-def centered_filter(module: Module, outputs: int, inputs: int, taps: int, dilation: int = 1) -> Filter:
+def centered_filter(module: Module, outputs: int, inputs: int, taps: int, dilation: int = 1) -> Conv1d:
     reach = taps // 2 * dilation
     return read_filter(module, outputs, inputs, taps, (reach, reach), dilation=dilation)
 
 
-def upsampling_filter(module: Module, outputs: int, inputs: int, taps: int, rate: int) -> Filter:
+def upsampling_filter(module: Module, outputs: int, inputs: int, taps: int, rate: int) -> Conv1d:
     """A transposed convolution as a plain one, which gives the `rate` rows that each row becomes side by side."""
     kernel, bias = _kernel(module, inputs, outputs, taps), module.weight(outputs, name="bias")
     trimmed = (taps - rate) // 2
@@ -67,7 +67,7 @@ def upsampling_filter(module: Module, outputs: int, inputs: int, taps: int, rate
         whole = np.pad(kernel.read(), [(0, 0), (0, 0), (spare, spare)]).reshape(inputs, outputs, span, rate)
         return whole[:, :, ::-1].transpose(3, 1, 2, 0)
 
-    return Filter(
+    return Conv1d(
         Weight.computed(kernel.name, (rate * outputs, span, inputs), phases),
         Weight.computed(bias.name, (rate * outputs,), lambda: np.tile(bias.read(), rate)),
         (reach, reach),

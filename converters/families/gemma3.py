@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families import siglip
 from converters.families.dense import FULL, SLIDING, Dense
 from converters.families.module import Module
 from converters.families.rotary import rotary_from
-from converters.settings import Settings
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.config import Config
 from edge.bundle import media
 
 
@@ -28,7 +28,7 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     return specs.Model(replace(decoder, bidirectional_images="all"), vision)
 
 
-def _decoder(config: Settings, model: Module, tied: bool, head: str) -> specs.Decoder:
+def _decoder(config: Config, model: Module, tied: bool, head: str) -> specs.Decoder:
     config.assume(vocab_size=262_208, hidden_size=2304, intermediate_size=9216, num_hidden_layers=26, head_dim=256)
     config.assume(num_attention_heads=8, num_key_value_heads=4, hidden_activation="gelu_pytorch_tanh")
     config.assume(max_position_embeddings=131_072, sliding_window=4096)
@@ -55,7 +55,7 @@ def _decoder(config: Settings, model: Module, tied: bool, head: str) -> specs.De
     return replace(dense.decoder(blocks, tied, dense.width**0.5, head), logit_cap=cap)
 
 
-def _vision(checkpoint: Checkpoint, config: Settings, text_width: int) -> specs.GridVision:
+def _vision(checkpoint: Checkpoint, config: Config, text_width: int) -> specs.GridVision:
     config.assume(hidden_size=768, num_attention_heads=12, patch_size=16)
     config.ignore("vision_use_head")
     towers = (f"{root}vision_tower{inner}" for root in ("", "model.") for inner in (".vision_model", ""))
@@ -78,6 +78,6 @@ def _vision(checkpoint: Checkpoint, config: Settings, text_width: int) -> specs.
     width, epsilon = config.size("hidden_size"), config.positive("layer_norm_eps", 1e-6)
     norm = (replace(projector, norm_offset=1.0) / "mm_soft_emb_norm").rms_norm(width, epsilon)
     projection = projector.weight(width, text_width, name="mm_input_projection_weight").transposed(1, 0)
-    adapter = specs.Adapter(norm, specs.Linear(projection))
+    adapter = specs.Projector(norm, specs.Linear(projection))
     tower = siglip.tower(config, model, processor, settings, patches // math.isqrt(rows), adapter)
     return replace(tower, averages=True)

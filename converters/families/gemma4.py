@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families import gemma4_audio, gemma4_vision
 from converters.families.dense import FULL, SLIDING
 from converters.families.module import Module
 from converters.families.rotary import rotary_from
-from converters.settings import Settings
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.config import Config
 
 MEDIA_TOKENS = tuple(f"{name}_token_id" for name in ("audio", "boa", "eoa", "image", "boi", "eoi", "video"))
 _ROPE = {
@@ -39,9 +39,7 @@ def read_text(checkpoint: Checkpoint) -> specs.Model:
     return specs.Model(read_decoder(checkpoint.config, Module(checkpoint, "model"), tied), kind="gemma4")
 
 
-def read_decoder(
-    config: Settings, model: Module, tied: bool, lenders: Mapping[str, int] | None = None
-) -> specs.Decoder:
+def read_decoder(config: Config, model: Module, tied: bool, lenders: Mapping[str, int] | None = None) -> specs.Decoder:
     """With `lenders`, every layer reads the keys and values of another model: of that layer for each kind."""
     config.expect(enable_moe_block=False)
     config.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")
@@ -92,7 +90,7 @@ def _per_layer_mix(layer: Module, width: int, extra: int, activation: str, epsil
 
 
 def _attentions(
-    config: Settings, model: Module, width: int, count: int, epsilon: float, lenders: Mapping[str, int] | None
+    config: Config, model: Module, width: int, count: int, epsilon: float, lenders: Mapping[str, int] | None
 ) -> list[specs.Attention]:
     kinds = config.choices("layer_types", _ROPE, [SLIDING if (index + 1) % 6 else FULL for index in range(count)])
     kinds[-1] = FULL  # transformers forces this
@@ -128,7 +126,7 @@ def _attentions(
     return attentions
 
 
-def _sharing(config: Settings, kinds: list[str], lenders: Mapping[str, int] | None) -> tuple[int, Mapping[str, int]]:
+def _sharing(config: Config, kinds: list[str], lenders: Mapping[str, int] | None) -> tuple[int, Mapping[str, int]]:
     """How many layers, from the first, have keys and values of their own, and whose the rest read for each kind."""
     own = len(kinds) - config.get("num_kv_shared_layers", int, 0)
     if lenders is None:
@@ -143,7 +141,7 @@ def _sharing(config: Settings, kinds: list[str], lenders: Mapping[str, int] | No
     return 0, lenders
 
 
-def _head_shapes(config: Settings, kinds: list[str], heads: int, keys_are_values: bool) -> list[tuple[int, int]]:
+def _head_shapes(config: Config, kinds: list[str], heads: int, keys_are_values: bool) -> list[tuple[int, int]]:
     """Each layer's key-value heads and their size: from `per_layer_config`, or else from the older `global` keys."""
     kv_heads, size = config.divisor("num_key_value_heads", heads, 4), config.size("head_dim", 256)
     global_heads = config.divisor("num_global_key_value_heads", heads, kv_heads)

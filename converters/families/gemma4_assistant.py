@@ -3,10 +3,10 @@
 import numpy as np
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families import gemma4
 from converters.families.dense import FULL, SLIDING
 from converters.families.module import Module
+from converters.sources.checkpoint import Checkpoint
 from edge.errors import CheckpointError
 
 MODEL_TYPE = "gemma4_assistant"

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families.module import Module
-from converters.settings import Settings
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.config import Config
 from converters.weights import Weight
 from edge.bundle import media
 
@@ -16,7 +16,7 @@ _FRAMES_PER_ROW = 4
 _FIXED_EPSILON = 1e-6  # of the norms that do not follow rms_norm_eps
 
 
-def read(config: Settings, model: Module, text_width: int) -> specs.Conformer:
+def read(config: Config, model: Module, text_width: int) -> specs.Conformer:
     config.expect(attention_context_right=0, attention_invalid_logits_value=-1e9, gradient_clipping=1e10)
     tower, width = model / "audio_tower", config.size("hidden_size", 1024)
     epsilon, outputs = config.positive("rms_norm_eps", 1e-6), config.size("output_proj_dims", 1536)
@@ -39,7 +39,7 @@ def read(config: Settings, model: Module, text_width: int) -> specs.Conformer:
         projection=(stem / "input_proj_linear").linear(width, media.USM_MEL.bins // 4 * channels[2]),
         blocks=[_block(config, layer, width, window, epsilon) for layer in layers],
         output=(tower / "output_proj").linear(outputs, width, bias=True),
-        adapter=specs.Adapter(
+        adapter=specs.Projector(
             specs.Norm(None, epsilon), (model / "embed_audio.embedding_projection").linear(text_width, outputs)
         ),
         end_token=model.checkpoint.config.get("eoa_token_index", int, 258_883),
@@ -57,7 +57,7 @@ def _settings(checkpoint: Checkpoint, step: int) -> media.Hearing:
     return media.Hearing(media.Markers(token, token, start, end), mel, frame_step=step)
 
 
-def _block(config: Settings, layer: Module, width: int, window: int, epsilon: float) -> specs.ConformerBlock:
+def _block(config: Config, layer: Module, width: int, window: int, epsilon: float) -> specs.ConformerBlock:
     clipped = config.get("use_clipped_linears", bool, True)
     activation, length = config.choice("hidden_act", specs.ACTIVATIONS, "silu"), config.size("conv_kernel_size", 5)
 
@@ -88,7 +88,7 @@ def _block(config: Settings, layer: Module, width: int, window: int, epsilon: fl
     )
 
 
-def _attention(config: Settings, part: Module, width: int, window: int, clipped: bool) -> specs.LocalAttention:
+def _attention(config: Config, part: Module, width: int, window: int, clipped: bool) -> specs.LocalAttention:
     heads = config.divisor("num_attention_heads", width, 8)
     size, reach = width // heads, (config.size("attention_chunk_size", 12) + window) // 2
     scales, projection = part.weight(size, name="per_dim_scale"), (part / "relative_k_proj").weight(width, width)

@@ -4,14 +4,14 @@ from converters import specs
 from converters.families.module import Module
 from converters.families.rotary import frequencies
 from converters.families.siglip import resampling
-from converters.settings import Settings
+from converters.sources.config import Config
 from converters.weights import Weight
 from edge.bundle import media
 
 _MOST_TOKENS = 1120  # the largest budget that the model was trained on
 
 
-def read(config: Settings, model: Module, text_width: int) -> specs.PatchVision:
+def read(config: Config, model: Module, text_width: int) -> specs.PatchVision:
     config.expect(attention_bias=False)
     config.ignore("default_output_length", "global_head_dim", "max_position_embeddings")
     tower, width = model / "vision_tower", config.size("hidden_size", 768)
@@ -28,7 +28,7 @@ def read(config: Settings, model: Module, text_width: int) -> specs.PatchVision:
         positions=(_entry(tables, 0), _entry(tables, 1)),
         blocks=[_block(config, layer, width, epsilon) for layer in layers],
         standardize=standardize,
-        adapter=specs.Adapter(
+        adapter=specs.Projector(
             specs.Norm(None, epsilon), (model / "embed_vision.embedding_projection").linear(text_width, width)
         ),
         end_token=model.checkpoint.config.get("eoi_token_id", int, 258_882),
@@ -39,7 +39,7 @@ def _entry(weight: Weight, index: int) -> Weight:
     return Weight.computed(f"{weight.name}.{index}", weight.shape[1:], lambda: weight.rows(index, index + 1))
 
 
-def _settings(config: Settings, model: Module, places: int) -> media.Vision:
+def _settings(config: Config, model: Module, places: int) -> media.Vision:
     checkpoint, size, pooling = model.checkpoint, config.size("patch_size", 16), config.size("pooling_kernel_size", 3)
     processor = checkpoint.processor("image_processor")
     processor.expect(patch_size=size, pooling_kernel_size=pooling, do_normalize=False)
@@ -51,7 +51,7 @@ def _settings(config: Settings, model: Module, places: int) -> media.Vision:
     return media.Vision(media.Markers(token, token, start, end), None, resampling(processor, "bicubic"), None, patches)
 
 
-def _block(config: Settings, layer: Module, width: int, epsilon: float) -> specs.Block:
+def _block(config: Config, layer: Module, width: int, epsilon: float) -> specs.Block:
     heads, size = config.size("num_attention_heads", 12), config.size("head_dim", 64)
     kv_heads, inner = config.divisor("num_key_value_heads", heads, 12), config.size("intermediate_size", 3072)
     if size % 4:

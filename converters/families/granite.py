@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families.dense import Dense
 from converters.families.module import Module
 from converters.families.rotary import read_rotary
-from converters.settings import Settings
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.config import Config
 
 _UNUSED_WITHOUT_MAMBA = "chunk_size conv_bias d_conv d_head d_state expand n_groups n_heads proj_bias"
 
@@ -38,7 +38,7 @@ def read_hybrid(checkpoint: Checkpoint) -> specs.Model:
 
 
 def _model(
-    config: Settings, dense: Dense, rotary: specs.Rotary | None, read_mlp: Callable[[Module], specs.Mlp]
+    config: Config, dense: Dense, rotary: specs.Rotary | None, read_mlp: Callable[[Module], specs.Mlp]
 ) -> specs.Model:
     config.ignore("init_method")
     bias, scale = config.get("attention_bias", bool, False), config.positive("attention_multiplier", 1.0)

@@ -1,10 +1,10 @@
 """Idefics3 and SmolVLM: a SigLIP tower over tiles, and a Llama decoder."""
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families import llama, siglip
 from converters.families.module import Module
-from converters.settings import Settings
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.config import Config
 from edge.bundle import media
 
 _AROUND = "<fake_token_around_image>"
@@ -26,11 +26,11 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     side = vision.size("image_size", 224)
     settings = media.Vision(markers, (side, side), siglip.resampling(processor, "lanczos"), _tiling(processor, side))
     shape = text.size("hidden_size"), vision.size("hidden_size", 1152) * merge**2
-    adapter = specs.Adapter(None, (model / "connector.modality_projection.proj").linear(*shape))
+    adapter = specs.Projector(None, (model / "connector.modality_projection.proj").linear(*shape))
     return specs.Model(decoder, siglip.tower(vision, model / "vision_model", processor, settings, merge, adapter))
 
 
-def _tiling(processor: Settings, side: int) -> media.Tiling:
+def _tiling(processor: Config, side: int) -> media.Tiling:
     if processor.child("max_image_size").size("longest_edge", 364) != side:
         raise processor.refuse("max_image_size", f"the vision tower takes {side} pixels")
     edge = min(processor.child("size").size("longest_edge", 4 * 364), _LONGEST_EDGE)

@@ -1,11 +1,11 @@
 """Llama 2 and 3, and the models that share their type, such as SmolLM2 and TinyLlama."""
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families.dense import Dense
 from converters.families.module import Module
 from converters.families.rotary import read_rotary
-from converters.settings import Settings
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.config import Config
 
 
 def read(checkpoint: Checkpoint) -> specs.Model:
@@ -13,12 +13,12 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     return specs.Model(decoder(checkpoint.config, Module(checkpoint, "model"), tied))
 
 
-def decoder(config: Settings, model: Module, tied: bool) -> specs.Decoder:
+def decoder(config: Config, model: Module, tied: bool) -> specs.Decoder:
     dense, stack = blocks(config, model)
     return dense.decoder(stack, tied)
 
 
-def blocks(config: Settings, model: Module) -> tuple[Dense, list[specs.Block]]:
+def blocks(config: Config, model: Module) -> tuple[Dense, list[specs.Block]]:
     config.expect(rope_interleaved=False)
     config.ignore("is_llama_config", "pretraining_tp")
     dense = Dense(config, model)

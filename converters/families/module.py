@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from converters import specs
-from converters.checkpoint import Checkpoint
+from converters.sources.checkpoint import Checkpoint
 from converters.weights import Weight
 
 

@@ -1,10 +1,10 @@
 """Phi-3, 3.5, 4 and 4-mini: fused projections, and rotary positions that may cover a part of each head."""
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families.dense import Dense
 from converters.families.module import Module
 from converters.families.rotary import read_rotary
+from converters.sources.checkpoint import Checkpoint
 
 
 def read(checkpoint: Checkpoint) -> specs.Model:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families.dense import Dense
 from converters.families.module import Module
 from converters.families.rotary import read_rotary
+from converters.sources.checkpoint import Checkpoint
 
-Attend = Callable[[Dense, Module, specs.Rotary, int | None], specs.Attention]
+AttentionReader = Callable[[Dense, Module, specs.Rotary, int | None], specs.Attention]
 
 
 def read_qwen2(checkpoint: Checkpoint) -> specs.Model:
@@ -30,7 +30,7 @@ def read_qwen3(checkpoint: Checkpoint) -> specs.Model:
     return specs.Model(_decoder(checkpoint, attention), kind="qwen3")
 
 
-def _decoder(checkpoint: Checkpoint, attention: Attend) -> specs.Decoder:
+def _decoder(checkpoint: Checkpoint, attention: AttentionReader) -> specs.Decoder:
     config = checkpoint.config
     config.assume(num_key_value_heads=32, sliding_window=4096, max_position_embeddings=32_768)
     dense = Dense(config, Module(checkpoint, "model"))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from converters.settings import Settings
+from converters.sources.config import Config
 from converters.specs import Rotary
 from converters.weights import Floats
 from edge.errors import CheckpointError
@@ -15,7 +15,7 @@ _KINDS = {kind: kind for kind in ("default", "linear", "llama3", "longrope", "pr
 
 
 def read_rotary(
-    config: Settings, head_size: int, *, partial: bool = False, aliases: Mapping[str, str] | None = None
+    config: Config, head_size: int, *, partial: bool = False, aliases: Mapping[str, str] | None = None
 ) -> Rotary:
     """`partial` is for a family that can rotate a part of each head. `aliases` are its own names for the kinds."""
     config.ignore("rope_parameters")  # where both are present, transformers takes rope_scaling
@@ -31,7 +31,7 @@ def read_rotary(
 
 
 def rotary_from(
-    rope: Settings,
+    rope: Config,
     size: int,
     theta: float | None = None,
     contexts: tuple[int, int] | None = None,
@@ -66,14 +66,14 @@ def _rotary(waves: np.typing.ArrayLike, scale: float = 1.0) -> Rotary:
     return Rotary(tuple(np.asarray(waves, np.float32).tolist()), scale=scale)
 
 
-def _llama3(waves: Floats, rope: Settings, first: int, factor: float) -> Rotary:
+def _llama3(waves: Floats, rope: Config, first: int, factor: float) -> Rotary:
     """Slows the waves that turn few times within the first context, and blends those in between."""
     bounds = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     kept = np.interp(waves * (first / (2 * math.pi)), bounds, [0, 1])
     return _rotary(waves * (kept + (1 - kept) / factor))
 
 
-def _yarn(waves: Floats, rope: Settings, first: int, factor: float, theta: float) -> Rotary:
+def _yarn(waves: Floats, rope: Config, first: int, factor: float, theta: float) -> Rotary:
     """The same idea, with a blend that is linear in the waves' indices, and sharper scores."""
     turns = rope.positive("beta_fast", 32), rope.positive("beta_slow", 1)
     low, high = (len(waves) * math.log(first / (2 * math.pi * count), theta) for count in turns)
@@ -85,7 +85,7 @@ def _yarn(waves: Floats, rope: Settings, first: int, factor: float, theta: float
     return _rotary(waves * (1 - slowed + slowed / factor), scale)
 
 
-def _longrope(waves: Floats, rope: Settings, first: int, factor: float) -> Rotary:
+def _longrope(waves: Floats, rope: Config, first: int, factor: float) -> Rotary:
     """One divisor for each wave while a sequence fits the first context, and another once it does not."""
 
     def divided(key: str) -> tuple[float, ...]:

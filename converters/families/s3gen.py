@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families import hift
 from converters.families.filters import causal_filter, children, read_filter, sized_linear
 from converters.families.module import Module
+from converters.sources.checkpoint import Checkpoint
 from converters.specs import sound
 from converters.weights import Weight
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from converters import specs
 from converters.families.module import Module
-from converters.settings import Settings
+from converters.sources.config import Config
 from edge.bundle import media
 
 
 def tower(
-    config: Settings, model: Module, processor: Settings, settings: media.Vision, merge: int, adapter: specs.Adapter
+    config: Config, model: Module, processor: Config, settings: media.Vision, merge: int, adapter: specs.Projector
 ) -> specs.GridVision:
     config.expect(num_channels=3)
     width, inner = config.size("hidden_size", 1152), config.size("intermediate_size", 3072)
@@ -45,7 +45,7 @@ def tower(
     )
 
 
-def _normalisation(processor: Settings) -> tuple[Sequence[float], Sequence[float]]:
+def _normalisation(processor: Config) -> tuple[Sequence[float], Sequence[float]]:
     if not processor.get("do_normalize", bool, True):
         return [0.0] * 3, [1.0] * 3
     mean, deviation = (processor.numbers(key, 3, [0.5] * 3) for key in ("image_mean", "image_std"))
@@ -54,10 +54,10 @@ def _normalisation(processor: Settings) -> tuple[Sequence[float], Sequence[float
     return mean, deviation
 
 
-def resampling(processor: Settings, default: media.Filter) -> media.Filter:
+def resampling(processor: Config, default: media.Resampling) -> media.Resampling:
     """The filter with which the processor resizes. It must then scale the colours to 0..1."""
     processor.expect(do_resize=True, do_rescale=True, rescale_factor=1 / 255, do_center_crop=False)
-    filters: tuple[media.Filter, ...] = typing.get_args(media.Filter)  # in the order of Pillow's numbers
+    filters: tuple[media.Resampling, ...] = typing.get_args(media.Resampling)  # in the order of Pillow's numbers
     number = processor.get("resample", int, filters.index(default))
     if number not in range(len(filters)):
         raise processor.refuse("resample", "Pillow has no such filter")

@@ -1,10 +1,10 @@
 """SmolLM3: Llama, with some layers that have no rotary positions."""
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families.dense import Dense
 from converters.families.module import Module
 from converters.families.rotary import read_rotary
+from converters.sources.checkpoint import Checkpoint
 
 
 def read(checkpoint: Checkpoint) -> specs.Model:

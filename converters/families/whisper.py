@@ -3,9 +3,9 @@
 import dataclasses
 
 from converters import specs
-from converters.checkpoint import Checkpoint
 from converters.families.module import Module
-from converters.settings import Settings
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.config import Config
 from edge.bundle import media
 from edge.errors import CheckpointError
 
@@ -21,7 +21,7 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     return specs.Model(_decoder(config, model / "decoder"), speech=_encoder(config, model / "encoder"))
 
 
-def _blocks(config: Settings, model: Module, side: str) -> list[specs.Block]:
+def _blocks(config: Config, model: Module, side: str) -> list[specs.Block]:
     width, inner = config.size("d_model"), config.size(f"{side}_ffn_dim")
     heads = config.divisor(f"{side}_attention_heads", width)
     activation = config.choice("activation_function", specs.ACTIVATIONS, "gelu")
@@ -38,7 +38,7 @@ def _blocks(config: Settings, model: Module, side: str) -> list[specs.Block]:
     return [block(model / "layers" / index) for index in range(config.size(f"{side}_layers"))]
 
 
-def _decoder(config: Settings, model: Module) -> specs.Decoder:
+def _decoder(config: Config, model: Module) -> specs.Decoder:
     width, context = config.size("d_model"), config.size("max_target_positions", 448)
     table = (model / "embed_tokens").weight(config.size("vocab_size"), width)
     return specs.Decoder(
@@ -51,7 +51,7 @@ def _decoder(config: Settings, model: Module) -> specs.Decoder:
     )
 
 
-def _encoder(config: Settings, model: Module) -> specs.SpeechEncoder:
+def _encoder(config: Config, model: Module) -> specs.SpeechEncoder:
     width, bins = config.size("d_model"), config.size("num_mel_bins", 80)
     rows = config.size("max_source_positions", 1500)
 
@@ -73,7 +73,7 @@ def _transcription(checkpoint: Checkpoint, bins: int) -> media.Transcription:
     extractor = checkpoint.processor("feature_extractor")
     extractor.expect(feature_size=bins, dither=0)
     frame, hop = extractor.size("n_fft", 400), extractor.size("hop_length", 160)
-    generation = Settings(checkpoint.json("generation_config.json"), f"{checkpoint.name}/generation_config.json")
+    generation = Config(checkpoint.json("generation_config.json"), f"{checkpoint.name}/generation_config.json")
     if "no_timestamps_token_id" not in generation:
         advice = "copy generation_config.json from the OpenAI model that this one was tuned from"
         raise CheckpointError(f"{checkpoint.name} does not name Whisper's control tokens: {advice}")

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from typing import Any
 
 from converters import specs
-from converters.checkpoint import Checkpoint
-from converters.generation import GenerationConfig, default_options
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.generation import GenerationConfig, default_options
 from edge.bundle.media import Transcription
 
 _FORCED = "forced_decoder_ids"

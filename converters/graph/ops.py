@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.schema_py_generated import Padding
 
-from converters.graph.tensor import DType, Op, Stream, Tensor, constant
+from converters.graph.tensor import DType, Op, Tensor, WeightStream, constant
 
 Operand = Tensor | float
 
@@ -273,7 +273,7 @@ def gather(x: Tensor, ids: Tensor) -> Tensor:
 
 def lookup(table: Tensor, ids: Tensor) -> Tensor:
     """The float32 rows of `table` that a vector of ids names."""
-    per_row = not (isinstance(table.source, Stream) and table.source.block)
+    per_row = not (isinstance(table.source, WeightStream) and table.source.block)
     _require(len(ids.shape) == 1 and ids.dtype == DType.INT32 and per_row, "EMBEDDING_LOOKUP", table, ids)
     if table.dtype == DType.FLOAT32:  # a GPU that shares constants aborts at a float EMBEDDING_LOOKUP
         return gather(table, ids)

@@ -24,7 +24,7 @@ class DType(enum.IntEnum):
     BOOL = TensorType.BOOL
 
 
-class Piece(NamedTuple):
+class WeightChunk(NamedTuple):
     """Some consecutive rows of a weight as they are stored, with their scales if it is quantised."""
 
     values: NDArray[Any]
@@ -32,13 +32,13 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class WeightStream:
     """The contents of a weight, produced only while the file is written.
 
     An integer tensor has one float32 scale a row or, if `block` is set, one float16 scale for each `block` columns.
     """
 
-    pieces: Callable[[], Iterator[Piece]]
+    pieces: Callable[[], Iterator[WeightChunk]]
     block: int | None = None
     bare: bool = False  # each integer stands for itself, and the pieces have no scales
 
@@ -61,7 +61,7 @@ class Tensor:
 
     shape: Shape
     dtype: DType
-    source: Op | bytes | Stream | None = field(default=None, repr=False)
+    source: Op | bytes | WeightStream | None = field(default=None, repr=False)
     name: str = ""
 
 

@@ -14,7 +14,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from converters.graph.tensor import DType, Op, Shape, Signature, Stream, Tensor
+from converters.graph.tensor import DType, Op, Shape, Signature, Tensor, WeightStream
 from edge.bundle.container import OWN_MODEL_AT, OWN_MODEL_MARK
 
 _ALIGNMENT = 64
@@ -31,7 +31,7 @@ def _stored_size(tensor: Tensor) -> int:
 
 
 @dataclass(frozen=True)
-class Model:
+class TfliteModel:
     """The signatures of one TFLite file."""
 
     signatures: Sequence[Signature]
@@ -40,7 +40,7 @@ class Model:
     def weight_bytes(self) -> int:
         """What `write` reports to `advance`, in all."""
         tensors = {tensor for signature in self.signatures for tensor in signature.tensors()}
-        return sum(_stored_size(tensor) for tensor in tensors if isinstance(tensor.source, Stream))
+        return sum(_stored_size(tensor) for tensor in tensors if isinstance(tensor.source, WeightStream))
 
     def write(self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None) -> None:
         """Write from the file's position, and leave it at the model's end."""
@@ -50,7 +50,7 @@ class Model:
         origin = file.tell() + file.write(opening)
         file.write(head)
         for tensor, (values_at, scales_at) in encoder.places.items():
-            assert isinstance(tensor.source, Stream)
+            assert isinstance(tensor.source, WeightStream)
             end = values_at + _stored_size(tensor)
             for values, scales in tensor.source.pieces():
                 file.seek(origin + values_at)
@@ -103,7 +103,7 @@ class _Encoder:
         graphs, entries = zip(*signatures, strict=True)
         codes = [self._opcode(code, version) for code, version in self._opcodes]
         return self._table(
-            "Model",
+            "TfliteModel",
             Version=_SCHEMA_VERSION,
             OperatorCodes=self._tables(codes),
             Subgraphs=self._tables(graphs),
@@ -185,7 +185,7 @@ class _Encoder:
         source, buffer, quantization = tensor.source, 0, None
         if isinstance(source, bytes):
             buffer = self._once(source, lambda: self._inline_buffer(source))
-        elif isinstance(source, Stream):
+        elif isinstance(source, WeightStream):
             buffer, scales = self._weight_buffers(tensor, source.block)
             if source.block:
                 quantization = self._block_quantization(count + len(block_scales), source.block)

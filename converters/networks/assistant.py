@@ -4,13 +4,14 @@ import functools
 
 import numpy as np
 
-from converters import half, layers, specs
+from converters import layers, specs
 from converters.graph import DType, Signature, Tensor, constant, ops, placeholder
-from converters.quantize import Store, taken_apart
+from converters.layers import fp16
+from converters.quantize import ConstantPool, taken_apart
 from edge.bundle import names
 
 
-def assistant_signature(store: Store, spec: specs.Assistant, context: int, length: int) -> Signature:
+def assistant_signature(store: ConstantPool, spec: specs.Assistant, context: int, length: int) -> Signature:
     """For a cache of `length`. As in LiteRT-LM, the position and the mask are those of the last token in the cache."""
     last, mask = placeholder([1], DType.INT32), placeholder([1, 1, 1, length])
     given = placeholder([1, 1, spec.inward.weight.shape[1]])
@@ -19,7 +20,7 @@ def assistant_signature(store: Store, spec: specs.Assistant, context: int, lengt
 
     @functools.cache
     def angles(rotary: specs.Rotary) -> layers.Angles:
-        return layers.tabled_angles(rotary, half.Waves(position, context), None)
+        return layers.tabled_angles(rotary, fp16.Waves(position, context), None)
 
     @functools.cache
     def rows_mask(window: int | None, group: int) -> Tensor:
@@ -44,7 +45,7 @@ def assistant_signature(store: Store, spec: specs.Assistant, context: int, lengt
     return Signature("draft", inputs, {names.LOGITS: logits, names.PROJECTED: layers.linear(store, spec.outward, x)})
 
 
-def _clustered_logits(store: Store, spec: specs.Clusters, head: Tensor, x: Tensor) -> Tensor:
+def _clustered_logits(store: ConstantPool, spec: specs.Clusters, head: Tensor, x: Tensor) -> Tensor:
     """Reads only the head's rows for the best clusters. Every other token gets the least of their logits, less one.
 
     No GPU delegate scatters, so a product puts each cluster in its place, and a gather each token.

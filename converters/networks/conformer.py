@@ -3,21 +3,21 @@
 import numpy as np
 
 from converters import layers, specs
-from converters.graph import DType, Model, Signature, Tensor, constant, ops, placeholder
-from converters.quantize import Store
+from converters.graph import DType, Signature, Tensor, TfliteModel, constant, ops, placeholder
+from converters.quantize import ConstantPool
 from edge.bundle import names
 
 
-def conformer_graphs(store: Store, spec: specs.Conformer) -> dict[str, Model]:
+def conformer_graphs(store: ConstantPool, spec: specs.Conformer) -> dict[str, TfliteModel]:
     encoder = _encoder(store, spec)
     # LiteRT-LM wants an input for each of the encoder's outputs.
     inputs = {name: placeholder(tensor.shape, tensor.dtype) for name, tensor in encoder.outputs.items()}
     rows = layers.adapt(store, spec.adapter, inputs[names.FEATURES])
     adapter = Signature(f"audio_adapter_{rows.shape[1]}", inputs, {names.FEATURES: rows})
-    return {names.AUDIO_ENCODER: Model([encoder]), names.AUDIO_ADAPTER: Model([adapter])}
+    return {names.AUDIO_ENCODER: TfliteModel([encoder]), names.AUDIO_ADAPTER: TfliteModel([adapter])}
 
 
-def _encoder(store: Store, spec: specs.Conformer) -> Signature:
+def _encoder(store: ConstantPool, spec: specs.Conformer) -> Signature:
     bins = spec.settings.mel.bins
     mel, mask = placeholder([1, spec.frames, bins]), placeholder([1, 1, spec.frames], DType.BOOL)
     x, real = ops.reshape(mel, [1, -1, bins, 1]), ops.reshape(ops.cast(mask, DType.FLOAT32), [1, -1, 1, 1])
@@ -37,11 +37,11 @@ def _encoder(store: Store, spec: specs.Conformer) -> Signature:
     return Signature(f"audio_{features.shape[1]}", inputs, outputs)
 
 
-def _feed(store: Store, spec: specs.ConformerFeed, x: Tensor) -> Tensor:
+def _feed(store: ConstantPool, spec: specs.ConformerFeed, x: Tensor) -> Tensor:
     return ops.add(x, layers.norm(store, spec.after, layers.mlp(store, spec.mlp, layers.norm(store, spec.norm, x))))
 
 
-def _convolve(store: Store, spec: specs.ConformerConvolution, x: Tensor) -> Tensor:
+def _convolve(store: ConstantPool, spec: specs.ConformerConvolution, x: Tensor) -> Tensor:
     width = x.shape[2]
     signal, gate = ops.split(layers.linear(store, spec.gated, layers.norm(store, spec.norm, x)), 2, [width, width])
     column = ops.reshape(ops.mul(signal, ops.sigmoid(gate)), [1, -1, 1, width])
@@ -70,7 +70,7 @@ def _band(real: Tensor, window: int) -> Tensor:
     return ops.mul(ops.sub(ops.mul(present, near), 1), -layers.BLOCKED)
 
 
-def _attend(store: Store, spec: specs.LocalAttention, x: Tensor, band: Tensor) -> Tensor:
+def _attend(store: ConstantPool, spec: specs.LocalAttention, x: Tensor, band: Tensor) -> Tensor:
     """Not `layers.attend`: these scores have a term for each distance and a cap, and only a band of them is made."""
     heads, size, window = spec.heads, spec.head_size, spec.distances.shape[2]
 

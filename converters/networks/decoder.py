@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters import half, layers, specs
-from converters.graph import DType, Model, Signature, Tensor, ops, placeholder
-from converters.layers import KeysValues
+from converters import layers, specs
+from converters.graph import DType, Signature, Tensor, TfliteModel, ops, placeholder
+from converters.layers import KeysValues, fp16
 from converters.networks.adapter import AdapterInputs
 from converters.networks.embedder import embed, row_of
-from converters.quantize import Store
+from converters.quantize import ConstantPool
 from edge.bundle import names
-from edge.bundle.states import State
+from edge.bundle.states import StateSpec
 
 # LiteRT-LM pads a chunk to one of these, and near the end of the context it needs one that still fits. Each adds to
 # its load time, so the narrowest is only for a context so small that its last tokens count.
@@ -30,7 +30,7 @@ _RESIZED_LENGTH = 8  # of the cache, as stored in a signature that is always res
 @dataclass(frozen=True)
 class DecoderGraph:
     spec: specs.Decoder
-    store: Store
+    store: ConstantPool
     context: int
     takes_embeddings: bool
     end_tokens: Sequence[int] = ()  # those that have an end-of-media graph
@@ -42,7 +42,7 @@ class DecoderGraph:
     followed: bool = False  # that drafter reads them for the prompt too, and drafts trees
     other_sizes: Collection[int] = ()  # the dimensions of a graph that reads this one's cache
 
-    def model(self) -> Model:
+    def model(self) -> TfliteModel:
         if self.dynamic:
             prefills, length = {names.PREFILL: 2}, _RESIZED_LENGTH
         else:
@@ -63,16 +63,16 @@ class DecoderGraph:
         if self.dynamic:
             twins = _Call(self, names.DECODE, 1, length + 1), _Call(self, names.PREFILL, 3, length + 1)
             signatures[:2] = [own.varying_from(twin.signature()) for own, twin in zip(signatures, twins, strict=False)]
-        return Model(signatures)
+        return TfliteModel(signatures)
 
-    def states(self) -> list[State]:
+    def states(self) -> list[StateSpec]:
         return [
             state
             for index, block in enumerate(self.spec.blocks)
             if block.attention.borrows is None
             for state in (
-                State(names.key_cache(index), layers.KEY_AXIS, holds_keys=True),
-                State(names.value_cache(index), layers.VALUE_AXIS, holds_keys=False),
+                StateSpec(names.key_cache(index), layers.KEY_AXIS, holds_keys=True),
+                StateSpec(names.value_cache(index), layers.VALUE_AXIS, holds_keys=False),
             )
         ]
 
@@ -113,7 +113,7 @@ class _Call:
             self._local_mask = self._input(names.LOCAL_MASK, self._mask.shape)
         # Cached keys keep the frequencies that they were written with, so the cache's length chooses among them.
         switch = self._spec.rotary_switch(graph.context)
-        self._long = half.longer_than(self._mask, self._positions, switch) if switch else None
+        self._long = fp16.longer_than(self._mask, self._positions, switch) if switch else None
         self._angles = functools.cache(lambda rotary: rotary and self._rotary_angles(rotary))
         self._masks = functools.cache(self._rows_mask)
         self._branching = functools.cache(self._tree_inputs)
@@ -175,7 +175,7 @@ class _Call:
         return ops.add(ops.mul(rows, other), ops.mul(ops.one_minus(other), row))
 
     def _rotary_angles(self, spec: specs.Rotary) -> layers.Angles:
-        return layers.tabled_angles(spec, half.Waves(self._positions, self._graph.context), self._long)
+        return layers.tabled_angles(spec, fp16.Waves(self._positions, self._graph.context), self._long)
 
     def _rows_mask(self, window: int | None, group: int) -> Tensor:
         mask = self._local_mask if window else self._mask

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from converters import layers, specs
 from converters.graph import DType, Signature, Tensor, ops, placeholder
 from converters.networks.embedder import embed
-from converters.quantize import Store
+from converters.quantize import ConstantPool
 from edge.bundle import names
 
 _WIDTH, _LENGTH = 2, 8  # stored small, they cost LiteRT-LM the least
 
 
-def eagle_signatures(store: Store, spec: specs.Eagle, embedder: specs.Embedding | None) -> list[Signature]:
+def eagle_signatures(store: ConstantPool, spec: specs.Eagle, embedder: specs.Embedding | None) -> list[Signature]:
     """`embedder` is the model's embedding, if that has a graph of its own."""
     store = store.finest()
     shared = embedder if embedder and embedder.table is spec.embedding.table else None
@@ -30,7 +30,7 @@ class _Call:
     To follow the model, all rows enter the cache but only the last is wanted further, so the rest end there.
     """
 
-    def __init__(self, store: Store, spec: specs.Eagle, embedder: specs.Embedding | None, name: str) -> None:
+    def __init__(self, store: ConstantPool, spec: specs.Eagle, embedder: specs.Embedding | None, name: str) -> None:
         self._store, self._spec, self._embedder, self._name = store, spec, embedder, name
         self._inputs: dict[str, Tensor] = {}
         self._outputs: dict[str, Tensor] = {}

@@ -2,11 +2,11 @@
 
 from converters import layers, specs
 from converters.graph import Tensor, ops
-from converters.quantize import Store
-from converters.specs.sound import Filter
+from converters.quantize import ConstantPool
+from converters.specs.sound import Conv1d
 
 
-def convolved(store: Store, spec: Filter, x: Tensor) -> Tensor:
+def convolved(store: ConstantPool, spec: Conv1d, x: Tensor) -> Tensor:
     """In float, on [1, T, channels] or, to spare a chain of them the reshaping, on [1, T, 1, channels]."""
     outputs, taps, inputs = spec.weight.shape
     if len(x.shape) == 3:
@@ -16,7 +16,7 @@ def convolved(store: Store, spec: Filter, x: Tensor) -> Tensor:
     return ops.convolve(x, weight, store.exact(spec.bias), (spec.stride, 1), spec.dilation)
 
 
-def multiplied(store: Store, spec: Filter, x: Tensor) -> Tensor:
+def multiplied(store: ConstantPool, spec: Conv1d, x: Tensor) -> Tensor:
     """A causal filter on [1, T, channels] as a linear layer on each row and those before it, so that it can be int8."""
     outputs, taps, inputs = spec.weight.shape
     assert (spec.padding, spec.stride, spec.dilation) == ((taps - 1, 0), 1, 1)

@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from converters import layers, specs
-from converters.graph import DType, Model, Signature, Tensor, constant, ops, placeholder
+from converters.graph import DType, Signature, Tensor, TfliteModel, constant, ops, placeholder
 from converters.networks.filters import convolved, multiplied
-from converters.quantize import Store
+from converters.quantize import ConstantPool
 from converters.specs import sound
 from converters.weights import Floats, Weight
 from edge.bundle import names
@@ -20,14 +20,14 @@ from edge.bundle import names
 _TOKENS = 8  # as stored
 _SLOPE = 0.01
 
-Filtering = Callable[[Store, sound.Filter, Tensor], Tensor]
+Filtering = Callable[[ConstantPool, sound.Conv1d, Tensor], Tensor]
 
 
-def flow_graph(store: Store, spec: sound.Sound) -> Model:
-    return Model([_encode(store, spec.encoder), _velocity(store, spec)])
+def flow_graph(store: ConstantPool, spec: sound.Sound) -> TfliteModel:
+    return TfliteModel([_encode(store, spec.encoder), _velocity(store, spec)])
 
 
-def _encode(store: Store, spec: sound.FlowEncoder) -> Signature:
+def _encode(store: ConstantPool, spec: sound.FlowEncoder) -> Signature:
     tokens, positions = placeholder([_TOKENS], DType.INT32), placeholder([_TOKENS], DType.INT32)
     width = spec.embedding.shape[1]
 
@@ -48,12 +48,17 @@ def _encode(store: Store, spec: sound.FlowEncoder) -> Signature:
     x = attended(spec.tokens, ops.add(x, convolved(store, spec.lookahead[1], ahead)), places)
     x = convolved(store, spec.doubling, ops.reshape(ops.concat([x, x], 2), [1, -1, width]))
     x = attended(spec.frames, entered(spec.frames, x), ops.add(ops.mul(places, 2), constant([[0, 1]])))
-    rows = layers.linear(Store.in_float(), spec.output, layers.norm(store, spec.norm, x))
+    rows = layers.linear(ConstantPool.in_float(), spec.output, layers.norm(store, spec.norm, x))
     return Signature(names.FLOW_ENCODE, {names.TOKENS: tokens, names.POSITIONS: positions}, {names.FEATURES: rows})
 
 
 def _attend(
-    store: Store, block: sound.RelativeBlock, by: layers.Angles, sinusoids: Tensor, spec: specs.Attention, x: Tensor
+    store: ConstantPool,
+    block: sound.RelativeBlock,
+    by: layers.Angles,
+    sinusoids: Tensor,
+    spec: specs.Attention,
+    x: Tensor,
 ) -> Tensor:
     """A head at a time. `sinusoids` has each position's cosines and then its sines.
 
@@ -92,7 +97,7 @@ def _one_head(spec: specs.Attention, head: int) -> specs.Attention:
     return replace(spec, heads=1, kv_heads=1, output=specs.Linear(share, None if head else spec.output.bias))
 
 
-def _velocity(store: Store, model: sound.Sound) -> Signature:
+def _velocity(store: ConstantPool, model: sound.Sound) -> Signature:
     """What reads or gives a spectrogram stays in float: those layers are small, and their inputs differ in range."""
     spec = model.estimator
     mel, rows, prompt = (placeholder([1, 2 * _TOKENS, model.mel_bins]) for _ in range(3))
@@ -101,7 +106,7 @@ def _velocity(store: Store, model: sound.Sound) -> Signature:
 
     radians = ops.mul(time, constant(spec.frequencies))
     moment = _mish(layers.mlp(store, spec.time, ops.concat([ops.sin(radians), ops.cos(radians)], 2)))
-    speakers = ops.add(ops.mul(rows, 0), layers.linear(Store.in_float(), spec.speaker, speaker))
+    speakers = ops.add(ops.mul(rows, 0), layers.linear(ConstantPool.in_float(), spec.speaker, speaker))
     x = ops.concat([mel, ops.mul(ops.concat([rows, speakers, prompt], 2), conditioned)], 2)
     skipped = _stage(store, spec.down, x, moment, convolved)
     x = multiplied(store, spec.after_down, skipped)
@@ -121,14 +126,14 @@ def _velocity(store: Store, model: sound.Sound) -> Signature:
 
 
 def _stage(
-    store: Store, spec: sound.EstimatorStage, x: Tensor, moment: Tensor, entry: Filtering = multiplied
+    store: ConstantPool, spec: sound.EstimatorStage, x: Tensor, moment: Tensor, entry: Filtering = multiplied
 ) -> Tensor:
     inner = ops.add(_normed(store, spec.first, x, entry), layers.linear(store, spec.time, moment))
     x = ops.add(_normed(store, spec.second, inner), entry(store, spec.shortcut, x))
     return layers.encoder(store, spec.blocks, x)
 
 
-def _normed(store: Store, spec: sound.NormedFilter, x: Tensor, filtering: Filtering = multiplied) -> Tensor:
+def _normed(store: ConstantPool, spec: sound.NormedFilter, x: Tensor, filtering: Filtering = multiplied) -> Tensor:
     return _mish(layers.norm(store, spec.norm, filtering(store, spec.filter, x)))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from converters import specs
-from converters.graph import Model, Signature
+from converters.graph import Signature, TfliteModel
 from converters.networks.assistant import assistant_signature
 from converters.networks.conformer import conformer_graphs
 from converters.networks.decoder import DecoderGraph
@@ -15,9 +15,9 @@ from converters.networks.script import script_signatures
 from converters.networks.speech import speech_graphs
 from converters.networks.vision import vision_graphs
 from converters.networks.vocoder import vocoder_graph
-from converters.quantize import Recipe, Store
+from converters.quantize import ConstantPool, Recipe
 from edge.bundle import names
-from edge.bundle.states import State
+from edge.bundle.states import StateSpec
 
 
 def build(
@@ -27,9 +27,9 @@ def build(
     separate_embedder: bool,
     lora_rank: int | None = None,
     dynamic: bool = False,
-) -> tuple[dict[str, Model], list[State]]:
+) -> tuple[dict[str, TfliteModel], list[StateSpec]]:
     """The graphs by their sections' names, and the tensors of the decoder's cache."""
-    text, store, encoders = spec.decoder, Store(recipe, half=True), Store(recipe.for_encoders())
+    text, store, encoders = spec.decoder, ConstantPool(recipe, half=True), ConstantPool(recipe.for_encoders())
     towers = {names.END_OF_VISION: spec.vision, names.END_OF_AUDIO: spec.audio}
     ends = {
         name: tower.end_token
@@ -52,7 +52,7 @@ def build(
         graphs[names.EMBEDDER] = embedder(store, text.embedding)
     if spec.synthesis:
         script = script_signatures(store, spec.synthesis, text.embedding)
-        graphs[names.EMBEDDER] = Model([*graphs[names.EMBEDDER].signatures, *script])
+        graphs[names.EMBEDDER] = TfliteModel([*graphs[names.EMBEDDER].signatures, *script])
         graphs[names.FLOW] = flow_graph(encoders, spec.synthesis.sound)
         graphs[names.VOCODER] = vocoder_graph(spec.synthesis.sound)
     if text.per_layer:
@@ -67,25 +67,25 @@ def build(
     return graphs, decoder.states()
 
 
-def _with_assistant(decoder: DecoderGraph, spec: specs.Assistant, recipe: Recipe) -> dict[str, Model]:
-    store = Store(recipe.for_encoders(), half=True)  # it is small, and each rounding error costs drafts
+def _with_assistant(decoder: DecoderGraph, spec: specs.Assistant, recipe: Recipe) -> dict[str, TfliteModel]:
+    store = ConstantPool(recipe.for_encoders(), half=True)  # it is small, and each rounding error costs drafts
     sizes = assistant_signature(store, spec, decoder.context, length=1).sizes()
     signatures = replace(decoder, taps=[len(decoder.spec.blocks)], other_sizes=sizes).model().signatures
     length = signatures[0].inputs[names.MASK].shape[-1]
     return {
         names.DECODER: _decoder_file(signatures, names.VERIFY),
-        names.MTP_DRAFTER: Model([assistant_signature(store, spec, decoder.context, length)]),
+        names.MTP_DRAFTER: TfliteModel([assistant_signature(store, spec, decoder.context, length)]),
     }
 
 
-def _with_eagle(decoder: DecoderGraph, spec: specs.Eagle) -> dict[str, Model]:
+def _with_eagle(decoder: DecoderGraph, spec: specs.Eagle) -> dict[str, TfliteModel]:
     head = eagle_signatures(decoder.store, spec, decoder.spec.embedding if decoder.takes_embeddings else None)
     sizes = {size for signature in head for size in signature.sizes()}
     signatures = replace(decoder, taps=spec.taps, followed=True, other_sizes=sizes).model().signatures
     return {names.DECODER: _decoder_file([*signatures, *head])}
 
 
-def _decoder_file(signatures: Sequence[Signature], *also_shown: str) -> Model:
+def _decoder_file(signatures: Sequence[Signature], *also_shown: str) -> TfliteModel:
     """Other runtimes see only the signatures that LiteRT-LM calls."""
     shown = names.DECODE, names.PREFILL, *also_shown
-    return Model(signatures, hidden={each.name for each in signatures if not each.name.startswith(shown)})
+    return TfliteModel(signatures, hidden={each.name for each in signatures if not each.name.startswith(shown)})

@@ -3,14 +3,14 @@
 from converters import layers, specs
 from converters.graph import DType, Signature, Tensor, ops, placeholder
 from converters.networks.embedder import embed
-from converters.quantize import Store
+from converters.quantize import ConstantPool
 from converters.weights import Weight
 from edge.bundle import names
 
 _TOKENS = 2  # any length will do, as the runtime resizes these
 
 
-def script_signatures(store: Store, spec: specs.Synthesis, speech: specs.Embedding) -> list[Signature]:
+def script_signatures(store: ConstantPool, spec: specs.Synthesis, speech: specs.Embedding) -> list[Signature]:
     """They join the embedder, whose table they share."""
     tokens, positions = placeholder([1, _TOKENS], DType.INT32), placeholder([1, _TOKENS], DType.INT32)
     placed, gain = {names.TOKENS: tokens, names.POSITIONS: positions}, placeholder([1])
@@ -34,7 +34,7 @@ def script_signatures(store: Store, spec: specs.Synthesis, speech: specs.Embeddi
 
 def _conditioning(spec: specs.Synthesis, speaker: Tensor, prompt: Tensor, emotion: Tensor) -> Tensor:
     """In float: it runs once for a voice, and every token attends to it."""
-    store, perceiver = Store.in_float(), spec.perceiver
+    store, perceiver = ConstantPool.in_float(), spec.perceiver
     if spec.basis:
         prompt = ops.fully_connected(prompt, store.exact(spec.basis.transposed(1, 0)))
     gathered = _attend(store, perceiver, store.exact(perceiver.queries), prompt)
@@ -43,7 +43,7 @@ def _conditioning(spec: specs.Synthesis, speaker: Tensor, prompt: Tensor, emotio
     return ops.fully_connected(rows, store.exact(spec.basis)) if spec.basis else rows
 
 
-def _attend(store: Store, spec: specs.Perceiver, x: Tensor, seen: Tensor) -> Tensor:
+def _attend(store: ConstantPool, spec: specs.Perceiver, x: Tensor, seen: Tensor) -> Tensor:
     queries = layers.project_queries(store, spec.attention, layers.norm(store, spec.norm, x), None)
     memory = layers.project_memory(store, spec.attention, layers.norm(store, spec.norm, seen))
     return ops.add(x, layers.attend(store, spec.attention, queries, memory, None))

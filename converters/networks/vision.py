@@ -3,21 +3,21 @@
 import numpy as np
 
 from converters import layers, specs
-from converters.graph import DType, Model, Signature, Tensor, constant, ops, placeholder
+from converters.graph import DType, Signature, Tensor, TfliteModel, constant, ops, placeholder
 from converters.networks.embedder import embed
-from converters.quantize import Store
+from converters.quantize import ConstantPool
 from edge.bundle import names
 
 
-def vision_graphs(store: Store, spec: specs.GridVision | specs.PatchVision) -> dict[str, Model]:
+def vision_graphs(store: ConstantPool, spec: specs.GridVision | specs.PatchVision) -> dict[str, TfliteModel]:
     encoder = _grid_encoder(store, spec) if isinstance(spec, specs.GridVision) else _patch_encoder(store, spec)
     features = placeholder(encoder.outputs[names.FEATURES].shape)
     outputs = {"mm_embedding": layers.adapt(store, spec.adapter, features)}
     adapter = Signature(f"vision_adapter_{features.shape[1]}", {"soft_tokens": features}, outputs)
-    return {names.VISION_ENCODER: Model([encoder]), names.VISION_ADAPTER: Model([adapter])}
+    return {names.VISION_ENCODER: TfliteModel([encoder]), names.VISION_ADAPTER: TfliteModel([adapter])}
 
 
-def _grid_encoder(store: Store, spec: specs.GridVision) -> Signature:
+def _grid_encoder(store: ConstantPool, spec: specs.GridVision) -> Signature:
     image = placeholder([1, spec.side, spec.side, 3])
     pixels = ops.mul(ops.sub(image, constant(spec.mean)), constant(np.reciprocal(spec.deviation)))
     patches = layers.convolution(store, spec.patch, pixels)
@@ -30,7 +30,7 @@ def _grid_encoder(store: Store, spec: specs.GridVision) -> Signature:
     return Signature(f"vision_{rows.shape[1]}", {names.IMAGES: image}, {names.FEATURES: rows})
 
 
-def _patch_encoder(store: Store, spec: specs.PatchVision) -> Signature:
+def _patch_encoder(store: ConstantPool, spec: specs.PatchVision) -> Signature:
     """Padding has the position -1. The number of patches can be resized."""
     settings, rotary = spec.settings.patches, spec.blocks[0].attention.rotary
     assert settings

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from converters import layers
-from converters.graph import Model, Signature, Tensor, constant, ops, placeholder
+from converters.graph import Signature, Tensor, TfliteModel, constant, ops, placeholder
 from converters.networks.filters import convolved
-from converters.quantize import Store
+from converters.quantize import ConstantPool
 from converters.specs import sound
 from converters.weights import Weight
 from edge.bundle import names
@@ -23,12 +23,12 @@ _LOUDEST = 100.0  # of the magnitudes
 _SNAKE_EPSILON = 1e-9
 
 
-def vocoder_graph(spec: sound.Sound) -> Model:
-    store = Store.in_float()
-    return Model([_pitch(store, spec.vocoder, spec.mel_bins), _waveform(store, spec.vocoder, spec.mel_bins)])
+def vocoder_graph(spec: sound.Sound) -> TfliteModel:
+    store = ConstantPool.in_float()
+    return TfliteModel([_pitch(store, spec.vocoder, spec.mel_bins), _waveform(store, spec.vocoder, spec.mel_bins)])
 
 
-def _pitch(store: Store, spec: sound.Vocoder, bins: int) -> Signature:
+def _pitch(store: ConstantPool, spec: sound.Vocoder, bins: int) -> Signature:
     mel = placeholder([1, _FRAMES, bins])
     x = ops.reshape(mel, [1, -1, 1, bins])
     for layer in spec.pitch_filters:
@@ -37,7 +37,7 @@ def _pitch(store: Store, spec: sound.Vocoder, bins: int) -> Signature:
     return Signature(names.PITCH, {names.SPECTROGRAM: mel}, {names.PITCH: hertz})
 
 
-def _waveform(store: Store, spec: sound.Vocoder, bins: int) -> Signature:
+def _waveform(store: ConstantPool, spec: sound.Vocoder, bins: int) -> Signature:
     """The harmonics have a row for each sample, and half a window more at each end."""
     samples = spec.hop * math.prod(stage.rate for stage in spec.stages)
     mel = placeholder([1, _FRAMES, bins])
@@ -60,13 +60,13 @@ def _waveform(store: Store, spec: sound.Vocoder, bins: int) -> Signature:
     return Signature(names.WAVEFORM, {names.SPECTROGRAM: mel, names.HARMONICS: harmonics}, {names.WAVEFORM: waveform})
 
 
-def _residuals(store: Store, branches: sound.Residuals, x: Tensor) -> Tensor:
+def _residuals(store: ConstantPool, branches: sound.Residuals, x: Tensor) -> Tensor:
     for first, second in branches:
         x = ops.add(x, _snake_filter(store, second, _snake_filter(store, first, x)))
     return x
 
 
-def _snake_filter(store: Store, spec: sound.SnakeFilter, x: Tensor) -> Tensor:
+def _snake_filter(store: ConstantPool, spec: sound.SnakeFilter, x: Tensor) -> Tensor:
     alpha = spec.alpha
     inverse = Weight.computed(f"{alpha.name}.inverse", alpha.shape, lambda: 1 / (alpha.read() + _SNAKE_EPSILON))
     sine = ops.sin(ops.mul(x, store.exact(alpha)))

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from converters.specs.decoders import Assistant, Clusters, Decoder, Eagle, Embedding, PerLayerEmbedding
 from converters.specs.encoders import (
-    Adapter,
     Conformer,
     ConformerBlock,
     ConformerConvolution,
@@ -12,6 +11,7 @@ from converters.specs.encoders import (
     GridVision,
     LocalAttention,
     PatchVision,
+    Projector,
     SpeechEncoder,
 )
 from converters.specs.parts import ACTIVATIONS, Attention, Block, Convolution, Linear, Mlp, Norm, PerLayerMix, Rotary
@@ -19,7 +19,6 @@ from converters.specs.synthesis import Perceiver, Synthesis
 
 __all__ = [
     "ACTIVATIONS",
-    "Adapter",
     "Assistant",
     "Attention",
     "Block",
@@ -42,6 +41,7 @@ __all__ = [
     "PerLayerEmbedding",
     "PerLayerMix",
     "Perceiver",
+    "Projector",
     "Rotary",
     "SpeechEncoder",
     "Synthesis",

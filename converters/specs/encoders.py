@@ -9,7 +9,7 @@ from edge.bundle import media
 
 
 @dataclass(frozen=True)
-class Adapter:
+class Projector:
     """From an encoder's rows to the decoder's embeddings."""
 
     norm: Norm | None
@@ -29,7 +29,7 @@ class GridVision:
     blocks: Sequence[Block]
     norm: Norm
     merge: int  # each square of this many patches a side becomes one row
-    adapter: Adapter
+    adapter: Projector
     averages: bool = False  # if not, a square's patches are laid side by side
 
     @property
@@ -46,7 +46,7 @@ class PatchVision:
     positions: tuple[Weight, Weight]
     blocks: Sequence[Block]
     standardize: tuple[Weight, Weight] | None  # what is subtracted from the pooled rows, and what then scales them
-    adapter: Adapter
+    adapter: Projector
     end_token: int
 
     @property
@@ -108,7 +108,7 @@ class Conformer:
     projection: Linear
     blocks: Sequence[ConformerBlock]
     output: Linear
-    adapter: Adapter
+    adapter: Projector
     end_token: int
 
 

@@ -8,7 +8,7 @@ from converters.weights import Weight
 
 
 @dataclass(frozen=True)
-class Filter:
+class Conv1d:
     """A convolution along time."""
 
     weight: Weight  # [outputs, taps, inputs]
@@ -41,8 +41,8 @@ class FlowEncoder:
     embedding: Weight  # [codes, width]
     sinusoids: Rotary  # of the distances between rows
     tokens: EncoderStage
-    lookahead: tuple[Filter, Filter]  # a residual branch, before that stage's blocks
-    doubling: Filter  # follows the repeating of each row
+    lookahead: tuple[Conv1d, Conv1d]  # a residual branch, before that stage's blocks
+    doubling: Conv1d  # follows the repeating of each row
     frames: EncoderStage
     norm: Norm
     output: Linear
@@ -52,7 +52,7 @@ class FlowEncoder:
 class NormedFilter:
     """Mish follows the norm."""
 
-    filter: Filter
+    filter: Conv1d
     norm: Norm
 
 
@@ -63,7 +63,7 @@ class EstimatorStage:
     first: NormedFilter
     time: Linear
     second: NormedFilter
-    shortcut: Filter
+    shortcut: Conv1d
     blocks: Sequence[Block]
 
 
@@ -75,12 +75,12 @@ class Estimator:
     frequencies: tuple[float, ...]  # of the time's sines, which its cosines follow
     time: Mlp
     down: EstimatorStage
-    after_down: Filter
+    after_down: Conv1d
     middle: Sequence[EstimatorStage]
     up: EstimatorStage
-    after_up: Filter
+    after_up: Conv1d
     final: NormedFilter
-    output: Filter
+    output: Conv1d
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class SnakeFilter:
     """Filters x + sin(ax)^2 / a."""
 
     alpha: Weight  # [inputs]
-    filter: Filter
+    filter: Conv1d
 
 
 Residuals = Sequence[tuple[SnakeFilter, SnakeFilter]]  # branches, one after another
@@ -96,9 +96,9 @@ Residuals = Sequence[tuple[SnakeFilter, SnakeFilter]]  # branches, one after ano
 
 @dataclass(frozen=True)
 class VocoderStage:
-    upsampling: Filter  # its outputs are `rate` rows side by side
+    upsampling: Conv1d  # its outputs are `rate` rows side by side
     rate: int
-    source: Filter  # brings the source's spectrum to this stage's rate
+    source: Conv1d  # brings the source's spectrum to this stage's rate
     source_residuals: Residuals
     residuals: Sequence[Residuals]  # side by side, and averaged
 
@@ -107,12 +107,12 @@ class VocoderStage:
 class Vocoder:
     """HiFT: shapes a source of sines at the spectrogram's pitch into short spectra, whose inverse is the sound."""
 
-    pitch_filters: Sequence[Filter]
+    pitch_filters: Sequence[Conv1d]
     pitch: Linear
     harmonics: Linear  # mixes the sines into the source
-    first: Filter
+    first: Conv1d
     stages: Sequence[VocoderStage]
-    last: Filter
+    last: Conv1d
     window: int  # of those spectra, in samples
     hop: int
 

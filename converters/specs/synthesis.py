@@ -23,7 +23,7 @@ class Perceiver:
 class Synthesis:
     """Text and speech each count their positions from 0. The speech tokens' table is the decoder's."""
 
-    settings: media.Synthesis
+    settings: media.SynthesisConfig
     sampling: Mapping[str, float]
     text: Weight
     text_positions: Weight

@@ -2,7 +2,7 @@
 
 from converters.templates.literals import literal
 from converters.templates.statements import block, tag
-from edge.bundle.markup import CallFormat, Markup
+from edge.templates.markup import CallFormat, Markup
 
 IN_MINIJINJA = "'split' is filter"
 

@@ -10,8 +10,8 @@ from converters.templates.literals import literal
 from converters.templates.messages import IN_MINIJINJA, prepared_messages
 from converters.templates.spellings import FILTERS, METHODS
 from converters.templates.statements import block, macro, output, tag
-from edge.bundle.markup import Markup
-from edge.bundle.template import ChatTemplate
+from edge.templates.chat_template import ChatTemplate
+from edge.templates.markup import Markup
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from edge.bundle.template import ChatTemplate, Message
 from edge.errors import TemplateError
+from edge.templates.chat_template import ChatTemplate, Message
 
 _REPLY = "5820417"
 _SYSTEM: list[Message] = [{"role": "system", "content": "9046113"}]

@@ -2,7 +2,7 @@
 
 from edge.backends.choice import Backend
 from edge.backends.device import DeviceTensor
-from edge.backends.graph import Call, Graph
+from edge.backends.graph import BoundCall, Graph
 from edge.backends.memory import Arrays, allocate
 
-__all__ = ["Arrays", "Backend", "Call", "DeviceTensor", "Graph", "allocate"]
+__all__ = ["Arrays", "Backend", "BoundCall", "DeviceTensor", "Graph", "allocate"]

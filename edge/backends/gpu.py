@@ -20,7 +20,7 @@ from edge.bundle.gpu import Needs, preferred_activations
 from edge.bundle.signatures import SignatureInfo
 from edge.errors import BackendError
 
-Tensors = Mapping[str, NDArray[Any] | DeviceTensor]
+GpuTensors = Mapping[str, NDArray[Any] | DeviceTensor]
 
 _LOG = logging.getLogger("edge")
 _FLAGS = {names.VISION_ENCODER: "--vision-backend", names.AUDIO_ENCODER: "--audio-backend"}
@@ -95,7 +95,7 @@ def _diagnosis(lines: Sequence[str]) -> str | None:
     return None
 
 
-class Binding:
+class GpuBinding:
     """The tensors of one call. An array on the host gets a twin on the device, and is copied at each run."""
 
     def __init__(self) -> None:
@@ -113,8 +113,8 @@ class GpuModel:
         self._compilation = Compilation(self._library, native.GPU, data, settings, device.LOCK)
         self._compiled, self.close = self._compilation.handle, self._compilation.close
 
-    def bind(self, signature: SignatureInfo, inputs: Tensors, outputs: Tensors) -> Binding:
-        binding = Binding()
+    def bind(self, signature: SignatureInfo, inputs: GpuTensors, outputs: GpuTensors) -> GpuBinding:
+        binding = GpuBinding()
         for side, given, declared in (("Input", inputs, signature.inputs), ("Output", outputs, signature.outputs)):
             for index, key in enumerate(self._compilation.names(signature.index, side, len(declared))):
                 tensor, shape = given[key], declared[key].shape
@@ -132,7 +132,7 @@ class GpuModel:
                 binding.handles[side].append(tensor.place(self._requirements(signature, side, index)))
         return binding
 
-    def run(self, signature: SignatureInfo, binding: Binding) -> None:
+    def run(self, signature: SignatureInfo, binding: GpuBinding) -> None:
         inputs, outputs = ((ctypes.c_void_p * len(side))(*side) for side in binding.handles.values())
         with device.LOCK:
             for array, tensor in binding.copies["Input"]:

@@ -14,20 +14,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge import cache
+from edge import disk_cache
 from edge.backends import logs, native
 from edge.backends.choice import Backend
 from edge.backends.compiled import CompiledModel
-from edge.backends.gpu import Tensors, compile_for_gpu
+from edge.backends.gpu import GpuTensors, compile_for_gpu
 from edge.backends.memory import Arrays, allocate
 from edge.bundle.container import Bundle, Kind
-from edge.bundle.files import fingerprint, replacing, require_room
 from edge.bundle.gpu import Needs
 from edge.bundle.signatures import SignatureInfo, read_signatures
-from edge.bundle.verifier import verify_graph
+from edge.bundle.validation import verify_graph
 from edge.errors import BundleError, StorageError, UsageError
+from edge.storage.files import fingerprint, replacing, require_room
 
-Call = Callable[[], None]
+BoundCall = Callable[[], None]
 
 _PACKING = 1  # raise it when the options that shape packed weights change, so that older files are made again
 _LOG = logging.getLogger("edge")
@@ -38,7 +38,7 @@ class Graph:
     """Safe to share between threads: one signature runs at a time."""
 
     def __init__(self, bundle: Bundle, name: str, backend: Backend) -> None:
-        cache.verify_once(bundle)  # every backend and every model begins here
+        disk_cache.verify_once(bundle)  # every backend and every model begins here
         self._bundle = bundle
         self._section = bundle.require(Kind.GRAPH, name)
         self.signatures = read_signatures(bundle, self._section)
@@ -72,7 +72,7 @@ class Graph:
                     activations = self.backend.activations
                     self._model = compile_for_gpu(self._bundle, self._section, self.gpu_needs, activations, wanted)
                 elif self.backend.kind == "tflite":
-                    from edge.backends.interpreter import InterpretedModel
+                    from edge.backends.tflite.interpreter import InterpretedModel
 
                     with self._captured("load"):
                         self._model = InterpretedModel(self._bundle, self._section, self.backend.threads)
@@ -84,7 +84,7 @@ class Graph:
                 self._bundle.evict()  # from here on XNNPACK reads its packed copy
             return self._model
 
-    def bind(self, name: str, inputs: Tensors, outputs: Tensors) -> Call:
+    def bind(self, name: str, inputs: GpuTensors, outputs: GpuTensors) -> BoundCall:
         """A function that runs a signature on these arrays from `allocate`. One may be both input and output."""
         signature = self.signatures[name]
         for given, declared in ((inputs, signature.inputs), (outputs, signature.outputs)):
@@ -193,13 +193,13 @@ class Graph:
 
     def _packed_weights(self) -> Path | None:
         """XNNPACK's weight cache, built for every signature at once because it cannot be added to later."""
-        entry = cache.Entry.of(cache.WEIGHTS, str(self._bundle.path.resolve()), self._section.name)
+        entry = disk_cache.CacheEntry.of(disk_cache.WEIGHTS, str(self._bundle.path.resolve()), self._section.name)
         origin = [self._bundle.fingerprint, fingerprint(native.library_path().stat()), platform.machine(), _PACKING]
         if entry.is_fresh(origin):
             return entry.path
         verify_graph(self._bundle, self._section)
         try:
-            cache.remove_orphans()
+            disk_cache.remove_orphans()
             with replacing(entry.path) as draft:
                 require_room(draft, self._packed_size())  # XNNPACK aborts the process if a write fails
                 self._compile(draft).close()

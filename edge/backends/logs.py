@@ -8,8 +8,8 @@ import tempfile
 import threading
 from collections.abc import Iterator
 
-from edge.bundle.printable import printable
 from edge.errors import BackendError
+from edge.printable import printable
 
 _LOG = logging.getLogger("edge.litert")
 # LiteRT's own form, with the lines that trace an error's way, or that of Abseil, in which the GPU's libraries log.

@@ -20,8 +20,8 @@ import flatbuffers
 from litert_lm_builder import litertlm_header_schema_py_generated as schema
 
 from edge.bundle import checksums, names
-from edge.bundle.files import FileKind, fingerprint, replacing
 from edge.errors import BundleError
+from edge.storage.files import FileKind, fingerprint, replacing
 
 _MAGIC = b"LITERTLM"
 _VERSION = (1, 7, 0)

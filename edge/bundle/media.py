@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-Size = Annotated[int, Meta(ge=1, le=1 << 16)]
+Dimension = Annotated[int, Meta(ge=1, le=1 << 16)]
 TokenId = Annotated[int, Meta(ge=0)]
-Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+Resampling = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Markers:
 class Tiling:
     """The picture is cut into a grid of views, which stand before the view of the whole."""
 
-    longest_edge: Size  # in pixels, before it is rounded up to whole tiles
+    longest_edge: Dimension  # in pixels, before it is rounded up to whole tiles
     split: bool  # if not, the picture is only brought to that size on its way to the one view
     tile_prefix: str  # with {row} and {column}, counted from 1
     row_suffix: str
@@ -39,22 +39,22 @@ class Tiling:
 class Patches:
     """The picture keeps its proportions, and each square of `pooling` by `pooling` patches gives one row."""
 
-    size: Size
-    pooling: Size
-    tokens: Size  # the budget, unless a picture brings its own
-    most_tokens: Size
-    height: Size | None = None  # of a patch that is not square, in a picture of a fixed size
+    size: Dimension
+    pooling: Dimension
+    tokens: Dimension  # the budget, unless a picture brings its own
+    most_tokens: Dimension
+    height: Dimension | None = None  # of a patch that is not square, in a picture of a fixed size
 
 
 @dataclass(frozen=True)
 class Slicing:
     """A view of the whole and then, of a larger picture, a grid of slices. Each gives the same number of rows."""
 
-    side: Size  # each view keeps its proportions, and has about the area of this square
-    patch: Size  # a patch holds one colour after another
-    most_patches: Size  # in a view
-    most_slices: Size
-    places: Size  # on a side of the encoder's table of positions
+    side: Dimension  # each view keeps its proportions, and has about the area of this square
+    patch: Dimension  # a patch holds one colour after another
+    most_patches: Dimension  # in a view
+    most_slices: Dimension
+    places: Dimension  # on a side of the encoder's table of positions
     label: str  # opens the picture, with its {number} in the message, counted from 0
     slice_prefix: str
     slice_suffix: str
@@ -75,8 +75,8 @@ class Vision:
     """Each view is stretched to `size`, unless there are only `patches`, or `slicing`."""
 
     markers: Markers
-    size: tuple[Size, Size] | None = None  # width and height
-    filter: Filter = "bicubic"
+    size: tuple[Dimension, Dimension] | None = None  # width and height
+    filter: Resampling = "bicubic"
     tiling: Tiling | None = None
     patches: Patches | None = None
     slicing: Slicing | None = None
@@ -105,10 +105,10 @@ class Mel:
 
     style: Literal["usm", "whisper", "generic"]
     rate: Annotated[int, Meta(ge=1000, le=192_000)]
-    frame: Size
-    hop: Size
-    fft: Size
-    bins: Size
+    frame: Dimension
+    hop: Dimension
+    fft: Dimension
+    bins: Dimension
     spectrum: Spectrum | None = None  # without it, a generic frame's bins are its samples
     semicausal: bool = False  # in the generic style, a hop of silence comes first
 
@@ -120,7 +120,7 @@ USM_MEL = Mel("usm", rate=16_000, frame=320, hop=160, fft=512, bins=128)  # the 
 class Hearing:
     markers: Markers
     mel: Mel
-    frame_step: Size | None = None  # the encoder may be resized to any multiple of this
+    frame_step: Dimension | None = None  # the encoder may be resized to any multiple of this
 
 
 @dataclass(frozen=True)
@@ -149,16 +149,16 @@ class Transcription:
 
 
 @dataclass(frozen=True)
-class Synthesis:
+class SynthesisConfig:
     """A decoder that writes speech tokens after a voice's conditioning and a text."""
 
     text_start: TokenId
     text_end: TokenId
-    text_tokens: Size
-    text_positions: Size
-    codes: Size  # the tokens that stand for sound; the next one starts the speech, and the one after it ends it
-    speech_positions: Size
-    conditioning_rows: Size
-    speaker_width: Size
-    flow_speaker_width: Size
-    mel_bins: Size
+    text_tokens: Dimension
+    text_positions: Dimension
+    codes: Dimension  # the tokens that stand for sound; the next one starts the speech, and the one after it ends it
+    speech_positions: Dimension
+    conditioning_rows: Dimension
+    speaker_width: Dimension
+    flow_speaker_width: Dimension
+    mel_bins: Dimension

@@ -14,10 +14,10 @@ from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_
 
 from edge.bundle import affixes, model_types, names
 from edge.bundle.container import Bundle, Kind, Part
-from edge.bundle.markup import Thought
-from edge.bundle.media import Hearing, Synthesis, Transcription, Vision
-from edge.bundle.states import State, listed_states, named_states
+from edge.bundle.media import Hearing, SynthesisConfig, Transcription, Vision
+from edge.bundle.states import StateSpec, listed_states, named_states
 from edge.errors import BundleError
+from edge.templates.markup import Thought
 
 FORMAT_VERSION = 2  # of edge-lm's own section; docs/bundles.md describes it
 MOST_TOKENIZER_BYTES = 128 << 20  # once inflated; Gemma's has 32 MiB
@@ -28,7 +28,7 @@ _MASK_FIELDS = {names.MASK: "attention_mask_type", names.LOCAL_MASK: "local_atte
 _BIDIRECTIONAL = executor_metadata_pb2.ATTENTION_MASK_TYPE_BIDIRECTIONAL
 _BIDIRECTIONAL_IMAGES = executor_metadata_pb2.ATTENTION_MASK_TYPE_VISION_BIDIRECTIONAL
 
-Token = int | str
+TokenRef = int | str
 Length = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -46,7 +46,7 @@ class Extras:
     vision: Vision | None = None  # for another converter's bundle, these two come from LiteRT-LM's metadata
     hearing: Hearing | None = None
     transcription: Transcription | None = None
-    synthesis: Synthesis | None = None
+    synthesis: SynthesisConfig | None = None
 
     @property
     def only_task(self) -> str | None:
@@ -59,9 +59,9 @@ class Extras:
 @dataclass(frozen=True)
 class Metadata:
     context: int | None
-    states: Sequence[State]
-    start_token: Token | None
-    stop_tokens: Sequence[Token]
+    states: Sequence[StateSpec]
+    start_token: TokenRef | None
+    stop_tokens: Sequence[TokenRef]
     template: str | None
     extras: Extras
     kind: str = "generic_model"  # which of LiteRT-LM's processors prepares its prompts
@@ -70,7 +70,7 @@ class Metadata:
     calls_tools: bool = False  # LiteRT-LM can show it tools and read its calls
     unmasked: Sequence[str] = ()  # the masks in which every token of a chunk sees every other
     sliding_window: int | None = None  # of the local mask
-    pad_token: Token | None = None
+    pad_token: TokenRef | None = None
     stop_sequences: Sequence[Sequence[int]] = ()
 
 
@@ -106,7 +106,7 @@ def _llm_proto(metadata: Metadata) -> Any:
     return proto
 
 
-def _set_token(union: Any, token: Token) -> None:
+def _set_token(union: Any, token: TokenRef) -> None:
     if isinstance(token, str):
         union.token_str = token
     else:
@@ -189,7 +189,7 @@ def _read_proto(bundle: Bundle, kind: Kind, message: Any) -> Any:
         raise bundle.damaged(f"{section.label} section") from error
 
 
-def _token(union: Any) -> Token | None:
+def _token(union: Any) -> TokenRef | None:
     ids = union.token_ids.ids
     return int(ids[0]) if len(ids) == 1 else str(union.token_str) or None
 

@@ -76,8 +76,6 @@ _SYNONYMS = {
     LOCAL_MASK: ("attn_mask_local", "local_attn_mask"),
 }
 
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # the names by which chat templates know that variable
-
 
 def spelled(role: str, present: Container[str]) -> str | None:
     """The name under which a graph has one of those tensors."""

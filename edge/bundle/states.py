@@ -22,7 +22,7 @@ _KEYS, _VALUES, _OTHERS = ("kv_cache_k_", "k_cache_"), ("kv_cache_v_", "v_cache_
 
 
 @dataclass(frozen=True)
-class State:
+class StateSpec:
     """`axis` runs over positions, if one is known to. A local cache may be a ring that is shorter than the context."""
 
     name: str
@@ -31,9 +31,9 @@ class State:
     reach: Reach = "global"
 
 
-def listed_states(buffers: Any) -> list[State]:
+def listed_states(buffers: Any) -> list[StateSpec]:
     return [
-        State(
+        StateSpec(
             buffer.decode_input_name or buffer.prefill_input_name,
             buffer.sequence_axis if buffer.type in _REACHES else None,
             buffer.type in _KEY_TYPES,
@@ -43,7 +43,7 @@ def listed_states(buffers: Any) -> list[State]:
     ]
 
 
-def named_states(bundle: Bundle, context: int | None) -> list[State]:
+def named_states(bundle: Bundle, context: int | None) -> list[StateSpec]:
     """The positions lie along the axis that is dynamic, or else as long as the mask."""
     section = bundle.find(Kind.GRAPH, names.DECODER)
     decode = read_signatures(bundle, section).get(names.DECODE) if section else None
@@ -59,6 +59,6 @@ def named_states(bundle: Bundle, context: int | None) -> list[State]:
     for name, shape in caches.items():
         axes = decode.dynamic_axes(name) or [axis for axis, size in enumerate(shape) if size == length]
         axis = axes[0] if len(axes) == 1 else None
-        states.append(State(name, axis, name.startswith(_KEYS), "global" if axes else "local"))
+        states.append(StateSpec(name, axis, name.startswith(_KEYS), "global" if axes else "local"))
     others = (name for name in decode.inputs if name.startswith(_OTHERS) and name not in caches)
-    return states + [State(name, None, holds_keys=False, reach="recurrent") for name in others]
+    return states + [StateSpec(name, None, holds_keys=False, reach="recurrent") for name in others]

@@ -12,9 +12,9 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from edge.bundle.container import Bundle, Kind, Part
-from edge.bundle.media import Synthesis
-from edge.bundle.pickles import read_pickle
+from edge.bundle.media import SynthesisConfig
 from edge.errors import CheckpointError, EdgeError
+from edge.storage.pickles import read_pickle
 
 _SECTION = "edge-lm voice"
 _TOKENS_A_SECOND, _MOST_TOKENS = 25, 1500  # the makers keep ten seconds
@@ -41,7 +41,7 @@ _FIELDS = {
 }
 
 
-def read_voice(path: Path, model: Synthesis) -> Voice:
+def read_voice(path: Path, model: SynthesisConfig) -> Voice:
     """From a file such as conds.pt."""
     found, arrays = read_pickle(path), {}
     for name, (group, key, _, _) in _FIELDS.items():
@@ -55,7 +55,7 @@ def voice_part(voice: Voice) -> Part:
     return Part(Kind.DATA, safetensors.numpy.save(dataclasses.asdict(voice)), {"name": _SECTION})
 
 
-def built_in_voice(bundle: Bundle, model: Synthesis) -> Voice:
+def built_in_voice(bundle: Bundle, model: SynthesisConfig) -> Voice:
     damaged = bundle.damaged("voice section")
     try:
         arrays = safetensors.numpy.load(bytes(bundle.view(bundle.require(Kind.DATA, _SECTION))))
@@ -64,7 +64,7 @@ def built_in_voice(bundle: Bundle, model: Synthesis) -> Voice:
     return _checked(arrays, model, lambda _: damaged)
 
 
-def _checked(arrays: Mapping[str, Any], model: Synthesis, refusal: Callable[[str], EdgeError]) -> Voice:
+def _checked(arrays: Mapping[str, Any], model: SynthesisConfig, refusal: Callable[[str], EdgeError]) -> Voice:
     fields: dict[str, Any] = {}
     widths = {"speaker": model.speaker_width, "flow_speaker": model.flow_speaker_width, "flow_mel": model.mel_bins}
     for name, (group, key, axes, dtype) in _FIELDS.items():

@@ -4,7 +4,7 @@ import itertools
 import os
 from pathlib import Path
 
-from edge.conversation import Conversation
+from edge.chat.conversation import Conversation
 
 
 class Autosave:

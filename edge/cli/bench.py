@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from edge import measuring
 from edge.cli import common
 from edge.cli.output import echo
 from edge.engine import Engine
 from edge.errors import ContextError
+from edge.evaluation import benchmark
 
 _LEAST_SHARE = 0.005  # of a phase's time, for an operator to be shown
 
@@ -34,8 +34,8 @@ def command(model: str, prefill_tokens: int, decode_tokens: int, runs: int, setu
         prompt = random.Random(0).choices(range(engine.vocabulary_size), k=prefill_tokens)
         result = _rates(engine, prompt, decode_tokens, runs)
         if flags["profile"]:
-            result["profile"] = measuring.operator_times(engine._open(), prompt, decode_tokens)
-            result["bandwidth_limit_gb_s"] = measuring.memory_bandwidth(engine.threads) / 1e9
+            result["profile"] = benchmark.operator_times(engine._open(), prompt, decode_tokens)
+            result["bandwidth_limit_gb_s"] = benchmark.memory_bandwidth(engine.threads) / 1e9
     (common.print_json if flags["as_json"] else _show)(result)
 
 
@@ -47,7 +47,7 @@ def _rates(engine: Engine, prompt: list[int], steps: int, runs: int) -> dict[str
     timings = ("prefill_tok_s", "decode_tok_s", "first_token_s", "sampling_s", "load_s")
     result = {name: statistics.median(getattr(sample, name) for sample in samples) for name in timings}
     result["bandwidth_gb_s"] = (
-        measuring.step_bytes(engine._open(), len(prompt) + steps / 2) * result["decode_tok_s"] / 1e9
+        benchmark.step_bytes(engine._open(), len(prompt) + steps / 2) * result["decode_tok_s"] / 1e9
     )
     counts = {name: getattr(samples[-1], name) for name in ("prefill_tokens", "decode_tokens", "peak_memory_bytes")}
     return result | counts | {"threads": engine.threads}

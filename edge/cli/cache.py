@@ -2,13 +2,13 @@
 
 import click
 
-from edge import cache
-from edge.bundle.files import sweep_drafts, user_path
+from edge import disk_cache
 from edge.cli import common
 from edge.cli.output import echo
 from edge.errors import UsageError
+from edge.storage.files import sweep_drafts, user_path
 
-_KINDS = {cache.MODEL: "model", cache.WEIGHTS: "packed weights", cache.GRAPH: "extracted graph"}
+_KINDS = {disk_cache.MODEL: "model", disk_cache.WEIGHTS: "packed weights", disk_cache.GRAPH: "extracted graph"}
 
 
 @click.group("cache")
@@ -20,10 +20,10 @@ def command() -> None:
 @common.json_flag
 def _list(as_json: bool) -> None:
     """Show what the cache holds."""
-    found = [(entry, entry.path.stat().st_size) for entry in cache.entries() if entry.path.exists()]
+    found = [(entry, entry.path.stat().st_size) for entry in disk_cache.entries() if entry.path.exists()]
     if as_json:
         rows = [{"kind": _KINDS[e.kind], "source": e.source, "path": str(e.path), "bytes": size} for e, size in found]
-        common.print_json({"home": str(cache.home()), "entries": rows})
+        common.print_json({"home": str(disk_cache.home()), "entries": rows})
         return
     common.print_table([[_KINDS[entry.kind], common.size_text(size), entry.source] for entry, size in found])
     echo(f"{common.size_text(sum(size for _, size in found))} in {cache.home()}")
@@ -36,16 +36,16 @@ def _remove(models: tuple[str, ...], everything: bool) -> None:
     """Remove what was made from each MODEL. Your own bundles and checkpoints stay."""
     if bool(models) == everything:
         raise UsageError("name the models to remove, or give --all")
-    entries = list(cache.entries(cache.ALL_KINDS))
+    entries = list(disk_cache.entries(disk_cache.ALL_KINDS))
     chosen = entries if everything else [entry for model in models for entry in _made_from(model, entries)]
-    sweep_drafts(cache.home())
+    sweep_drafts(disk_cache.home())
     for entry in dict.fromkeys(chosen):
         entry.remove()
         if entry.kind in _KINDS:
             echo(f"Removed the {_KINDS[entry.kind]} made from {entry.source}")
 
 
-def _made_from(model: str, entries: list[cache.Entry]) -> list[cache.Entry]:
+def _made_from(model: str, entries: list[disk_cache.CacheEntry]) -> list[disk_cache.CacheEntry]:
     sources = {model, str(user_path("MODEL", model).resolve())}
     sources |= {str(entry.path.resolve()) for entry in entries if entry.source in sources}
     if found := [entry for entry in entries if entry.source in sources]:

@@ -12,11 +12,11 @@ from typing import Any, BinaryIO
 import click
 
 from edge.backends import choice
-from edge.bundle.printable import printable_line
-from edge.bundle.texts import decoded
 from edge.cli.output import echo
 from edge.errors import UsageError
-from edge.locate import Progress, locate
+from edge.printable import printable_line
+from edge.resolve import Progress, resolve_model
+from edge.storage.texts import decoded
 
 Command = Callable[..., None]
 
@@ -125,4 +125,4 @@ def conversion_progress(source: str) -> Iterator[Progress]:
 
 def bundle_path(model: str, lora: str | None = None) -> Path:
     with conversion_progress(model) as progress:
-        return locate(model, progress, lora)
+        return resolve_model(model, progress, lora)

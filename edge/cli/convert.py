@@ -8,7 +8,7 @@ import click
 from edge.cli.common import conversion_progress, size_text, verbose_flag
 from edge.cli.output import echo
 from edge.errors import UsageError
-from edge.locate import convert
+from edge.resolve import convert
 
 
 @click.command("convert")

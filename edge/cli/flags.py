@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from edge.bundle.files import expanded
 from edge.cli.common import text_in
 from edge.decoding.options import SAMPLING, Options
 from edge.errors import UsageError
+from edge.storage.files import expanded
 
 
 def _biases(_context: click.Context, _flag: click.Parameter, pairs: tuple[str, ...]) -> dict[int, float] | None:

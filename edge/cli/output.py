@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from edge.bundle.printable import printable, printable_line
+from edge.printable import printable, printable_line
 
 
 def echo(line: str = "") -> None:

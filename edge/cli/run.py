@@ -10,13 +10,12 @@ from typing import Any
 import click
 
 from edge.bundle.container import Bundle
-from edge.bundle.files import require_writable, user_path
 from edge.bundle.metadata import read_metadata
+from edge.chat.conversation import Conversation
 from edge.cli import common, terminal
 from edge.cli.autosave import Autosave
 from edge.cli.flags import generation_flags
 from edge.cli.output import note
-from edge.conversation import Conversation
 from edge.decoding.options import Options
 from edge.decoding.results import Reply
 from edge.decoding.stream import Stream
@@ -24,6 +23,7 @@ from edge.engine import Engine
 from edge.errors import UsageError
 from edge.media.inputs import Audio, Image
 from edge.session import Session
+from edge.storage.files import require_writable, user_path
 
 _LOG = logging.getLogger("edge")
 
@@ -71,7 +71,7 @@ def command(model: str, prompt: str | None, raw: bool, system: str | None, **set
     if adapter["lora"] is None and adapter["lora_scale"] != 1:
         raise UsageError("--lora-scale needs an adapter: give one with --lora")
     if save is not None:
-        from edge.saved import CHAT_FILE
+        from edge.chat.serialization import CHAT_FILE
 
         require_writable(user_path("--save", save), CHAT_FILE, {"the model": model})
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):

@@ -77,7 +77,7 @@ def command(model: str, host: str, port: int, parallel: int, queue: int, **setti
     """
     if not all(map(importlib.util.find_spec, _EXTRA)):
         raise UsageError("the server needs FastAPI and uvicorn: pip install 'edge-lm[server]'")
-    from edge.server import guard, jobs, listening, served
+    from edge.server import listening, middleware, queue, served
 
     key, hosts, origins, megabytes = map(settings.pop, ("api_key", "hosts", "origins", "max_request_mb"))
     voices, media_bytes = settings.pop("voices"), settings.pop("max_media_mb") * 1_000_000
@@ -89,8 +89,10 @@ def command(model: str, host: str, port: int, parallel: int, queue: int, **setti
         if key is None and (not loopback or "*" in (*hosts, *origins)):
             who = "any web page that you open" if loopback else "anyone who can reach this machine"
             _LOG.warning("%s can use the model, and test guesses at prompts with no cache_salt: give --api-key", who)
-        access = guard.Access(loopback, (*hosts, host.lower()), origins, key, megabytes * 1_000_000)
-        server = listening.Server(served.Served(engine, name, jobs.Jobs(parallel, queue), voices, media_bytes), access)
+        access = middleware.Access(loopback, (*hosts, host.lower()), origins, key, megabytes * 1_000_000)
+        server = listening.Server(
+            served.Served(engine, name, queue.RequestQueue(parallel, queue), voices, media_bytes), access
+        )
         note(f"Serving {name} at {url} with the API under {url}/v1")
         server.run([listener])
 

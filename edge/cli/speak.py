@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from edge.bundle.files import require_writable, user_path
 from edge.cli import common
 from edge.cli.flags import sampling_flags
 from edge.cli.output import echo
@@ -16,8 +15,9 @@ from edge.engine import Engine
 from edge.errors import UsageError
 from edge.media import recording
 from edge.speech import wording
-from edge.speech.sound import RATE
 from edge.speech.spoken import Speech, joined, speech_file
+from edge.speech.token_to_wave import RATE
+from edge.storage.files import require_writable, user_path
 
 
 @click.command("speak", context_settings={"show_default": True})

@@ -6,10 +6,10 @@ import shlex
 import signal
 from pathlib import Path
 
+from edge.chat.conversation import Conversation
 from edge.cli.autosave import Autosave
 from edge.cli.common import size_text
 from edge.cli.output import note, print_error, print_result
-from edge.conversation import Conversation
 from edge.decoding.results import Reply, Stats
 from edge.decoding.stream import Stream
 from edge.errors import ContextError, EdgeError

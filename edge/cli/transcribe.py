@@ -10,13 +10,13 @@ from typing import Any
 
 import click
 
-from edge.bundle.files import FileKind, replacing, require_writable, user_path
 from edge.cli import common
 from edge.cli.output import print_result
 from edge.engine import Engine
 from edge.errors import UsageError
 from edge.media.inputs import Audio
 from edge.speech.transcript import Transcript
+from edge.storage.files import FileKind, replacing, require_writable, user_path
 
 _FORMATS: dict[str, Callable[[Transcript], str]] = {
     "text": lambda transcript: transcript.text + "\n",

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
-from edge.decoding.feeders import Branches
+from edge.decoding.logits import Branches
 from edge.decoding.results import Reply
 from edge.decoding.stream import Stream
 

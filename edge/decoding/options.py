@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from edge.bundle.names import THINKING_SWITCHES
 from edge.errors import UsageError
 
 Check = Callable[[str, Any], Any]
@@ -70,7 +69,7 @@ def _text(name: str, value: Any) -> str:
 
 
 def _grammar(name: str, value: Any) -> str:
-    from edge.decoding.grammars import lark_of  # a reply with no grammar does not wait for llguidance
+    from edge.grammars.lark import lark_of  # a reply with no grammar does not wait for llguidance
 
     if len(text := _text(name, value)) > _LONGEST_GRAMMAR:
         raise UsageError(f"{name} has more than the limit of {_LONGEST_GRAMMAR:,} characters: simplify it")
@@ -120,6 +119,8 @@ def _variables(name: str, value: Any) -> str:
 
 def _move_thinking_switch(changes: dict[str, Any]) -> None:
     """A template's variable that switches thinking is the option `thinking`, which the reply's parser heeds too."""
+    from edge.templates.chat_template import THINKING_SWITCHES  # `edge --help` does not wait for Jinja
+
     variables = json.loads(changes["chat_template_kwargs"])
     for key in THINKING_SWITCHES:
         if (value := variables.pop(key, None)) is None:

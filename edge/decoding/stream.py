@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import NamedTuple, Protocol
 
-from edge.decoding.loop import Request
 from edge.decoding.options import integer, real
 from edge.decoding.results import FinishReason, Piece, Reply, Stats, ToolCall, joined
+from edge.decoding.scheduler import Request
 from edge.errors import UsageError
 from edge.executor import ids_of
 
 OnPiece = Callable[[Piece], object]
 
 
-class Source(Protocol):
+class ReplySource(Protocol):
     """A reply in the making: one `Generation`, or several with tools run between them."""
 
     request: Request
@@ -41,7 +41,7 @@ class Recorder(NamedTuple):
 class Stream:
     """Yields a `Piece` for each token. The model works only while the next piece is being asked for."""
 
-    def __init__(self, generation: Source, recorder: Recorder, load_s: float) -> None:
+    def __init__(self, generation: ReplySource, recorder: Recorder, load_s: float) -> None:
         self._generation = generation
         self._recorder = recorder
         self._begun = False
@@ -106,7 +106,7 @@ class Stream:
         return self._reply
 
 
-class Batcher:
+class PieceBuffer:
     """Calls `on_piece` when enough tokens or enough time have gathered; with neither limit, for every piece."""
 
     def __init__(self, on_piece: OnPiece | None, tokens: int | None, seconds: float | None) -> None:

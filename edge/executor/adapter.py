@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 from edge.backends import Arrays, allocate
 from edge.bundle import names
 from edge.errors import UsageError
-from edge.executor.decoder import Decoder
+from edge.executor.decoder import DecoderGraphs
 
 Factors = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]  # for each module, [inputs, rank] and [rank, outputs]
 Reader = Callable[[Mapping[str, tuple[int, int]]], Factors]  # is given each module's outputs and inputs
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoraAdapter:
     key: str  # equal for adapters that act alike
     inputs: Arrays
 
     @classmethod
-    def load(cls, decoder: Decoder, name: str, read: Reader) -> "Adapter":
+    def load(cls, decoder: DecoderGraphs, name: str, read: Reader) -> "LoraAdapter":
         """A lower rank is padded with zeros, and so is a module that the adapter leaves alone."""
         signature = decoder.graph.signatures.get(names.ADAPTED + names.DECODE)
         if signature is None:
@@ -40,7 +40,7 @@ class Adapter:
             digest.update(module.encode() + down.tobytes() + up.tobytes())
         return cls(digest.hexdigest(), inputs)
 
-    def scaled(self, factor: float) -> "Adapter":
+    def scaled(self, factor: float) -> "LoraAdapter":
         scale = allocate((1,), "float32")
         scale[0] = factor
-        return Adapter(f"{self.key}*{factor}", {**self.inputs, names.LORA_SCALE: scale})
+        return LoraAdapter(f"{self.key}*{factor}", {**self.inputs, names.LORA_SCALE: scale})

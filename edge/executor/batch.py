@@ -7,22 +7,22 @@ import numpy as np
 
 from edge.backends import allocate
 from edge.bundle import names
-from edge.executor.cache import KVCache
-from edge.executor.embedder import Sources
+from edge.executor.embedder import TokenInputs
 from edge.executor.executor import Executor, Logits
+from edge.executor.kv_cache import KVCache
 from edge.executor.masks import BLOCKED
 from edge.executor.state import Snapshot
 from edge.executor.tokens import Token
 
 
-class Rows(Protocol):
+class DecodeBatch(Protocol):
     def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits]:
         """Append a token to each row. None ends a row, whose logits then mean nothing."""
 
     def snapshot(self, row: int) -> Snapshot: ...
 
 
-def together(executors: Sequence[Executor]) -> Rows:
+def together(executors: Sequence[Executor]) -> DecodeBatch:
     """Rows that go on from the executors, which stay as they are. One may be given several times."""
     return _Batch(executors) if executors[0].decoder.batches else _Apart(executors)
 
@@ -76,7 +76,7 @@ class _Batch:
 class _Step:
     def __init__(self, executor: Executor, cache: KVCache, rows: int) -> None:
         decoder, name = executor.decoder, executor.signature(names.BATCH)
-        self._sources = Sources(decoder.embedders, decoder.graph.signatures[name].inputs, rows)
+        self._sources = TokenInputs(decoder.embedders, decoder.graph.signatures[name].inputs, rows)
         self._positions, self._slot = allocate((rows,), "int32"), allocate((1,), "int32")
         self._mask = allocate((rows, 1, 1, cache.window), "float32")
         self._logits = allocate((1, rows, decoder.vocabulary), "float32")

@@ -14,24 +14,24 @@ from edge.bundle.container import Bundle, Kind
 from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import FLOATS, TensorInfo
 from edge.errors import BundleError, ContextError, UsageError
-from edge.executor import placeholders, plan
-from edge.executor.cache import KVCache
+from edge.executor import chunking, placeholders
+from edge.executor.config import EngineConfig
 from edge.executor.device_cache import new_cache
 from edge.executor.embedder import Embedder
-from edge.executor.masks import Rule
-from edge.executor.roles import Roles
-from edge.executor.setup import Setup
+from edge.executor.kv_cache import KVCache
+from edge.executor.masks import MaskRule
 from edge.executor.support import require_support
+from edge.executor.tensor_map import TensorMap
 from edge.executor.tokens import Token
 
 _EMBEDDERS = {names.EMBEDDINGS: names.EMBEDDER, names.PER_LAYER_EMBEDDINGS: names.PER_LAYER_EMBEDDER}
 _DYNAMIC_CONTEXT = 4096
 
 
-class Decoder:
+class DecoderGraphs:
     """Knows the graphs' signatures and tensors. It holds no session's state."""
 
-    def __init__(self, bundle: Bundle, metadata: Metadata, setup: Setup) -> None:
+    def __init__(self, bundle: Bundle, metadata: Metadata, setup: EngineConfig) -> None:
         self._bundle, self._setup, self._chunk_size, context = bundle, setup, setup.chunk_size, setup.context
         self._any_size = metadata.extras.resizable
         self._graphs: dict[str, Graph] = {}
@@ -39,7 +39,7 @@ class Decoder:
         self._lock = threading.Lock()
         self.graph = self.open(names.DECODER)
         self.resizable = self.resizes(self.graph)
-        self.roles = Roles(self.graph, metadata)
+        self.roles = TensorMap(self.graph, metadata)
         if self.roles.dynamic and not self.graph.resizes:
             raise self.graph.refusal("has dynamic shapes, which only a CPU runs: choose that backend")
         self._grows = self.resizable or self.roles.dynamic  # whether the cache and the prefill take any length
@@ -53,7 +53,7 @@ class Decoder:
         self._switch = metadata.extras.rotary_switch if self.resizable else None
         self.batches = self.resizable and names.BATCH in self.graph.signatures
         # Whether a token's logits have the same bits in a call of any width, so that drafts cannot change a reply.
-        self.repeatable = self.graph.backend.kind == "cpu" and plan.keeps_sums(setup.cache_increment)
+        self.repeatable = self.graph.backend.kind == "cpu" and chunking.keeps_sums(setup.cache_increment)
         # Once resized, `verify` and `decode` give the same bits, and differ in which processors they suit.
         swaps = self.resizable and roles.verifiers and self.graph.backend.kind == "cpu" and not has_wide_vectors()
         self._stepper = names.VERIFY if swaps else names.DECODE
@@ -109,11 +109,11 @@ class Decoder:
                 with contextlib.suppress(BundleError):  # it is refused when it is wanted
                     placeholders.fill_in(self._bundle, drafter, {roles.length: lengths[roles.length]})
             self.graph = self.open(names.DECODER)
-            self.roles = Roles(self.graph, metadata)
+            self.roles = TensorMap(self.graph, metadata)
 
-    def _rule(self, role: str, metadata: Metadata) -> Rule:
+    def _rule(self, role: str, metadata: Metadata) -> MaskRule:
         local = role == names.LOCAL_MASK
-        return Rule(
+        return MaskRule(
             window=metadata.sliding_window if local else None,
             pictures=role in metadata.bidirectional_masks,
             everything=role in metadata.unmasked,
@@ -190,28 +190,28 @@ class Decoder:
         width = min(width for width in self.roles.verifiers if width >= count)
         return self.roles.verifiers[width], width
 
-    def chunks(self, position: int, count: int, whole: Collection[range], *, logits: bool) -> list[plan.Chunk]:
+    def chunks(self, position: int, count: int, whole: Collection[range], *, logits: bool) -> list[chunking.Chunk]:
         """Calls for `count` tokens. Each range of `whole` goes in one, unless no fixed width holds it."""
         if not self.resizable and (logits or not self.roles.widths):
             if logits and any(len(span) > 1 for span in whole):
                 raise UsageError("this graph gives logits one by one, but a picture's rows see each other: prefill it")
-            return [plan.Chunk(1, 1)] * count
+            return [chunking.Chunk(1, 1)] * count
         if self._looks_ahead and not (logits or whole):
             return self._official_chunks(position, count)
         if self._grows and not (self.rewinds or self.embedders):
-            return plan.cut_around(count, whole, self._chunk_size)
+            return chunking.cut_around(count, whole, self._chunk_size)
         if self._grows:
-            return plan.keeping_whole(plan.even_chunks(count, self._chunk_size), whole)
-        return plan.aligned_chunks(count, self._by_width, self._capacity - position, whole, self._chunk_size)
+            return chunking.keeping_whole(chunking.even_chunks(count, self._chunk_size), whole)
+        return chunking.aligned_chunks(count, self._by_width, self._capacity - position, whole, self._chunk_size)
 
-    def _official_chunks(self, position: int, count: int) -> list[plan.Chunk]:
+    def _official_chunks(self, position: int, count: int) -> list[chunking.Chunk]:
         """LiteRT-LM's own, for a mask in which a chunk's end decides what each token sees."""
         widest = self._chunk_size or self._capacity
         if self._grows:
-            chunks = plan.greedy_chunks(count, [widest], count + widest, opening=not position)
-            return [plan.Chunk(tokens, tokens) for tokens, _ in chunks]
+            chunks = chunking.greedy_chunks(count, [widest], count + widest, opening=not position)
+            return [chunking.Chunk(tokens, tokens) for tokens, _ in chunks]
         widths = [width for width in self._by_width if 1 < width <= widest]
-        return plan.greedy_chunks(count, widths, self._capacity - position, opening=not position)
+        return chunking.greedy_chunks(count, widths, self._capacity - position, opening=not position)
 
     def loners(self, tokens: Sequence[Token]) -> list[range]:
         """The tokens that a prefill would take for padding, and that therefore go through `decode`."""
@@ -219,7 +219,7 @@ class Decoder:
             return []
         return [range(index, index + 1) for index, token in enumerate(tokens) if token == self.pad_token]
 
-    def columns(self, stored: Sequence[int], rule: Rule, width: int, window: int) -> int:
+    def columns(self, stored: Sequence[int], rule: MaskRule, width: int, window: int) -> int:
         """The length of a mask that the graph stores in that shape."""
         if not self._grows:
             return stored[-1]
@@ -237,8 +237,8 @@ class Decoder:
             return self._capacity
         step = self._setup.cache_increment
         if self._switch and long:
-            return plan.window(max(tokens, self._switch + 1), self._capacity, step)
-        return plan.window(tokens, min(self._capacity, self._switch or self._capacity), step)
+            return chunking.window(max(tokens, self._switch + 1), self._capacity, step)
+        return chunking.window(tokens, min(self._capacity, self._switch or self._capacity), step)
 
     def signature(self, width: int, *, logits: bool) -> str:
         if logits or (width == 1 and not self.resizable):

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.backends import Arrays, Call, DeviceTensor, Graph
+from edge.backends import Arrays, BoundCall, DeviceTensor, Graph
 from edge.bundle import names
 from edge.errors import BackendError
-from edge.executor.cache import KVCache, Layout
+from edge.executor.kv_cache import CacheLayout, KVCache
 
 _LANES = 4
 
@@ -20,7 +20,7 @@ class DeviceCache(KVCache):
     The exception is `odml.cache_update`, which writes only the new positions, so both banks share its tensors.
     """
 
-    def __init__(self, graph: Graph, layouts: Mapping[str, Layout], capacity: int) -> None:
+    def __init__(self, graph: Graph, layouts: Mapping[str, CacheLayout], capacity: int) -> None:
         super().__init__(graph, {}, capacity)
         self._layouts = layouts
         self._in_place = graph.gpu_needs.in_place
@@ -32,7 +32,7 @@ class DeviceCache(KVCache):
         self._banks = [first, first | twins] if twins else [first]
         self._current = 0
 
-    def bind(self, signature: str, inputs: Arrays, outputs: Arrays) -> Call:
+    def bind(self, signature: str, inputs: Arrays, outputs: Arrays) -> BoundCall:
         fixed = {name: _uploaded(inputs[name]) for name in inputs if name.startswith((names.CROSS, names.ADAPTED))}
         calls = [
             self._graph.bind(signature, {**inputs, **fixed, **bank}, {**outputs, **self._banks[index - 1]})
@@ -72,7 +72,7 @@ class DeviceCache(KVCache):
         return _kernel_order(self._layouts[name], self._in_place[name]) if name in self._in_place else None
 
 
-def _kernel_order(layout: Layout, holds_keys: bool) -> NDArray[np.intp]:
+def _kernel_order(layout: CacheLayout, holds_keys: bool) -> NDArray[np.intp]:
     """For each entry of keys [1, G, S, d] or values [1, G, d, S], where it shows when LiteRT reads the tensor back.
 
     The in-place kernel fills the buffer in tiles that suit its products. LiteRT takes that buffer for an ordinary one,
@@ -86,7 +86,7 @@ def _kernel_order(layout: Layout, holds_keys: bool) -> NDArray[np.intp]:
     return tiles.transpose(0, 2, 4, 1, 3).reshape(layout.shape)
 
 
-def new_cache(graph: Graph, layouts: Mapping[str, Layout], capacity: int) -> KVCache:
+def new_cache(graph: Graph, layouts: Mapping[str, CacheLayout], capacity: int) -> KVCache:
     return (DeviceCache if graph.backend.kind == "gpu" else KVCache)(graph, layouts, capacity)
 
 

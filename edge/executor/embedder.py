@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from edge.backends import Call, Graph, allocate
+from edge.backends import BoundCall, Graph, allocate
 from edge.bundle import names
 from edge.bundle.signatures import TensorInfo
 from edge.executor.tokens import Slot, Token, runs
@@ -23,7 +23,7 @@ class Embedder:
             raise graph.refusal("takes no token ids")
         self._input = next(iter(signature.inputs))
         self._output, self.rows = next(iter(signature.outputs.items()))
-        self._bound: tuple[NDArray[Any], NDArray[Any], Call] | None = None
+        self._bound: tuple[NDArray[Any], NDArray[Any], BoundCall] | None = None
         self._lock = threading.Lock()
 
     def fill(self, target: NDArray[Any], ids: Sequence[int]) -> None:
@@ -36,7 +36,7 @@ class Embedder:
                 call()
                 target[start : start + step] = rows[0]
 
-    def _binding(self, count: int) -> tuple[NDArray[Any], NDArray[Any], Call]:
+    def _binding(self, count: int) -> tuple[NDArray[Any], NDArray[Any], BoundCall]:
         if self._bound is None or self._bound[0].size != count:
             tokens = allocate((1, count), "int32")
             rows = allocate((1, count, *self.rows.shape[2:]), self.rows.dtype)
@@ -44,7 +44,7 @@ class Embedder:
         return self._bound
 
 
-class Sources:
+class TokenInputs:
     """The inputs through which one signature takes `width` tokens."""
 
     def __init__(self, embedders: Mapping[str, Embedder], declared: Mapping[str, TensorInfo], width: int) -> None:

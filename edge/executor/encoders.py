@@ -9,23 +9,23 @@ from numpy.typing import NDArray
 
 from edge.bundle import names
 from edge.bundle.signatures import TensorInfo
-from edge.executor.decoder import Decoder
+from edge.executor.decoder import DecoderGraphs
 
-Rows = NDArray[Any]
+Embeddings = NDArray[Any]
 T = TypeVar("T")
 
 _CACHE_BYTES = 64 << 20  # about 30 tiled pictures for a small model, or 35 for Gemma 4 E2B
 
 
-class RowCache:
+class EncoderCache:
     """Drops the least recently used, but always keeps the newest."""
 
     def __init__(self) -> None:
-        self._rows: OrderedDict[tuple[str | None, bytes], Rows] = OrderedDict()
+        self._rows: OrderedDict[tuple[str | None, bytes], Embeddings] = OrderedDict()
         self._bytes = 0
         self._lock = threading.RLock()
 
-    def get(self, salt: str | None, digest: bytes, compute: Callable[[], Rows]) -> Rows:
+    def get(self, salt: str | None, digest: bytes, compute: Callable[[], Embeddings]) -> Embeddings:
         """Rows that were computed under another salt are computed again."""
         key = (salt, digest)
         with self._lock:
@@ -41,7 +41,7 @@ class RowCache:
 class Tower:
     """An encoder with its adapter and its end-of-media graph, where the bundle has them. All are checked at once."""
 
-    def __init__(self, decoder: Decoder, encoder: str, adapter: str, end: str) -> None:
+    def __init__(self, decoder: DecoderGraphs, encoder: str, adapter: str, end: str) -> None:
         self._encoder = decoder.open(encoder)
         self._adapter = decoder.open(adapter) if decoder.has(adapter) else None
         self._end = decoder.open(end) if decoder.has(end) else None
@@ -72,11 +72,13 @@ class Tower:
         ranked = sorted(self._encoder.signatures, key=self.rows)
         return next((name for name in ranked if self.rows(name) >= rows), ranked[-1])
 
-    def encode(self, signature: str, inputs: Mapping[str, NDArray[Any]], rows: int | None = None) -> Rows:
+    def encode(self, signature: str, inputs: Mapping[str, NDArray[Any]], rows: int | None = None) -> Embeddings:
         """[rows, width]. With `rows`, the graphs are resized to give that many."""
         return self.run(signature, inputs, rows)[0]
 
-    def run(self, signature: str, inputs: Mapping[str, Rows], rows: int | None) -> tuple[Rows, Mapping[str, Rows]]:
+    def run(
+        self, signature: str, inputs: Mapping[str, Embeddings], rows: int | None
+    ) -> tuple[Embeddings, Mapping[str, Embeddings]]:
         """The rows, and all that the encoder itself gave."""
         found = self._encoder.run(signature, inputs, rows)
         features = _main(found)
@@ -88,9 +90,9 @@ class Tower:
             features = _main(self._adapter.run(name, given, rows))
         return (features if features.ndim == 2 else features[0]).copy(), found
 
-    def end_rows(self) -> Rows:
+    def end_rows(self) -> Embeddings:
         assert self._end
-        result: Rows = _main(self._end.run(self._end.first_signature()[0], {}))[0].copy()
+        result: Embeddings = _main(self._end.run(self._end.first_signature()[0], {}))[0].copy()
         return result
 
     def _output(self, signature: str) -> TensorInfo:

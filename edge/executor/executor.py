@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from edge.backends import Arrays
 from edge.bundle import names
-from edge.executor.adapter import Adapter
-from edge.executor.cache import KVCache
-from edge.executor.decoder import Decoder
-from edge.executor.prefixes import PrefixCache
-from edge.executor.state import Snapshot, State
+from edge.executor.adapter import LoraAdapter
+from edge.executor.decoder import DecoderGraphs
+from edge.executor.kv_cache import KVCache
+from edge.executor.prefix_cache import PrefixCache
+from edge.executor.state import SequenceState, Snapshot
 from edge.executor.step import Step
 from edge.executor.tokens import Token, runs
 from edge.executor.tree import Tree
@@ -32,16 +32,16 @@ class Executor:
 
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: DecoderGraphs,
         constants: Arrays | None = None,
-        adapter: Adapter | None = None,
+        adapter: LoraAdapter | None = None,
         prefixes: PrefixCache | None = None,
     ) -> None:
         self.decoder, self.adapter = decoder, adapter
         self.constants = {**(constants or {}), **(adapter.inputs if adapter else {})}
         self.encoder_s = 0.0  # in all, spent waiting for the rows of pictures and clips
         key = adapter.key if adapter else None
-        self._state = State(decoder.new_cache(), key, decoder.rewinds, decoder.new_activations())
+        self._state = SequenceState(decoder.new_cache(), key, decoder.rewinds, decoder.new_activations())
         self._steps: dict[tuple[str, int], Step] = {}  # the last used comes last
         self._verified_at = 0
         self._prefixes = prefixes

@@ -15,7 +15,7 @@ _EMPTY = np.iinfo(np.int32).max  # the position of a slot that holds nothing, wh
 
 
 @dataclass(frozen=True)
-class Rule:
+class MaskRule:
     """What a row sees besides the tokens up to its own, or does not see of those."""
 
     window: int | None = None  # counts the row's own token
@@ -28,7 +28,7 @@ class Rule:
 class Mask:
     """A column for each slot of the cache. Over a ring, the chunk's own tokens may follow in columns of their own."""
 
-    def __init__(self, rule: Rule, width: int, columns: int, dtype: str) -> None:
+    def __init__(self, rule: MaskRule, width: int, columns: int, dtype: str) -> None:
         self.array = allocate((1, 1, width, columns), dtype)
         self._rule, self._rows = rule, self.array[0, 0]
         self._slots = np.arange(columns, dtype=np.int32)

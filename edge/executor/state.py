@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.executor.cache import KVCache
+from edge.executor.kv_cache import KVCache
 from edge.executor.tokens import Slot, Token
 
 
@@ -20,7 +20,7 @@ class Snapshot:
     activations: NDArray[np.float32] | None = None  # of the first tokens, or of all
 
 
-class State:
+class SequenceState:
     """One thread advances it. Others may copy it, so whoever changes it holds `lock`."""
 
     def __init__(

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from edge.backends import Arrays, allocate
 from edge.bundle import names
-from edge.executor.cache import KVCache
-from edge.executor.decoder import Decoder
-from edge.executor.embedder import Sources
+from edge.executor.decoder import DecoderGraphs
+from edge.executor.embedder import TokenInputs
+from edge.executor.kv_cache import KVCache
 from edge.executor.masks import Mask
 from edge.executor.tokens import Token
 from edge.executor.tree import Tree, TreeInputs
@@ -19,11 +19,11 @@ from edge.executor.tree import Tree, TreeInputs
 class Step:
     """One signature at one width, bound to a cache at its current window and to the inputs that never change."""
 
-    def __init__(self, decoder: Decoder, name: str, width: int, cache: KVCache, constants: Arrays) -> None:
+    def __init__(self, decoder: DecoderGraphs, name: str, width: int, cache: KVCache, constants: Arrays) -> None:
         self._decoder, self._width = decoder, width
         signature, roles = decoder.graph.signatures[name], decoder.roles
         declared = signature.inputs
-        self._sources = Sources(decoder.embedders, declared, width)
+        self._sources = TokenInputs(decoder.embedders, declared, width)
         shape, dtype = declared[roles.positions]
         inputs = {**self._sources.arrays, **constants, roles.positions: allocate((*shape[:-1], width), dtype)}
         self._positions = inputs[roles.positions].reshape(width)

@@ -62,11 +62,11 @@ class Image(_Input):
     _pixels: PIL.Image.Image
 
     def __init__(self, source: File | PIL.Image.Image | NDArray[Any], *, token_budget: int | None = None) -> None:
-        from edge.media import pictures
+        from edge.media import image
 
         token_budget = _positive("token_budget", token_budget)
-        name, pixels = pictures.read(source)
-        digest = pictures.digest(pixels)
+        name, pixels = image.read(source)
+        digest = image.digest(pixels)
         vars(self).update(name=name, _pixels=pixels, size=pixels.size, _digest=digest, token_budget=token_budget)
 
     @property
@@ -95,9 +95,9 @@ class Audio(_Input):
     _samples: NDArray[np.float32]
 
     def __init__(self, source: File | NDArray[Any], *, sample_rate: int | None = None) -> None:
-        from edge.media import clips
+        from edge.media import audio
 
-        self._hold(*clips.read(source, _positive("sample_rate", sample_rate)))
+        self._hold(*audio.read(source, _positive("sample_rate", sample_rate)))
 
     def _hold(self, name: str, samples: NDArray[np.float32], rate: int) -> None:
         samples.flags.writeable = False
@@ -108,9 +108,9 @@ class Audio(_Input):
 
     def waveform(self, rate: int) -> NDArray[np.float32]:
         """The samples at `rate`. At the clip's own rate they are shared, so they are read-only."""
-        from edge.media import clips
+        from edge.media import audio
 
-        return clips.resample(self._samples, self.sample_rate, rate)
+        return audio.resample(self._samples, self.sample_rate, rate)
 
     def __repr__(self) -> str:
         return f"<Audio {self.name}, {self.seconds:.2f} s at {self.sample_rate} Hz>"
@@ -121,10 +121,10 @@ def watched_audio(source: File, watch: Watch) -> Audio:
 
     The number is first what the file declares, and then, before each block is kept, how many there are with it.
     """
-    from edge.media import clips
+    from edge.media import audio
 
     audio = Audio.__new__(Audio)
-    audio._hold(*clips.read(source, None, watch))
+    audio._hold(*audio.read(source, None, watch))
     return audio
 
 

@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from edge.bundle.media import Filter, Levels, Patches
+from edge.bundle.media import Levels, Patches, Resampling
 
 Size = tuple[int, int]
 
 
-def resized(picture: Image.Image, size: Size, filter_name: Filter) -> Image.Image:
+def resized(picture: Image.Image, size: Size, filter_name: Resampling) -> Image.Image:
     return picture.resize(size, Image.Resampling[filter_name.upper()])
 
 

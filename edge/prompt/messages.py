@@ -15,18 +15,18 @@ from edge.errors import UsageError
 from edge.prompt.content import normalised
 from edge.text.history import short_id
 
-Entry = dict[str, Any]
+ChatMessage = dict[str, Any]
 
 _PART_TYPES = ("text", "token_ids", "image", "audio")
 _MOST_CALLS = 1000  # in one message
 
 
-def history_of(messages: Any) -> list[Entry]:
+def history_of(messages: Any) -> list[ChatMessage]:
     """A checked copy of messages in transformers' form or in OpenAI's."""
     if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
         raise UsageError(f"messages must be a list of messages, not {reprlib.repr(messages)}")
-    history: list[Entry] = []
-    waiting: list[Entry] = []
+    history: list[ChatMessage] = []
+    waiting: list[ChatMessage] = []
     for message in messages:
         entry = _entry(message, len(history))
         if entry["role"] != "tool":
@@ -37,7 +37,7 @@ def history_of(messages: Any) -> list[Entry]:
     return history
 
 
-def extended(history: Sequence[Entry], content: Any) -> list[Entry]:
+def extended(history: Sequence[ChatMessage], content: Any) -> list[ChatMessage]:
     """The history with what the user sends: the content of one message, or whole messages such as tools' results."""
     if isinstance(content, Iterable) and not isinstance(content, str | bytes | Mapping):
         content = list(content)
@@ -56,12 +56,12 @@ def extended(history: Sequence[Entry], content: Any) -> list[Entry]:
     return result
 
 
-def instructions(history: Sequence[Entry]) -> list[Entry]:
+def instructions(history: Sequence[ChatMessage]) -> list[ChatMessage]:
     """The system messages at the front."""
     return list(itertools.takewhile(lambda entry: entry["role"] in ("system", "developer"), history))
 
 
-def latest_turns(history: Sequence[Entry], fits: Callable[[list[Entry]], bool]) -> list[Entry]:
+def latest_turns(history: Sequence[ChatMessage], fits: Callable[[list[ChatMessage]], bool]) -> list[ChatMessage]:
     """The instructions, and as many whole turns as fit but at least the last."""
     system = instructions(history)
     starts = [index for index, entry in enumerate(history) if entry["role"] == "user"] or [len(system)]
@@ -69,13 +69,13 @@ def latest_turns(history: Sequence[Entry], fits: Callable[[list[Entry]], bool]) 
     return [*system, *history[starts[first] :]]
 
 
-def asking_instead(history: Sequence[Entry], text: str) -> list[Entry]:
+def asking_instead(history: Sequence[ChatMessage], text: str) -> list[ChatMessage]:
     """With `text` in place of the user's last message."""
     last = max((index for index, entry in enumerate(history) if entry["role"] == "user"), default=None)
     return [{**entry, "content": text} if index == last else entry for index, entry in enumerate(history)]
 
 
-def add_result(history: list[Entry], entry: Entry) -> None:
+def add_result(history: list[ChatMessage], entry: ChatMessage) -> None:
     """Results are kept in the order of their calls, as most templates show the model no ids."""
     waiting = _open_calls(history)
     if (call := _answered(entry, waiting)) is None:
@@ -88,7 +88,7 @@ def add_result(history: list[Entry], entry: Entry) -> None:
     history[start:] = sorted(results, key=lambda result: order.get(result.get("tool_call_id"), len(order)))
 
 
-def call_entry(call_id: str, name: str, arguments: Mapping[str, Any]) -> Entry:
+def call_entry(call_id: str, name: str, arguments: Mapping[str, Any]) -> ChatMessage:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": copy.deepcopy(arguments)}}
 
 
@@ -98,28 +98,28 @@ def result_text(value: Any) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _start_of_results(history: Sequence[Entry]) -> int:
+def _start_of_results(history: Sequence[ChatMessage]) -> int:
     return next((index + 1 for index in reversed(range(len(history))) if history[index]["role"] != "tool"), 0)
 
 
-def _open_calls(history: Sequence[Entry]) -> list[Entry]:
+def _open_calls(history: Sequence[ChatMessage]) -> list[ChatMessage]:
     start = _start_of_results(history)
     answered = {result.get("tool_call_id") for result in history[start:]}
     return [call for call in history[start - 1].get("tool_calls", ()) if call["id"] not in answered] if start else []
 
 
-def _answered(result: Entry, waiting: Sequence[Entry]) -> Entry | None:
+def _answered(result: ChatMessage, waiting: Sequence[ChatMessage]) -> ChatMessage | None:
     """The call with the result's id or, if it gives none, the first with its name or the first of all."""
     if "tool_call_id" in result:
         return next((call for call in waiting if call["id"] == result["tool_call_id"]), None)
     return next((call for call in waiting if result.get("name") in (None, call["function"]["name"])), None)
 
 
-def _linked(result: Entry, call: Entry) -> Entry:
+def _linked(result: ChatMessage, call: ChatMessage) -> ChatMessage:
     return {**result, "tool_call_id": call["id"], "name": call["function"]["name"]}
 
 
-def _entry(message: Any, place: int) -> Entry:
+def _entry(message: Any, place: int) -> ChatMessage:
     if (
         not isinstance(message, Mapping)
         or not isinstance(message.get("role"), str)
@@ -144,7 +144,7 @@ def _entry(message: Any, place: int) -> Entry:
     return copy.deepcopy(entry)
 
 
-def _content(role: str, content: Any) -> str | list[Entry]:
+def _content(role: str, content: Any) -> str | list[ChatMessage]:
     if role == "tool" and not _is_parts(content):
         try:
             return result_text(content)
@@ -160,8 +160,8 @@ def _is_parts(content: Any) -> bool:
     return isinstance(content, list) and bool(content) and all(map(is_part, content))
 
 
-def _call(call: Any, place: str) -> Entry:
-    from edge.text.calls import arguments_of
+def _call(call: Any, place: str) -> ChatMessage:
+    from edge.text.tool_parser import arguments_of
 
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):

@@ -8,8 +8,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from edge.errors import EdgeError
-from edge.server.failures import Failure, failure_of
-from edge.server.guard import Access, Guard
+from edge.server.errors import Failure, failure_of
+from edge.server.middleware import Access, Guard
 from edge.server.routes import chat, completions, page, speech, status, transcriptions
 from edge.server.served import Served
 

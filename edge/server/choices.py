@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 from starlette.responses import Response
 
-from edge.conversation import Conversation
+from edge.chat.conversation import Conversation
 from edge.decoding.results import Piece, Reply
-from edge.server.failures import interrupted
+from edge.server.errors import interrupted
 from edge.server.fields import Body, checked
-from edge.server.jobs import Job
+from edge.server.queue import Job
 from edge.server.served import Served
 from edge.server.wire import DONE, event, json_response
 from edge.session import Session

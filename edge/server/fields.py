@@ -13,8 +13,8 @@ import msgspec
 from edge.decoding.options import Options
 from edge.errors import UsageError
 from edge.server.callers import Caller
-from edge.server.failures import Failure
-from edge.server.spellings import Rules, respelled
+from edge.server.errors import Failure
+from edge.server.spellings import FieldRules, respelled
 from edge.server.wire import check_shape
 
 MOST_CHOICES = 128
@@ -60,7 +60,7 @@ class Body(Caller, kw_only=True):
 B = TypeVar("B", bound=msgspec.Struct)
 
 
-def read(data: bytes, kind: type[B], rules: Rules) -> tuple[B, dict[str, Any]]:
+def read(data: bytes, kind: type[B], rules: FieldRules) -> tuple[B, dict[str, Any]]:
     """The declared fields, and the generation options, after the `rules` have respelled other servers' fields."""
     check_shape(data)
     try:

@@ -7,7 +7,7 @@ import uvicorn
 
 from edge.errors import UsageError
 from edge.server.app import create_app
-from edge.server.guard import Access
+from edge.server.middleware import Access
 from edge.server.served import Served
 
 _LAST_WRITES_S = 2

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from edge.errors import MediaError
 from edge.media.inputs import Audio, Image, watched_audio
-from edge.prompt.messages import Entry
-from edge.server.failures import Failure
-from edge.server.jobs import Job
+from edge.prompt.messages import ChatMessage
+from edge.server.errors import Failure
+from edge.server.queue import Job
 from edge.server.served import Served
 
 _MOST_FILES = 256  # however small, each can become a thousand tokens before the prompt is measured
@@ -16,11 +16,11 @@ _LEAST_SIDE = 16  # resizing takes a table in proportion to the longer side, how
 _LEAST_RATE = 16_000  # a slower clip is brought up to the model's rate
 
 
-class Media:
+class MediaLoader:
     def __init__(self, served: Served, job: Job) -> None:
         self._served, self._job, self._taken = served, job, 0.0
 
-    def decode(self, parts: Sequence[tuple[str, Entry]]) -> None:
+    def decode(self, parts: Sequence[tuple[str, ChatMessage]]) -> None:
         """Puts a picture or a clip in place of the bytes in each part, which comes with its place in the request."""
         if len(parts) > _MOST_FILES:
             message = f"the request has {len(parts):,} pictures and clips: send at most {_MOST_FILES}"
@@ -50,10 +50,10 @@ class Media:
             return watched_audio(data, watch)
 
     def _reserve(self, picture: bytes, place: str) -> None:
-        from edge.media import pictures  # with Pillow, which text does not wait for
+        from edge.media import image  # with Pillow, which text does not wait for
 
         with _at(place):
-            width, height = pictures.size_of(picture)
+            width, height = image.size_of(picture)
         self._take(self._taken + _BYTES * max(width, _LEAST_SIDE) * max(height, _LEAST_SIDE), place)
 
     def _take(self, total: float, place: str) -> None:

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from edge.prompt.content import text_of
-from edge.prompt.messages import Entry
-from edge.server.failures import Failure, unsupported
+from edge.prompt.messages import ChatMessage
+from edge.server.errors import Failure, unsupported
 
 MOST_MESSAGES, MOST_TOOLS, _MOST_PARTS = 4096, 512, 1024
 _PASSED_ON = ("name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning")
@@ -44,7 +44,7 @@ class _Clip(msgspec.Struct, tag="input_audio"):
 _Part = _Text | _Refusal | _Picture | _Clip
 
 
-class Message(msgspec.Struct):
+class RequestMessage(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[_Part], msgspec.Meta(max_length=_MOST_PARTS)] | None = None
     name: str | None = None
@@ -58,7 +58,7 @@ class Message(msgspec.Struct):
     function_call: Any = None
 
 
-def entries(messages: list[Message]) -> list[Entry]:
+def entries(messages: list[RequestMessage]) -> list[ChatMessage]:
     """The last is one that a conversation can be sent."""
     result = [_entry(message, f"messages[{index}]") for index, message in enumerate(messages)]
     if result[-1]["role"] == "assistant":
@@ -68,13 +68,13 @@ def entries(messages: list[Message]) -> list[Entry]:
     return result
 
 
-def characters(entry: Entry) -> int:
+def characters(entry: ChatMessage) -> int:
     """Of all that a template may write of it."""
     rest = [value for key, value in entry.items() if value and key not in ("role", "content")]
     return len(text_of(entry["content"])) + sum(len(str(value)) for value in rest)
 
 
-def files(messages: list[Entry]) -> list[tuple[str, Entry]]:
+def files(messages: list[ChatMessage]) -> list[tuple[str, ChatMessage]]:
     """The parts that hold a picture or a clip, each with its place in the request."""
     return [
         (f"messages[{number}].content[{index}]", part)
@@ -85,7 +85,7 @@ def files(messages: list[Entry]) -> list[tuple[str, Entry]]:
     ]
 
 
-def _entry(message: Message, place: str) -> Entry:
+def _entry(message: RequestMessage, place: str) -> ChatMessage:
     if message.function_call:
         raise unsupported(f"{place}.function_call", "use tool_calls")
     if message.audio:
@@ -101,7 +101,7 @@ def _entry(message: Message, place: str) -> Entry:
     return {"role": role, "content": content or ""} | {key: getattr(message, key) for key in _PASSED_ON}
 
 
-def _part(part: _Part, place: str) -> Entry:
+def _part(part: _Part, place: str) -> ChatMessage:
     if isinstance(part, _Text | _Refusal):
         return {"type": "text", "text": part.text if isinstance(part, _Text) else part.refusal}
     if isinstance(part, _Clip):

@@ -8,25 +8,25 @@ from starlette.requests import Request
 
 from edge.bundle.metadata import Metadata, read_metadata
 from edge.bundle.summary import modalities
-from edge.conversation import Conversation
+from edge.chat.conversation import Conversation
 from edge.engine import Engine
 from edge.errors import UsageError
-from edge.server.failures import Failure
-from edge.server.jobs import Jobs
+from edge.server.errors import Failure
+from edge.server.queue import RequestQueue
 from edge.session import Session
-from edge.speech.speaker import Speaker
+from edge.speech.synthesizer import Synthesizer
 
 
 class Served:
     """`media_bytes` is the most that one request's pictures and clips may take once they are decoded."""
 
-    def __init__(self, engine: Engine, name: str, jobs: Jobs, voices: Sequence[str], media_bytes: int) -> None:
+    def __init__(self, engine: Engine, name: str, jobs: RequestQueue, voices: Sequence[str], media_bytes: int) -> None:
         self.engine, self.name, self.jobs, self.media_bytes = engine, name, jobs, media_bytes
         self.model, self.options = engine._open(), engine._options
         self.created = int(time.time())
         metadata = read_metadata(self.model.bundle)
         self.modalities, self.tasks = modalities(self.model.bundle, metadata), _tasks(metadata)
-        self.voices = {Path(file).stem: Speaker(self.model, self.options, {}).voice(file) for file in voices}
+        self.voices = {Path(file).stem: Synthesizer(self.model, self.options, {}).voice(file) for file in voices}
         if len(self.voices) < len(voices):
             raise UsageError("two voices' files have the same name, by which requests choose: rename one")
         # The prefix cache borrows from what is alive, so the latest chat can go on even if it is over the budget.

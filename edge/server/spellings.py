@@ -8,17 +8,17 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from edge.server.failures import Failure, unsupported
+from edge.server.errors import Failure, unsupported
 
 Fields = dict[str, Any]
-Rule = Callable[[str, Any], Fields]  # from a field's name and value to our fields
-Rules = Mapping[str, Rule]
+FieldRule = Callable[[str, Any], Fields]  # from a field's name and value to our fields
+FieldRules = Mapping[str, FieldRule]
 
 _NO_LIMIT = 2**31  # tokens; the context ends first
 _THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
 
 
-def respelled(given: Mapping[str, Any], rules: Rules) -> Fields:
+def respelled(given: Mapping[str, Any], rules: FieldRules) -> Fields:
     """The request in our own fields. Two that say different things are refused. A null is as good as nothing."""
     fields: Fields = {}
     sources: dict[str, str] = {}
@@ -33,7 +33,7 @@ def respelled(given: Mapping[str, Any], rules: Rules) -> Fields:
     return fields
 
 
-def _flattened(given: Mapping[str, Any], rules: Rules) -> Iterator[tuple[str, Any]]:
+def _flattened(given: Mapping[str, Any], rules: FieldRules) -> Iterator[tuple[str, Any]]:
     """Each field, or in its place each of its members, if there are rules for some of those."""
     objects = {name.partition(".")[0] for name in rules if "." in name}
     for name, value in given.items():
@@ -49,11 +49,11 @@ def _invalid(name: str, wanted: str, value: Any) -> Failure:
     return Failure(f"{name} must be {wanted}, not {value!r:.80}", param=name)
 
 
-def _named(ours: str) -> Rule:
+def _named(ours: str) -> FieldRule:
     return lambda _, value: {ours: value}
 
 
-def _refused(cure: str, *neutral: Any) -> Rule:
+def _refused(cure: str, *neutral: Any) -> FieldRule:
     """For what we cannot do. With a `neutral` value, the field asks for nothing."""
 
     def rule(name: str, value: Any) -> Fields:
@@ -148,7 +148,7 @@ _PARTS = "send pictures as image_url parts of a chat message"
 _NOTHING: tuple[Any, ...] = (False, "", [], {})
 
 # Ollama has these in `options`, and the others at the top.
-_SAMPLING: Rules = {
+_SAMPLING: FieldRules = {
     "seed": _seed,
     "logit_bias": _logit_bias,
     "n_predict": _token_limit,
@@ -176,7 +176,7 @@ _SAMPLING: Rules = {
     "allowed_token_ids": _refused(_BAN),
 }
 
-_TEXT: Rules = {
+_TEXT: FieldRules = {
     **_SAMPLING,
     **{f"options.{name}": rule for name, rule in _SAMPLING.items()},
     "n_cmpl": _named("n"),
@@ -231,12 +231,12 @@ _TEXT: Rules = {
     "web_search_options": _refused("the server opens no URL", False, "", []),
 }
 
-COMPLETION: Rules = {
+COMPLETION: FieldRules = {
     **_TEXT,
     "add_special_tokens": _refused("send token ids to leave the start token out", True),
 }
 
-CHAT: Rules = {
+CHAT: FieldRules = {
     **_TEXT,
     "enable_thinking": _thinking,
     "chat_template_kwargs.enable_thinking": _thinking,
@@ -264,7 +264,7 @@ CHAT: Rules = {
     "best_of": _refused("ask for n choices with logprobs", 1),
 }
 
-SPEECH: Rules = {
+SPEECH: FieldRules = {
     **_SAMPLING,
     "cfg_weight": _named("guidance_weight"),
     "ref_audio": _refused("serve a voice with --voice", ""),
@@ -273,7 +273,7 @@ SPEECH: Rules = {
 _OWN_SAMPLING = "a transcript is decoded greedily, and sampled only where that fails, so leave it out"
 
 # OpenAI's `prompt`, `keywords` and `temperature` are hints that a transcript need not follow, so they have no rule.
-_LISTENING: Rules = {
+_LISTENING: FieldRules = {
     "repetition_penalty": _refused(_OWN_SAMPLING, 1),
     "frequency_penalty": _refused(_OWN_SAMPLING, 0),
     "presence_penalty": _refused(_OWN_SAMPLING, 0),
@@ -286,10 +286,10 @@ _LISTENING: Rules = {
     "timestamp_granularities": _refused("there are times for segments, but not for words", "segment"),
 }
 
-TRANSCRIPTION: Rules = {
+TRANSCRIPTION: FieldRules = {
     **_LISTENING,
     "to_language": _refused("use /v1/audio/translations, which gives English"),
     "translate": _refused("use /v1/audio/translations", False),
 }
 
-TRANSLATION: Rules = {**_LISTENING, "to_language": _refused("a translation is English", "en")}
+TRANSLATION: FieldRules = {**_LISTENING, "to_language": _refused("a translation is English", "en")}

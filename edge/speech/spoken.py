@@ -11,9 +11,9 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from edge.bundle.files import FileKind, replacing, user_path
 from edge.decoding.results import FinishReason, Stats
 from edge.media import recording
+from edge.storage.files import FileKind, replacing, user_path
 
 
 @dataclass(frozen=True)

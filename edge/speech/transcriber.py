@@ -12,11 +12,11 @@ from edge.bundle.media import Transcription
 from edge.errors import UsageError
 from edge.media.inputs import Audio, File
 from edge.media.mel import Floats
-from edge.model import Model
+from edge.model import LoadedModel
 from edge.speech import activity
 from edge.speech.timestamps import Phrase, phrases
 from edge.speech.transcript import Segment, Transcript
-from edge.speech.window import Encoder, Reading, Window
+from edge.speech.window import Hypothesis, WhisperEncoder, Window
 
 _LOG = logging.getLogger("edge")
 _FRAMES_PER_TICK = 2
@@ -25,22 +25,22 @@ _SHORTEST_WORD_S = 0.1
 _SHORTEST_CUT_S = 1.0  # a window this short is not cut again
 
 
-class Origin(NamedTuple):
+class SegmentOrigin(NamedTuple):
     """How a segment was heard."""
 
     frame: int  # of the spectrogram, at which its window began
     token_ids: list[int]
-    reading: Reading  # of its whole window
+    reading: Hypothesis  # of its whole window
 
 
 def transcribe(
-    model: Model,
+    model: LoadedModel,
     audio: Audio | File,
     *,
     language: str | None,
     translate: bool | None,
     watch: Callable[[str], object] = lambda _: None,
-    trace: Callable[[Origin], object] = lambda _: None,
+    trace: Callable[[SegmentOrigin], object] = lambda _: None,
 ) -> Transcript:
     """`watch` gets the text so far before each window, and may raise to end the work. `trace` follows each segment."""
     if model.transcription is None:
@@ -61,7 +61,9 @@ def transcribe(
 
 
 class _Transcriber:
-    def __init__(self, model: Model, settings: Transcription, language: str | None, translate: bool | None) -> None:
+    def __init__(
+        self, model: LoadedModel, settings: Transcription, language: str | None, translate: bool | None
+    ) -> None:
         self._model, self._settings = model, settings
         self.language, task = _language_and_task(settings, language, translate)
         self._task = _task_token(settings, task)
@@ -70,9 +72,9 @@ class _Transcriber:
         controls += [*settings.tasks.values(), *settings.suppressed, *settings.suppressed_first]
         model.check_ids(controls, str(model.path))
         model.check_fits(len(self._prompt(next(iter(settings.languages), "en"))), replying=True)
-        self._encoder = Encoder(model, settings)
+        self._encoder = WhisperEncoder(model, settings)
 
-    def segments(self, audio: Audio, before_window: Callable[[], object]) -> Iterator[tuple[Segment, Origin]]:
+    def segments(self, audio: Audio, before_window: Callable[[], object]) -> Iterator[tuple[Segment, SegmentOrigin]]:
         rate = self._settings.mel.rate
         waveform = audio.waveform(rate)
         last_time = math.floor(audio.seconds * 1000) / 1000
@@ -103,12 +105,12 @@ class _Transcriber:
                     self.language = language
                     samples = phrase.start * self._tick, length if phrase.end is None else phrase.end * self._tick
                     start, end = (min(round((offset + min(at, length)) / rate, 3), last_time) for at in samples)
-                    yield Segment(start, end, text), Origin(offset // self._settings.mel.hop, ids, reading)
+                    yield Segment(start, end, text), SegmentOrigin(offset // self._settings.mel.hop, ids, reading)
             offset += min(ticks * self._tick, length) if ticks else length
 
     def _read(
         self, sound: Floats, language: str | None, before_window: Callable[[], object]
-    ) -> tuple[str, Reading | None, int]:
+    ) -> tuple[str, Hypothesis | None, int]:
         """The language, which is detected if it is None; the reading; and how many samples that covers.
 
         If not even one phrase fits in the decoder's context, about half of the sound is read in its place.
@@ -126,14 +128,14 @@ class _Transcriber:
     def _window(self, sound: Floats) -> Window:
         return Window(self._model, self._settings, self._encoder.encode(sound))
 
-    def _overflowed(self, reading: Reading) -> bool:
+    def _overflowed(self, reading: Hypothesis) -> bool:
         return not reading.finished and all(phrase.end is None for phrase in phrases(self._settings, reading.tokens))
 
     def _prompt(self, language: str) -> list[int]:
         settings = self._settings
         return [settings.start] if self._task is None else [settings.start, settings.languages[language], self._task]
 
-    def _whole_phrases(self, reading: Reading, seconds: float) -> tuple[list[Phrase], int | None]:
+    def _whole_phrases(self, reading: Hypothesis, seconds: float) -> tuple[list[Phrase], int | None]:
         """What to keep of a reading, and the tick to go on from, which is None if the window holds nothing more."""
         found = phrases(self._settings, reading.tokens)
         closed = [phrase for phrase in found if phrase.end is not None]

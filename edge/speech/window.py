@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from edge.bundle import names
 from edge.bundle.media import Transcription
-from edge.decoding.loop import Generation, Request
 from edge.decoding.options import Options
+from edge.decoding.scheduler import Generation, Request
 from edge.executor import Executor
 from edge.media import mel
-from edge.model import Model
+from edge.model import LoadedModel
 from edge.speech.timestamps import TimestampRules, log_sum_exp
 from edge.text.detokenizer import Detokenizer
 
@@ -30,10 +30,10 @@ _BRIEF_TOKENS = 12
 _LEAST_BRIEF_LOGPROB = -0.5
 
 
-class Encoder:
+class WhisperEncoder:
     """From samples to the keys and values of the decoder's cross-attention."""
 
-    def __init__(self, model: Model, settings: Transcription) -> None:
+    def __init__(self, model: LoadedModel, settings: Transcription) -> None:
         self._mel = settings.mel
         self._graph = model.decoder.open(names.AUDIO_ENCODER)
         self._name, signature = self._graph.first_signature()
@@ -47,7 +47,7 @@ class Encoder:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Hypothesis:
     tokens: list[int]
     finished: bool  # by the model, before the context was full
     logprob: float  # the mean for a token
@@ -61,14 +61,14 @@ class Reading:
 
 
 class Window:
-    def __init__(self, model: Model, settings: Transcription, encoded: dict[str, NDArray[Any]]) -> None:
+    def __init__(self, model: LoadedModel, settings: Transcription, encoded: dict[str, NDArray[Any]]) -> None:
         self._model, self._settings = model, settings
         self._executor = Executor(model.decoder, encoded)
         logits = self._executor.decode(settings.start)
         self._no_speech = math.exp(float(logits[settings.no_timestamps - 1]) - log_sum_exp(logits))
         self.language = max(settings.languages, key=lambda code: logits[settings.languages[code]], default="en")
 
-    def read(self, prompt: Sequence[int]) -> Reading | None:
+    def read(self, prompt: Sequence[int]) -> Hypothesis | None:
         """The greedy reading, or one that is drawn in its place if it loops. None if there is no speech."""
         options = replace(self._model.options, temperature=0.0)  # Whisper samples only to get out of a loop
         greedy = self.attempt(prompt, options)
@@ -82,14 +82,14 @@ class Window:
                 return drawn
         return greedy  # the speaker may really repeat
 
-    def _is_silent(self, reading: Reading) -> bool:
+    def _is_silent(self, reading: Hypothesis) -> bool:
         if self._settings.silence_thresholds:
             no_speech, least = self._settings.silence_thresholds
             return self._no_speech > no_speech and reading.logprob < least
         least = _LEAST_BRIEF_LOGPROB if len(reading.tokens) <= _BRIEF_TOKENS else _LEAST_LOGPROB
         return self._no_speech > _NO_SPEECH and (reading.repeats or reading.logprob < least)
 
-    def attempt(self, prompt: Sequence[int], options: Options) -> Reading:
+    def attempt(self, prompt: Sequence[int], options: Options) -> Hypothesis:
         rules, room = TimestampRules(self._settings), self._model.decoder.context - len(prompt)
         request = Request(prompt, options, self._settings.end_tokens, room, constraint=rules)
         generation = Generation(self._executor, Detokenizer(self._model.tokenizer), request)
@@ -97,4 +97,4 @@ class Window:
         text = self._model.tokenizer.decode([token for token in tokens if token < self._settings.end]).encode()
         finished, logprob = generation.finish_reason == "stop", statistics.fmean(rules.logprobs)
         compression = len(text) / len(zlib.compress(text))
-        return Reading(tokens, finished, logprob, compression, options.temperature, self._no_speech)
+        return Hypothesis(tokens, finished, logprob, compression, options.temperature, self._no_speech)

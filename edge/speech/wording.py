@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from edge.bundle.media import Synthesis
+from edge.bundle.media import SynthesisConfig
 from edge.errors import UsageError
 from edge.text.tokenizer import Tokenizer
 
@@ -68,7 +68,7 @@ def plain(passage: str) -> str:
     return text if text.endswith(tuple(".!?-,")) else text + "."
 
 
-def token_ids(passage: str, tokenizer: Tokenizer, model: Synthesis) -> list[int]:
+def token_ids(passage: str, tokenizer: Tokenizer, model: SynthesisConfig) -> list[int]:
     """A control token that the passage spells out stays text."""
     parts = (part.replace(" ", _SPACE) for part in _INSIDE_A_CONTROL.split(plain(passage)))
     return [model.text_start, *(token for part in parts for token in tokenizer.encode(part)), model.text_end]

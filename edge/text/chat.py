@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from edge.bundle.markup import CALL_FORMATS, Markup
-from edge.bundle.template import Message
 from edge.errors import TemplateError
+from edge.templates.chat_template import Message
+from edge.templates.markup import CALL_FORMATS, Markup
 from edge.text.history import arranged
 from edge.text.tokenizer import Tokenizer
 

@@ -9,9 +9,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from edge.bundle.markup import CallFormat, Markup
-from edge.bundle.template import Message
 from edge.errors import TemplateError
+from edge.templates.chat_template import Message
+from edge.templates.markup import CallFormat, Markup
 
 
 def arranged(markup: Markup, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:

@@ -119,10 +119,10 @@ def _failure(reason: str) -> BundleError:
 
 def load_tokenizer(bundle: Bundle) -> Tokenizer:
     if section := bundle.find(Kind.SENTENCEPIECE):
-        from edge.text.pieces import PieceTokenizer
+        from edge.text.spm import SentencePieceTokenizer
 
         try:
-            return PieceTokenizer(bytes(bundle.view(section)))
+            return SentencePieceTokenizer(bytes(bundle.view(section)))
         except (RuntimeError, ValueError) as error:
             raise bundle.damaged(f"{section.label} section") from error
     source = read_tokenizer(bundle)

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable, Collection, Sequence
 
-from edge.bundle.markup import CallFormat
-from edge.decoding import strings
-from edge.decoding.grammars import problem
-from edge.decoding.schemas import CLOSE, CLOSE_LIST, COLON, COMMA, OPEN, OPEN_LIST
+from edge.grammars import strings
+from edge.grammars.lark import problem
+from edge.grammars.schemas import CLOSE, CLOSE_LIST, COLON, COMMA, OPEN, OPEN_LIST
+from edge.templates.markup import CallFormat
 from edge.tools.functions import Schema
 from edge.tools.notation import GemmaArguments, JsonArguments, literal
 from edge.tools.parameters import standard

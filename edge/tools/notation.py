@@ -3,10 +3,10 @@
 import json
 import re
 
-from edge.decoding.grammars import regex_term
-from edge.decoding.patterns import Part, parts
-from edge.decoding.schemas import COLON, SchemaRules, Text
-from edge.decoding.validation import Schema
+from edge.grammars.lark import regex_term
+from edge.grammars.patterns import Part, parts
+from edge.grammars.schemas import COLON, SchemaRules, Text
+from edge.grammars.validation import Schema
 
 _ANY = "/(?s:.*)/"
 _BARE_KEY = r'[^\s{}\[\],:"<](?:[^{}\[\],:"<]*[^\s{}\[\],:"<])?'

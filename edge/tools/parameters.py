@@ -4,7 +4,7 @@ import copy
 import functools
 import json
 
-from edge.decoding.validation import Schema, Validator, subschemas
+from edge.grammars.validation import Schema, Validator, subschemas
 
 _ALWAYS_COMBINE = {"not", "if", "contains", "dependentSchemas", "dependencies", "unevaluatedProperties"}
 _COMBINE = {"properties", "$ref", "allOf", "anyOf", "oneOf"}

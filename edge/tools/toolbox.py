@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from edge.bundle.markup import CallFormat
 from edge.decoding.options import DEEPEST, too_deep
 from edge.decoding.results import ToolCall
 from edge.errors import UsageError
 from edge.prompt.messages import result_text
+from edge.templates.markup import CallFormat
 from edge.tools.functions import Function, Schema
 
 if TYPE_CHECKING:
-    from edge.decoding.validation import Validator
+    from edge.grammars.validation import Validator
     from edge.tools.grammar import CallGrammar
 
 _LOG = logging.getLogger("edge")

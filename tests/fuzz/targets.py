@@ -12,16 +12,17 @@ import safetensors.numpy
 
 import converters
 import edge
-from edge import saved as saving
 from edge.bundle.container import Bundle, Kind
-from edge.bundle.markup import CALL_FORMATS, THOUGHTS
-from edge.bundle.media import Synthesis
+from edge.bundle.media import SynthesisConfig
 from edge.bundle.metadata import read_metadata
 from edge.bundle.summary import summarize
 from edge.bundle.tflite import schema
 from edge.bundle.voice import read_voice
-from edge.text.replies import ReplyParser
-from tests.foreign import FIXTURES, fixture, without_checksums
+from edge.chat import serialization as saving
+from edge.templates.markup import CALL_FORMATS, THOUGHTS
+from edge.text.reply_parser import ReplyParser
+from tests.support.foreign import fixture, without_checksums
+from tests.support.paths import FIXTURES
 
 _NUMBERS = [0, 1, 2, 3, 7, 127, 255, 256, 65535, 1 << 20, (1 << 31) - 1, 1 << 31, (1 << 32) - 1]
 _VALUES = [
@@ -148,7 +149,7 @@ def chats(folder):
 def voices(folder):
     import torch
 
-    tokens, settings = torch.arange(4)[None], Synthesis(1, 0, 9, 9, 6561, 4100, 34, 8, 6, 5)
+    tokens, settings = torch.arange(4)[None], SynthesisConfig(1, 0, 9, 9, 6561, 4100, 34, 8, 6, 5)
     own = {"speaker_emb": torch.ones(1, 8), "cond_prompt_speech_tokens": tokens, "clap_emb": None}
     flow = {"prompt_token": tokens, "prompt_feat": torch.ones(1, 8, 5), "embedding": torch.ones(1, 6)}
     torch.save({"t3": own, "gen": flow}, sample := folder / "conds.pt")

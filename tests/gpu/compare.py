@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.checkpoints import random_ids
+from tests.support.checkpoints import random_ids
 
 IDS = random_ids(150)
 

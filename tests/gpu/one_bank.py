@@ -5,7 +5,7 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import Builder, flexbuffers
 
 from edge.bundle.container import Bundle, Kind, Part, write_bundle
-from tests.foreign import fixture
+from tests.support.foreign import fixture
 
 MAGIC = fixture("llama-magic")
 COUNTER = "kv_cache_c_3"

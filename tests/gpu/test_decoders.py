@@ -2,10 +2,7 @@
 
 import json
 import os
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,13 +10,14 @@ import pytest
 import edge
 from converters.graph import DType, ops
 from edge.executor import Executor
-from tests.checkpoints import PROSE, assert_close, save_llama
-from tests.command import edge_command
 from tests.gpu.compare import IDS, distance, last_logits
-from tests.multimodal import FIXTURES
-from tests.official import printable
-from tests.test_families import save_published
-from tests.test_lora import save_adapter
+from tests.support.checkpoints import PROSE, assert_close, save_llama
+from tests.support.command import edge_command
+from tests.support.families import save_published
+from tests.support.gpu import in_a_process
+from tests.support.litert_lm import printable
+from tests.support.lora import save_adapter
+from tests.support.paths import FIXTURES
 
 pytestmark = pytest.mark.gpu
 
@@ -45,15 +43,6 @@ options = delegate_options("fp32", share_constants=arguments[1])
 model = GpuModel(bundle.view(bundle.require(Kind.GRAPH)), options, ["decode", "prefill_8", "prefill_32", "prefill_128"])
 result = int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 """
-
-
-def in_a_process(code, *arguments):
-    """The `result` that the code leaves."""
-    script = f"import json, sys\narguments = json.loads(sys.argv[1])\n{code}\nprint('RESULT', json.dumps(result))"
-    command = [sys.executable, "-c", script, json.dumps(arguments, default=str)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=200, check=False)
-    assert done.returncode == 0, done.stderr.decode()
-    return json.loads(done.stdout.partition(b"RESULT")[2].splitlines()[0])
 
 
 def source_of(family, folder):

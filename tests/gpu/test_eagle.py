@@ -3,8 +3,8 @@
 import pytest
 
 import edge
-from tests.checkpoints import random_ids, reference
-from tests.eagles import random_head
+from tests.support.checkpoints import random_ids, reference
+from tests.support.eagles import random_head
 
 pytestmark = pytest.mark.gpu
 

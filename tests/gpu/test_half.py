@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 
-from converters import half, layers
+from converters import layers
+from converters.layers import fp16
 from converters.networks import decoder
-from tests.checkpoints import mean_kl, random_ids
 from tests.gpu.compare import distance, last_logits
-from tests.test_families import save_published
-from tests.test_real_models import SMALL, TEXT
+from tests.support.checkpoints import mean_kl, random_ids
+from tests.support.families import save_published
+from tests.support.released import SMALL, TEXT
 
 pytestmark = pytest.mark.gpu
 
@@ -24,7 +25,7 @@ def errors(source, convert, pair, ids, **options):
     cpu, safe = pair(convert(source, **options), activation_data_type="fp16")
     with pytest.MonkeyPatch.context() as patch:
         plain_window = functools.partial(layers.window_mask, in_half=False)
-        patch.setattr(half, "shrunk", lambda x: x)
+        patch.setattr(fp16, "shrunk", lambda x: x)
         patch.setattr(layers, "window_mask", lambda *arguments, in_half: plain_window(*arguments))
         patch.setattr(decoder._Call, "_rotary_angles", lambda call, spec: layers.angles(spec, call._positions))
         plain = pair(convert(source, activation_data_type="fp16", **options))[1]

@@ -5,10 +5,10 @@ import pytest
 
 from edge.bundle import names
 from edge.executor import Executor
-from edge.speech.window import Encoder
-from tests.checkpoints import assert_close
-from tests.multimodal import OMNI, all_logprobs, ask, clip, picture, save_gemma3, save_idefics3
-from tests.test_whisper import START, save_whisper, sound
+from edge.speech.window import WhisperEncoder
+from tests.support.checkpoints import assert_close
+from tests.support.multimodal import OMNI, all_logprobs, ask, clip, picture, save_gemma3, save_idefics3
+from tests.support.whisper import START, save_whisper, sound
 
 pytestmark = pytest.mark.gpu
 
@@ -40,7 +40,7 @@ def test_whisper_gives_the_logits_of_the_cpu(tmp_path, convert, pair):
     found = []
     for engine in pair(convert(save_whisper(tmp_path / "source"), context=None), audio_backend="gpu"):
         model = engine._model
-        executor = Executor(model.decoder, Encoder(model, model.transcription).encode(sound(1.5)))
+        executor = Executor(model.decoder, WhisperEncoder(model, model.transcription).encode(sound(1.5)))
         executor.prefill([START, *range(20, 40)])
         found.append(np.array([executor.decode(token).copy() for token in (7, 8, 9)]))
     assert_close(found[1], found[0])

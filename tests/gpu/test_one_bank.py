@@ -6,11 +6,11 @@ from litert_lm_builder.runtime.proto.executor_metadata_pb2 import StateBuffer
 import edge
 from edge.bundle.gpu import Needs
 from edge.executor import Executor
-from tests.checkpoints import assert_close
-from tests.foreign import repacked
 from tests.gpu import one_bank
 from tests.gpu.compare import IDS, distance, last_logits
-from tests.gpu.test_decoders import in_a_process
+from tests.support.checkpoints import assert_close
+from tests.support.foreign import repacked
+from tests.support.gpu import in_a_process
 
 pytestmark = pytest.mark.gpu
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import random_ids
+from tests.support.checkpoints import random_ids
 
 pytestmark = pytest.mark.gpu
 

@@ -9,18 +9,18 @@ import pytest
 import safetensors.numpy
 import torch
 
-from converters.checkpoint import Checkpoint
 from converters.families import s3gen
 from converters.networks.flow import flow_graph
 from converters.networks.vocoder import vocoder_graph
-from converters.quantize import RECIPES, Store
+from converters.quantize import RECIPES, ConstantPool
+from converters.sources.checkpoint import Checkpoint
 from edge.backends import Backend, Graph
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind, Part, write_bundle
 from edge.bundle.voice import Voice
 from edge.errors import CheckpointError
-from edge.speech import sound as sound_module
-from edge.speech.sound import Sound
+from edge.speech import token_to_wave as sound_module
+from edge.speech.token_to_wave import TokenToWave
 from tests.speech import reference
 
 pytestmark = pytest.mark.speech
@@ -46,7 +46,7 @@ def sounds(folder):
     @functools.cache
     def bundle(recipe):
         graphs = {
-            names.FLOW: flow_graph(Store(RECIPES[recipe].for_encoders()), spec),
+            names.FLOW: flow_graph(ConstantPool(RECIPES[recipe].for_encoders()), spec),
             names.VOCODER: vocoder_graph(spec),
         }
         path = folder / f"{recipe}.litertlm"
@@ -59,7 +59,7 @@ def sounds(folder):
         def graph(recipe, backend, name):
             return stack.enter_context(contextlib.closing(Graph(bundle(recipe), name, Backend(backend, 2))))
 
-        yield lambda recipe="none", backend="cpu": Sound(functools.partial(graph, recipe, backend))
+        yield lambda recipe="none", backend="cpu": TokenToWave(functools.partial(graph, recipe, backend))
 
 
 def without_t3(folder):

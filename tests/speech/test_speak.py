@@ -18,9 +18,9 @@ import torch
 import converters
 import edge
 from edge.speech import watermark
-from tests.command import EDGE, edge_command, edge_json
-from tests.server.conftest import Running
+from tests.edge.server.conftest import Running
 from tests.speech import checkpoint
+from tests.support.command import EDGE, edge_command, edge_json
 
 pytestmark = pytest.mark.speech
 

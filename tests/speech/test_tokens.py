@@ -14,7 +14,7 @@ import edge
 from edge.bundle.voice import built_in_voice
 from edge.decoding.options import Options
 from edge.speech import wording
-from edge.speech.script import Script
+from edge.speech.text_to_token import TextToToken
 from tests.speech.checkpoint import START, STOP
 
 pytestmark = pytest.mark.speech
@@ -43,7 +43,7 @@ def their_run(makers, monkeypatch, steps, weight, **options):
 class Ours:
     def __init__(self, engine):
         model = engine._open()
-        self.script, self.voice = Script(model, model.synthesis), built_in_voice(model.bundle, model.synthesis)
+        self.script, self.voice = TextToToken(model, model.synthesis), built_in_voice(model.bundle, model.synthesis)
         self.text = wording.token_ids(TEXT, model.tokenizer, model.synthesis)
 
     def logits(self, tokens, weight):

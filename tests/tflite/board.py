@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import converters
-from edge.backends.extraction import rewritten
-from edge.backends.legacy import UnsupportedError
-from tests.checkpoints import assert_close, mean_kl
-from tests.command import edge_json
-from tests.multimodal import FIXTURES
+from edge.backends.tflite.extraction import rewritten
+from edge.backends.tflite.legacy import UnsupportedError
+from tests.support.checkpoints import assert_close, mean_kl
+from tests.support.command import edge_json
+from tests.support.multimodal import FIXTURES
 from tests.tflite import jobs
 from tests.tflite.cases import CASES, Type, converted, one_op
 

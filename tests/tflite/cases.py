@@ -7,10 +7,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 import converters
-from tests.checkpoints import save_llama
-from tests.multimodal import save_gemma3, save_gemma4, save_idefics3
-from tests.test_families import save_published
-from tests.test_whisper import save_whisper
+from tests.support.checkpoints import save_llama
+from tests.support.families import save_published
+from tests.support.multimodal import save_gemma3, save_gemma4, save_idefics3
+from tests.support.whisper import save_whisper
 
 Op, Type = schema.BuiltinOperator, schema.TensorType
 

@@ -10,9 +10,9 @@ import PIL.Image
 
 import edge
 from edge.executor import Executor
-from edge.executor.adapter import Adapter
+from edge.executor.adapter import LoraAdapter
 from edge.executor.batch import together
-from edge.speech.window import Encoder
+from edge.speech.window import WhisperEncoder
 
 IDS = np.random.default_rng(0).integers(6, 280, 150).tolist()
 PROSE = (
@@ -63,7 +63,7 @@ def adapted(engine):
             for name, (outputs, inputs) in sorted(sizes.items())
         }
 
-    return _batch(decoder, Adapter.load(decoder, "random", factors).scaled(1))
+    return _batch(decoder, LoraAdapter.load(decoder, "random", factors).scaled(1))
 
 
 def _batch(decoder, adapter):
@@ -92,7 +92,7 @@ def clip(engine):
 def speech(engine):
     """The decoder's logits over what the encoder heard."""
     model = engine._open()
-    executor = Executor(model.decoder, Encoder(model, model.transcription).encode(_sound(1.5)))
+    executor = Executor(model.decoder, WhisperEncoder(model, model.transcription).encode(_sound(1.5)))
     executor.prefill(IDS[:4])
     return np.array([executor.decode(token).copy() for token in IDS[4:20]])
 

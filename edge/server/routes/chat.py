@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from edge.conversation import Conversation
+from edge.chat.conversation import Conversation
 from edge.decoding.results import Logprob, Piece, Reply
 from edge.server import fields, spellings
 from edge.server.callers import salt_of
 from edge.server.choices import Choices, Json, finish_reason, finite
-from edge.server.failures import Failure
-from edge.server.jobs import Job
-from edge.server.media import Media
-from edge.server.messages import MOST_MESSAGES, MOST_TOOLS, Message, characters, entries, files
+from edge.server.errors import Failure
+from edge.server.media import MediaLoader
+from edge.server.messages import MOST_MESSAGES, MOST_TOOLS, RequestMessage, characters, entries, files
+from edge.server.queue import Job
 from edge.server.served import Served
 from edge.session import Session
 
@@ -47,7 +47,7 @@ class _Allowed(msgspec.Struct, tag="allowed_tools"):
 
 
 class _Body(fields.Body):
-    messages: Annotated[list[Message], msgspec.Meta(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[list[RequestMessage], msgspec.Meta(min_length=1, max_length=MOST_MESSAGES)]
     tools: Annotated[list[_Tool], msgspec.Meta(max_length=MOST_TOOLS)] = msgspec.field(default_factory=list)
     tool_choice: str | _Named | _Allowed | None = None
     parallel_tool_calls: bool = True
@@ -96,7 +96,7 @@ class _Chat:
     def __init__(self, job: Job, served: Served, body: _Body, tools: list[Json], logprobs: bool, salt: str) -> None:
         messages = entries(body.messages)
         served.model.check_length(sum(map(characters, messages)) + sum(len(str(tool)) for tool in tools))
-        Media(served, job).decode(files(messages))
+        MediaLoader(served, job).decode(files(messages))
         # Results are put in the order of their calls, so those at the end are sent, and taken back, together.
         last = max((index for index, entry in enumerate(messages) if entry["role"] != "tool"), default=-1)
         self._kept, self._model = min(last + 1, len(messages) - 1), served.model

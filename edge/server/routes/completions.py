@@ -6,14 +6,14 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from edge.conversation import Conversation
+from edge.chat.conversation import Conversation
 from edge.decoding.results import Logprob, Piece, Reply
-from edge.decoding.sampling import log_probability
+from edge.decoding.sampler import log_probability
 from edge.server import fields, spellings
 from edge.server.callers import salt_of
 from edge.server.choices import Choices, Json, finish_reason, finite
-from edge.server.failures import Failure, unsupported
-from edge.server.jobs import Job
+from edge.server.errors import Failure, unsupported
+from edge.server.queue import Job
 from edge.server.served import Served
 from edge.session import Session
 from edge.text.detokenizer import Detokenizer

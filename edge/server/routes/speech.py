@@ -11,14 +11,14 @@ from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT
 from edge.media import recording
 from edge.server import fields, spellings
 from edge.server.callers import Caller, salt_of
-from edge.server.failures import Failure, unsupported
-from edge.server.jobs import Job
+from edge.server.errors import Failure, unsupported
+from edge.server.queue import Job
 from edge.server.served import Served
 from edge.server.wire import event
+from edge.session_core import salted
 from edge.speech import watermark
-from edge.speech.speaker import Speaker
 from edge.speech.spoken import joined
-from edge.turns import salted
+from edge.speech.synthesizer import Synthesizer
 
 router = APIRouter()
 
@@ -57,7 +57,7 @@ async def speech(request: Request) -> Response:
             )
 
         fields.checked(served.options, options)
-        speaker = Speaker(model, served.options, options, job.check)
+        speaker = Synthesizer(model, served.options, options, job.check)
         passages = speaker.speak(body.input, voice or speaker.voice(None), body.exaggeration, body.guidance_weight)
         job.headers["X-Watermarked"] = str(watermark.is_ready()).lower()
         job.media_type, parts = job.media_type if as_events else media_type, []

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from edge.server.failures import Failure
+from edge.server.errors import Failure
 from edge.server.served import Served
 from edge.server.wire import json_response
 

@@ -12,12 +12,12 @@ from fastapi.responses import PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
 
 from edge.server import fields, languages, spellings
-from edge.server.failures import Failure
-from edge.server.jobs import Job
-from edge.server.media import Media
+from edge.server.errors import Failure
+from edge.server.media import MediaLoader
+from edge.server.queue import Job
 from edge.server.served import Served
 from edge.server.wire import event, json_response
-from edge.speech.transcriber import Origin, transcribe
+from edge.speech.transcriber import SegmentOrigin, transcribe
 from edge.speech.transcript import Segment, Transcript
 
 router = APIRouter()
@@ -27,7 +27,7 @@ _FORMATS = (*_STREAMED, "verbose_json", "srt", "vtt")
 _MOST_FIELDS = 256
 
 
-def _response(transcript: Transcript, origins: list[Origin], form: str, seconds: float, task: str) -> Response:
+def _response(transcript: Transcript, origins: list[SegmentOrigin], form: str, seconds: float, task: str) -> Response:
     if not form.endswith("json"):
         return PlainTextResponse(
             transcript.text + "\n" if form == "text" else transcript.srt() if form == "srt" else _vtt(transcript)
@@ -41,7 +41,7 @@ def _response(transcript: Transcript, origins: list[Origin], form: str, seconds:
     return json_response(body)
 
 
-def _segment(index: int, segment: Segment, origin: Origin) -> dict[str, Any]:
+def _segment(index: int, segment: Segment, origin: SegmentOrigin) -> dict[str, Any]:
     return {
         "id": index,
         "seek": origin.frame,
@@ -82,7 +82,7 @@ async def _create(request: Request, task: str) -> Response:
     (response_format, streamed), language = _format(form), _language(form)
 
     def work(job: Job) -> Response | None:
-        audio, sent = Media(served, job).clip(data, "file"), 0
+        audio, sent = MediaLoader(served, job).clip(data, "file"), 0
 
         def watch(text: str) -> None:
             nonlocal sent
@@ -91,7 +91,7 @@ async def _create(request: Request, task: str) -> Response:
                 job.send(event({"type": "transcript.text.delta", "delta": text[sent:]}))
                 sent = len(text)
 
-        origins: list[Origin] = []
+        origins: list[SegmentOrigin] = []
         transcript = transcribe(
             served.model, audio, language=language, translate=task == "translate", watch=watch, trace=origins.append
         )
@@ -104,7 +104,7 @@ async def _create(request: Request, task: str) -> Response:
     return await served.jobs.run(request, work)
 
 
-def _check_supported(form: FormData, rules: spellings.Rules) -> None:
+def _check_supported(form: FormData, rules: spellings.FieldRules) -> None:
     for name, rule in rules.items():
         for text in _texts(form, name):
             rule(name, _value(text))

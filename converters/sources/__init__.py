@@ -1,0 +1,1 @@
+"""Reads checkpoints and adapters, from a folder or from the Hub."""

@@ -1,0 +1,203 @@
+"""A Hugging Face checkpoint: its settings and weights, and an account of which of them have been read."""
+
+import fnmatch
+import functools
+import math
+import os
+import shlex
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from converters.sources import differences, lora, weight_files
+from converters.sources.config import Config
+from converters.sources.repository import TEMPLATE_FILES, TOKENIZER_FILES, Repository, Stored
+from converters.weights import Weight
+from edge.errors import CheckpointError
+
+_PICKLE = "pytorch_model.bin"
+_OTHER_FILES = ["generation_config.json", "processor_config.json", "preprocessor_config.json"]
+# Chatterbox has no config.json, so it is known by these.
+VOICE, _CHATTERBOX_WEIGHTS = "conds.pt", ["t3_cfg.safetensors", "s3gen.safetensors"]
+
+
+class Checkpoint:
+    """A folder, or a Hub repository whose weights are downloaded only once its settings prove usable."""
+
+    def __init__(self, source: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None) -> None:
+        small = ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *_OTHER_FILES]
+        self._files = files = Repository(source, small)
+        self.name = files.name
+        self._is_chatterbox = not files.has("config.json") and any(map(files.has, [VOICE, *_CHATTERBOX_WEIGHTS]))
+        if not (files.has("config.json") or self._is_chatterbox):
+            if files.has(lora.CONFIG):
+                base = files.json(lora.CONFIG).get("base_model_name_or_path") or "MODEL"
+                raise CheckpointError(f"{self.name} is an adapter: use `edge convert {base} --lora {self.name}`")
+            raise CheckpointError(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint")
+        self._lora = None if adapter is None else lora.Lora(adapter)
+        values = {"model_type": "chatterbox"} if self._is_chatterbox else files.json("config.json")
+        self.config = Config(values, f"{self.name}/config.json")
+        self._plan = "the English Chatterbox" if self._is_chatterbox else "its config.json"
+        self._read: set[str] = set()
+        self._opened: set[str] = set()  # the JSON files that the conversion has asked for
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self._files.folder, *([self._lora.files.folder] if self._lora else [])]
+
+    def path(self, name: str) -> Path:
+        """Where a file is, or would be."""
+        return self._holder(name).path(name)
+
+    def text(self, name: str) -> str | None:
+        """The contents of an optional file."""
+        return self._holder(name).text(name)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The object in an optional file."""
+        self._opened.add(name)
+        values = self._holder(name).json(name)
+        if self._lora and not self._lora.has_tokenizer and name in ("tokenizer_config.json", "special_tokens_map.json"):
+            return values | self._lora.tokenizer_overrides
+        return values
+
+    def is_known_to_have(self, name: str) -> bool:
+        """For a file that transformers does not ask the Hub for, so that its cache may know nothing of it."""
+        return self._holder(name).is_known_to_have(name)
+
+    def _holder(self, name: str) -> Repository:
+        """A tokenizer or a template that was saved with the adapter is the one to use."""
+        if self._lora and name in TOKENIZER_FILES and self._lora.has_tokenizer:
+            return self._lora.files
+        if self._lora and name in TEMPLATE_FILES and self._lora.has_template:
+            return self._lora.files
+        return self._files
+
+    def processor(self, part: str) -> Config:
+        """The settings of the "image_processor" or the "feature_extractor", from the newer file or the older."""
+        if part in (values := self.json("processor_config.json")):
+            return Config(values, f"{self.name}/processor_config.json").child(part)
+        if not self._files.has("preprocessor_config.json"):
+            advice = (
+                "save the model's processor beside it, with AutoProcessor.from_pretrained(...).save_pretrained(...)"
+            )
+            raise CheckpointError(f"{self.name} has no settings for its {part.replace('_', ' ')}: {advice}")
+        return Config(self.json("preprocessor_config.json"), f"{self.name}/preprocessor_config.json")
+
+    def token(self, key: str, default: int) -> str:
+        """The spelling of the added token whose id config.json gives under `key`."""
+        if (text := self._added_tokens.get(self.config.get(key, int, default))) is None:
+            raise self.config.refuse(key, "tokenizer.json has no added token with that id")
+        return text
+
+    @functools.cached_property
+    def _added_tokens(self) -> dict[int, str]:
+        return {token["id"]: token["content"] for token in self.json("tokenizer.json").get("added_tokens", ())}
+
+    def allow_pickles(self) -> None:
+        """For a kind of checkpoint that is seldom published as safetensors. Call it before any weight is read."""
+        if weight_files.choose(self._files, self.config) is not None:
+            return
+        if not self._files.has(_PICKLE):
+            raise CheckpointError(f"{self.name} has neither {weight_files.SINGLE} nor {_PICKLE}: download it again")
+        self._tensors = self._files.pickled(_PICKLE)
+
+    def names(self) -> Collection[str]:
+        return self._tensors.keys()
+
+    def shape(self, name: str, axes: int) -> tuple[int, ...]:
+        """For a model whose sizes only its weights tell."""
+        shape = self._find(name).shape
+        if len(shape) != axes or not all(shape):
+            raise CheckpointError(f"{name} has shape {list(shape)}, but {self._plan} calls for {axes} axes")
+        return shape
+
+    def number(self, name: str) -> float:
+        """A weight with no axes. As a bound, it may be infinite."""
+        self.weight(name)
+        value = float(self._tensors[name].values(0, 1).item())
+        if math.isnan(value):
+            raise CheckpointError(f"{name} in {self.name} is NaN: the checkpoint is damaged")
+        return value
+
+    def integers(self, name: str, count: int) -> NDArray[np.int64]:
+        return self._stored(name, (count,)).integers()
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        weight = self._stored(name, shape).weight()
+        return self._lora.merged(weight) if self._lora else weight
+
+    def _find(self, name: str) -> Stored:
+        if name not in self._tensors:
+            raise CheckpointError(f"{self.name} lacks the weight {name}, which {self._plan} calls for")
+        return self._tensors[name]
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
+        if (stored := self._find(name)).shape != shape:
+            plan = self._plan.removeprefix("its ")
+            raise CheckpointError(f"{name} has shape {list(stored.shape)}, but {plan} calls for {list(shape)}")
+        self._read.add(name)
+        return stored
+
+    def tied(self, name: str, to: Weight) -> Weight:
+        """A weight that is stored as another. An adapter changes each of the two on its own."""
+        original = self._tensors[to.name].weight()
+        renamed = replace(original, name=name)
+        merged = self._lora.merged(renamed) if self._lora else renamed
+        return to if merged is renamed and to.rows == original.rows else merged
+
+    def ignore_weights(self, pattern: str) -> None:
+        for name in fnmatch.filter(self._tensors, pattern):
+            self._read.add(name)
+            if self._lora:
+                self._lora.ignore(name)
+
+    def require_all_read(self, ignored_settings: Collection[str], *, as_drafter: bool = False) -> None:
+        """Anything left over belongs to a model that differs from the one that we built."""
+        self._require_no_differences(ignored_settings, as_drafter)
+        if weights := sorted(self._tensors.keys() - self._read):
+            more = f" and {len(weights) - 3} more" if len(weights) > 3 else ""
+            raise CheckpointError(
+                f"{self.name} has weights that {self._plan} does not account for: {', '.join(weights[:3])}{more}. "
+                "A bundle without them would be a different model: check that all its files come from one release"
+            )
+        if self._lora:
+            self._lora.require_all_read(self.name)
+
+    def custom_code(self) -> list[differences.Difference]:
+        """The code of its own that the checkpoint names, in the files that have been read so far."""
+        return differences.custom_code(self._files, self._settings_files())
+
+    def _settings_files(self) -> differences.SettingsFiles:
+        names = ({"config.json"} | self._opened) - {"tokenizer.json"}  # that one is large, and names no code
+        return {name: self.json(name) for name in sorted(names)}
+
+    def _require_no_differences(self, ignored: Collection[str], as_drafter: bool) -> None:
+        """Names them all at once, so that the command in the message is the last that the user needs."""
+        found = differences.unknown_settings(self.config, self.name, ignored)
+        if not as_drafter:  # the model checks each of a drafter's guesses, so its code cannot change a reply
+            found += self.custom_code()
+            found += differences.other_tokenizer(self._settings_files())
+            found += differences.adapter_beside(self._files, self._lora)
+        found = [difference for difference in found if not set(difference.keys) <= set(ignored)]
+        if not found:
+            return
+        command = ["edge", "convert", "MODEL", "--drafter", self.name] if as_drafter else ["edge", "convert", self.name]
+        if self._lora:
+            command += ["--lora", self._lora.files.name]
+        command += ["-o", "model.litertlm"]
+        keys = [key for difference in found for key in difference.keys]
+        for key in dict.fromkeys([*ignored, *keys]):
+            command += ["--ignore-setting", key]
+        causes = "; and ".join(difference.cause for difference in found)
+        raise CheckpointError(f"{causes}. If the model is the same without that, run `{shlex.join(command)}`")
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Stored]:
+        if self._is_chatterbox:
+            return self._files.tensors(_CHATTERBOX_WEIGHTS, "download it from ResembleAI/chatterbox")
+        return weight_files.read_tensors(self._files, self.config)

@@ -1,0 +1,127 @@
+"""A checkpoint's JSON settings, which remember what has been read so that nothing is passed over in silence."""
+
+import json
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+from edge.errors import CheckpointError
+
+T = TypeVar("T")
+
+# Settings that any config.json may have, and that leave the model's arithmetic alone.
+_INERT = frozenset(
+    """
+    architectures auto_map bad_words_ids begin_suppress_tokens bos_token_id chunk_size_feed_forward
+    cross_attention_hidden_size decoder_start_token_id diversity_penalty do_sample dtype early_stopping
+    encoder_no_repeat_ngram_size eos_token_id exponential_decay_length_penalty finetuning_task forced_bos_token_id
+    forced_eos_token_id gradient_checkpointing id2label initializer_range is_decoder label2id length_penalty max_length
+    min_length model_type no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_attentions
+    output_hidden_states output_scores pad_token_id prefix problem_type remove_invalid_values repetition_penalty
+    return_dict return_dict_in_generate sep_token_id suppress_tokens task_specific_params temperature tf_legacy_loss
+    tie_encoder_decoder tokenizer_class top_k top_p torch_dtype torchscript transformers.js_config
+    transformers_version typical_p use_bfloat16 use_cache
+    """.split()  # noqa: SIM905
+)
+
+
+class Config:
+    """A null counts as absent, except in `assume`."""
+
+    def __init__(self, values: Mapping[str, Any], file: str, prefix: str = "") -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self._given = set(values)
+        self._file = file
+        self._prefix = prefix
+        self._read: set[str] = set()
+        self._children: dict[str, Config] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def assume(self, **defaults: Any) -> None:
+        """A family's own values for the keys that the file leaves out. A null is not left out: it switches one off."""
+        self._values |= {key: value for key, value in defaults.items() if key not in self._given}
+        self._read.update(defaults)
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """Without a default, the setting is required."""
+        self._read.add(key)
+        value = self._values.get(key, default)
+        if value is None:
+            raise CheckpointError(f"{self._file} lacks {self._prefix}{key}")
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
+            raise self.refuse(key, f"it should be of type {kind.__name__}")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        if (value := self.get(key, int, default)) < 1:
+            raise self.refuse(key, "it should be above 0")
+        return value
+
+    def optional_size(self, key: str) -> int | None:
+        return self.size(key) if key in self else None
+
+    def divisor(self, key: str, of: int, default: int | None = None) -> int:
+        if of % (value := self.size(key, default)):
+            raise self.refuse(key, f"it should divide {of}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        if (value := self.get(key, float, default)) <= 0:
+            raise self.refuse(key, "it should be above 0")
+        return value
+
+    def numbers(self, key: str, count: int, default: Sequence[float] | None = None) -> tuple[float, ...]:
+        values = self.get(key, list, None if default is None else list(default))
+        if len(values) != count or not all(type(value) in (int, float) and math.isfinite(value) for value in values):
+            raise self.refuse(key, f"it should be {count} numbers")
+        return tuple(values)
+
+    def choice(self, key: str, known: Collection[str], default: str | None = None) -> str:
+        if (value := self.get(key, str, default)) not in known:
+            raise self.refuse(key, f"edge-lm supports {', '.join(sorted(known))}")
+        return value
+
+    def choices(self, key: str, known: Collection[str], default: Sequence[str]) -> list[str]:
+        """A list as long as `default`."""
+        values = list(self.get(key, list, list(default)))
+        if len(values) != len(default) or not all(isinstance(value, str) and value in known for value in values):
+            raise self.refuse(key, f"it should be {len(default)} of {', '.join(sorted(known))}")
+        return values
+
+    def expect(self, **only: Any) -> None:
+        """These settings may be absent, or have the one value that the graphs implement."""
+        for key, value in only.items():
+            self._read.add(key)
+            if self._values.get(key, value) != value:
+                raise self.refuse(key, f"edge-lm supports only {json.dumps(value)}")
+
+    def ignore(self, *keys: str) -> None:
+        self._read.update(keys)
+
+    def was_read(self, key: str) -> bool:
+        return key in self._read
+
+    def child(self, key: str, default: Mapping[str, Any] | None = None) -> "Config":
+        """A nested object, which is `default` or empty if it is absent."""
+        if key not in self._children:
+            values = self.get(key, dict, dict(default or {}))
+            self._children[key] = Config(values, self._file, f"{self._prefix}{key}.")
+        return self._children[key]
+
+    def refuse(self, key: str, reason: str) -> CheckpointError:
+        value = json.dumps(self._values.get(key))
+        return CheckpointError(f"{self._file} has {self._prefix}{key} = {value}, but {reason}")
+
+    def unread(self) -> list[str]:
+        plain = {"add_cross_attention": False, "is_encoder_decoder": False, "pruned_heads": {}}
+        self.expect(**{key: value for key, value in plain.items() if key not in self._read})
+        own = [self._prefix + key for key in self._values if key not in self._read and not _is_inert(key)]
+        return own + [key for child in self._children.values() for key in child.unread()]
+
+
+def _is_inert(key: str) -> bool:
+    return key in _INERT or key.startswith(("_", "unsloth_")) or key.endswith(("dropout", "_pdrop", "layerdrop"))

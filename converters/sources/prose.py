@@ -1,0 +1,29 @@
+"""A user's text file, and the tokenizer that turns it into ids."""
+
+import json
+import os
+from typing import Any
+
+from edge.bundle.tokenizing import native_tokenizer
+from edge.errors import UsageError
+from edge.storage.files import user_path
+from edge.storage.texts import decoded
+
+
+def read_prose(option: str, file: str | os.PathLike[str]) -> str:
+    """In UTF-8 or UTF-16, with or without a byte-order mark. `option` is the argument that named the file."""
+    try:
+        text = decoded(user_path(option, file).read_bytes(), file, UsageError)
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from error
+    if "\0" in text:
+        raise UsageError(f"{file} is not UTF-8 or UTF-16 text: save it as UTF-8")
+    if not text.strip():
+        raise UsageError(f"{file} is empty: give a file with some text, or leave out --{option}")
+    return text
+
+
+def load_tokenizer(definition: dict[str, Any]) -> Any:
+    """With no dropout, which would make its ids random."""
+    model = {key: value for key, value in definition["model"].items() if key != "dropout"}
+    return native_tokenizer(json.dumps(definition | {"model": model}))

@@ -1,0 +1,229 @@
+"""A folder or a Hub repository: text files, and safetensors files that are read a few rows at a time."""
+
+import contextlib
+import json
+import math
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import ml_dtypes
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+
+from converters.sources import hub
+from converters.weights import Floats, Origin, Weight
+from edge.errors import CheckpointError
+from edge.storage.pickles import read_pickle
+from edge.storage.texts import decoded
+
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+TEMPLATE_FILE = "chat_template.jinja"
+LEGACY_TEMPLATE_FILE = "chat_template.json"  # as older processors saved it
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+TEMPLATE_FILES = [TEMPLATE_FILE, LEGACY_TEMPLATE_FILE, TOOL_TEMPLATE_FILE]
+
+_FLOATS: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
+_INTEGERS: dict[str, np.dtype[Any]] = {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor lies. It is read and not mapped, so that pages already converted do not stay resident."""
+
+    name: str
+    file: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def weight(self) -> Weight:
+        if self.dtype not in _FLOATS:
+            advice = "use the original checkpoint, in float32, float16 or bfloat16"
+            raise CheckpointError(f"{self.name} is stored as {self.dtype}: {advice}")
+        origins = (Origin(self.name, self.shape[0], range(self.shape[0])),) if len(self.shape) == 2 else ()
+        return Weight(self.name, self.shape, self._rows, origins=origins)
+
+    def integers(self) -> NDArray[np.int64]:
+        if self.dtype not in _INTEGERS:
+            raise CheckpointError(f"{self.name} is stored as {self.dtype}, but it should hold integers")
+        return self._raw(0, self.shape[0], _INTEGERS[self.dtype]).astype(np.int64)
+
+    def values(self, start: int, stop: int) -> Floats:
+        return self._raw(start, stop, _FLOATS[self.dtype]).astype(np.float32, copy=False)
+
+    def _raw(self, start: int, stop: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        raw = np.empty((stop - start, *self.shape[1:]), dtype)
+        try:
+            with self.file.open("rb") as file:
+                file.seek(self.offset + start * math.prod(self.shape[1:]) * raw.itemsize)
+                if file.readinto(raw.view(np.uint8).data) != raw.nbytes:
+                    raise CheckpointError(f"{self.file} was cut short while it was being read")
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.file}: {error.strerror}") from error
+        return raw
+
+    def _rows(self, start: int, stop: int) -> Floats:
+        rows = self.values(start, stop)
+        if not np.isfinite(rows).all():
+            raise CheckpointError(f"{self.name} in {self.file} holds NaN or infinity: the checkpoint is damaged")
+        return rows
+
+
+@dataclass(frozen=True, eq=False)
+class _Pickled(Stored):
+    array: NDArray[Any]
+
+    def _raw(self, start: int, stop: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        return self.array[start:stop].copy()
+
+
+class Repository:
+    """From the Hub, `small_files` are downloaded at once, and other files when they are asked for."""
+
+    def __init__(self, source: str | os.PathLike[str], small_files: Sequence[str]) -> None:
+        self.name = os.fspath(source)
+        self.folder = Path(source).expanduser()
+        self._on_hub = not self.folder.exists() and isinstance(source, str) and not source.startswith((".", "/", "~"))
+        if self._on_hub:
+            self.folder = hub.download(self.name, small_files)  # it is not made if the repository has none of them
+        elif not self.folder.is_dir():
+            problem = "is a file" if self.folder.exists() else "does not exist"
+            raise CheckpointError(f"{self.name} {problem}: give the folder that holds {small_files[0]}, or a Hub id")
+        self._snapshot = hub.HubSnapshot.at(self.folder)
+        self._small_files = small_files
+
+    @property
+    def hub_id(self) -> str | None:
+        """The repository on the Hub that these files are known to come from."""
+        return self._snapshot.repository if self._snapshot else None
+
+    def path(self, name: str) -> Path:
+        """Where a file is, or would be."""
+        self.fetch([name])
+        return self.folder / name
+
+    def has(self, name: str) -> bool:
+        """Whether the file is there to read. One that may be missing only from the Hub's cache is an error."""
+        if name not in self._small_files:
+            self.fetch([name])
+        if self._snapshot and self._is_unaccounted_for(name):
+            raise self._incomplete(self._snapshot, name)
+        return self._is_on_disk(name)
+
+    def is_known_to_have(self, name: str) -> bool:
+        """Like `has`, but it downloads nothing, and a file of which the Hub's cache knows nothing counts as absent."""
+        return self._is_on_disk(name) or bool(self._snapshot and self._snapshot.lists(name))
+
+    def _is_unaccounted_for(self, name: str) -> bool:
+        """Whether the file is neither on disk nor known to be absent."""
+        if self._is_on_disk(name):
+            return False
+        return self._snapshot is None or self._snapshot.lists(name) is not False
+
+    def _incomplete(self, snapshot: hub.HubSnapshot, name: str) -> CheckpointError:
+        wanted = dict.fromkeys([name, *self._small_files])
+        missing = ", ".join(filter(self._is_unaccounted_for, wanted))
+        command = f"hf download {snapshot.repository}"
+        if not self._on_hub:
+            command += f" --revision {snapshot.commit}"
+        return CheckpointError(
+            f"the Hub's cache may hold only part of {snapshot.repository}, as these files are neither there nor known "
+            f"to be absent: {missing}. Run `{command}` when the Hub can be reached"
+        )
+
+    def _is_on_disk(self, name: str) -> bool:
+        """A link to nothing counts, so that reading it fails and no model is made without it."""
+        try:
+            (self.folder / name).lstat()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.folder / name}: {error.strerror}") from error
+        return True
+
+    def text(self, name: str) -> str | None:
+        """The contents of an optional file."""
+        if not self.has(name):
+            return None
+        with _opened(path := self.folder / name) as file:
+            return decoded(file.read(), path, CheckpointError)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The object in an optional file."""
+        if (text := self.text(name)) is None:
+            return {}
+        try:
+            values = json.loads(text)
+        except (RecursionError, ValueError) as error:
+            cure = "correct it or, if it was cut short, download it again"
+            raise CheckpointError(f"{self.folder / name} is not valid JSON ({error}): {cure}") from error
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{self.folder / name} should hold a JSON object")
+        return values
+
+    def fetch(self, files: list[str]) -> None:
+        """From the commit that gave the small files, after which the Hub's cache names their folder."""
+        missing = [name for name in files if self._is_unaccounted_for(name)]
+        if self._on_hub and missing:
+            hub.download(self.name, missing, commit=self.folder.name)
+            self._snapshot = hub.HubSnapshot.at(self.folder)  # the download may have brought the commit's listing
+
+    def pickled(self, file: str) -> dict[str, Stored]:
+        """The tensors in a file from `torch.save`, once it has been fetched."""
+        with _opened(path := self.folder / file):
+            found = read_pickle(path)
+        if not isinstance(found, dict) or not all(isinstance(array, np.ndarray) for array in found.values()):
+            raise CheckpointError(f"{path} should hold only tensors by name: save the model's state_dict() in it")
+        kinds = {dtype: name for name, dtype in (_FLOATS | _INTEGERS).items()}
+        return {
+            str(name): _Pickled(str(name), path, 0, kinds.get(array.dtype, array.dtype.name), array.shape, array)
+            for name, array in found.items()
+        }
+
+    def tensors(self, files: list[str], advice: str) -> dict[str, Stored]:
+        """`advice` is for a file that is missing. A tensor that is in two files is taken from the later one."""
+        self.fetch(files)
+        for name in files:
+            if not self.has(name):
+                raise CheckpointError(f"{self.name} has no {name}: {advice}")
+        return {stored.name: stored for name in files for stored in _read_header(self.folder / name)}
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    """Refuses what a clone, a copy or a download leaves in place of a file."""
+    try:
+        if path.is_symlink() and not path.exists():
+            cure = "download it again, or copy the folder with `cp -rL`"
+            raise CheckpointError(f"{path} is a link to {path.readlink()}, which is missing: {cure}")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise CheckpointError(f"{path} is a Git LFS pointer, so fetch the file with `git lfs pull`")
+            file.seek(0)
+            yield file
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def _read_header(path: Path) -> list[Stored]:
+    try:
+        with _opened(path) as file, safetensors.safe_open(path, "numpy"):  # the library checks the offsets
+            (length,) = struct.unpack("<Q", file.read(8))
+            header = json.loads(file.read(length))
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{path} is not a whole safetensors file ({error}): download it again") from error
+    header.pop("__metadata__", None)
+    return [
+        Stored(name, path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+    ]

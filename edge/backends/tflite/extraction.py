@@ -1,0 +1,107 @@
+"""A bundle's graph as a file of its own, which is the only kind that the Interpreter can map.
+
+On the way, each output that is an input with a slice written into it, as a KV cache is, gives way to two small ones:
+the slice, and its place.
+"""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from edge import disk_cache
+from edge.backends import native
+from edge.backends.tflite.legacy import Repair, UnsupportedError
+from edge.backends.tflite.overlay import Overlay
+from edge.bundle.container import Bundle, Section
+from edge.bundle.tflite import op_codes, reading, schema, vector
+from edge.errors import BundleError, StorageError
+from edge.storage.files import replacing
+
+UPDATE, START = ":update", ":start"  # after the output's name
+
+_REVISION = 1  # of what `rewritten` does, so that older files are made again
+_INPUTS_FIELD, _NAME_FIELD = 1, 4  # of a subgraph
+_LOG = logging.getLogger("edge")
+
+
+def extracted(bundle: Bundle, section: Section, *, legacy: bool) -> Path | bytes:
+    """The file in the cache or, if that cannot be written, its contents. `legacy` makes it for tflite-runtime."""
+    entry = disk_cache.CacheEntry.of(
+        disk_cache.GRAPH, str(bundle.path.resolve()), f"{section.name} {legacy} {bundle.edits}"
+    )
+    origin = [bundle.fingerprint, bundle.edits, _REVISION]
+    if entry.is_fresh(origin):
+        return entry.path
+    try:
+        with reading(bundle, section):
+            pieces = rewritten(bundle.view(section), legacy=legacy)
+    except UnsupportedError as error:
+        raise BundleError(
+            f"tflite-runtime cannot run {bundle.path} correctly, as its {section.label} has {error}: convert the "
+            "checkpoint with `edge convert --quantize int8`, or install ai-edge-litert"
+        ) from error
+    try:
+        native.encoded(entry.path)
+        disk_cache.remove_orphans()
+        with replacing(entry.path) as draft, draft.open("wb") as file:
+            file.writelines(pieces)
+        entry.record(origin)
+    except StorageError as error:
+        _LOG.warning("%s. The weights are held in memory instead; EDGE_HOME sets the cache's folder", error)
+        return b"".join(rewritten(bundle.view(section), legacy=legacy))
+    return entry.path
+
+
+def rewritten(data: memoryview, *, legacy: bool) -> Iterator[bytes]:
+    overlay = Overlay(data)
+    model, repair = overlay.model, Repair(overlay) if legacy else None
+    graphs, codes = vector(model, "Subgraphs"), vector(model, "OperatorCodes")
+    updating = {i for i, code in enumerate(op_codes(model)) if code == schema.BuiltinOperator.DYNAMIC_UPDATE_SLICE}
+    signatures: list[int] = []
+    results: dict[int, list[int]] = {}
+    for signature in vector(model, "SignatureDefs"):
+        outputs = _outputs(signature, graphs[signature.SubgraphIndex()], updating)
+        results.setdefault(signature.SubgraphIndex(), []).extend(outputs.values())
+        signatures.append(_signature(overlay, signature, outputs))
+    tables = [_subgraph(overlay, graph, results.get(index), repair) for index, graph in enumerate(graphs)]
+    return overlay.finish(repair.codes if repair else [overlay.kept(code) for code in codes], tables, signatures)
+
+
+def _outputs(signature: Any, graph: Any, updating: set[int]) -> dict[str, int]:
+    inputs, outputs = (
+        {entry.Name().decode(): entry.TensorIndex() for entry in vector(signature, side)}
+        for side in ("Inputs", "Outputs")
+    )
+    writes = {op.Outputs(0): vector(op, "Inputs") for op in vector(graph, "Operators") if op.OpcodeIndex() in updating}
+    for name, tensor in list(outputs.items()):
+        if tensor in writes and writes[tensor][0] == inputs.get(name):
+            del outputs[name]
+            _, outputs[name + UPDATE], outputs[name + START] = writes[tensor]
+    return outputs
+
+
+def _signature(overlay: Overlay, signature: Any, outputs: dict[str, int]) -> int:
+    entries = [overlay.table("TensorMap", Name=overlay.string(name), TensorIndex=i) for name, i in outputs.items()]
+    return overlay.table(
+        "SignatureDef",
+        Inputs=overlay.tables([overlay.kept(entry) for entry in vector(signature, "Inputs")]),
+        Outputs=overlay.tables(entries),
+        SignatureKey=overlay.string(signature.SignatureKey().decode()),
+        SubgraphIndex=signature.SubgraphIndex(),
+    )
+
+
+def _subgraph(overlay: Overlay, graph: Any, outputs: list[int] | None, repair: Repair | None) -> int:
+    if repair:
+        tensors, ops = repair.subgraph(graph)
+    else:
+        tensors, ops = ([overlay.kept(table) for table in vector(graph, name)] for name in ("Tensors", "Operators"))
+    return overlay.table(
+        "SubGraph",
+        Tensors=overlay.tables(tensors),
+        Inputs=overlay.kept_field(graph, _INPUTS_FIELD),
+        Outputs=overlay.numbers(list(dict.fromkeys(outputs)) if outputs else vector(graph, "Outputs")),
+        Operators=overlay.tables(ops),
+        Name=overlay.kept_field(graph, _NAME_FIELD),
+    )

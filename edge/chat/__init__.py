@@ -1,0 +1,1 @@
+"""Conversations: the history, the loop that runs tools, and saved chats."""

@@ -1,0 +1,59 @@
+"""What `edge bench` measures besides rates: the memory traffic of a step, and the time in each kind of operator."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from edge.bundle import footprint, names
+from edge.bundle.contents import read_contents
+from edge.bundle.metadata import read_metadata
+from edge.executor import Executor
+from edge.model import LoadedModel
+
+_PROBE_BYTES = 512 << 20  # far more than a processor caches
+_PROFILED_CHUNK = 128  # the profiler's buffer is emptied after each
+
+
+def step_bytes(model: LoadedModel, tokens: float) -> float:
+    """What a decode step must read with so many tokens in the cache: those, and each weight that is multiplied."""
+    bundle = model.bundle
+    contents = read_contents(bundle)[names.DECODER]
+    memory = footprint.estimate(bundle, read_metadata(bundle), {names.DECODER: contents})
+    return memory.weights + memory.cache_per_token * tokens
+
+
+def memory_bandwidth(threads: int) -> float:
+    """In bytes a second: the best of several runs in which the threads only read."""
+    parts, seconds = np.array_split(np.ones(_PROBE_BYTES // 4, np.int32), threads), []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(8):
+            started = time.perf_counter()
+            list(pool.map(np.max, parts))
+            seconds.append(time.perf_counter() - started)
+    return _PROBE_BYTES / min(seconds)
+
+
+def operator_times(model: LoadedModel, prompt: Sequence[int], steps: int) -> dict[str, dict[str, float]]:
+    """For the prefill and for decoding, the microseconds for each token, the largest first."""
+    graph, executor = model.decoder.graph, Executor(model.decoder)
+    graph.profile()
+    Executor(model.decoder).prefill(prompt[:_PROFILED_CHUNK])  # the graph has been compiled again, so it is cold
+
+    def phase(calls: int, call: Callable[[int], object], tokens: int) -> dict[str, float]:
+        times, wall = Counter[str](), 0.0
+        for index in range(calls):
+            graph.profile()
+            started = time.perf_counter()
+            call(index)
+            wall += time.perf_counter() - started
+            times += graph.profile()
+        times["between operators"] = max(0, round(wall * 1e6) - times.total())
+        return {name: total / tokens for name, total in times.most_common()}
+
+    chunks = [prompt[start : start + _PROFILED_CHUNK] for start in range(0, len(prompt), _PROFILED_CHUNK)]
+    prefill = phase(len(chunks), lambda index: executor.prefill(chunks[index]), len(prompt))
+    executor.decode(prompt[0])
+    return {"prefill": prefill, "decode": phase(steps, lambda _: executor.decode(prompt[0]), steps)}

@@ -1,0 +1,37 @@
+"""How an engine runs its bundle."""
+
+from dataclasses import dataclass
+
+from edge.backends import Backend
+from edge.bundle import names
+from edge.errors import UsageError
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    threads: int
+    context: int | None = None
+    chunk_size: int | None = None
+    cache_increment: int | None = None
+    backend: str = "cpu"
+    vision_backend: str | None = None
+    audio_backend: str | None = None
+    activations: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.activations == "fp16" and "gpu" not in (self.backend, self.vision_backend, self.audio_backend):
+            raise UsageError("only a GPU computes in fp16: add --backend gpu, or leave --activation-data-type out")
+
+    def backend_for(self, section: str) -> Backend:
+        """An encoder runs on the CPU unless it is asked for elsewhere. The small graphs always do, on one thread."""
+        host = "tflite" if self.backend == "tflite" else "cpu"
+        chosen = {
+            names.DECODER: self.backend,
+            names.VISION_ENCODER: self.vision_backend,
+            names.AUDIO_ENCODER: self.audio_backend,
+            names.VISION_ADAPTER: host,
+            names.AUDIO_ADAPTER: host,
+            names.FLOW: host,
+            names.VOCODER: host,
+        }
+        return Backend(chosen.get(section) or host, self.threads if section in chosen else 1, self.activations)

@@ -1,0 +1,79 @@
+"""Lets an engine's sessions begin from what another has computed, even after that one is gone."""
+
+import copy
+import threading
+import weakref
+from collections.abc import Sequence
+
+from edge.executor.state import SequenceState, Snapshot
+from edge.executor.tokens import Token, without_media
+
+_LEAST_GAIN = 16  # tokens; fewer are not worth a copy
+
+
+class _Pool:
+    """The states of every salt."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.states: weakref.WeakSet[SequenceState] = weakref.WeakSet()
+        self.kept: tuple[SequenceState, ...] = ()  # the most recently used first
+        self.lock = threading.Lock()
+
+    def keep(self, state: SequenceState) -> None:
+        """The garbage collector may call this at any point, so it takes no lock. A race can only lose an entry."""
+        if len(state.tokens) < _LEAST_GAIN or state.cache.nbytes > self.budget:
+            return
+        state.tokens = without_media(state.tokens)
+        kept = [state, *(old for old in self.kept if not _replaces(state, old))]
+        while sum(entry.cache.nbytes for entry in kept) > self.budget:
+            kept.pop()
+        self.kept = tuple(kept)
+
+
+class PrefixCache:
+    """States in use are only borrowed from, at no cost in memory. Abandoned ones are kept within `budget` bytes."""
+
+    def __init__(self, budget: int) -> None:
+        self.salt: str | None = None
+        self._pool = _Pool(budget)
+
+    def salted(self, salt: str | None) -> "PrefixCache":
+        """A view that shares the budget, but finds only the states that were tracked with the same salt."""
+        view = copy.copy(self)
+        view.salt = salt
+        return view
+
+    def track(self, state: SequenceState, owner: object) -> None:
+        pool = self._pool
+        state.salt = self.salt
+        if pool.budget:
+            with pool.lock:
+                pool.states.add(state)
+            weakref.finalize(owner, pool.keep, state).atexit = False
+
+    def longest(self, sequence: Sequence[Token], adapter: str | None, long: bool, beyond: int) -> Snapshot | None:
+        """The most that any state has of `sequence`, if that is well `beyond` the caller's own."""
+        if len(sequence) < beyond + _LEAST_GAIN:
+            return None
+        pool = self._pool
+        wanted = (self.salt, adapter, long)
+        with pool.lock:
+            states = [state for state in pool.states if (state.salt, state.adapter, state.long) == wanted]
+        best = max(states, key=lambda state: state.shared(sequence), default=None)
+        if best is None or best.shared(sequence) < beyond + _LEAST_GAIN:
+            return None
+        pool.kept = tuple(sorted(pool.kept, key=lambda state: state is not best))
+        return best.snapshot(sequence)
+
+    def release(self) -> None:
+        self._pool.kept = ()
+
+    def close(self) -> None:
+        self._pool.budget = 0
+        self.release()
+
+
+def _replaces(new: SequenceState, old: SequenceState) -> bool:
+    """Whether `new` has all that `old` has, for the same callers. Across salts, its loss would tell of `new`."""
+    return (new.salt, new.adapter) == (old.salt, old.adapter) and new.tokens[: len(old.tokens)] == old.tokens

@@ -1,0 +1,1 @@
+"""Turns JSON schemas and regular expressions into Lark grammars, and checks values against schemas."""

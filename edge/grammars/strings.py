@@ -1,0 +1,122 @@
+r"""Terminals, in Lark, that match a JSON string in each of its spellings: `/` is also `\/`, `\u002f` and `\u002F`."""
+
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from edge.grammars.patterns import compiled, parts
+
+Range = tuple[int, int]  # code points, with both ends
+
+_SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, sys.maxunicode))
+_ONE_ESCAPE = ((0, 0xD7FF), (0xE000, 0xFFFF))
+_TWO_ESCAPES = ((0x10000, sys.maxunicode),)
+
+
+def exactly(text: str) -> str:
+    return '/"' + "".join(map(_character, text)) + '"/'
+
+
+def of_length(least: int = 0, most: int | None = None) -> str:
+    return f'/"{_any_character()}{{{least},{"" if most is None else most}}}"/'
+
+
+@functools.lru_cache(maxsize=256)
+def containing(pattern: str) -> str:
+    """The strings in which the pattern is found, to be joined to `of_length` with `&`.
+
+    The quotes stand for `^` and `$`. Raises ValueError for a pattern that no grammar can hold.
+    """
+    compiled(pattern)
+    spelled = []
+    flags = [""]  # of each group that is open
+    for kind, text in parts(pattern):
+        if kind == "special":
+            raise ValueError(f"the pattern {pattern!r} has look-around, a back-reference or a flag other than i and s")
+        if kind == "flags":
+            flags[-1] += text
+        elif kind == "open":
+            own = f"{text[:-1]})" if text.endswith(":") and text != "(?:" else ""
+            flags.append(flags[-1] + own)
+            spelled.append("(?:")
+        elif kind == "close":
+            flags.pop()
+            spelled.append(")")
+        elif kind == "set":
+            spelled.append(_set(flags[-1] + text))
+        elif kind in ("start", "end"):
+            spelled.append('"')
+        else:
+            spelled.append(text)
+    anything = f"{_any_character()}*"
+    return f'/(?:"{anything})?(?:{"".join(spelled)})(?:{anything}")?/'
+
+
+@functools.lru_cache(maxsize=4096)
+def _character(character: str) -> str:
+    return _one_of([(ord(character), ord(character))])
+
+
+@functools.cache
+def _any_character() -> str:
+    return _one_of([(0, sys.maxunicode)])
+
+
+@functools.cache
+def _all_characters() -> str:
+    return np.arange(sys.maxunicode + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+@functools.lru_cache(maxsize=256)
+def _set(pattern: str) -> str:
+    """For a pattern that matches one character."""
+    if len(pattern) == 1 and pattern != ".":
+        return _character(pattern)
+    runs = compiled(f"{pattern}+").finditer(_all_characters())
+    return _one_of([(run.start(), run.end() - 1) for run in runs])
+
+
+def _one_of(ranges: Sequence[Range]) -> str:
+    spellings = []
+    if unescaped := _within(ranges, _UNESCAPED):
+        spellings.append("[" + "".join(rf"\x{{{first:x}}}-\x{{{last:x}}}" for first, last in unescaped) + "]")
+    for character, letter in _SHORT_ESCAPES.items():
+        if any(first <= ord(character) <= last for first, last in ranges):
+            spellings.append(rf"\\{letter}")
+    escapes = [_hex(first, last) for first, last in _within(ranges, _ONE_ESCAPE)]
+    for first, last in _within(ranges, _TWO_ESCAPES):
+        for (high, low), (last_high, last_low) in _blocks(first - 0x10000, last - 0x10000, 0x400):
+            escapes.append(_hex(0xD800 + high, 0xD800 + last_high) + r"\\u" + _hex(0xDC00 + low, 0xDC00 + last_low))
+    if escapes:
+        spellings.append(rf"\\u(?:{'|'.join(escapes)})")
+    return f"(?:{'|'.join(spellings)})" if spellings else r"[^\s\S]"
+
+
+def _within(ranges: Sequence[Range], limits: Sequence[Range]) -> list[Range]:
+    overlaps = [(max(first, low), min(last, high)) for first, last in ranges for low, high in limits]
+    return [(first, last) for first, last in overlaps if first <= last]
+
+
+def _blocks(first: int, last: int, base: int) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
+    """Cuts a range of two-digit numbers into ranges in which each digit varies freely between its two ends."""
+    while first <= last:
+        if first % base or last - first < base:
+            end = min(last, first - first % base + base - 1)
+        else:
+            end = last - (last + 1) % base
+        yield divmod(first, base), divmod(end, base)
+        first = end + 1
+
+
+def _hex(first: int, last: int, digits: int = 4) -> str:
+    """The numbers of a range, in either case."""
+    if digits == 0:
+        return ""
+    options = []
+    for (head, rest), (last_head, last_rest) in _blocks(first, last, 16 ** (digits - 1)):
+        heads = "".join(f"{digit:x}{digit:X}" if digit > 9 else str(digit) for digit in range(head, last_head + 1))
+        options.append((f"[{heads}]" if heads[1:] else heads) + _hex(rest, last_rest, digits - 1))
+    return f"(?:{'|'.join(options)})" if options[1:] else options[0]

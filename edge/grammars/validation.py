@@ -1,0 +1,156 @@
+"""Checks a value against a JSON schema, in bounded time and with no use of the network."""
+
+import copy
+import re
+import time
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import jsonschema
+import referencing
+import referencing.exceptions
+import referencing.jsonschema
+
+from edge.grammars.patterns import FORMATS, compiled
+
+Schema = dict[str, Any]
+
+_SECONDS = 2.0  # for one value
+_LONGEST_MESSAGE = 500
+_DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
+_HOLD_SCHEMAS = (
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+)
+_NAME_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+
+
+def subschemas(schema: Any) -> Iterator[Schema]:
+    """The schema and all that lie within it."""
+    if isinstance(schema, list):
+        for item in schema:
+            yield from subschemas(item)
+    elif isinstance(schema, dict):
+        yield schema
+        for keyword, value in schema.items():
+            if keyword in _HOLD_SCHEMAS:
+                yield from subschemas(value)
+            elif keyword in _NAME_SCHEMAS and isinstance(value, dict):
+                yield from subschemas(list(value.values()))
+
+
+def resolved(root: Schema, reference: str) -> Any:
+    """The part of `root` that a `$ref` names. Raises ValueError if it names anything else."""
+    resource = referencing.jsonschema.DRAFT202012.create_resource(root)
+    try:
+        return referencing.Registry().resolver_with_root(resource).lookup(reference).contents
+    except (referencing.exceptions.Unresolvable, AttributeError, TypeError) as error:
+        raise ValueError(f"$ref names {reference!r}, which is not within the schema") from error
+
+
+class Validator:
+    """Raises ValueError for a schema by which nothing can be checked."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = copy.deepcopy(schema)
+        self._draft = _draft_of(schema)
+        for part in subschemas(self._schema):
+            part.pop("$schema", None)  # it would make jsonschema go on without our keywords
+            if "$ref" in part:
+                resolved(schema, part["$ref"])
+            for pattern in [part.get("pattern", ""), *part.get("patternProperties", ())]:
+                compiled(pattern)
+
+    def problem(self, value: Any) -> str | None:
+        """What is wrong with the value, if anything is."""
+        check = _Check(self._draft)
+        try:
+            error = check.best_error(self._schema, value)
+        except TimeoutError:
+            return "checking it against the schema takes too long"
+        except (RecursionError, ArithmeticError, ValueError, referencing.exceptions.Unresolvable) as failure:
+            return f"it cannot be checked against the schema: {failure}"[:_LONGEST_MESSAGE]
+        if error is None:
+            return None
+        place = ".".join(map(str, error.absolute_path))
+        return (f"{place}: {error.message}" if place else error.message)[:_LONGEST_MESSAGE]
+
+
+class _Check:
+    """One run of jsonschema. That would search with `re`, which cannot be stopped, so patterns are searched here."""
+
+    def __init__(self, draft: Any) -> None:
+        self._draft = draft
+        self._deadline = time.monotonic() + _SECONDS
+
+    def best_error(self, schema: Schema, value: Any) -> Any:
+        keywords = {"pattern": self._pattern, "format": self._format, "$ref": self._ref, "multipleOf": _multiple_of}
+        extended = jsonschema.validators.extend(self._draft, keywords)
+        # Given a registry, jsonschema fetches nothing.
+        validator = extended(self._with_keys_matched(schema, value), registry=referencing.Registry())
+        return jsonschema.exceptions.best_match(validator.iter_errors(value))
+
+    def _seconds_left(self) -> float:
+        seconds = self._deadline - time.monotonic()
+        if seconds <= 0:
+            raise TimeoutError
+        return seconds
+
+    def _matches(self, pattern: str, text: str) -> bool:
+        return compiled(pattern).search(text, timeout=self._seconds_left()) is not None
+
+    def _pattern(self, validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator[Exception]:
+        if isinstance(value, str) and not self._matches(pattern, value):
+            yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+    def _format(self, validator: Any, name: str, value: Any, schema: Schema) -> Iterator[Exception]:
+        if isinstance(value, str) and name in FORMATS and not self._matches(FORMATS[name], value):
+            yield jsonschema.ValidationError(f"{value!r} is not in the format {name}")
+
+    def _ref(self, *arguments: Any) -> Any:
+        self._seconds_left()  # references can multiply the work without end
+        return self._draft.VALIDATORS["$ref"](*arguments)
+
+    def _with_keys_matched(self, schema: Schema, value: Any) -> Schema:
+        """Several keywords read `patternProperties`, so each of its patterns becomes a list of the keys it matches."""
+        schema = copy.deepcopy(schema)
+        keys = sorted(set(_keys(value)))
+        for part in list(subschemas(schema)):
+            listed = {}
+            for index, (pattern, inner) in enumerate(part.get("patternProperties", {}).items()):
+                matched = [rf"\A{re.escape(key)}\Z" for key in keys if self._matches(pattern, key)]
+                listed[f"(?#{index})" + ("|".join(matched) or "(?!)")] = inner
+            if listed:
+                part["patternProperties"] = listed
+        return schema
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Iterator[Exception]:
+    """By the numbers as they are written: in floats, 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _keys(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _keys(item)
+
+
+def _draft_of(schema: Schema) -> Any:
+    """The newest draft in which the schema is valid. Few schemas name theirs."""
+    errors = []
+    for draft in _DRAFTS:
+        try:
+            draft.check_schema(schema, format_checker=None)
+        except jsonschema.SchemaError as error:
+            errors.append(error)
+        else:
+            return draft
+    place = ".".join(map(str, errors[0].absolute_path))
+    raise ValueError(f"{place}: {errors[0].message}"[:_LONGEST_MESSAGE])

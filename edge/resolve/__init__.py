@@ -1,0 +1,166 @@
+"""From what the user calls a model to a bundle on disk."""
+
+import contextlib
+import importlib.metadata
+import logging
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from edge import disk_cache
+from edge.bundle.metadata import Metadata
+from edge.errors import BundleError, CheckpointError, EdgeError, StorageError, UsageError
+from edge.resolve import hub
+from edge.resolve.folders import checkpoint_files
+from edge.storage.files import require_writable, user_path
+
+__all__ = ["Progress", "adapt_chat", "checkpoint_files", "convert", "open_adapter", "resolve_model"]
+
+Progress = Callable[[int, int], None]
+_Converter = Callable[[str], None]
+
+_LOG = logging.getLogger("edge")
+_FORMS = "give a .litertlm file, a checkpoint folder or a Hub id (owner/name)"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def resolve_model(model: str | os.PathLike[str], progress: Progress | None = None, lora: str | None = None) -> Path:
+    """A bundle is itself. A checkpoint folder or a Hub id is converted into the cache, unless it is there, unchanged.
+
+    With `lora`, that conversion has inputs for adapters of its rank.
+    """
+    if not isinstance(model, str | os.PathLike) or model == "":
+        raise UsageError(f"{model!r} names no model: {_FORMS}")
+    path = user_path("model", model)
+    if path.is_dir():
+        source = str(path.resolve())
+        update = _update_from_folder
+    elif path.exists():
+        return path
+    elif _is_hub_id(model) and path.suffix != ".litertlm":
+        source = str(model)
+        update = _update_from_hub
+    else:
+        raise BundleError(f"{model} does not exist: {_FORMS}")
+    rank = None if lora is None else open_adapter(lora).rank
+    entry = disk_cache.CacheEntry.of(disk_cache.MODEL, source, f"rank {rank}" if rank else "")
+
+    def convert_into_cache(checkpoint: str) -> None:
+        _require_cache(entry)
+        convert(checkpoint, entry.path, lora_rank=rank, progress=progress)
+
+    update(entry, convert_into_cache)
+    return entry.path
+
+
+def _is_hub_id(name: object) -> bool:
+    return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
+
+
+def _origin(**facts: Any) -> dict[str, Any]:
+    """What a bundle is made from. Another version of edge-lm may convert the same files differently."""
+    return {"edge-lm": importlib.metadata.version("edge-lm"), **facts}
+
+
+def _update_from_folder(entry: disk_cache.CacheEntry, convert_into_cache: _Converter) -> None:
+    origin = _origin(files=checkpoint_files(Path(entry.source)))
+    if not entry.is_fresh(origin):
+        convert_into_cache(entry.source)
+        entry.record(origin)
+
+
+def _update_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converter) -> None:
+    recorded = entry.recorded_origin()
+    if not isinstance(recorded, dict):
+        recorded = {}
+    commit = recorded.get("commit")
+    files = recorded.get("files")
+    if not entry.is_fresh(_origin(commit=commit, files=files)):
+        _require_cache(entry)
+        head = hub.head_commit(entry.source, hub.PATIENT_S)
+        _convert_from_hub(entry, convert_into_cache, head)
+        return
+
+    head = hub.head_commit(entry.source, hub.BRIEF_S)
+    if head is None:
+        if hub.cached_commit(entry.source, since=entry.path.stat().st_mtime) not in (None, commit):
+            _catch_up_with_hub_cache(entry, convert_into_cache, files)
+    elif head != commit:
+        _catch_up_with_hub(entry, convert_into_cache, files, head)
+
+
+def _catch_up_with_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converter, files: Any, head: str) -> None:
+    """The bundle is known to be of an earlier commit, so it runs only if the model's own files are the same."""
+    if files and files == hub.model_files(entry.source, head):
+        with contextlib.suppress(StorageError):  # a cache that cannot be written still holds the right bundle
+            entry.record(_origin(commit=head, files=files))
+        return
+    try:
+        _convert_from_hub(entry, convert_into_cache, head)
+    except (CheckpointError, StorageError) as error:
+        earlier = f"{entry.source} has changed on the Hub; to run the earlier model, give {entry.path}"
+        raise type(error)(f"{error}. {earlier}") from error
+
+
+def _catch_up_with_hub_cache(entry: disk_cache.CacheEntry, convert_into_cache: _Converter, files: Any) -> None:
+    """The Hub does not answer, but a later commit has been downloaded, perhaps only in part."""
+    commit = hub.cached_commit(entry.source)
+    if files and commit and files == hub.cached_model_files(entry.source, commit):
+        return
+    try:
+        if hub.cached_snapshot(entry.source) is None:
+            raise CheckpointError("none of its files has been downloaded")
+        _convert_from_hub(entry, convert_into_cache, None)
+    except EdgeError as error:
+        _LOG.warning("%s runs as it was converted earlier, since its later commit cannot be: %s", entry.source, error)
+
+
+def _convert_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converter, head: str | None) -> None:
+    """Without a `head`, the Hub has just failed to answer, so its cache serves if it can."""
+    repository = entry.source
+    commit = head or hub.cached_commit(repository)
+    snapshot = None if head else hub.cached_snapshot(repository)
+    convert_into_cache(str(snapshot or repository))
+    # The converter asks the Hub too. If that request failed, or met a new push, it took another commit.
+    if commit is not None and commit == hub.cached_commit(repository):
+        entry.record(_origin(commit=commit, files=hub.cached_model_files(repository, commit)))
+    else:
+        entry.record(_origin(commit=None, files=None))
+
+
+def _require_cache(entry: disk_cache.CacheEntry) -> None:
+    """Before any download."""
+    try:
+        require_writable(entry.path)
+    except StorageError as error:
+        cure = "set EDGE_HOME to a folder that can be written, or make a bundle with `edge convert`"
+        raise StorageError(f"{error}. To run {entry.source}, {cure}") from error
+
+
+def convert(*arguments: Any, **options: Any) -> Path:
+    """This and the functions below are the runtime's ways into the converter, which a warm start never imports."""
+    import converters
+
+    return converters.convert(*arguments, **options)
+
+
+def adapt_chat(adapter: Any, metadata: Metadata, tokenizer: str) -> tuple[Metadata, str]:
+    from converters import chat
+
+    return chat.adapt_chat(adapter, metadata, tokenizer)
+
+
+def open_adapter(source: str | os.PathLike[str]) -> Any:
+    """An adapter that the Hub's cache holds whole waits for the Hub no longer than a converted model does."""
+    from converters.sources import lora
+
+    snapshot = hub.cached_snapshot(str(source)) if _is_hub_id(source) else None
+    if snapshot and hub.head_commit(str(source), hub.BRIEF_S) in (None, snapshot.name):
+        with contextlib.suppress(CheckpointError):  # the download below mends it, or says what is wrong
+            adapter = lora.Lora(snapshot)
+            adapter.require_files()
+            adapter.files.name = str(source)
+            return adapter
+    return lora.Lora(source)

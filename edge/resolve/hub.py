@@ -1,0 +1,120 @@
+"""Which commit a Hub id stands for, by the Hugging Face Hub and by its cache on this machine. Nothing is downloaded."""
+
+import hashlib
+import json
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from edge.resolve.folders import is_model_file
+
+T = TypeVar("T")
+
+BRIEF_S = 1.0  # how long to wait for the Hub when there is a model that could run at once
+PATIENT_S = 10.0  # and when there is none, or the Hub has just answered
+
+_LOG = logging.getLogger("edge")
+_WITHHELD = (401, 403, 404)
+
+
+def head_commit(repository: str, seconds: float) -> str | None:
+    """The latest commit of `main`, or None if the Hub does not tell within so many seconds."""
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return None
+    from huggingface_hub import errors, get_hf_file_metadata, get_session, hf_hub_url  # slow to import
+
+    def ask() -> str | None:
+        try:
+            return get_hf_file_metadata(hf_hub_url(repository, "config.json"), timeout=seconds).commit_hash
+        except errors.RemoteEntryNotFoundError as error:  # a model may have no such file, and is still at some commit
+            commit: str | None = error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+            return commit
+
+    try:
+        get_session()  # it loads the certificates, which on a slow machine would use up the Hub's time
+        return _within(seconds, ask)
+    except Exception as error:  # the Hub client lets its HTTP library's own errors through
+        is_withheld = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in _WITHHELD
+        if is_withheld and cached_commit(repository):
+            cause = "it is gone, private or gated (see `hf auth login`)"
+            _LOG.warning("cannot look for a newer %s, as %s: the copy on this machine is used", repository, cause)
+        else:
+            _LOG.debug("cannot look for a newer %s: %r", repository, error)
+        return None
+
+
+def model_files(repository: str, commit: str) -> str | None:
+    """A digest of the commit's files that a conversion may depend on, or None if the Hub does not tell."""
+    from huggingface_hub import HfApi
+
+    def ask() -> str:
+        return _digest(HfApi().list_repo_tree(repository, revision=commit, recursive=True))
+
+    try:
+        return _within(PATIENT_S, ask)
+    except Exception:  # the conversion that follows will say what is wrong
+        return None
+
+
+def cached_model_files(repository: str, commit: str) -> str | None:
+    """The same digest, if the Hub's cache has the commit's listing."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        return _digest(get_cached_repo_tree(repository, revision=commit))
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+
+
+def cached_commit(repository: str, since: float = 0) -> str | None:
+    """The commit of `main` that the Hub's cache last heard of, unless that was before the time `since`."""
+    reference = _cache_folder(repository) / "refs" / "main"
+    try:
+        return reference.read_text().strip() if reference.stat().st_mtime >= since else None
+    except (OSError, ValueError):
+        return None
+
+
+def cached_snapshot(repository: str) -> Path | None:
+    """The folder of that commit, if any of its files has been downloaded."""
+    commit = cached_commit(repository)
+    if not commit:
+        return None
+    folder = _cache_folder(repository) / "snapshots" / commit
+    return folder if folder.is_dir() else None
+
+
+def _cache_folder(repository: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser().absolute() / f"models--{repository.replace('/', '--')}"
+
+
+def _digest(listing: Iterable[Any]) -> str:
+    blobs = {item.path: getattr(item, "blob_id", None) for item in listing if is_model_file(item.path)}
+    return hashlib.sha256(json.dumps(blobs, sort_keys=True).encode()).hexdigest()
+
+
+def _within(seconds: float, request: Callable[[], T]) -> T:
+    """Gives up on `request` after that time. The client's timeouts cover neither DNS nor a reply that trickles in."""
+    outcomes: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            outcomes.put(request())
+        except Exception as error:
+            outcomes.put(error)
+
+    threading.Thread(target=run, name="edge-hub", daemon=True).start()  # an executor's thread would hold up the exit
+    try:
+        outcome = outcomes.get(timeout=seconds)
+    except queue.Empty:
+        raise TimeoutError(f"no answer in {seconds:g} s") from None
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

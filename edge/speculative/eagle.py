@@ -1,0 +1,88 @@
+"""Drafts a tree with the bundle's EAGLE head: a fixed one, or one that grows where the head is confident."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from edge.decoding.options import Options
+from edge.executor import Executor, Logits, Token
+from edge.speculative.drafter import Guess, Ids, Path
+from edge.speculative.eagle_head import EagleCache, EagleHead, Prediction
+
+_BRANCHES = 4  # EAGLE-2's k. Its authors take 10, but on a CPU each row has its cost.
+
+
+class _Node(NamedTuple):
+    path: Path = ()
+    ranks: tuple[int, ...] = ()
+    confidence: float = 1.0
+    chance: float = 1.0  # the product of the confidences on its path
+    parent: int = 0  # the row of the prediction that it comes from
+    rows: tuple[int, ...] = ()  # the numbers of its ancestors in the head's cache and, once it is there, its own
+
+
+class EagleDrafter:
+    """It sees a picture or a clip as the model's hidden states there, beside the placeholder's embedding."""
+
+    def __init__(self, head: EagleHead) -> None:
+        head.load()
+        self._head, self._cache = head, EagleCache(head)
+        self._tokens: list[Token] = []  # row n of the cache comes from the first n + 2
+        self._long = False
+
+    def guesses(self, executor: Executor, ids: Ids, options: Options) -> Iterator[Sequence[Guess]]:
+        fixed: dict[tuple[int, ...], list[int]] = {}  # the ranks of each node's children
+        for *ranks, rank in options.tree_paths:
+            fixed.setdefault(tuple(ranks), []).append(rank)
+        prediction, parents, drafted = self._catch_up(executor, ids), [_Node()], 0
+        chances: list[float] = []
+        while True:
+            level = [
+                child
+                for row, node in enumerate(parents)
+                for child in self._children(node, row, prediction.logits[row], fixed.get(node.ranks, range(_BRANCHES)))
+            ]
+            yield [Guess(node.path, node.confidence) for node in level]
+            chances += [node.chance for node in level]
+            parents = [node for node in level if node.ranks in fixed] if fixed else _promising(level, chances, options)
+            if not 0 < len(parents) <= self._cache.room:
+                return
+            hidden = prediction.hidden[[node.parent for node in parents]]
+            prediction = self._cache.draft(hidden, [node.path[-1] for node in parents], [node.rows for node in parents])
+            parents = [node._replace(rows=(*node.rows, number)) for number, node in enumerate(parents, drafted)]
+            drafted += len(parents)
+
+    def _catch_up(self, executor: Executor, ids: Ids) -> Prediction:
+        """The last row is computed in any case, for its prediction."""
+        tokens, long = [*executor.tokens, ids[-1]], executor.decoder.is_long(len(executor.tokens))
+        shared = _shared(self._tokens, tokens) if long == self._long else 0  # past the switch, hidden states change
+        start = max(0, min(shared - 1, self._cache.rows, len(tokens) - 2))
+        self._tokens, self._long = self._tokens[:shared], long
+        prediction = self._cache.follow(start, executor.activations[start:], ids[start + 1 :])
+        self._tokens = tokens
+        return prediction
+
+    def _children(self, node: _Node, row: int, logits: Logits, ranks: Sequence[int]) -> Iterator[_Node]:
+        weights = np.exp(logits - logits.max())
+        total = float(weights.sum())
+        for rank in range(min(max(ranks) + 1, len(weights))):  # for so few, far faster than a partition
+            index = int(weights.argmax())
+            confidence, weights[index] = float(weights[index]) / total if total >= 1 else 0.0, -1  # it may be NaN
+            if rank in ranks:
+                path = (*node.path, int(self._head.token_ids[index]))
+                yield _Node(path, (*node.ranks, rank), confidence, node.chance * confidence, row, node.rows)
+
+
+def _promising(level: Sequence[_Node], chances: Sequence[float], options: Options) -> list[_Node]:
+    """The likeliest nodes, unless the drafts that were asked for are all there and no child could displace one."""
+    best = heapq.nlargest(_BRANCHES, level, key=lambda node: node.chance)
+    settled = options.draft_tokens and sum(chance >= best[0].chance for chance in chances) >= options.draft_tokens
+    return [] if settled else best
+
+
+def _shared(old: list[Token], new: list[Token]) -> int:
+    if old == new[: len(old)]:
+        return len(old)
+    return next((index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new))

@@ -1,0 +1,108 @@
+"""What speculation has cost and earned so far, and from that how much to draft. Costs are in plain decoding steps.
+
+An engine's threads share these figures with no lock, since a lost update costs only a little speed.
+"""
+
+import itertools
+import statistics
+from collections import deque
+from collections.abc import Sequence
+
+WIDTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # kernels work on tiles of rows, so a width's cost must be measured
+
+_ASSUMED_ROW_COST = 0.12  # low, so that each width gets tried
+_SAMPLES = 5
+_STALE_AFTER = 512  # plain steps
+_LEAST_SPEEDUP = 1.05
+
+_BINS = 10
+_MEMORY = 0.95  # of a bin's earlier outcomes, at each new one
+_PRIOR_WEIGHT = 4.0
+
+_MOST_CREDIT = 8.0
+_ALLOWANCE = 0.02  # for each token: what a drafter that never pays may still spend on trying
+
+
+class CostModel:
+    """The time of a call of each width. Medians pass over the calls that also moved the cache or compiled a graph."""
+
+    def __init__(self) -> None:
+        self.step_s = 0.0
+        self._steps: deque[float] = deque(maxlen=_SAMPLES)
+        self._samples: dict[int, deque[float]] = {}
+        self._costs: dict[int, float] = {}
+        self._age = 0
+
+    def of(self, width: int) -> float:
+        if (cost := self._costs.get(width)) is None:
+            narrower = (known for other, known in self._costs.copy().items() if other < width)
+            cost = max([1 + _ASSUMED_ROW_COST * (width - 1), *narrower])
+        return cost
+
+    def record(self, width: int, seconds: float) -> None:
+        if width == 1:
+            self._steps.append(seconds)
+            self.step_s, self._age = statistics.median_low(self._steps.copy()), self._age + 1
+            if self._age > _STALE_AFTER:  # a width that was timed in a busy moment would never be tried again
+                self._samples, self._costs, self._age = {}, {}, 0
+        elif self.step_s:
+            samples = self._samples.setdefault(width, deque([self.of(width)], maxlen=_SAMPLES))
+            samples.append(max(1.0, seconds / self.step_s))
+            self._costs[width], self._age = statistics.median_low(samples.copy()), 0
+
+    def best(self, chances: Sequence[float], spent: float) -> tuple[int, float]:
+        """How many drafts to verify, given each one's chance from the likeliest down, and the speed-up to expect.
+
+        What drafting has `spent` is gone either way, so it only decides among the widths.
+        """
+        tokens = list(itertools.accumulate(chances, initial=1.0))
+        widths = [width for width in WIDTHS if width < len(tokens)] + [len(tokens)]
+        paying = [width for width in widths if tokens[width - 1] > _LEAST_SPEEDUP * self.of(width)]
+        speedup, width = max(
+            ((tokens[width - 1] / (self.of(width) + spent), width) for width in paying), default=(0, 1)
+        )
+        return width - 1, speedup
+
+    def worth_a_level(self, chance: float, cost: float) -> bool:
+        return chance > cost + _ASSUMED_ROW_COST
+
+
+class AcceptanceStats:
+    """How one drafter has done: how often it is right at each confidence, and whether it saves time."""
+
+    def __init__(self) -> None:
+        self._right, self._tried = [0.0] * _BINS, [0.0] * _BINS
+        self._credit, self._owed = _MOST_CREDIT / 2, 0.0
+
+    def chance(self, confidence: float) -> float:
+        index = _bin(confidence)
+        return (self._right[index] + _PRIOR_WEIGHT * confidence) / (self._tried[index] + _PRIOR_WEIGHT)
+
+    def observe(self, confidence: float, right: bool) -> None:
+        index = _bin(confidence)
+        self._right[index] = _MEMORY * self._right[index] + right
+        self._tried[index] = _MEMORY * self._tried[index] + 1
+
+    @property
+    def pays(self) -> bool:
+        return self._credit > 0
+
+    def earn(self, steps: float) -> None:
+        """Savings beyond the most credit repay what `owe` noted."""
+        self._credit += steps
+        if (spare := self._credit - _MOST_CREDIT) > 0:
+            self._credit, self._owed = _MOST_CREDIT, max(0.0, self._owed - spare)
+
+    def wait(self) -> None:
+        self.earn(_ALLOWANCE)
+
+    def owe(self, steps: float) -> None:
+        """The cost of reading a prompt. The drafter has until the next prompt to earn it back."""
+        self._owed += steps
+
+    def settle(self) -> None:
+        self._credit, self._owed = self._credit - self._owed, 0.0
+
+
+def _bin(confidence: float) -> int:
+    return min(int(confidence * _BINS), _BINS - 1)

@@ -1,0 +1,167 @@
+"""How models mark their thoughts and their tool calls, and which of those ways a chat template shows."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from edge.errors import TemplateError
+from edge.templates.chat_template import ChatTemplate, Message
+
+
+class Thought(NamedTuple):
+    start: str
+    end: str
+    around_answer: tuple[str, ...] = ()  # the opening and the closing of the answer that follows
+
+
+class CallFormat(NamedTuple):
+    clues: tuple[str, ...]  # all are in the template's text for a sample chat with a call
+    start: str
+    end: str = ""  # without one, a call runs up to the next or to the end of the reply
+    listed: bool = False  # one pair of markers holds a list of all the calls
+    bare: bool = False  # a reply that is one JSON object needs no marker
+    quote: str = ""  # if set, a call is `call:name{key:value}`, with this on both sides of a string
+    inner: tuple[str, ...] = ()  # further markers within a call
+    handover: str = ""  # the token that opens the result, which is not the model's to write
+    short_ids: bool = False  # the template wants ids of nine letters and digits
+    kinds: tuple[str, ...] = ()  # the model types under which LiteRT-LM reads such calls
+
+
+_REPLY = "a5820417"
+_NEXT = "q6604829"
+_TOOL, _KEY, _VALUE, _RESULT, _THOUGHT = "f4417093", "k2865130", "v9530271", "r6178402", "t3092754"
+
+THOUGHTS = (
+    Thought("<|channel>thought", "<channel|>"),  # Gemma 4
+    Thought("[THINK]", "[/THINK]"),  # Mistral
+    Thought("Here is my thought process:", "Here is my response:"),  # Granite 3.2
+    Thought("<think>", "</think>", ("<response>", "</response>")),  # Granite 3.3
+    Thought("<think>", "</think>"),  # Qwen3, SmolLM3, DeepSeek-R1
+)
+CALL_FORMATS = (
+    CallFormat(  # Gemma 4
+        ("<|tool_call>call:",),
+        "<|tool_call>",
+        "<tool_call|>",
+        quote='<|"|>',
+        handover="<|tool_response>",
+        kinds=("gemma4",),
+    ),
+    CallFormat(  # FunctionGemma
+        ("<start_function_call>call:",),
+        "<start_function_call>",
+        "<end_function_call>",
+        quote="<escape>",
+        handover="<start_function_response>",
+        kinds=("function_gemma",),
+    ),
+    CallFormat(("[TOOL_CALLS]",), "[TOOL_CALLS]", listed=True, inner=("[CALL_ID]", "[ARGS]"), short_ids=True),
+    CallFormat(("<|/tool|>",), "<|tool_call|>", "<|/tool_call|>", listed=True, handover="<|tool_response|>"),  # Phi-4
+    CallFormat(("<|tool_call|>",), "<|tool_call|>", listed=True),  # Granite 3
+    CallFormat(("<tool_call>", '"arguments"'), "<tool_call>", "</tool_call>", kinds=("qwen2p5", "qwen3")),  # Hermes
+    CallFormat((f'"parameters": {{"{_KEY}"',), "<|python_tag|>", bare=True),  # Llama 3
+)
+
+_QUESTION: Message = {"role": "user", "content": "?"}
+_ANSWER: Message = {"role": "assistant", "content": _REPLY}
+_PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "."}}, "required": [_KEY]}
+_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": ".", "parameters": _PARAMETERS}}]
+
+
+class Markup:
+    """What `template` shows. `tokens` are the tokenizer's added ones, and `channel` is what the bundle declares."""
+
+    def __init__(self, template: ChatTemplate, tokens: Collection[str], channel: Thought | None = None) -> None:
+        self.template = template
+        declared = next((form for form in THOUGHTS if _shows(template.source, form)), channel)
+        self.thinks = declared is not None
+        # Many tokenizers keep such tokens for a later model, so they say how a thought looks, not that one will come.
+        possible = (form for form in THOUGHTS if all(text in tokens for text in (form.end, *form.around_answer)))
+        self.thought = declared or next(possible, None)
+
+    @cached_property
+    def has_switch(self) -> bool:
+        """Without one, a model that thinks does so always."""
+        return self._rendered([_QUESTION], thinking=True) != self._rendered([_QUESTION], thinking=False)
+
+    @cached_property
+    def calls(self) -> CallFormat | None:
+        """None unless the template shows the model its tools and their results, in a format that is known."""
+        sample = self._sample(1)
+        if not (self.reads_tools or self.reads_system_tools) or _RESULT not in sample:
+            return None
+        return next((form for form in CALL_FORMATS if all(clue in sample for clue in form.clues)), None)
+
+    @cached_property
+    def reads_tools(self) -> bool:
+        return _TOOL in self._rendered([_QUESTION], tools=_TOOLS)
+
+    @cached_property
+    def reads_system_tools(self) -> bool:
+        """Whether the template looks for the tools in the system message, as text, and not in its variable."""
+        return not self.reads_tools and _TOOL in self._rendered([_system(_TOOL), _QUESTION])
+
+    @cached_property
+    def writes_a_call(self) -> bool:
+        return _VALUE in self._sample(1)
+
+    @cached_property
+    def writes_several_calls(self) -> bool:
+        return self._sample(2).count(_VALUE) == 2
+
+    @cached_property
+    def reads_thinking_parts(self) -> bool:
+        """Whether reasoning belongs in a message's content, as a typed part."""
+        reply = {"role": "assistant", "content": [{"type": "thinking", "thinking": _THOUGHT}]}
+        return self.template.reads_parts and _THOUGHT in self._rendered([_QUESTION, reply])
+
+    @cached_property
+    def after_reply(self) -> str:
+        """What the template writes between a reply's text and the user's next."""
+        return self._second_turn.partition(_REPLY)[2].partition(_NEXT)[0]
+
+    @cached_property
+    def reply_padding(self) -> tuple[str, str]:
+        """The white space that the template puts before and after a finished reply, which the model writes itself.
+
+        SmolVLM's prompt ends with "Assistant:", and its finished turns begin with "Assistant: ".
+        """
+        prompt = self._rendered([_QUESTION])
+        before_reply = self._second_turn.partition(_REPLY)[0]
+        opening = before_reply.removeprefix(prompt)
+        closing = self.after_reply.removesuffix(self.after_reply.lstrip())
+        return opening if opening.isspace() else "", closing
+
+    @cached_property
+    def written_text(self) -> str:
+        """What the template writes around the messages of each role, without any system prompt of its own."""
+        opening = self._rendered([{"role": "system", "content": "."}, _QUESTION])
+        later_turns = [text.partition("?")[2] for text in (self._second_turn, self._sample(1))]
+        return "\n".join([opening or self._second_turn, *later_turns])
+
+    @cached_property
+    def _second_turn(self) -> str:
+        return self._rendered([_QUESTION, _ANSWER, {"role": "user", "content": _NEXT}])
+
+    def _sample(self, count: int) -> str:
+        function = {"name": _TOOL, "arguments": {_KEY: _VALUE}}
+        calls = [{"id": f"{index:09}", "type": "function", "function": function} for index in range(count)]
+        results = [{"role": "tool", "tool_call_id": call["id"], "name": _TOOL, "content": _RESULT} for call in calls]
+        opening = [_system(_TOOL)] if self.reads_system_tools else []
+        reply = {"role": "assistant", "content": "", "tool_calls": calls}
+        return self._rendered([*opening, _QUESTION, reply, *results], tools=_TOOLS)
+
+    def _rendered(self, messages: Sequence[Message], **variables: Any) -> str:
+        try:
+            return self.template.render(messages, **variables)
+        except TemplateError:
+            return ""
+
+
+def _shows(source: str, form: Thought) -> bool:
+    """A template that only opens the thought, or only cuts it out of earlier replies, may lack one of its markers."""
+    return (form.start in source or form.end in source) and all(text in source for text in form.around_answer)
+
+
+def _system(tools: str) -> Message:
+    return {"role": "system", "content": "", "tools": tools}

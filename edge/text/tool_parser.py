@@ -1,0 +1,147 @@
+"""The text of tool calls, to names and arguments. Each character is scanned a fixed number of times."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from edge.templates.markup import CallFormat
+
+_DEEPEST = 64
+_STRING = r'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)'  # one that is never closed takes the rest, or scans would repeat
+_BETWEEN = re.compile(r"[\s;,]*")
+_NAMED = re.compile(r"\s*([^\s\[{]+)\s*(?:\[CALL_ID\][^\[{]*)?(?:\[ARGS\]\s*)?(?=\{)")
+_LABELLED = re.compile(r"\s*call:([^\s{]+)\s*(?=\{)")
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) != value:
+            raise ValueError(f"it gives {key!r} two values")
+    return result
+
+
+_JSON = json.JSONDecoder(strict=False, object_pairs_hook=_without_conflicts)  # models leave line breaks in strings
+
+
+class ParsedCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    raw: str
+    error: str | None = None
+
+
+def read_calls(text: str, form: CallFormat) -> Iterator[ParsedCall | str]:
+    """The calls in `text`, which begins with the format's opening marker, and the texts between and after them."""
+    markers = "|".join(re.escape(marker) for marker in (form.start, form.end) if marker)
+    scanner = re.compile(f"{_quoted(form)}|{_STRING}|(?P<marker>{markers})", re.DOTALL)
+    start = 0
+    while start < len(text):
+        opened = start + len(form.start)
+        marker = next((match for match in scanner.finditer(text, opened) if match["marker"]), None)
+        end = marker.start() if marker else len(text)
+        closed = marker is not None and marker[0] == form.end
+        after = end + len(form.end) if closed else end
+        yield from _block(text[start:after], text[opened:end], form, closed=closed)
+        start = following if (following := text.find(form.start, after)) >= 0 else len(text)
+        yield text[after:start]
+
+
+def read_bare(text: str, form: CallFormat) -> Iterator[ParsedCall | str]:
+    """A reply that begins with a brace holds calls if it has their keys, and otherwise is an answer in JSON."""
+    plain = re.sub(r"\\u00([67][0-9A-Fa-f])", lambda letter: chr(int(letter[1], 16)), text)
+    if re.search(r'"name"\s*:', plain) and re.search(r'"(parameters|arguments)"\s*:', plain):
+        yield from _block(text, text, form, closed=False)
+    else:
+        yield text
+
+
+def _block(raw: str, body: str, form: CallFormat, *, closed: bool) -> list[ParsedCall | str]:
+    try:
+        entries, rest = _entries(body, form)
+        if rest.strip() and (closed or rest.lstrip()[0] in "]}"):
+            raise ValueError("other text follows the call")
+        _check(entries, _DEEPEST)
+        calls = [ParsedCall(*_name_and_arguments(entry), raw) for entry in entries]
+        if not calls:
+            raise ValueError("it names no tool")
+    except RecursionError:
+        return [ParsedCall("", {}, raw, "the call cannot be read: it is nested too deeply")]
+    except ValueError as error:
+        return [ParsedCall("", {}, raw, f"the call cannot be read: {error}")]
+    return [*calls, rest]
+
+
+def _entries(body: str, form: CallFormat) -> tuple[list[Any], str]:
+    """Each call as an object with a name and arguments, and the text that is left."""
+    if form.quote and (match := _LABELLED.match(body)):
+        return [{"name": match[1], "arguments": _JSON.decode(_as_json(body[match.end() :], form))}], ""
+    if form.inner and (match := _NAMED.match(body)):
+        arguments, end = _JSON.raw_decode(body, match.end())
+        return [{"name": match[1], "arguments": arguments}], body[end:]
+    entries: list[Any] = []
+    end = 0
+    while body.startswith(("{", "["), start := _past_separators(body, end)):
+        value, end = _JSON.raw_decode(body, start)
+        entries += value if isinstance(value, list) else [value]
+    return entries, body[end:] if start < len(body) else ""
+
+
+def _past_separators(body: str, start: int) -> int:
+    match = _BETWEEN.match(body, start)
+    return match.end() if match else start
+
+
+def _quoted(form: CallFormat) -> str:
+    quote = re.escape(form.quote)
+    return rf"{quote}(?P<text>.*?)(?:{quote}|\Z)" if quote else "(?P<text>(?!))"
+
+
+def _as_json(text: str, form: CallFormat) -> str:
+    """From a notation with bare keys, and strings that stand unescaped between two tokens."""
+
+    def respelt(match: re.Match[str]) -> str:
+        if match["text"] is not None:
+            return json.dumps(match["text"])
+        if match["key"] is not None:
+            return json.dumps(match["key"].strip())
+        return "null" if match[0] == "None" else match[0]
+
+    key = r'(?<=[{,])\s*(?P<key>[^\s{}\[\],:"<][^{}\[\],:"<]*)(?=:)'
+    return re.sub(f"{_quoted(form)}|{_STRING}|{key}|None", respelt, text, flags=re.DOTALL)
+
+
+def _name_and_arguments(entry: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(entry, dict) and isinstance(entry.get("function"), dict):
+        entry = entry["function"]
+    if not isinstance(entry, dict) or not isinstance(name := entry.get("name"), str) or not name:
+        raise ValueError("it names no tool")
+    key = next((key for key in ("arguments", "parameters") if key in entry), None)
+    if key is None and entry.keys() - {"name", "id", "type"}:
+        raise ValueError('its values are not under "arguments"')
+    return name, arguments_of(entry.get(key))
+
+
+def arguments_of(value: Any) -> dict[str, Any]:
+    """From an object, or from the JSON text of one. Raises ValueError for anything else."""
+    if isinstance(value, str):
+        value = json.loads(value, strict=False) if value.strip() else None
+    if not isinstance(value, dict | None):
+        raise ValueError("its arguments are not an object")
+    _check(value, _DEEPEST)
+    return value or {}
+
+
+def _check(value: Any, depth: int) -> None:
+    """Refuses what Python's reader lets through, but could not be written to a prompt or as JSON again."""
+    if depth == 0:
+        raise ValueError("it is nested too deeply")
+    if isinstance(value, str):
+        value.encode()
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} is not a number of JSON's")
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check(item, depth - 1)

@@ -1,0 +1,123 @@
+"""Each family against transformers and in LiteRT-LM, from a config.json in its published spelling."""
+
+import json
+
+import pytest
+import transformers
+
+import edge
+from tests.support.checkpoints import (
+    LLAMA,
+    assert_close,
+    edit_json,
+    random_ids,
+    reference_greedy,
+    reference_logits,
+)
+from tests.support.families import CONFIGS, SLIDING, SWITCH, save_published
+from tests.support.litert_lm import chat_in_litert_lm, official_engine, printable
+
+each_family = pytest.mark.parametrize("name", CONFIGS)
+
+
+def resave(folder):
+    transformers.AutoConfig.from_pretrained(folder).save_pretrained(folder)
+
+
+@each_family
+def test_logits_are_those_of_transformers_in_the_old_and_the_new_spelling(tmp_path, load, name, caplog):
+    source, ids = save_published(tmp_path / "source", name), random_ids(200)
+    engine = load(source)
+    for length in (30, 200):
+        assert_close(engine.session().logits(ids[:length]), reference_logits(source, ids[:length]))
+    reply = engine.session().generate(ids[:30], max_tokens=24, ignore_eos=True)
+    assert reply.token_ids == reference_greedy(source, ids[:30], 24, use_cache=False)
+    resave(source)
+    assert_close(load(source).session().logits(ids), reference_logits(source, ids))
+    assert not [record for record in caplog.records if record.name == "edge"]
+
+
+@each_family
+def test_litert_lm_gives_the_same_reply(tmp_path, load, name):
+    engine = load(save_published(tmp_path / "source", name))
+    question = "Alice counts the boats in the harbour. " * 6  # past each window and the rotary switch
+    reply = engine.conversation().send(question, max_tokens=16)
+    (text,) = chat_in_litert_lm(engine.path, [question], max_output_tokens=16)
+    assert len(reply.prompt_ids) > SWITCH
+    assert printable(text) == printable(engine.detokenize(reply.token_ids)) != ""
+
+
+class TestRotarySwitch:
+    @pytest.fixture
+    def source(self, tmp_path):
+        return save_published(tmp_path / "source", "Phi-4-mini")
+
+    def test_each_length_around_it_matches(self, source, load):
+        session, ids = load(source).session(), random_ids(SWITCH + 3)
+        session.prefill(ids[: SWITCH - 3])
+        for length in range(SWITCH - 2, SWITCH + 4):
+            assert_close(session.logits([ids[length - 1]])[0], reference_logits(source, ids[:length])[-1])
+
+    def test_the_cache_is_computed_again_only_once(self, source, load, calls):
+        load(source).session().generate(random_ids(SWITCH - 4), max_tokens=10, ignore_eos=True)
+        assert calls == [SWITCH - 5, *[1] * 5, SWITCH, *[1] * 5]
+
+    def test_a_chat_that_is_cut_back_returns_to_the_short_frequencies(self, source, load):
+        turns, ids = load(source).session()._turns, random_ids(100)
+        turns.prefill(ids)
+        turns.prefill(ids[:20])
+        assert_close(turns.executor.decode(ids[20]), reference_logits(source, ids[:21])[-1])
+
+    @pytest.mark.parametrize("options", [{"context": SWITCH}, {}], ids=["bundle", "app"])
+    def test_a_context_that_ends_there_has_the_short_ones_in_litert_lm(self, source, load, options):
+        engine = load(source, **options)
+        with (
+            official_engine(engine.path, max_num_tokens=SWITCH) as official,
+            official.create_session(apply_prompt_template=False, max_output_tokens=16) as session,
+        ):
+            session.run_prefill(["The ferry leaves the island at seven"])
+            text = session.run_decode().texts[0]
+        ids = reference_greedy(source, engine.tokenize("The ferry leaves the island at seven"), 16)
+        assert printable(text) == printable(engine.detokenize(ids)) != ""
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("Gemma 3", {"attn_logit_softcapping": 50.0}),
+        ("Gemma 3", {"use_bidirectional_attention": True}),
+        ("Granite 4", {"layer_types": ["mamba", "attention"] * 2}),
+        ("Granite 4", {"num_local_experts": 4}),
+        ("Qwen3", {"layer_types": [SLIDING] * 4}),
+        ("Qwen3", {"partial_rotary_factor": 0.5}),
+        ("Qwen2.5", {"use_mrope": True}),
+        ("Qwen2.5", {"rope_scaling": {"type": "yarn", "factor": 4.0, "mscale": 0.7}}),
+        ("Phi-3", {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}),
+        ("SmolLM3", {"no_rope_layers": [1, 0]}),
+    ],
+    ids=str,
+)
+def test_a_setting_that_is_not_implemented_is_refused(tmp_path, load, name, changes):
+    source = save_published(tmp_path / "source", name)
+    edit_json(source / "config.json", **changes)
+    with pytest.raises(edge.CheckpointError, match=next(iter(changes))):
+        load(source)
+
+
+def test_the_weights_of_another_family_are_refused(tmp_path, load):
+    source = save_published(tmp_path / "source", "Qwen3")
+    (source / "config.json").write_text(
+        json.dumps(LLAMA | {"model_type": "llama", "num_hidden_layers": 4, "head_dim": 32, "tie_word_embeddings": True})
+    )
+    with pytest.raises(edge.CheckpointError, match="k_norm"):
+        load(source)
+
+
+def test_ids_that_pad_the_vocabulary_have_no_text_in_either_runtime(tmp_path, load):
+    source = save_published(tmp_path / "source", "Qwen3", vocab_size=1024, tie_word_embeddings=False)
+    engine = load(source)
+    reply = engine.conversation().send("Who is there?", max_tokens=24)
+    known = [token for token in reply.token_ids if token < 440]
+    assert 0 < len(known) < len(reply.token_ids)
+    (text,) = chat_in_litert_lm(engine.path, ["Who is there?"], max_output_tokens=24)
+    assert printable(reply.text) == printable(text) == printable(engine.detokenize(known))

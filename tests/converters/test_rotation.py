@@ -1,0 +1,41 @@
+"""The change of bases that comes before rounding to int8."""
+
+import pytest
+
+from converters import pipeline, quantize
+from tests.support.checkpoints import assert_close, mean_kl, random_ids, reference_logits
+from tests.support.families import CONFIGS, save_published
+from tests.support.multimodal import assert_answers_as_transformers, picture, save_idefics3
+from tests.support.released import GRANITE, SMALL, TEXT
+
+
+@pytest.fixture
+def unrounded(load, monkeypatch):
+    """Converts as for int8, but stores the weights in float."""
+    monkeypatch.setitem(quantize.RECIPES, "int8", quantize.RECIPES["none"])
+    monkeypatch.setattr("converters.weights._PIECE_ELEMENTS", 1000)
+    return lambda source, **options: load(source, quantize="int8", **options)
+
+
+@pytest.mark.parametrize("width", [64, 192])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if not name.startswith("Phi-")] + ["Phi-3"])
+def test_the_float_logits_stay_as_they_are(tmp_path, load, unrounded, name, width):
+    source, ids = save_published(tmp_path / "source", name, hidden_size=width), random_ids(40)
+    engine = unrounded(source)
+    assert_close(engine.session().logits(ids), reference_logits(source, ids))
+    assert (engine.path.stat().st_size == load(source).path.stat().st_size) == name.startswith("Gemma")
+
+
+def test_a_pictures_rows_are_rotated_with_the_rest(tmp_path, unrounded):
+    source = save_idefics3(tmp_path / "source")
+    assert_answers_as_transformers(unrounded(source).conversation(), source, [picture(), "Who is there?"])
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("model", [SMALL, GRANITE])
+def test_a_real_model_loses_at_most_0_4_of_what_plain_rounding_does(load, monkeypatch, model):
+    engine = load(model, quantize="int8")
+    monkeypatch.setattr(pipeline, "rotated", lambda spec: spec)
+    plain, ids = load(model, quantize="int8"), engine.tokenize(TEXT)
+    expected = reference_logits(model, ids)
+    assert mean_kl(expected, engine.session().logits(ids)) < 0.4 * mean_kl(expected, plain.session().logits(ids))

@@ -1,0 +1,524 @@
+"""Pictures and clips as phones, editors and recorders save them."""
+
+import copy
+import io
+import os
+import pickle
+import re
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image as Pillow
+from PIL import ImageCms, ImageFile
+
+from edge.errors import MediaError, UsageError
+from edge.media import audio
+from edge.media.inputs import Audio, Image
+from tests.support.media_files import muxed, png, recorded, saved
+from tests.support.paths import ROOT
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+COLOURS = np.array([[[200, 40, 40], [40, 160, 60]], [[50, 70, 190], [220, 210, 90]]], np.uint8)
+SCENE = COLOURS.repeat(32, 0).repeat(48, 1)
+NOISE = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
+RAMP = np.arange(256, dtype=np.uint8)[None]
+
+
+@pytest.fixture(autouse=True)
+def _no_decoder_noise(capfd):
+    yield
+    assert capfd.readouterr().err == ""
+
+
+def shown(source):
+    picture = Image(source)
+    assert (picture.pixels.mode, picture.pixels.size) == ("RGB", picture.size)
+    return np.asarray(picture.pixels, dtype=int)
+
+
+def assert_scene(source, tolerance=0):
+    pixels = shown(source)
+    assert pixels.shape == SCENE.shape
+    assert np.abs(pixels[16::32, 24::48] - COLOURS).max() <= tolerance
+
+
+FORMATS = {"PNG": 0, "BMP": 0, "TIFF": 0, "GIF": 0, "JPEG": 4, "WEBP": 4, "AVIF": 4, "HEIF": 4}
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_m1_formats_whatever_the_extension(kind, tmp_path):
+    (tmp_path / "picture.eps").write_bytes(saved(SCENE, kind))
+    assert_scene(tmp_path / "picture.eps", FORMATS[kind])
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF", "MPO", "AVIF"])
+def test_m1_an_animation_gives_its_first_frame(kind):
+    assert_scene(saved(SCENE, kind, save_all=True, append_images=[Pillow.fromarray(255 - SCENE)]), 6)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_m1_exif_orientation(kind, orientation):
+    across = SCENE.swapaxes(0, 1)
+    stored = [SCENE, SCENE[:, ::-1], SCENE[::-1, ::-1], SCENE[::-1]]
+    stored += [across, across[::-1], across[::-1, ::-1], across[:, ::-1]]
+    exif = Pillow.Exif()
+    exif[0x0112] = orientation
+    data = saved(stored[orientation - 1], kind, exif=exif.tobytes())
+    assert_scene(data, FORMATS[kind])
+    if kind != "HEIF":
+        picture = Image(Pillow.open(io.BytesIO(data)))
+        assert picture == Image(data) == Image(picture.pixels)
+
+
+def test_m1_broken_exif_is_ignored():
+    for kind in ("JPEG", "PNG", "WEBP"):
+        assert_scene(saved(SCENE, kind, exif=b"Exif\0\0II*\0\x08\0\0\0\xff\xffbroken"), 4)
+
+
+def test_m1_transparency_is_on_white():
+    rgba = np.array([[[0, 0, 0, 0], [0, 0, 0, 128], [9, 9, 9, 255]]], np.uint8)
+    picture = Pillow.fromarray(rgba)
+    palette = Pillow.frombytes("P", (3, 1), bytes([0, 1, 2]))
+    palette.putpalette([0, 0, 0, 0, 0, 0, 9, 9, 9])
+    sources = [rgba, picture.convert("RGBa"), picture.convert("LA").convert("La"), saved(picture.convert("LA"), "PNG")]
+    sources += [saved(rgba, "PNG"), saved(rgba, "TIFF"), saved(rgba, "WEBP", lossless=True)]
+    for source in [*sources, saved(palette, "PNG", transparency=bytes([0, 128, 255]))]:
+        assert shown(source).tolist() == [[[255] * 3, [127] * 3, [9] * 3]]
+
+
+@pytest.mark.parametrize(
+    ("data", "kept"),
+    [
+        (png(2, 1, 1, 0, b"\x40", b"\0\0"), 255),
+        (png(2, 1, 2, 0, b"\x60", b"\0\1"), 170),
+        (png(2, 1, 4, 0, b"\x12", b"\0\1"), 34),
+        (png(2, 1, 8, 0, b"\1\2", b"\0\1"), 2),
+        (png(2, 1, 16, 0, b"\1\1\2\2", b"\1\1"), 2),
+        (png(2, 1, 8, 2, b"\1\1\1\2\2\2", b"\0\1" * 3), 2),
+        (png(2, 1, 16, 2, b"\1\2" * 3 + b"\2\2" * 3, b"\1\2" * 3), 2),
+        (saved(np.array([[1, 2]], np.uint8), "GIF", transparency=1, optimize=False), 2),
+    ],
+    ids=["grey1", "grey2", "grey4", "grey8", "grey16", "rgb8", "rgb16", "gif"],
+)
+def test_m1_a_transparent_colour_is_white(data, kept):
+    assert shown(data).tolist() == [[[255] * 3, [kept] * 3]]
+
+
+def test_m1_grey_of_every_depth_is_scaled():
+    deep = RAMP.astype(np.uint16) * 257
+    arrays = [RAMP, deep, deep.astype(">u2"), deep.astype(np.int32), RAMP.astype(np.int32)]
+    arrays += [RAMP.astype(np.float32), RAMP.astype(np.float32) / 255]
+    for source in [RAMP, saved(deep, "PNG"), *(saved(values, "TIFF") for values in arrays)]:
+        assert (shown(source) == RAMP[..., None]).all()
+    assert (shown(saved(RAMP > 99, "PNG")) == 255 * (RAMP > 99)[..., None]).all()
+    odd = np.array([[np.nan, -np.inf, -1, 0.2, 1.01, np.inf]], np.float32)
+    assert shown(Pillow.fromarray(odd))[0, :, 0].tolist() == [0, 0, 0, 51, 255, 255]
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("YCbCr", "JPEG"), ("LAB", "TIFF")])
+def test_m1_colour_modes(mode, kind):
+    picture = Pillow.fromarray(SCENE).convert(mode)
+    assert_scene(picture, 4)
+    assert_scene(saved(picture, kind), 4)
+
+
+def test_m1_profiles():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    for profile in (None, srgb, b"broken", srgb[:200]):
+        assert (shown(saved(NOISE, "PNG", icc_profile=profile)) == NOISE).all()
+    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    assert_scene(saved(SCENE[..., ::-1], "PNG", icc_profile=swapped), 1)
+    assert_scene(saved(Pillow.fromarray(SCENE[..., ::-1]).convert("RGBA"), "PNG", icc_profile=swapped), 1)
+    assert (shown(saved(RAMP, "PNG", icc_profile=swapped)) == RAMP[..., None]).all()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_m1_a_cut_picture_is_refused(kind, tmp_path):
+    data = saved(NOISE, kind)
+    for length in (20, len(data) // 2, len(data) * 9 // 10):
+        (tmp_path / "cut").write_bytes(data[:length])
+        with pytest.raises(MediaError, match="cut is damaged or cut short"):
+            Image(tmp_path / "cut")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (saved(SCENE, "EPS"), "not a picture"),
+        (np.zeros((0, 4), np.uint8), "no pixels"),
+        (Pillow.new("RGB", (4, 0)), "no pixels"),
+        (png(0, 0), "damaged"),
+        (png(20_000, 20_000), "20000x20000.*250,000,000"),
+        (png(16_320, 12_240), "cut short"),  # a 200-megapixel photo passes the limit
+    ],
+    ids=["eps", "array", "pillow", "png", "huge", "phone"],
+)
+def test_m1_what_cannot_be_shown_is_refused(source, message):
+    with pytest.raises(MediaError, match=message):
+        Image(source)
+
+
+def tone(rate, seconds=1.0):
+    return (0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)).astype(np.float32)
+
+
+def assert_tone(clip, seconds=1.0):
+    """For lossy formats, which may add a delay and some padding."""
+    assert seconds <= clip.seconds < seconds + 0.2
+    middle = clip.waveform(16_000)[4000:12_000]
+    assert np.abs(np.fft.rfft(middle)).argmax() == 220
+    assert middle.std() == pytest.approx(0.5**1.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "subtype", "tolerance"),
+    [
+        *(("WAV", subtype, 4e-5) for subtype in ("PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")),
+        *(("WAV", subtype, 0.02) for subtype in ("PCM_U8", "ULAW", "ALAW")),
+        *((kind, "PCM_16", 4e-5) for kind in ("WAVEX", "RF64", "W64", "FLAC", "AIFF", "CAF", "AU", "NIST")),
+        ("OGG", "VORBIS", 0.05),
+        ("OGG", "OPUS", 0.05),
+        ("MP3", None, 0.05),
+    ],
+)
+def test_m4_formats_whatever_the_extension(kind, subtype, tolerance, tmp_path):
+    (tmp_path / "clip.raw").write_bytes(recorded(tone(16_000), 16_000, kind, subtype))
+    clip = Audio(tmp_path / "clip.raw")
+    assert (clip.seconds, clip.sample_rate) == (1, 16_000)
+    assert np.abs(clip.waveform(16_000) - tone(16_000))[500:-500].max() <= tolerance
+
+
+@pytest.mark.parametrize("subtype", ["IMA_ADPCM", "MS_ADPCM", "GSM610"])
+def test_m4_compressed_wav(subtype):
+    assert_tone(Audio(recorded(tone(8000), 8000, "WAV", subtype)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec", "options"),
+    [
+        ("ipod", "aac", {}),
+        ("mp4", "aac", {"movflags": "frag_keyframe+empty_moov"}),
+        ("ipod", "alac", {}),
+        ("adts", "aac", {}),
+        ("webm", "libopus", {}),
+        ("webm", "libopus", {"live": "1"}),
+        ("matroska", "pcm_s16le", {}),
+    ],
+)
+def test_m4_what_phones_and_browsers_record(kind, codec, options, tmp_path):
+    assert_tone(Audio(muxed(tmp_path / "clip", kind, codec, tone(48_000), **options)))
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("mp4", "aac"), ("adts", "aac"), ("webm", "libopus")])
+def test_m4_a_cut_recording_is_refused(kind, codec, tmp_path):
+    options = {"movflags": "faststart"} if kind == "mp4" else {}
+    data = muxed(tmp_path / "clip", kind, codec, tone(48_000, 2), **options).read_bytes()
+    for length in (30, len(data) // 2):
+        with pytest.raises(MediaError, match="cut short"):
+            Audio(data[:length])
+
+
+def test_m4_a_playlist_is_not_followed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    muxed("clip.aac", "adts", "aac", tone(48_000))
+    for text in ("ffconcat version 1.0\nfile clip.aac\n", "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nclip.aac\n"):
+        with pytest.raises(MediaError, match="not a clip"):
+            Audio(text.encode())
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (11_025, 2), (44_100, 2), (48_000, 6), (192_000, 2)])
+def test_m4_rates_and_channels(rate, channels):
+    gains = 2 * np.arange(1, channels + 1) / (channels + 1)
+    samples = Audio(recorded(tone(rate)[:, None] * gains, rate)).waveform(16_000)
+    assert (samples.dtype, samples.shape) == (np.float32, (16_000,))
+    assert np.abs(samples - tone(16_000))[300:-300].max() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i2", ">i2", "i4", "i8", "u1", "u2", "u4"])
+def test_m4_arrays(dtype):
+    wanted = np.array([-1, -0.5, 0, 0.25, 0.5])
+    kind, bits = np.dtype(dtype).kind, 8 * np.dtype(dtype).itemsize
+    values = (wanted if kind == "f" else (wanted + (kind == "u")) * 2.0 ** (bits - 1)).astype(dtype)
+    for source in (values, values[None], values[:, None], np.stack([values] * 2), np.stack([values] * 2, 1)):
+        assert Audio(source, sample_rate=8000).waveform(8000).tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("count", [0, 1])
+@pytest.mark.parametrize("rate", [8000, 16_000, 48_000])
+def test_m4_no_samples_and_one(count, rate):
+    values = np.full(count, 0.5)
+    arrays = [Audio(source, sample_rate=rate) for source in (values, np.stack([values] * 2, 1))]
+    for clip in [*arrays, Audio(recorded(values, rate)), Audio(recorded(values, rate, "AIFF"))]:
+        assert clip.waveform(rate).tolist() == values.tolist()
+        assert len(clip.waveform(16_000)) == round(count * 16_000 / rate)
+
+
+@pytest.mark.parametrize("kind", ["FLAC", "MP3"])
+def test_m4_blocks_join_without_a_seam(kind):
+    samples = tone(16_000, 20)
+    assert np.abs(Audio(recorded(samples, kind=kind)).waveform(16_000) - samples)[2000:-2000].max() < 0.03
+
+
+@pytest.mark.parametrize("length", [0, 0x7FFF0000, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF])
+def test_m4_a_streamed_wav_is_read_to_its_end(length):
+    whole = recorded(tone(16_000))
+    data = bytearray(whole)
+    data[4:8], data[40:44] = struct.pack("<I", min(length + 36, 0xFFFFFFFF)), struct.pack("<I", length)
+    assert Audio(data) == Audio(whole)
+
+
+def test_m4_a_streamed_flac_is_read_to_its_end():
+    whole = recorded(tone(16_000), kind="FLAC")
+    assert Audio(whole[:22] + bytes(4) + whole[26:]) == Audio(whole)
+
+
+@pytest.mark.parametrize("rate", [8000, 16_000, 44_100])
+def test_m4_an_mp3_that_does_not_say_its_length_is_read_to_its_end(rate, tmp_path):
+    assert_tone(Audio(muxed(tmp_path / "clip", "mp3", "libmp3lame", tone(rate), rate, write_xing="0")))
+    samples = np.concatenate([np.random.default_rng(0).uniform(-0.5, 0.5, rate), np.zeros(4 * rate)])
+    data = recorded(samples, rate, "MP3", bitrate_mode="VARIABLE", compression_level=0.0)
+    assert 5 <= Audio(data[data.index(data[:2], 4) :]).seconds < 5.3
+
+
+@pytest.mark.parametrize("kind", ["WAV", "WAVEX", "RF64", "AIFF", "FLAC", "OGG", "MP3", "W64", "AU", "CAF", "NIST"])
+def test_m4_a_cut_clip_is_refused(kind, tmp_path):
+    data = recorded(np.random.default_rng(0).uniform(-0.5, 0.5, 48_000), kind=kind)
+    for length in (30, 42, len(data) // 2, len(data) - 10):
+        (tmp_path / "cut").write_bytes(data[:length])
+        with pytest.raises(MediaError, match="cut is damaged or cut short"):
+            Audio(tmp_path / "cut")
+
+
+@pytest.mark.parametrize("kind", ["FLAC", "OGG"])
+def test_m4_a_clip_with_a_hole_is_refused(kind):
+    data = recorded(np.random.default_rng(0).uniform(-0.5, 0.5, 96_000), kind=kind)
+    with pytest.raises(MediaError, match="damaged"):
+        Audio(data[: len(data) // 2] + bytes(500) + data[len(data) // 2 + 500 :])
+
+
+def hiss(seconds, rate=48_000, seed=0):
+    return np.random.default_rng(seed).uniform(-0.4, 0.4, round(seconds * rate)).astype(np.float32)
+
+
+def ogg_pages(data):
+    return re.split(b"(?=OggS)", data)[1:]
+
+
+def packet_ends(path):
+    with av.open(str(path)) as container:
+        return [packet.pos + packet.size for packet in container.demux() if packet.size]
+
+
+@pytest.mark.parametrize("codec", ["VORBIS", "OPUS"])
+def test_an_ogg_file_that_lacks_any_page_is_refused(codec):
+    pages = ogg_pages(recorded(hiss(4), 48_000, "OGG", codec))
+    assert len(pages) > 4
+    for index in range(1, len(pages)):
+        before, after = b"".join(pages[:index]), b"".join(pages[index + 1 :])
+        flipped = pages[index][:-1] + bytes([pages[index][-1] ^ 1])
+        whole = b"".join(pages)
+        for data in (before, before + after, before + flipped + after, whole + before, before + whole):
+            with pytest.raises(MediaError, match="damaged or cut short"):
+                Audio(data)
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("OGG", "VORBIS"), ("OGG", "OPUS"), ("MP3", None)])
+def test_files_that_are_joined_end_to_end_are_all_read(kind, codec):
+    first = recorded(hiss(1), 48_000, kind, codec)
+    second = recorded(np.stack([tone(24_000)] * 2, 1), 24_000, kind, codec)
+    tags = b"TAG".ljust(128) + b"ID3\4\0\0\0\0\0\5" + bytes(5) if kind == "MP3" else b""
+    expected = np.concatenate([Audio(data).waveform(48_000) for data in (first, second, first)])
+    np.testing.assert_allclose(Audio(first + tags + second + first + tags).waveform(48_000), expected, atol=1e-5)
+
+
+def test_an_ogg_file_with_two_tracks_gives_the_first_and_must_be_whole():
+    first, second = (recorded(hiss(3, seed=seed), 48_000, "OGG", "OPUS") for seed in range(2))
+    pages = [page for pair in zip(ogg_pages(first), ogg_pages(second), strict=True) for page in pair]
+    assert Audio(b"".join(pages)) == Audio(first)
+    with pytest.raises(MediaError, match="cut short"):
+        Audio(b"".join(pages[:-2]))
+
+
+@pytest.mark.parametrize("options", [{"movflags": "faststart"}, {"movflags": "empty_moov"}])
+def test_an_m4a_file_that_is_cut_between_two_packets_or_joined_is_refused(options, tmp_path):
+    path = muxed(tmp_path / "clip", "mp4", "aac", hiss(1), **options)
+    data = path.read_bytes()
+    with pytest.raises(MediaError, match="cut short"):
+        Audio(data[: packet_ends(path)[20]])
+    with pytest.raises(MediaError, match="joined end to end"):
+        Audio(data + data)
+    assert Audio(data + b"a phone's trailer") == Audio(data)
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec", "options"),
+    [("webm", "libopus", {"live": "1"}), ("mp3", "libmp3lame", {"write_xing": "0"}), ("mp2", "mp2", {})],
+)
+def test_a_recording_that_states_no_length_is_refused_if_it_ends_inside_a_packet(kind, codec, options, tmp_path):
+    path = muxed(tmp_path / "clip", kind, codec, hiss(1), **options)
+    assert Audio(path).seconds == pytest.approx(1, abs=0.05)
+    with pytest.raises(MediaError, match="cut short"):
+        Audio(path.read_bytes()[: packet_ends(path)[20] - 50])
+
+
+def test_an_mp3_that_states_no_length_is_read_past_a_change_of_rate(tmp_path):
+    bare = {"write_xing": "0", "id3v2_version": "0"}
+    parts = [
+        muxed(tmp_path / "clip", "mp3", "libmp3lame", tone(rate), rate, **bare).read_bytes()
+        for rate in (44_100, 16_000)
+    ]
+    assert Audio(b"".join(parts)).seconds == pytest.approx(sum(Audio(part).seconds for part in parts), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec", "options"), [("webm", "libopus", {}), ("mp3", "libmp3lame", {"write_xing": "0"})]
+)
+def test_a_recording_with_a_hole_is_refused(kind, codec, options, tmp_path):
+    data = muxed(tmp_path / "clip", kind, codec, hiss(2), **options).read_bytes()
+    with pytest.raises(MediaError, match="damaged"):
+        Audio(data[:5000] + bytes(1000) + data[6000:])
+
+
+def test_a_wav_whose_header_fell_behind_is_read_to_its_end_but_a_tag_is_not_sound():
+    whole = recorded(tone(16_000))
+    assert Audio(recorded(tone(16_000, 0.25))[:44] + whole[44:]) == Audio(whole)
+    for tag in (b"TAG".ljust(128), b"LIST\4\0\0\0INFO", b"\0"):
+        assert Audio(whole + tag) == Audio(whole)
+
+
+def test_a_rare_format_in_which_a_cut_would_pass_is_refused():
+    with pytest.raises(MediaError, match="save it as WAV"):
+        Audio(recorded(tone(16_000), kind="VOC"))
+
+
+def test_a_cut_picture_is_refused_even_if_pillow_was_told_to_take_it(monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    with pytest.raises(MediaError, match="cut short"):
+        Image(saved(NOISE, "JPEG")[:2000])
+    assert ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (1, -0.8), (0, 1, -1), (1, 1, -1, -1)], ids=str)
+def test_an_inverted_channel_does_not_cancel_another(gains):
+    channels = tone(16_000)[:, None] * gains
+    for clip in (Audio(channels, sample_rate=16_000), Audio(recorded(channels))):
+        np.testing.assert_allclose(clip.waveform(16_000), tone(16_000) * np.abs(gains).mean(), atol=1e-4)
+
+
+def test_a_channel_is_inverted_only_while_it_mirrors_the_other():
+    left = hiss(15, 8000)
+    right = np.concatenate([left[:40_000], -left[40_000:80_000], left[80_000:]])
+    mixed = Audio(np.stack([left, right]), sample_rate=8000).waveform(8000)
+    for end in (40_000, 80_000, 120_000):
+        np.testing.assert_array_equal(mixed[end - 10_000 : end], left[end - 10_000 : end])
+    unrelated = np.stack([left, hiss(15, 8000, seed=1)])
+    np.testing.assert_allclose(Audio(unrelated, sample_rate=8000).waveform(8000), unrelated.mean(axis=0), atol=1e-7)
+
+
+def test_m4_absurd_clips_are_refused(monkeypatch):
+    for value in (np.nan, np.inf):
+        with pytest.raises(MediaError, match="NaN or infinite"):
+            Audio(np.array([0, value]), sample_rate=16_000)
+        with pytest.raises(MediaError, match="NaN or infinite"):
+            Audio(recorded(np.array([0, value]), subtype="FLOAT"))
+    monkeypatch.setattr(audio, "_mixed", lambda *_: pytest.fail("it was decoded"))
+    for rate in (1, 10_000_000):
+        with pytest.raises(MediaError, match=f"rate of {rate} Hz"):
+            Audio(recorded(tone(8000), rate))
+    data = recorded(tone(16_000), kind="FLAC")
+    with pytest.raises(MediaError, match="6 hours"):
+        Audio(data[:22] + struct.pack(">I", 7 * 3600 * 16_000) + data[26:])
+
+
+@pytest.mark.parametrize(("kind", "path"), [(Image, "assets/house.jpg"), (Audio, "assets/speech.flac")])
+def test_every_kind_of_source_gives_one_value(kind, path):
+    value, data = kind(ROOT / path), (ROOT / path).read_bytes()
+    written = io.BytesIO()
+    written.write(data)
+    others = [kind(source) for source in (str(ROOT / path), data, bytearray(data), memoryview(data), written)]
+    assert {*others, pickle.loads(pickle.dumps(value))} == {value}
+    assert not written.closed
+    assert copy.deepcopy(value) is value
+    assert Path(path).name in repr(value)
+    with pytest.raises(AttributeError, match="cannot be changed"):
+        value.name = "other"
+
+
+def test_a_pipe_is_read():
+    reader, writer = os.pipe()
+    os.write(writer, recorded(np.full(9, 0.5)))
+    os.close(writer)
+    with os.fdopen(reader, "rb") as pipe:
+        assert Audio(pipe).waveform(16_000).tolist() == [0.5] * 9
+
+
+def test_inputs_are_private_copies_that_compare_by_content():
+    array, picture, samples = SCENE.copy(), Pillow.fromarray(SCENE), tone(8000)
+    first, second, clip = Image(array), Image(picture, token_budget=70), Audio(samples, sample_rate=8000)
+    array[:], samples[:] = 0, 0
+    picture.paste("black", (0, 0, 96, 64))
+    assert first.pixels.tobytes() == second.pixels.tobytes() == SCENE.tobytes()
+    assert (first._digest, second.token_budget) == (second._digest, 70)
+    assert second != first != Image(SCENE.reshape(96, 64, 3))
+    assert (clip.waveform(8000) == tone(8000)).all()
+    assert not clip.waveform(8000).flags.writeable
+    assert clip != Audio(tone(8000), sample_rate=16_000)
+
+
+@pytest.mark.parametrize("kind", [Image, Audio])
+def test_a_bad_file_is_named(kind, tmp_path):
+    (tmp_path / "empty").touch()
+    (tmp_path / "text").write_text("Neither a picture nor a clip.")
+    (tmp_path / "folder").mkdir()
+    for name, message in {"empty": "is empty", "text": "is not a", "folder": "is a folder", "gone": "No such"}.items():
+        with pytest.raises(MediaError, match=f"{name}:? {message}"):
+            kind(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "options", "message"),
+    [
+        (Image, "file:///picture.png", {}, "URL"),
+        (Image, None, {}, "not NoneType"),
+        (Image, io.StringIO("text"), {}, "'rb'"),
+        (Image, np.zeros((4, 4)), {}, "uint8"),
+        (Image, np.zeros((3, 8, 8), np.uint8), {}, r"\[3, 8, 8\]"),
+        *((Image, SCENE, {"token_budget": budget}, "token_budget") for budget in (0, -1, 1.5, True, "70")),
+        (Audio, np.zeros(9), {}, "give sample_rate"),
+        (Audio, b"RIFF", {"sample_rate": 8000}, "only for NumPy"),
+        *((Audio, np.zeros(9), {"sample_rate": rate}, "sample_rate") for rate in (0, 16, 0.5, 10**7)),
+        (Audio, np.zeros(9, complex), {"sample_rate": 8000}, "floats or integers"),
+        (Audio, np.zeros((80, 300)), {"sample_rate": 8000}, r"\[80, 300\]"),
+    ],
+)
+def test_a_wrong_argument_is_refused(kind, source, options, message):
+    with pytest.raises(UsageError, match=message):
+        kind(source, **options)
+
+
+def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+    heic, m4a = saved(SCENE, "HEIF"), muxed(tmp_path / "clip", "ipod", "aac", tone(48_000))
+    for module in ("av", "pillow_heif.as_plugin"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(MediaError, match=r"pip install 'edge-lm\[heif\]'"):
+        Image(heic)
+    with pytest.raises(MediaError, match=r"pip install 'edge-lm\[av\]'"):
+        Audio(m4a)
+
+
+def test_the_decoders_are_imported_on_first_use():
+    code = "import sys, edge.media.inputs; assert not {'PIL', 'soundfile', 'soxr', 'av'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_painting_on_the_pixels_leaves_the_picture_as_it_was():
+    picture = Image(np.zeros((4, 4, 3), np.uint8))
+    picture.pixels.paste("red", (0, 0, 4, 4))
+    assert not np.asarray(picture.pixels).any()

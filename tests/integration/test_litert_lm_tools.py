@@ -1,0 +1,94 @@
+"""Thinking and tools in LiteRT-LM, with models that recite one reply."""
+
+import json
+
+import litert_lm
+import pytest
+
+from edge.bundle.container import Bundle
+from edge.bundle.metadata import read_metadata
+from tests.support.dialects import OSLO, ROME, WEATHER, save_reciter, weather
+from tests.support.litert_lm import official_engine
+
+_HERMES = ["<think>", "Ask.", "</think>", "<tool_call>", json.dumps(OSLO), "</tool_call>"]
+_GEMMA = ["<|tool_call>", 'call:weather{city:<|"|>Oslo<|"|>}', "<tool_call|>"]
+CALLS = {
+    "qwen3": _HERMES,
+    "smollm3": _HERMES,
+    "gemma4": ["<|channel>", "thought\nAsk.", "<channel|>", *_GEMMA],
+    "functiongemma": ["<start_function_call>", "call:weather{city:<escape>Oslo<escape>}", "<end_function_call>"],
+}
+
+
+def results(*skies):
+    parts = [{"type": "tool_response", "name": "weather", "response": {"sky": sky}} for sky in skies]
+    return {"role": "tool", "content": parts}
+
+
+@pytest.mark.parametrize(
+    ("name", "thinks", "kind"),
+    [
+        ("qwen3", True, "qwen2p5"),
+        ("gemma4", True, "gemma4"),
+        ("functiongemma", False, "function_gemma"),
+        ("deepseek", True, "generic_model"),
+        ("llama3", False, "generic_model"),
+    ],
+)
+def test_a_bundle_declares_what_litert_lm_can_do_with_it(dialects, name, thinks, kind):
+    path = dialects(name)[1].path
+    with litert_lm.ModelInfo(path) as info:
+        assert (info.llm.supports_thinking(), info.llm.supports_function_calling()) == (thinks, kind != "generic_model")
+    assert read_metadata(Bundle(path)).kind == kind
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_is_read_and_the_chat_goes_on_from_its_result(tmp_path, load, name):
+    engine = load(save_reciter(tmp_path / "source", name, CALLS[name]))
+    with official_engine(engine.path) as official:
+        for thinking in (False,) if name == "functiongemma" else (True, False):
+            ours = engine.conversation(tools=[WEATHER])
+            prompt = engine.detokenize(ours.send("Rain?", thinking=thinking, strict_tools=False).prompt_ids)
+            later = ours.send({"role": "tool", "content": {"sky": "grey"}}, thinking=thinking, max_tokens=0)
+            options = {"automatic_tool_calling": False, "thinking_config": litert_lm.ThinkingConfig(thinking)}
+            with official.create_conversation(tools=[weather], **options) as chat:
+                assert chat.render_message_to_string("Rain?") == prompt
+                reply = chat.send_message("Rain?")
+                assert [call["function"] for call in reply["tool_calls"]] == [OSLO]
+                assert not thinking or reply["channels"]["thought"].strip() == "Ask."
+                added = chat.render_message_to_string(results("grey"))
+                assert "grey" in added
+                assert engine.detokenize(later.prompt_ids).endswith(added)
+                chat.send_message(results("grey"))
+                assert chat.render_message_to_string("Sure?").startswith("\n<|turn|>user\nSure?")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("deepseek", ["Count.", "</think>", "Three."]), ("granite3.3", ["<think>", "Count.", "</think>", "Three."])],
+)
+def test_reasoning_comes_in_its_channel_on_every_turn(tmp_path, load, name, words):
+    engine = load(save_reciter(tmp_path / "source", name, words))
+    prompt = engine.detokenize(engine.conversation().send("How many?", thinking=True).prompt_ids)
+    with (
+        official_engine(engine.path) as official,
+        official.create_conversation(thinking_config=litert_lm.ThinkingConfig(True)) as chat,
+    ):
+        assert chat.render_message_to_string("How many?") == prompt
+        for question in ("How many?", "Sure?"):
+            reply = chat.send_message(question)
+            assert (reply["channels"], reply["content"][0]["text"]) == ({"thought": "Count."}, "Three.")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "smollm3", "granite3.3", "phi4", "gemma4", "functiongemma"])
+def test_an_earlier_chat_with_calls_renders_as_here(dialects, name):
+    _, engine = dialects(name)
+    calls = {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in (OSLO, ROME)]}
+    history = [{"role": "user", "content": "Rain?"}, calls]
+    sent = [{"role": "tool", "content": {"sky": sky}} for sky in ("grey", "blue")]
+    expected = engine.conversation(messages=history, tools=[weather]).send(sent, max_tokens=0).prompt_ids
+    with (
+        official_engine(engine.path) as official,
+        official.create_conversation(messages=history, tools=[weather]) as chat,
+    ):
+        assert chat.render_message_to_string(results("grey", "blue")) == engine.detokenize(expected)

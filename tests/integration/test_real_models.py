@@ -1,0 +1,69 @@
+"""The released weights of SmolLM2 and Granite, against transformers and in LiteRT-LM."""
+
+import numpy as np
+import pytest
+
+from tests.support.checkpoints import mean_kl, reference, reference_greedy, reference_logits, reference_prompt
+from tests.support.command import edge_command
+from tests.support.litert_lm import chat_in_litert_lm
+from tests.support.released import GRANITE, LARGER, SMALL, TEXT
+
+pytestmark = pytest.mark.models
+
+QUESTIONS = ["What is the capital of France? Answer in one sentence.", "And of Italy?", "Which did I ask about first?"]
+
+
+@pytest.fixture(autouse=True)
+def _free_the_reference():
+    yield
+    reference.cache_clear()
+
+
+@pytest.mark.parametrize("model", [SMALL, LARGER, GRANITE])
+def test_float_logits_and_greedy_ids_are_those_of_transformers(model, load):
+    engine = load(model)
+    ids = engine.tokenize(TEXT)
+    logits, expected = engine.session().logits(ids), reference_logits(model, ids)
+    np.testing.assert_allclose(logits, expected, atol=2e-3, rtol=0)  # these logits reach 30
+    chat = engine.conversation()
+    for question in QUESTIONS:
+        reply = chat.send(question, max_tokens=32)
+        assert reply.prompt_ids == reference_prompt(model, chat.messages[:-1])
+        assert reply.token_ids == reference_greedy(model, reply.prompt_ids, len(reply.token_ids))
+
+
+def test_float_logits_hold_to_the_end_of_the_context(load):
+    engine = load(SMALL)
+    ids = engine.tokenize(" ".join([TEXT] * 40))[:4096]
+    session = engine.session()
+    session.prefill(ids[:-32])
+    assert mean_kl(reference_logits(SMALL, ids)[-32:], session.logits(ids[-32:])) < 1e-6
+
+
+@pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.03), ("int4", 0.35)])
+def test_quantised_logits_stay_near(load, quantize, limit):
+    engine = load(SMALL, quantize=quantize, calibration=False)
+    ids = engine.tokenize(TEXT)
+    assert mean_kl(reference_logits(SMALL, ids), engine.session().logits(ids)) < limit
+
+
+@pytest.mark.parametrize(("model", "context"), [(SMALL, None), (SMALL, 512), (GRANITE, 512)])
+def test_three_turns_in_litert_lm_are_the_same_as_here(load, model, context):
+    engine = load(model)
+    chat = engine.conversation()
+    replies = [chat.send(question).text for question in QUESTIONS]
+    assert chat_in_litert_lm(engine.path, QUESTIONS, max_num_tokens=context) == replies
+
+
+@pytest.mark.parametrize(("quantize", "separate"), [("int8", False), ("int4", False), ("int4", True)])
+def test_a_quantised_bundle_gives_the_same_replies_in_litert_lm(load, quantize, separate):
+    engine = load(SMALL, calibration=False, quantize=quantize, separate_embedder=separate)
+    # With a separate embedder, LiteRT-LM feeds zeros for the token that ends a reply, so later turns differ.
+    chat, questions = engine.conversation(), QUESTIONS[: 1 if separate else 2]
+    replies = [chat.send(question).text for question in questions]
+    assert "Paris" in replies[0]
+    assert chat_in_litert_lm(engine.path, questions, max_num_tokens=512) == replies
+
+
+def test_the_main_job(home):
+    assert "Paris" in edge_command("run", SMALL, "--prompt", "What is the capital of France?")[0]

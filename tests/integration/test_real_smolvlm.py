@@ -1,0 +1,55 @@
+"""SmolVLM's released weights, against transformers and in LiteRT-LM."""
+
+import numpy as np
+import pytest
+
+import edge
+from tests.support.checkpoints import mean_kl
+from tests.support.command import edge_command
+from tests.support.litert_lm import chat_in_litert_lm
+from tests.support.multimodal import all_logprobs, ask, reference_model, reference_reply
+from tests.support.paths import ASSETS
+
+pytestmark = pytest.mark.models
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+HOUSE = ASSETS / "house.jpg"
+QUESTION = "What colour is the house?"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_the_reference():
+    yield
+    reference_model.cache_clear()
+
+
+@pytest.mark.parametrize(("budget", "size"), [(64, 512), (None, 2048)], ids=["one view", "tiled"])
+def test_float_logits_and_greedy_ids_are_those_of_transformers(load, budget, size):
+    chat = load(MODEL).conversation()
+    reply = ask(chat, [edge.Image(HOUSE, token_budget=budget), "Describe this picture."], 12)
+    prompt, ids, logprobs = reference_reply(MODEL, chat.messages[:-1], 12, size={"longest_edge": size})
+    assert (reply.prompt_ids, reply.token_ids) == (prompt, ids)
+    np.testing.assert_allclose(all_logprobs(reply), logprobs, atol=2e-3, rtol=0)  # these reach -40
+
+
+def test_int8_stays_near_float(load):
+    exact, rounded = load(MODEL), load(MODEL, quantize="int8")
+    prompt = [
+        "<|im_start|>User:",
+        edge.Image(HOUSE, token_budget=64),
+        "Describe this picture.<end_of_utterance>\nAssistant:",
+    ]
+    ids = exact.session().generate(prompt, max_tokens=64).token_ids
+    logits = (engine.session().logits([*prompt, *ids])[-len(ids) :] for engine in (exact, rounded))
+    assert mean_kl(*logits) < 0.03  # as for SmolLM2
+
+
+def test_it_answers_about_a_picture_in_litert_lm(load):
+    questions = [[HOUSE, QUESTION], "What stands beside it?"]
+    colour, neighbour = chat_in_litert_lm(load(MODEL, quantize="int8").path, questions, max_num_tokens=512)
+    assert "red" in colour.lower()
+    assert "tree" in neighbour.lower()
+
+
+def test_the_command(home):
+    assert "red" in edge_command("run", MODEL, "--image", HOUSE, "--prompt", QUESTION)[0].lower()

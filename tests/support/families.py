@@ -1,0 +1,81 @@
+"""A tiny checkpoint of each family, from a config.json in its published spelling."""
+
+import json
+
+import transformers
+
+from tests.support.checkpoints import (
+    LLAMA,
+    needs_transformers,
+    randomize_decoder,
+    save_tokenizer,
+)
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+SWITCH = 40
+LONGROPE = {"short_factor": [1, 1.05, 1.1, 1.2, 1.3, 1.5], "long_factor": [1, 2, 4, 9, 20, 40]}
+PHI = {"model_type": "phi3", "attention_bias": False, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "rope_theta": 10000.0}
+QWEN = {"max_window_layers": 2, "use_sliding_window": False, "rope_theta": 1_000_000, "tie_word_embeddings": True}
+GEMMA = {"model_type": "gemma3_text", "head_dim": 24, "sliding_window": 12, "query_pre_attn_scalar": 32}
+GRANITE = {"attention_multiplier": 0.11, "embedding_multiplier": 12, "logits_scaling": 4, "residual_multiplier": 0.26}
+CONFIGS = {
+    "Llama 3.2": {
+        "model_type": "llama",
+        "head_dim": 16,
+        "pretraining_tp": 1,
+        "rope_theta": 500_000.0,
+        "rope_scaling": {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        | {"original_max_position_embeddings": 64},
+        "tie_word_embeddings": True,
+    },
+    "Mistral 0.1": {"model_type": "mistral", "sliding_window": 20, "rope_theta": 10000.0},
+    "Mistral 0.3": {"model_type": "mistral", "sliding_window": None, "rope_theta": 1e6},
+    "Ministral": {
+        "model_type": "mistral",
+        "sliding_window": 9,
+        "head_dim": 8,
+        "layer_types": [FULL, SLIDING, SLIDING, SLIDING],
+    },
+    "Qwen2.5": QWEN | {"model_type": "qwen2", "sliding_window": 16, "use_mrope": False},
+    "Qwen2, sliding": QWEN | {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": True},
+    "Qwen2.5, YaRN": QWEN
+    | {"model_type": "qwen2", "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
+    "Qwen3": QWEN | {"model_type": "qwen3", "head_dim": 32, "sliding_window": None, "rope_scaling": None},
+    "Qwen3, its own head size": {"model_type": "qwen3", "attention_bias": True},
+    "Gemma 3": GEMMA
+    | {"attn_logit_softcapping": None, "final_logit_softcapping": None, "cache_implementation": "hybrid"}
+    | {"rope_local_base_freq": 10000, "rope_scaling": None, "rope_theta": 1_000_000, "sliding_window_pattern": 3},
+    "Gemma 3, scaled": GEMMA
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 3.0}
+    | {"layer_types": [SLIDING, FULL] * 2, "_sliding_window_pattern": 6, "use_bidirectional_attention": False},
+    "Phi-3": PHI | {"sliding_window": 31, "rope_scaling": None, "num_key_value_heads": 4},
+    "Phi-3, su": PHI
+    | {"hidden_size": 48, "original_max_position_embeddings": SWITCH, "rope_scaling": LONGROPE | {"type": "su"}},
+    "Phi-4-mini": PHI
+    | {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False, "mlp_bias": False, "sliding_window": 262_144}
+    | {"partial_rotary_factor": 0.75, "original_max_position_embeddings": SWITCH, "tie_word_embeddings": True}
+    | {"rope_scaling": LONGROPE | {"type": "longrope"}}
+    | {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}},
+    "SmolLM3": {"model_type": "smollm3", "no_rope_layer_interval": 4, "no_rope_layers": [1, 0, 1, 0]}
+    | {"layer_types": [FULL] * 4, "max_window_layers": 28, "pretraining_tp": 2, "sliding_window": None},
+    "SmolLM3, sliding": {"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 10},
+    "Granite 3": GRANITE | {"model_type": "granite", "tie_word_embeddings": True, "rope_theta": 1e7},
+    "Granite 3, biases": GRANITE | {"model_type": "granite", "attention_bias": True, "mlp_bias": True},
+    "Granite 4": GRANITE
+    | {"model_type": "granitemoehybrid", "layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96, "init_method": "mup"},
+}
+
+
+def save_published(folder, name, **changes):
+    """Leaves the config as it is given here. `resave` turns it into the newest spelling."""
+    if name == "Phi-3, su":
+        needs_transformers("5.27", "may not read this config")
+    folder.mkdir()
+    settings = json.dumps(LLAMA | {"num_hidden_layers": 4, "pad_token_id": 0} | CONFIGS[name] | changes)
+    (folder / "config.json").write_text(settings)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    randomize_decoder(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    (folder / "config.json").write_text(settings)
+    save_tokenizer(folder)
+    return folder
