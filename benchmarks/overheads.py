@@ -45,9 +45,10 @@ def first_text(*command: object) -> Figures:
 def python_share(bundle: str, options: dict[str, float]) -> Figures:
     """Everything in a streamed step but LiteRT's own call."""
     import edge
-    from edge.backends import native
+    from edge.backends.compiled import CompiledModel
 
-    real, inside = native.call, [0.0]
+    real = CompiledModel.run
+    inside = [0.0]
 
     def timed(*arguments: object) -> None:
         started = time.perf_counter()
@@ -57,7 +58,8 @@ def python_share(bundle: str, options: dict[str, float]) -> Figures:
     with edge.Engine(bundle, threads=THREADS) as engine:
         stream = engine.session().stream(QUESTION, max_tokens=257, ignore_eos=True, seed=0, speculate="off", **options)
         next(stream)
-        native.call, started = timed, time.perf_counter()
+        CompiledModel.run = timed
+        started = time.perf_counter()
         steps = len(stream.reply.token_ids) - 1
         seconds = time.perf_counter() - started
     return {"Step, ms": 1e3 * seconds / steps, "Python, %": 100 * (1 - inside[0] / seconds)}

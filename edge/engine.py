@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edge import resolve
 from edge.backends import choice
+from edge.bundle.metadata import Task
 from edge.chat.conversation import Conversation
 from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT, Check, Options, integer, one_of, real, switch
 from edge.errors import UsageError
 from edge.executor import EngineConfig
-from edge.lora import AdapterSource
+from edge.lora import AdapterReader, AdapterSource
 from edge.media.inputs import Audio, File
 from edge.model import LoadedModel
-from edge.resolve import resolve_model
 from edge.session import Session
 from edge.session_core import SessionCore
 from edge.storage.files import user_path
@@ -24,6 +25,8 @@ from edge.storage.files import user_path
 if TYPE_CHECKING:
     from edge.speech.spoken import Speech
     from edge.speech.transcript import Transcript
+
+_ADAPTER_READER = AdapterReader(resolve.open_adapter, resolve.adapt_chat, resolve.checkpoint_files)
 
 
 class Engine:
@@ -53,7 +56,8 @@ class Engine:
         **options: Any,
     ) -> None:
         self._threads = _default_threads() if threads is None else int(integer(1)("threads", threads))
-        setup = EngineConfig(
+        megabytes = real("0 or more", lambda value: 0 <= value < math.inf)("prefix_cache_mb", prefix_cache_mb)
+        config = EngineConfig(
             threads=self._threads,
             context=_optional(integer(2), "context", context),
             chunk_size=_optional(integer(1), "prefill_chunk_size", prefill_chunk_size),
@@ -62,11 +66,12 @@ class Engine:
             vision_backend=_optional(one_of(choice.KINDS), "vision_backend", vision_backend),
             audio_backend=_optional(one_of(choice.KINDS), "audio_backend", audio_backend),
             activations=_optional(one_of(choice.ACTIVATIONS), "activation_data_type", activation_data_type),
+            prefix_cache_bytes=int(megabytes * 1e6),
         )
-        budget = real("0 or more", lambda value: 0 <= value < math.inf)("prefix_cache_mb", prefix_cache_mb)
         Options().overridden(options)  # a mistake shows before a download begins
-        path, smaller = resolve_model(model), None if draft_model is None else resolve_model(draft_model)
-        self._model: LoadedModel | None = LoadedModel(path, setup, int(budget * 1e6), smaller)
+        path = resolve.resolve_model(model)
+        draft_path = None if draft_model is None else resolve.resolve_model(draft_model)
+        self._model: LoadedModel | None = LoadedModel(path, config, _ADAPTER_READER, draft_path)
         self._options = self._model.options.overridden(options)
 
     @property
@@ -82,7 +87,7 @@ class Engine:
     @property
     def vocabulary_size(self) -> int:
         """The width of the logits."""
-        return self._open().decoder.vocabulary
+        return self._open().decoder.vocabulary_size
 
     @property
     def threads(self) -> int:
@@ -92,7 +97,7 @@ class Engine:
         self, *, lora: AdapterSource | None = None, lora_scale: float = 1.0, cache_salt: str | None = None
     ) -> Session:
         """A new sequence of plain tokens. The settings are as for `conversation`."""
-        return Session(self._turns(lora, lora_scale, cache_salt))
+        return Session(self._new_core(lora, lora_scale, cache_salt))
 
     def conversation(
         self,
@@ -115,14 +120,15 @@ class Engine:
         Only conversations and sessions with the same `cache_salt` reuse what another has computed.
         """
         automatic = switch("automatic_tool_calling", automatic_tool_calling)
-        rounds, toolbox = integer(0)("max_tool_rounds", max_tool_rounds), None
+        rounds = integer(0)("max_tool_rounds", max_tool_rounds)
+        toolbox = None
         if tools is not None:
             from edge.tools.toolbox import Toolbox
 
             toolbox = Toolbox(tools, rounds if automatic else 0)
-        turns = self._turns(lora, lora_scale, cache_salt)
+        core = self._new_core(lora, lora_scale, cache_salt)
         drops = switch("drop_oldest", drop_oldest)
-        return Conversation(turns, system, messages, toolbox if toolbox and toolbox.schemas else None, drops)
+        return Conversation(core, system, messages, toolbox if toolbox and toolbox.schemas else None, drops)
 
     def restore(self, path: str | os.PathLike[str], *, any_model: bool = False, **settings: Any) -> Conversation:
         """The chat that `Conversation.save` wrote, with nothing to prefill again.
@@ -135,7 +141,8 @@ class Engine:
 
         if given := sorted(settings.keys() & {"system", "messages"}):
             raise UsageError(f"a saved chat has its own messages, so leave out `{given[0]}`")
-        chat = serialization.read(file := user_path("path", path))
+        file = user_path("path", path)
+        chat = serialization.read(file)
         conversation = self.conversation(messages=chat.messages, **{"tools": chat.tools or None, **settings})
         conversation._resume(chat, file, switch("any_model", any_model))
         return conversation
@@ -172,8 +179,8 @@ class Engine:
         """
         from edge.speech.synthesizer import Synthesizer
 
-        speaker = Synthesizer(self._open(), self._options, options)
-        return speaker.speak(text, speaker.voice(voice), exaggeration, guidance_weight, speech_tokens)
+        synthesizer = Synthesizer(self._open(), self._options, options)
+        return synthesizer.speak(text, synthesizer.voice(voice), exaggeration, guidance_weight, speech_tokens)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of `text`, with no start token added."""
@@ -185,21 +192,15 @@ class Engine:
         """The text of the ids, with special tokens spelled out."""
         if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Iterable):
             raise UsageError(f"token_ids must be a list of whole numbers, not {type(token_ids).__name__}")
-        model, ids = self._open(), [integer(0)("each of token_ids", token) for token in token_ids]
+        model = self._open()
+        ids = [integer(0)("each of token_ids", token) for token in token_ids]
         model.check_ids(ids, "token_ids")
         return model.tokenizer.decode(ids, keep_special=True)
 
     def warm_up(self) -> None:
         """Run each graph once, so that the first reply does not wait for weights to be read from the disk."""
-        if self._open().transcription:
-            self.transcribe(Audio(np.sin(np.arange(8000.0)) * np.hanning(8000), sample_rate=16_000))
-            return
-        if self._open().synthesis:
-            self.speak("Ready.", speech_tokens=[0], max_tokens=2)
-            return
-        session = self.session()
-        session.prefill([0] * min(16, self.context - 1))
-        session.logits([0])
+        for task in _WARM_UPS.keys() & self._open().tasks:
+            _WARM_UPS[task](self)
 
     def release(self) -> None:
         """Free the compiled graphs and the prefix cache. All goes on working, and loads again what it needs."""
@@ -207,7 +208,8 @@ class Engine:
 
     def close(self) -> None:
         """Free the graphs. The engine's sessions and conversations stop working."""
-        model, self._model = self._model, None
+        model = self._model
+        self._model = None
         if model:
             model.close()
 
@@ -217,15 +219,38 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _turns(self, lora: AdapterSource | None, scale: float, cache_salt: str | None) -> SessionCore:
-        turns = SessionCore(self._open(), self._options, cache_salt)
-        turns.adapt(lora, scale)
-        return turns
+    def _new_core(self, lora: AdapterSource | None, scale: float, cache_salt: str | None) -> SessionCore:
+        core = SessionCore(self._open(), self._options, cache_salt)
+        core.set_lora(lora, scale)
+        return core
 
     def _open(self) -> LoadedModel:
         if self._model is None:
             raise UsageError("the engine is closed")
         return self._model
+
+
+def _warm_up_completion(engine: Engine) -> None:
+    session = engine.session()
+    session.prefill([0] * min(16, engine.context - 1))
+    session.logits([0])
+
+
+def _warm_up_transcription(engine: Engine) -> None:
+    pulse = np.sin(np.arange(8000.0)) * np.hanning(8000)  # a steady tone would never reach the model
+    engine.transcribe(Audio(pulse, sample_rate=16_000))
+
+
+def _warm_up_speech(engine: Engine) -> None:
+    engine.speak("Ready.", speech_tokens=[0], max_tokens=2)
+
+
+# A chat runs the same graphs as a completion.
+_WARM_UPS: dict[Task, Callable[[Engine], None]] = {
+    "completion": _warm_up_completion,
+    "transcription": _warm_up_transcription,
+    "speech": _warm_up_speech,
+}
 
 
 def _optional(check: Check, name: str, value: object) -> Any:

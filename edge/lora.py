@@ -1,61 +1,64 @@
 """The LoRA adapters that an engine has loaded."""
 
+import functools
 import os
 import threading
-from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from edge import resolve
 from edge.bundle.metadata import Metadata
 from edge.decoding.options import STRENGTH
 from edge.executor import DecoderGraphs, LoraAdapter
+from edge.prompt.text_processor import TextProcessor
 from edge.storage.files import user_path
-from edge.text.tokenizer import Tokenizer
 
 AdapterSource = str | os.PathLike[str]
 
 _KEPT = 4  # beyond those that are in use
 
 
+class AdapterReader(NamedTuple):
+    """The converter's functions for PEFT's files. The engine hands them in, so nothing here imports the converter."""
+
+    open: Callable[[AdapterSource], Any]
+    adapt_chat: Callable[[Any, Metadata, str], tuple[Metadata, str]]
+    fingerprint: Callable[[Path], object]  # changes when a folder's files do
+
+
 @dataclass(frozen=True)
 class LoadedAdapter:
-    """The metadata and the tokenizer are the bundle's, but for what was saved with the adapter."""
-
     weights: LoraAdapter
-    metadata: Metadata
-    tokenizer: Tokenizer
+    text: TextProcessor  # the bundle's, unless a tokenizer or a chat template was saved with the adapter
 
 
 class LoraCache:
-    def __init__(self, decoder: DecoderGraphs, metadata: Metadata, tokenizer: Tokenizer) -> None:
-        self._decoder = decoder
-        self._metadata = metadata
-        self._tokenizer = tokenizer
-        self._loaded: OrderedDict[str, LoadedAdapter] = OrderedDict()
+    """Keeps the adapters that were used last. A folder is read again if its files have changed."""
+
+    def __init__(self, decoder: DecoderGraphs, text: TextProcessor, reader: AdapterReader) -> None:
+        self._fingerprint = reader.fingerprint
+        self._load = functools.lru_cache(_KEPT)(functools.partial(_load, decoder, text, reader))
         self._lock = threading.Lock()
 
     def get(self, source: AdapterSource | None, scale: float) -> LoadedAdapter | None:
-        """A folder is read again if its files have changed."""
+        """None stands for the base model, which a scale of 0 gives too."""
         scale = STRENGTH("lora_scale", scale)
         if source is None:
             return None
         path = user_path("lora", source)
-        key = repr((path.resolve(), resolve.checkpoint_files(path)) if path.is_dir() else source)
-        with self._lock:
-            if key not in self._loaded:
-                self._loaded[key] = self._load(source)
-            self._loaded.move_to_end(key)
-            if len(self._loaded) > _KEPT:
-                self._loaded.popitem(last=False)
-            loaded = self._loaded[key]
+        version = repr((path.resolve(), self._fingerprint(path))) if path.is_dir() else ""
+        with self._lock:  # so that two threads do not both load it
+            loaded = self._load(source if isinstance(source, str) else Path(source), version)
         return replace(loaded, weights=loaded.weights.scaled(scale)) if scale else None
 
-    def _load(self, source: AdapterSource) -> LoadedAdapter:
-        lora = resolve.open_adapter(source)
-        weights = LoraAdapter.load(self._decoder, os.fspath(source), lora.factors)
-        tokenizer = self._tokenizer
-        assert isinstance(tokenizer.source, str)  # only edge-lm's own bundles take adapters
-        metadata, definition = resolve.adapt_chat(lora, self._metadata, tokenizer.source)
-        if definition != tokenizer.source:
-            tokenizer = Tokenizer(definition)
-        return LoadedAdapter(weights, metadata, tokenizer)
+
+def _load(
+    decoder: DecoderGraphs, text: TextProcessor, reader: AdapterReader, source: AdapterSource, _version: str
+) -> LoadedAdapter:
+    """`_version` is only a part of the cache's key."""
+    lora = reader.open(source)
+    weights = LoraAdapter.load(decoder, os.fspath(source), lora.factors)
+    assert isinstance(text.tokenizer.source, str)  # only edge-lm's own bundles take adapters, and they have JSON
+    metadata, definition = reader.adapt_chat(lora, text.metadata, text.tokenizer.source)
+    return LoadedAdapter(weights, text.replaced(metadata, definition))

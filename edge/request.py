@@ -1,69 +1,150 @@
-"""Gives a request the parser and the rules that its options, its tools and the model's markup call for."""
+"""Builds the request for a reply in text, from its prompt, its options and the model's own markers.
 
-from dataclasses import replace
+The parser and the constraints are imported only when a request needs them, so that a plain reply starts sooner.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from edge.constraints.budget import ThinkingBudget
-from edge.constraints.grammar import GrammarConstraint, GrammarPlan
 from edge.decoding.options import Options
-from edge.decoding.scheduler import Request
-from edge.errors import UsageError
-from edge.executor import ids_of
+from edge.decoding.request import Request
+from edge.errors import ContextError, UsageError
+from edge.executor import Token, ids_of
 from edge.model import LoadedModel
-from edge.templates.markup import CallFormat
-from edge.text.detokenizer import Detokenizer
-from edge.text.reply_parser import ReplyParser
+from edge.templates.markup import CallFormat, Thought
 
 if TYPE_CHECKING:
+    from edge.constraints.grammar import GrammarConstraint, GrammarPlan
+    from edge.text.reply_parser import ReplyParser
     from edge.tools.toolbox import Toolbox
 
 _LONGEST_OPENING = 32  # tokens of a thought's opening marker and the space after it
 
 
-def for_text(model: LoadedModel, request: Request) -> tuple[Detokenizer, Request]:
-    """For a session, whose text is never parsed."""
-    return _ruled(model, request, None, _plan(model, request.options, None, None, ""))
+@dataclass(frozen=True)
+class _ReplyMarkers:
+    """How this reply may mark its thought and its tool calls. A session's reply marks neither."""
+
+    thought: Thought | None = None
+    calls: CallFormat | None = None
+    in_thought: bool = False  # the prompt has already opened the thought
+    thought_opening: str = ""  # the marker with which the reply itself may open one
 
 
-def for_chat(
-    model: LoadedModel, request: Request, toolbox: "Toolbox | None", may_think: bool
-) -> tuple[Detokenizer, Request]:
-    tokenizer, thought, options = model.tokenizer, model.markup.thought, request.options
-    form = model.markup.calls if toolbox else None
-    if not (thought or form):
-        return for_text(model, request)
-    ending = ids_of(request.prompt[-_LONGEST_OPENING:])
-    tail = tokenizer.decode(ending, keep_special=True).rstrip()
-    opened = thought is not None and tail.endswith(thought.start)
-    parser = ReplyParser(thought, form, tokenizer.special_texts, opened=opened)
-    if form and (handover := tokenizer.id_of(form.handover)) is not None and not options.ignore_eos:
-        request = replace(request, end_tokens={*request.end_tokens, handover})
-    budget = options.thinking_budget if may_think else 0
-    budget = None if thought is None or budget == -1 else budget
-    opening = thought.start if thought and may_think and model.markup.thinks and not tail.endswith(thought.end) else ""
-    plan = _plan(model, options, toolbox, form, opening)
-    reading = ThinkingBudget(parser.fork(), tokenizer, ending[-1], budget, thought.end if thought else "")
-    if options.tool_choice != "none":
-        request = replace(request, parser=parser)
-    elif thought:
-        request = replace(request, parser=ReplyParser(thought, None, tokenizer.special_texts, opened=opened))
-    return _ruled(model, request, reading if plan or budget is not None else None, plan)
+def build_request(
+    model: LoadedModel,
+    prompt: Sequence[Token],
+    options: Options,
+    *,
+    is_chat: bool,
+    toolbox: "Toolbox | None" = None,
+    negative: Sequence[Token] = (),
+    echo: str = "",
+) -> Request:
+    """Raises unless the model can take the prompt and the options. Only a chat's reply is parsed."""
+    model.check_ids(ids_of([*prompt, *negative]), "the prompt")
+    model.check_ids(options.logit_bias, "logit_bias")
+    model.check_ids(options.stop_token_ids, "stop_token_ids")
+    length = max(len(prompt), len(negative))
+    model.check_fits(length, replying=True)
+    options = _resolved(options, model.options, len(prompt))
+
+    markers = _chat_markers(model, prompt, options, toolbox) if is_chat else _ReplyMarkers()
+    parser = _parser(model, markers, reads_calls=options.tool_choice != "none")
+    plan = _grammar_plan(model, options, toolbox, markers)
+    holds_whole_reply = plan is not None and plan.whole
+    end_tokens = _end_tokens(model, options, markers.calls, holds_whole_reply)
+    constraint = _constraint(model, prompt[-1], options, markers, plan, end_tokens)
+    if constraint and parser and plan and plan.answer:
+        parser.verbatim = constraint.answering
+    ends_itself = holds_whole_reply or (plan is not None and options.ignore_eos)
+
+    preceding = [] if is_chat else ids_of(prompt)
+    if holds_whole_reply:  # with nothing before it, a decoder may drop a space that the grammar saw
+        preceding = model.tokenizer.encode("a")
+    hidden_tokens = model.text.hidden_tokens(options.skip_special_tokens)
+    if parser:
+        hidden_tokens = hidden_tokens.difference(map(model.tokenizer.id_of, parser.spelled))
+    return Request(
+        prompt=prompt,
+        options=options,
+        end_tokens=end_tokens,
+        room=model.decoder.context - length,
+        negative=negative,
+        constraint=constraint,
+        is_complete=constraint.finished if constraint and ends_itself else None,
+        tokenizer=model.tokenizer,
+        preceding=preceding,
+        hidden_tokens=hidden_tokens,
+        stop_sequences=() if options.ignore_eos or holds_whole_reply else model.text.stop_sequences,
+        parser=parser,
+        echo=echo if options.echo else "",
+    )
 
 
-def _plan(
-    model: LoadedModel, options: Options, toolbox: "Toolbox | None", form: CallFormat | None, thought: str
-) -> GrammarPlan | None:
-    choice, answer, calls = options.tool_choice, None, None
+def _resolved(options: Options, bundled: Options, prompt_length: int) -> Options:
+    """With the checkpoint's own bans and biases beside the caller's, and with `max_length` as a number of tokens."""
+    max_tokens = options.max_tokens
+    if max_tokens is None and options.max_length is not None:
+        max_tokens = options.max_length - prompt_length
+        if max_tokens < 1:
+            message = f"the prompt comes to {prompt_length:,} tokens, but max_length is {options.max_length:,}"
+            raise ContextError(f"{message}: shorten it, or give max_tokens", prompt_length + 1, options.max_length)
+    suppressed = (*bundled.suppress_tokens, *options.suppress_tokens)
+    biases = {**bundled.logit_bias, **options.logit_bias}
+    return replace(options, max_tokens=max_tokens, suppress_tokens=suppressed, logit_bias=biases)
+
+
+def _chat_markers(
+    model: LoadedModel, prompt: Sequence[Token], options: Options, toolbox: "Toolbox | None"
+) -> _ReplyMarkers:
+    markup = model.text.markup
+    calls = markup.calls if toolbox else None
+    thought = markup.thought
+    if thought is None:
+        return _ReplyMarkers(calls=calls)
+    tail = model.tokenizer.decode(ids_of(prompt[-_LONGEST_OPENING:]), keep_special=True).rstrip()
+    may_open = options.thinking_switch is not False and markup.thinks and not tail.endswith(thought.end)
+    return _ReplyMarkers(thought, calls, tail.endswith(thought.start), thought.start if may_open else "")
+
+
+def _parser(model: LoadedModel, markers: _ReplyMarkers, *, reads_calls: bool) -> "ReplyParser | None":
+    calls = markers.calls if reads_calls else None
+    if not (markers.thought or calls):
+        return None
+    from edge.text.reply_parser import ReplyParser
+
+    return ReplyParser(markers.thought, calls, model.tokenizer.special_texts, opened=markers.in_thought)
+
+
+def _end_tokens(model: LoadedModel, options: Options, calls: CallFormat | None, holds_whole_reply: bool) -> set[int]:
+    tokens = set(options.stop_token_ids)
+    if holds_whole_reply or not options.ignore_eos:  # a grammar allows them only where its text is complete
+        tokens |= model.text.end_tokens
+    if calls and not options.ignore_eos and (handover := model.tokenizer.id_of(calls.handover)) is not None:
+        tokens.add(handover)
+    return tokens
+
+
+def _grammar_plan(
+    model: LoadedModel, options: Options, toolbox: "Toolbox | None", markers: _ReplyMarkers
+) -> "GrammarPlan | None":
+    """The grammars for the answer and for tool calls, if either is held to one."""
+    choice = options.tool_choice
     if toolbox:
         toolbox.check_choice(choice)
     elif options.forces_call:
-        raise UsageError(
-            f"tool_choice is {choice!r}, but there are no tools: give a conversation some, or leave it out"
-        )
-    if options.answer_grammar and not options.forces_call:
-        from edge.grammars.lark import lark_of
+        cure = "give a conversation some, or leave it out"
+        raise UsageError(f"tool_choice is {choice!r}, but there are no tools: {cure}")
+    form = markers.calls
+    if not (options.answer_grammar or form):
+        return None
+    from edge.constraints.grammar import GrammarPlan
+    from edge.grammars.lark import lark_of
 
-        answer = lark_of(*options.answer_grammar)
+    answer = lark_of(*options.answer_grammar) if options.answer_grammar and not options.forces_call else None
+    calls = None
     if toolbox and form and choice != "none":
         toolbox.check_schemas()
         strict = toolbox.strict_names(all_strict=options.strict_tools is True)
@@ -76,24 +157,31 @@ def _plan(
             return GrammarPlan(model.vocabulary, opened_call=grammar.opened(), text_after_call=bool(form.end))
     if not (answer or calls):
         return GrammarPlan(model.vocabulary, no_calls=True) if form and choice == "none" else None
-    spaces = (model.vocabulary.ids(space) for space in (b" ", b"\n", b"\n\n"))
-    return GrammarPlan(model.vocabulary, answer, calls, thought, gaps=tuple(ids[0] for ids in spaces if ids))
+    vocabulary = model.vocabulary
+    spaces = (vocabulary.ids(space) for space in (b" ", b"\n", b"\n\n"))
+    gaps = tuple(ids[0] for ids in spaces if ids)
+    return GrammarPlan(vocabulary, answer, calls, markers.thought_opening, gaps=gaps)
 
 
-def _ruled(
-    model: LoadedModel, request: Request, reading: ThinkingBudget | None, plan: GrammarPlan | None
-) -> tuple[Detokenizer, Request]:
-    parser, before = request.parser, []
-    if plan and plan.whole:
-        request = replace(request, end_tokens={*request.end_tokens, *model.end_tokens}, end_sequences=())
-        before = model.tokenizer.encode("a")  # with nothing before it, a decoder may drop a space that the grammar saw
-    if reading or plan:
-        rules = GrammarConstraint(reading, plan, request.end_tokens, request.options.ignore_eos)
-        ends_itself = plan and (plan.whole or request.options.ignore_eos)
-        request = replace(request, constraint=rules, finished=rules.finished if ends_itself else None)
-        if parser and plan and plan.answer:
-            parser.verbatim = rules.answering
-    if parser:
-        markers = map(model.tokenizer.id_of, parser.spelled)
-        request = replace(request, hidden_tokens=request.hidden_tokens.difference(markers))
-    return Detokenizer(model.tokenizer, before), request
+def _constraint(
+    model: LoadedModel,
+    last_of_prompt: Token,
+    options: Options,
+    markers: _ReplyMarkers,
+    plan: "GrammarPlan | None",
+    end_tokens: set[int],
+) -> "GrammarConstraint | None":
+    """Enforces the plan and the thinking budget, if there is either."""
+    limit = 0 if options.thinking_switch is False else options.thinking_budget
+    if markers.thought is None or limit == -1:
+        limit = None
+    if plan is None and limit is None:
+        return None
+    from edge.constraints.budget import ThinkingBudget
+    from edge.constraints.grammar import GrammarConstraint
+
+    budget = None
+    if parser := _parser(model, markers, reads_calls=True):  # one of its own, as it looks ahead of the reply
+        closing = markers.thought.end if markers.thought else ""
+        budget = ThinkingBudget(parser, model.tokenizer, ids_of([last_of_prompt])[0], limit, closing)
+    return GrammarConstraint(budget, plan, end_tokens, options.ignore_eos)

@@ -93,7 +93,7 @@ def dialects(tmp_path_factory):
 
 @pytest.fixture
 def no_drafts(monkeypatch):
-    monkeypatch.setattr(Executor, "verifies", False)
+    monkeypatch.setattr(Executor, "can_verify", False)
 
 
 @pytest.fixture

@@ -94,13 +94,13 @@ class BlockGraph:
     def _attend(self, spec: specs.Attention, x: Tensor) -> Tensor:
         store, length = self._store, self._length
         by = layers.angles(spec.rotary, self._positions) if spec.rotary else None
-        if spec.borrows is None:
+        if spec.shared_kv_layer is None:
             queries, seen = layers.project(store, spec, x, by)
-            if any(block.attention.borrows == self._index for block in self._spec.blocks):
+            if any(block.attention.shared_kv_layer == self._index for block in self._spec.blocks):
                 self._carried.update(zip(_lent(self._index), seen, strict=True))
         else:
             queries, seen = layers.project_queries(store, spec, x, by), layers.cache_inputs(spec, length)
-            self._inputs.update(zip(_lent(spec.borrows), seen, strict=True))
+            self._inputs.update(zip(_lent(spec.shared_kv_layer), seen, strict=True))
         mask = self._input("mask", 1, 1, length, length)
         if spec.window and spec.window < length:
             mask = layers.window_mask(mask, self._positions, spec.window, in_half=False)

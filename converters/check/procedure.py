@@ -22,7 +22,7 @@ from converters.check.source import SourceCheckpoint
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.contents import quantization, read_contents
-from edge.bundle.metadata import Extras, read_metadata, read_tokenizer
+from edge.bundle.metadata import Extras, read_metadata, read_tokenizer, why_no_text
 from edge.bundle.summary import modalities
 from edge.errors import StorageError, UsageError
 
@@ -58,8 +58,8 @@ def check(
         raise UsageError(f"--max-kl must be a number of 0 or more, not {max_kl}")
     bundle, notes = Bundle(path), list[str]()
     metadata = read_metadata(bundle)
-    if metadata.extras.only_task:
-        raise UsageError(f"the logits of {path} cannot be checked, as it {metadata.extras.only_task}")
+    if reason := why_no_text(metadata.tasks):
+        raise UsageError(f"the logits of {path} cannot be checked, as it {reason}")
     prose, media = read_text(text), _read_media(modalities(bundle, metadata), image, audio, notes)
     source = SourceCheckpoint(against, lora)
     for code in source.checkpoint.custom_code():

@@ -117,7 +117,7 @@ def _attentions(
         )
         if index >= own:
             model.checkpoint.ignore_weights(f"{layer.path}.[kv]_*")  # the released files keep them, unused
-            attentions.append(replace(attention, borrows=lenders[kind]))
+            attentions.append(replace(attention, shared_kv_layer=lenders[kind]))
             continue
         key = (layer / "k_proj").linear(kv_heads * size, width, bias)
         value = key if keys_are_values and kind == FULL else (layer / "v_proj").linear(kv_heads * size, width, bias)

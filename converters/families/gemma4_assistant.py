@@ -32,10 +32,14 @@ def read(checkpoint: Checkpoint, main: specs.Model) -> specs.Assistant:
     tied = config.get("tie_word_embeddings", bool, True)
     own = gemma4.read_decoder(text, Module(checkpoint, "model"), tied, lenders)
     for attention in (block.attention for block in own.blocks):
-        assert attention.borrows is not None
-        wanted, found = (f"{each.kv_heads} x {each.head_size}" for each in (attention, attentions[attention.borrows]))
+        assert attention.shared_kv_layer is not None
+        wanted, found = (
+            f"{each.kv_heads} x {each.head_size}" for each in (attention, attentions[attention.shared_kv_layer])
+        )
         if wanted != found:
-            raise _misfit(checkpoint, f"it reads keys of {wanted} entries from layer {attention.borrows}, not {found}")
+            raise _misfit(
+                checkpoint, f"it reads keys of {wanted} entries from layer {attention.shared_kv_layer}, not {found}"
+            )
         if attention.rotary and attention.rotary.switch:
             raise text.refuse("rope_parameters", "an assistant's frequencies cannot change with the length")
     width = own.head.shape[1]

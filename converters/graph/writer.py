@@ -103,7 +103,7 @@ class _Encoder:
         graphs, entries = zip(*signatures, strict=True)
         codes = [self._opcode(code, version) for code, version in self._opcodes]
         return self._table(
-            "TfliteModel",
+            "Model",
             Version=_SCHEMA_VERSION,
             OperatorCodes=self._tables(codes),
             Subgraphs=self._tables(graphs),

@@ -29,8 +29,8 @@ def assistant_signature(store: ConstantPool, spec: specs.Assistant, context: int
         return layers.group_mask(mask, group)
 
     def attend(own: specs.Attention, x: Tensor) -> Tensor:
-        assert own.borrows is not None
-        pair = names.key_cache(own.borrows), names.value_cache(own.borrows)
+        assert own.shared_kv_layer is not None
+        pair = names.key_cache(own.shared_kv_layer), names.value_cache(own.shared_kv_layer)
         seen = layers.KeysValues(*map(inputs.setdefault, pair, layers.cache_inputs(own, length)))
         queries = layers.project_queries(store, own, x, angles(own.rotary) if own.rotary else None)
         # LiteRT-LM's GPU cannot take the cache as a product's second operand.

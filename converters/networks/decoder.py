@@ -69,7 +69,7 @@ class DecoderGraph:
         return [
             state
             for index, block in enumerate(self.spec.blocks)
-            if block.attention.borrows is None
+            if block.attention.shared_kv_layer is None
             for state in (
                 StateSpec(names.key_cache(index), layers.KEY_AXIS, holds_keys=True),
                 StateSpec(names.value_cache(index), layers.VALUE_AXIS, holds_keys=False),
@@ -197,14 +197,14 @@ class _Call:
 
     def _attend(self, index: int, spec: specs.Attention, x: Tensor) -> Tensor:
         by = self._angles(spec.rotary)
-        if spec.borrows is None:
+        if spec.shared_kv_layer is None:
             pair = names.key_cache(index), names.value_cache(index)
             queries, new = layers.project(self._store, spec, x, by)
             new = layers.by_sequence(new) if self._batched else new
             seen = self._written[index] = layers.write(self._pair(pair, spec, self._length), new, self._write_at)
             self._outputs.update(zip(pair, seen, strict=True))
         else:
-            queries, seen = layers.project_queries(self._store, spec, x, by), self._written[spec.borrows]
+            queries, seen = layers.project_queries(self._store, spec, x, by), self._written[spec.shared_kv_layer]
         mask = self._masks(spec.window, group := spec.heads // spec.kv_heads)
         if self._name == names.TREE:
             return layers.attend_tree(self._store, spec, queries, seen, mask, self._branching(group))

@@ -80,7 +80,7 @@ class Attention:
     key_norm: Norm | None = None
     value_norm: Norm | None = None
     window: int | None = None  # how many tokens it sees, its own included
-    borrows: int | None = None  # the layer whose keys and values it reads
+    shared_kv_layer: int | None = None  # the layer whose keys and values it reads
 
     @cached_property
     def scaled_query(self) -> Linear:

@@ -72,6 +72,7 @@ class CompiledModel:
         }
         self._compilation = Compilation(native.DEFAULT, native.CPU, data, settings)
         self._compiled, self.close = self._compilation.handle, self._compilation.close
+        self._run = native.DEFAULT.function("RunCompiledModel")
         self.profiler = Profiler(self._compiled) if profiled else None
 
     def bind(self, signature: SignatureInfo, inputs: Arrays, outputs: Arrays) -> Buffers:
@@ -92,5 +93,7 @@ class CompiledModel:
                         "CompiledModelResizeInputTensorNonStrict", self._compiled, index, position, sizes, len(shape)
                     )
             self._shapes[index] = buffers.shapes
-        inputs, outputs = buffers.inputs, buffers.outputs
-        native.call("RunCompiledModel", self._compiled, index, len(inputs), inputs, len(outputs), outputs)
+        inputs = buffers.inputs
+        outputs = buffers.outputs
+        if status := self._run(self._compiled, index, len(inputs), inputs, len(outputs), outputs):
+            raise native.failure("RunCompiledModel", status)

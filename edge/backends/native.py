@@ -134,6 +134,10 @@ def _function(library: Path | None, name: str) -> Any:
     return function
 
 
+def failure(name: str, status: int) -> BackendError:
+    return BackendError(f"LiteRT failed in {name} with status {status}")
+
+
 @dataclass(frozen=True)
 class Library:
     """One build of LiteRT, by default that of ai-edge-litert. A handle is good only in the build that made it."""
@@ -142,8 +146,12 @@ class Library:
 
     def call(self, name: str, *arguments: Any) -> None:
         """Call LiteRt<name>. Other Python threads run meanwhile."""
-        if status := _function(self.path, name)(*arguments):
-            raise BackendError(f"LiteRT failed in {name} with status {status}")
+        if status := self.function(name)(*arguments):
+            raise failure(name, status)
+
+    def function(self, name: str) -> Any:
+        """LiteRt<name> itself, for a caller that is too hot to look it up each time. It returns a status."""
+        return _function(self.path, name)
 
     def create(self, name: str, *arguments: Any) -> c_void_p:
         """Call LiteRtCreate<name>, and return the handle that it makes."""

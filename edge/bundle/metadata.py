@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from google.protobuf.message import DecodeError
@@ -29,6 +29,7 @@ _BIDIRECTIONAL = executor_metadata_pb2.ATTENTION_MASK_TYPE_BIDIRECTIONAL
 _BIDIRECTIONAL_IMAGES = executor_metadata_pb2.ATTENTION_MASK_TYPE_VISION_BIDIRECTIONAL
 
 TokenRef = int | str
+Task = Literal["chat", "completion", "transcription", "speech"]
 Length = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -48,13 +49,6 @@ class Extras:
     transcription: Transcription | None = None
     synthesis: SynthesisConfig | None = None
 
-    @property
-    def only_task(self) -> str | None:
-        """For a model that does not write free text, what it does and where."""
-        if self.synthesis:
-            return "only speaks: use `edge speak` or Engine.speak()"
-        return "only transcribes speech: use `edge transcribe` or Engine.transcribe()" if self.transcription else None
-
 
 @dataclass(frozen=True)
 class Metadata:
@@ -72,6 +66,24 @@ class Metadata:
     sliding_window: int | None = None  # of the local mask
     pad_token: TokenRef | None = None
     stop_sequences: Sequence[Sequence[int]] = ()
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        """What the bundle can do."""
+        if self.extras.synthesis:
+            return ("speech",)
+        if self.extras.transcription:
+            return ("transcription",)
+        return ("chat", "completion") if self.extras.source_template or self.template else ("completion",)
+
+
+def why_no_text(tasks: Sequence[Task]) -> str | None:
+    """For a bundle that does not generate text, what it does instead and how to use it."""
+    if "speech" in tasks:
+        return "only speaks: use `edge speak` or Engine.speak()"
+    if "transcription" in tasks:
+        return "only transcribes speech: use `edge transcribe` or Engine.transcribe()"
+    return None
 
 
 def metadata_parts(metadata: Metadata, tokenizer: bytes) -> list[Part]:

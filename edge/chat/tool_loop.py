@@ -1,146 +1,120 @@
 """One reply in a chat. It takes several rounds of generation if the model calls functions on the way."""
 
-import contextlib
 import dataclasses
-import functools
-import itertools
 import threading
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from edge.decoding.logits import LogitsSource
+from edge.chat.history import ChatRenderer, History
 from edge.decoding.options import Options
 from edge.decoding.results import FinishReason, Piece, Stats, ToolCall, summed
-from edge.decoding.scheduler import Generation, closed
+from edge.decoding.scheduler import Generation, Scheduler
 from edge.errors import ContextError, UsageError
-from edge.executor import Token, ids_of
+from edge.executor import ids_of
 from edge.model import LoadedModel
 from edge.prompt.content import text_of
-from edge.prompt.messages import ChatMessage, add_result, asking_instead, call_entry, latest_turns
-from edge.text.chat import PromptOptions
-from edge.text.detokenizer import Detokenizer
+from edge.prompt.messages import ChatMessage, add_result, call_entry
+from edge.request import build_request
 from edge.text.history import short_id
 
 if TYPE_CHECKING:
     from edge.tools.toolbox import Toolbox
 
 
-@dataclass
-class History:
-    messages: list[ChatMessage]
-    position: int = 0
-    drops_oldest: bool = False
-
-
-def thinking_of(options: Options) -> bool | None:
-    return False if options.thinking_budget == 0 else options.thinking
-
-
-def prompt_of(
-    model: LoadedModel, toolbox: "Toolbox | None", options: Options, messages: Sequence[ChatMessage]
-) -> list[Token]:
-    model.check_length(sum(len(text_of(message["content"])) for message in messages), len(messages))
-    prompt_options = PromptOptions(
-        tools=toolbox.schemas if toolbox else (),
-        thinking=thinking_of(options),
-        variables=options.template_variables,
-        parse_special_tokens=options.parse_special_tokens,
-    )
-    return model.layout.chat(model.chat_encoder, messages, prompt_options)
-
-
 class ToolLoop:
-    """The `Source` of the reply to `messages`. If they are accepted, `history` becomes them and follows the reply."""
+    """The `ReplySource` of a chat. Each round is one generation, and the tools that it calls run before the next.
+
+    If the model can take `messages`, `history` becomes them, and then follows the reply piece by piece.
+    """
 
     def __init__(
         self,
         model: LoadedModel,
-        feeder: LogitsSource,
+        scheduler: Scheduler,
         history: History,
         messages: list[ChatMessage],
         options: Options,
         toolbox: "Toolbox | None",
-        echo: str,
     ) -> None:
-        if options.thinking and not model.markup.thinks:
+        if options.thinking and not model.text.markup.thinks:
             raise UsageError("this model has no thinking mode: leave out thinking and thinking_budget, or use another")
-        self._model, self._feeder, self._history, self._toolbox = model, feeder, history, toolbox
-        self._rounds: list[Generation] = []
         self.cancelled = threading.Event()
-        self.finish_reason: FinishReason = "cancelled"
-        self.tool_calls: Sequence[ToolCall] = ()
-        self._begin(messages, options, echo)
+        self.finish_reason: FinishReason = "cancelled"  # unless it is read to its end
+        self.tool_calls: Sequence[ToolCall] = ()  # those that were not run
+        self._model = model
+        self._scheduler = scheduler
+        self._history = history
+        self._toolbox = toolbox
+        self._rounds: list[Generation] = []
+        self._answer: ChatMessage = {}  # the current round's message in the history
+        self._earlier_text = False
+        self._earlier_reasoning = False
+        self._finished = False
+        self._begin_round(messages, options, echo=text_of(messages[-1]["content"]))
         self.request = self._rounds[0].request
-        self.pieces = self._run()
+
+    def next_piece(self) -> Piece | None:
+        while not self._finished:
+            if piece := self._scheduler.next_piece(self._rounds[-1]):
+                return self._record(piece)
+            if reason := self._end_round():
+                self.finish_reason = reason
+                self._finished = True
+        return None
 
     def stats(self, load_s: float) -> Stats:
         return summed([generation.stats(load_s) for generation in self._rounds])
 
     def close(self) -> None:
-        self.pieces = closed(self.pieces)
-        self._rounds[-1].close()
+        self._scheduler.abort(self._rounds[-1])
 
-    def _begin(self, messages: list[ChatMessage], options: Options, echo: str = "") -> None:
-        model, thinking = self._model, thinking_of(options)
-        lay_out = functools.partial(prompt_of, model, self._toolbox, options)
-
-        def prompts(kept: list[ChatMessage]) -> tuple[list[Token], list[Token]]:
-            return lay_out(kept), lay_out(asking_instead(kept, options.negative_prompt or "")) if options.guided else []
-
-        def leaves_room(kept: list[ChatMessage]) -> bool:
-            context = model.decoder.context
-            if options.max_tokens is None and options.max_length is not None:
-                context = min(context, options.max_length)
-            room = min(context // 4 if options.max_tokens is None else options.max_tokens, context // 2)
-            with contextlib.suppress(ContextError):  # from a text too long to tokenize
-                return max(map(len, prompts(kept))) + max(room, 1) <= context
-            return False
-
-        if self._history.drops_oldest and not leaves_room(messages):
-            messages = latest_turns(messages, leaves_room)
-        prompt, negative = prompts(messages)
-        request = model.request(prompt, options, echo, negative)
-        detokenizer = Detokenizer(model.tokenizer)
-        if model.markup.thought or self._toolbox or options.answer_grammar or options.forces_call:
-            from edge.request import for_chat  # a model that only answers does not wait for this
-
-            detokenizer, request = for_chat(model, request, self._toolbox, thinking is not False)
-        self._rounds.append(Generation(self._feeder, detokenizer, request))
-        self._rounds[-1].cancelled = self.cancelled
-        self._history.messages = [*messages, {"role": "assistant", "content": ""}]
+    def _begin_round(self, messages: list[ChatMessage], options: Options, echo: str = "") -> None:
+        renderer = ChatRenderer(self._model, self._toolbox, options)
+        if self._history.drops_oldest:
+            messages = renderer.without_oldest(messages)
+        prompt = renderer.prompt(messages)
+        negative = renderer.negative_prompt(messages)
+        request = build_request(
+            self._model, prompt, options, is_chat=True, toolbox=self._toolbox, negative=negative, echo=echo
+        )
+        self._rounds.append(self._scheduler.add(request, self.cancelled))
+        self._answer = {"role": "assistant", "content": ""}
+        self._history.messages = [*messages, self._answer]
         self._history.position = len(prompt)
 
-    def _run(self) -> Generator[Piece, None, None]:
-        options, said, reasoned = self.request.options, False, False
-        for done in itertools.count():
-            generation, answer = self._rounds[-1], self._history.messages[-1]
-            for piece in generation.pieces:
-                # An empty line parts this round's words from those of the rounds before it.
-                text = f"\n\n{piece.text}" if said and piece.text and not answer["content"] else piece.text
-                parted = reasoned and piece.reasoning and "reasoning_content" not in answer
-                self._record(answer, piece)
-                yield Piece(text, piece.token_ids, piece.logprobs, "\n\n" * bool(parted) + piece.reasoning)
-            said, reasoned = said or bool(answer["content"]), reasoned or "reasoning_content" in answer
-            if reason := self._answer_calls(generation, answer, done):
-                self.finish_reason = reason
-                return
-            if options.max_tokens is not None:
-                used = self._history.position - len(generation.request.prompt)
-                options = dataclasses.replace(options, max_tokens=options.max_tokens - used)
-            if options.forces_call:
-                options = dataclasses.replace(options, tool_choice="auto")
-            try:
-                self._begin(self._history.messages, options)
-            except ContextError:
-                self.finish_reason = "context"
-                return
-
-    def _record(self, answer: ChatMessage, piece: Piece) -> None:
+    def _record(self, piece: Piece) -> Piece:
+        """Add the piece to the history. In what is returned, an empty line parts this round from the earlier ones."""
+        answer = self._answer
+        text = piece.text
+        reasoning = piece.reasoning
+        if text and self._earlier_text and not answer["content"]:
+            text = f"\n\n{text}"
+        if reasoning and self._earlier_reasoning and "reasoning_content" not in answer:
+            reasoning = f"\n\n{reasoning}"
         answer["content"] += piece.text
         if piece.reasoning:
             answer["reasoning_content"] = answer.get("reasoning_content", "") + piece.reasoning
         self._history.position += len(piece.token_ids)
+        return Piece(text, piece.token_ids, piece.logprobs, reasoning)
+
+    def _end_round(self) -> FinishReason | None:
+        """Run the round's calls, and begin the next round. If there is to be none, return why."""
+        generation = self._rounds[-1]
+        self._earlier_text |= bool(self._answer["content"])
+        self._earlier_reasoning |= "reasoning_content" in self._answer
+        if reason := self._answer_calls(generation):
+            return reason
+        options = generation.request.options
+        if options.max_tokens is not None:
+            used = self._history.position - len(generation.request.prompt)
+            options = dataclasses.replace(options, max_tokens=options.max_tokens - used)
+        if options.forces_call:
+            options = dataclasses.replace(options, tool_choice="auto")
+        try:
+            self._begin_round(self._history.messages, options)
+        except ContextError:
+            return "context"
+        return None
 
     def _calls_of(self, generation: Generation) -> list[ToolCall]:
         """The round's calls, each checked against its tool."""
@@ -155,12 +129,13 @@ class ToolLoop:
             calls.append(ToolCall(short_id(f"{origin}{index}{call[:2]}"), call.name, call.arguments, call.raw, error))
         return calls
 
-    def _record_calls(self, answer: ChatMessage, calls: list[ToolCall], *, automatic: bool) -> None:
+    def _record_calls(self, calls: list[ToolCall], *, automatic: bool) -> None:
         """Add the calls to their message, so that none with an error is left waiting for a result.
 
         If the model is to read results next, such a call gets its error as one. Otherwise it stays the text that it
         is, like a call that cannot be read, as some templates take no user's message after a result.
         """
+        answer = self._answer
         readable = [call for call in calls if call.name]
         results_follow = any(not call.error for call in calls) or (automatic and readable == calls)
         entered = readable if results_follow else []
@@ -175,16 +150,16 @@ class ToolLoop:
     def _add_result(self, call: ToolCall, content: str) -> None:
         add_result(self._history.messages, {"role": "tool", "tool_call_id": call.id, "content": content})
 
-    def _answer_calls(self, generation: Generation, answer: ChatMessage, rounds_done: int) -> FinishReason | None:
+    def _answer_calls(self, generation: Generation) -> FinishReason | None:
         """Run the calls that are ours to run. Returns why the reply ends here, or None if the model is to go on."""
         toolbox = self._toolbox
         calls = self._calls_of(generation)
         if not (toolbox and calls):
             return generation.finish_reason
-        ended_turn = generation.finish_reason == "stop" and not generation.stops.found
-        automatic = ended_turn and rounds_done < toolbox.rounds
+        ended_turn = generation.finish_reason == "stop" and not generation.output.stopped
+        automatic = ended_turn and len(self._rounds) <= toolbox.rounds
         self.tool_calls = [*self.tool_calls, *calls]
-        self._record_calls(answer, calls, automatic=automatic)
+        self._record_calls(calls, automatic=automatic)
         if not automatic:
             return generation.finish_reason
         for call in filter(toolbox.runs, calls):

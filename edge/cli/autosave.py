@@ -32,7 +32,7 @@ class Autosave:
 
     def save_messages(self) -> None:
         """Write the chat without its KV cache, if it has changed."""
-        self._conversation._turns.settle()
+        self._conversation._core.end_reply()
         messages = self._conversation.messages
         if messages != self._saved_messages:
             self._conversation._save(self._path, with_cache=False)

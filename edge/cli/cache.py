@@ -26,7 +26,7 @@ def _list(as_json: bool) -> None:
         common.print_json({"home": str(disk_cache.home()), "entries": rows})
         return
     common.print_table([[_KINDS[entry.kind], common.size_text(size), entry.source] for entry, size in found])
-    echo(f"{common.size_text(sum(size for _, size in found))} in {cache.home()}")
+    echo(f"{common.size_text(sum(size for _, size in found))} in {disk_cache.home()}")
 
 
 @command.command("remove")

@@ -77,7 +77,8 @@ def command(model: str, host: str, port: int, parallel: int, queue: int, **setti
     """
     if not all(map(importlib.util.find_spec, _EXTRA)):
         raise UsageError("the server needs FastAPI and uvicorn: pip install 'edge-lm[server]'")
-    from edge.server import listening, middleware, queue, served
+    from edge.server import listening, middleware, served
+    from edge.server.queue import RequestQueue
 
     key, hosts, origins, megabytes = map(settings.pop, ("api_key", "hosts", "origins", "max_request_mb"))
     voices, media_bytes = settings.pop("voices"), settings.pop("max_media_mb") * 1_000_000
@@ -91,7 +92,7 @@ def command(model: str, host: str, port: int, parallel: int, queue: int, **setti
             _LOG.warning("%s can use the model, and test guesses at prompts with no cache_salt: give --api-key", who)
         access = middleware.Access(loopback, (*hosts, host.lower()), origins, key, megabytes * 1_000_000)
         server = listening.Server(
-            served.Served(engine, name, queue.RequestQueue(parallel, queue), voices, media_bytes), access
+            served.Served(engine, name, RequestQueue(parallel, queue), voices, media_bytes), access
         )
         note(f"Serving {name} at {url} with the API under {url}/v1")
         server.run([listener])

@@ -2,7 +2,7 @@
 
 import copy
 
-from edge.text.detokenizer import Detokenizer
+from edge.decoding.output import Detokenizer
 from edge.text.reply_parser import ReplyParser
 from edge.text.tokenizer import Tokenizer
 

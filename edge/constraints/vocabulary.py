@@ -85,7 +85,7 @@ class Vocabulary:
         self._beginning: dict[str, dict[int, bytes]] = {}
         self._lock = threading.Lock()
 
-    def salted(self, salt: str) -> "Vocabulary":
+    def salted(self, salt: str | None) -> "Vocabulary":
         """A view that reuses only the grammars that were compiled with the same salt."""
         view = copy.copy(self)
         view._salt = salt

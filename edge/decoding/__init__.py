@@ -1,1 +1,1 @@
-"""The decode loop, with its options, sampling, stops and results."""
+"""From logits to replies: the scheduler that steps them, the sampler, and the text that the tokens become."""

@@ -228,6 +228,11 @@ class Options:
         return [tuple(path) for path in json.loads(self.draft_tree)] if self.draft_tree else []
 
     @property
+    def thinking_switch(self) -> bool | None:
+        """What the chat template is told. A budget of 0 turns thinking off."""
+        return False if self.thinking_budget == 0 else self.thinking
+
+    @property
     def template_variables(self) -> dict[str, Any]:
         return dict(json.loads(self.chat_template_kwargs)) if self.chat_template_kwargs else {}
 

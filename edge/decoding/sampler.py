@@ -1,29 +1,26 @@
-"""From logits to a token: bias, penalties and bans, then temperature, top-k, top-p and min-p, as in transformers."""
+"""Chooses a token from logits.
 
+As in transformers, bias, penalties and bans apply first, and then temperature, top-k, top-p and min-p.
+"""
+
+import hashlib
 import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import Protocol
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge.decoding.bans import TokenBans
-from edge.decoding.drawing import Drawer, fractions
 from edge.decoding.options import Options
+from edge.decoding.request import Constraint
 from edge.decoding.results import Logprob
 from edge.errors import BackendError, UsageError
 from edge.executor import Logits
 
-
-class Constraint(Protocol):
-    """Rules that forbid some tokens, given those that came before."""
-
-    def restrict(self, scores: Logits) -> None:
-        """Set the forbidden tokens' scores to -inf."""
-
-    def accept(self, token: int) -> None: ...
+_BLOCK = 512  # tokens whose weights are summed together
 
 
 class Sampler:
@@ -39,7 +36,7 @@ class Sampler:
         self._options = options
         self._bans = TokenBans(options, prompt, end_tokens) if TokenBans.needed(options) else None
         self._constraint = constraint
-        self._drawer = Drawer(options)
+        self._distribution = _Distribution(options)
         self.constraint_s = 0.0
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._position = len(prompt)
@@ -48,8 +45,8 @@ class Sampler:
         self._bias_ids = np.array(list(options.logit_bias), np.intp)
         self._biases = np.array(list(options.logit_bias.values())).clip(max=1e30)
 
-    def choose(self, logits: Logits, offered: Sequence[int] = ()) -> int:
-        """The first of the `offered` drafts that is typical takes the place of a draw."""
+    def sample(self, logits: Logits, drafts: Sequence[int] = ()) -> int:
+        """The next token. If one of `drafts` is typical, the first such takes the place of a draw."""
         scores = self._adjusted(logits)
         best = int(scores.argmax())
         if not math.isfinite(scores.item(best)):
@@ -59,11 +56,12 @@ class Sampler:
             raise BackendError("the model gave logits that are not numbers: its weights may be damaged")
         if self._options.temperature == 0:
             return best
-        if offered and (passing := typical(scores, offered, self._options)):
+        if drafts and (passing := typical(scores, drafts, self._options)):
             return passing[0]
-        return self._drawer.draw(scores, scores[best], fractions(self._seed, self._position))
+        return self._distribution.draw(scores, scores[best], _uniform_numbers(self._seed, self._position))
 
     def accept(self, token: int) -> None:
+        """Take note of the reply's next token, for the penalties, the bans and the constraint."""
         self._position += 1
         self._seen.add(token)
         self._counts[token] += 1
@@ -75,6 +73,7 @@ class Sampler:
             self.constraint_s += time.perf_counter() - started
 
     def _adjusted(self, logits: Logits) -> Logits:
+        """The scores to choose from. The logits are copied only if something changes them."""
         options = self._options
         counted = options.presence_penalty or options.frequency_penalty
         if not (options.logit_bias or counted or options.repetition_penalty != 1 or self._bans or self._constraint):
@@ -86,7 +85,8 @@ class Sampler:
                 seen = np.fromiter(self._seen, np.intp)
                 scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
             if counted:
-                ids, counts = np.fromiter(self._counts, np.intp), np.fromiter(self._counts.values(), float)
+                ids = np.fromiter(self._counts, np.intp)
+                counts = np.fromiter(self._counts.values(), float)
                 scores[ids] -= options.presence_penalty + options.frequency_penalty * counts
         if self._bans:
             self._bans.restrict(scores)
@@ -98,7 +98,10 @@ class Sampler:
 
 
 def typical(scores: Logits, tokens: Sequence[int], options: Options) -> list[int]:
-    """Those whose probability is above the posterior threshold or, where the model is unsure, a lower bar."""
+    """The `tokens` that typical acceptance takes.
+
+    Their probability is above the posterior threshold or, where the model is unsure, above a lower bar.
+    """
     if not tokens or not options.temperature or (threshold := options.posterior_threshold) is None:
         return []
     with np.errstate(over="ignore"):
@@ -117,9 +120,102 @@ def log_softmax(logits: Logits) -> Logits:
 
 
 def log_probability(logits: Logits, token: int, alternatives: int) -> Logprob:
-    """Under the model's own distribution, before any option changes it."""
+    """The token's log-probability and those of the likeliest `alternatives`, before any option changes them."""
     shifted = log_softmax(logits)
     count = min(alternatives, len(logits))
     top = np.argpartition(shifted, -count)[-count:].tolist() if count else []
     ranked = sorted(((index, float(shifted[index])) for index in top), key=lambda pair: (-pair[1], pair[0]))
     return Logprob(token, float(shifted[token]), dict(ranked))
+
+
+def _uniform_numbers(seed: int, position: int) -> Iterator[float]:
+    """Uniform in [0, 1), and the same for the same seed and position."""
+    digest = f"{seed:x} {position}".encode()
+    while True:
+        digest = hashlib.blake2b(digest, digest_size=16).digest()
+        yield (int.from_bytes(digest[:8], "little") >> 11) / (1 << 53)
+
+
+class _Distribution:
+    """Draws a token after temperature, top-k, top-p and min-p, in a few passes over the vocabulary and with no sort.
+
+    The model's weights have just pushed everything else out of the processor's cache, so each NumPy call here costs
+    several times what it would in a loop. That is why there are few, and why none goes through NumPy's Python layer.
+    The arrays are kept from one draw to the next, as fresh ones of this size cost more in page faults than in use.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._inverse_temperature = np.float32(1 / min(max(options.temperature, 1e-30), 1e30))
+        self._weights = self._spare = np.zeros((0, _BLOCK), np.float32)
+        self._front = np.zeros(0, np.float32)  # the part of the weights that has a token
+
+    def draw(self, scores: Logits, best: np.float32, random: Iterator[float]) -> int:
+        """`best` is the highest score."""
+        if not 0 < self._options.top_k < len(scores):
+            return self._draw(scores, best, random)
+        ids = _highest(scores, self._options.top_k)
+        return int(ids[self._draw(scores[ids], best, random)])
+
+    def _draw(self, scores: Logits, best: np.float32, random: Iterator[float]) -> int:
+        """Top-p by rejection: if the tokens likelier than the drawn one hold top-p already, draw among those."""
+        options = self._options
+        weights = self._weigh(scores, best)
+        totals = _cumulative(np.add.reduce(weights, 1))
+        whole = totals.item(-1)
+        if options.min_p:
+            weights *= weights >= options.min_p
+            totals = _cumulative(np.add.reduce(weights, 1))
+        while True:
+            block, fraction = _locate(totals, next(random))
+            place = _locate(_cumulative(weights[block]), fraction)[0]
+            weight = weights.item(block, place)
+            if weight == 1 or weight > (1 - options.top_p) * whole:
+                return block * _BLOCK + place
+            weights = np.multiply(weights, weights > weight, out=self._spare)
+            totals = _cumulative(np.add.reduce(weights, 1))
+            if totals.item(-1) < options.top_p * whole:
+                return block * _BLOCK + place
+
+    def _weigh(self, scores: Logits, best: np.float32) -> Logits:
+        """The unnormalised probabilities, in rows of `_BLOCK`. The greatest is 1, and the last row is padded with 0."""
+        if len(self._front) != len(scores):
+            self._weights, self._spare = np.zeros((2, -(-len(scores) // _BLOCK), _BLOCK), np.float32)
+            self._front = self._weights.reshape(-1)[: len(scores)]
+        front = np.subtract(scores, best, out=self._front)
+        if self._inverse_temperature != 1:
+            with np.errstate(over="ignore"):
+                front *= self._inverse_temperature
+        np.exp(front, out=front)
+        return self._weights
+
+
+def _highest(scores: Logits, count: int) -> NDArray[np.intp]:
+    """The ids of that many highest scores, and of any that tie with the last."""
+    if count > (blocks := len(scores) // _BLOCK):
+        return _reaching(scores, scores, count)
+    ids = _reaching(
+        scores, np.maximum.reduce(scores[: blocks * _BLOCK].reshape(blocks, _BLOCK), 1), count
+    )  # at least as many
+    near = scores[ids]
+    return ids.take(_reaching(near, near, count))
+
+
+def _reaching(scores: Logits, values: Logits, rank: int) -> NDArray[np.intp]:
+    """The indices of the scores that reach the value of that rank."""
+    ranked = values.copy()
+    ranked.partition(-rank)
+    ids: NDArray[np.intp] = (scores >= ranked[-rank]).nonzero()[0]
+    return ids
+
+
+def _cumulative(weights: Logits) -> NDArray[np.float64]:
+    return weights.astype(np.float64).cumsum()
+
+
+def _locate(totals: NDArray[np.float64], fraction: float) -> tuple[int, float]:
+    """The index at which the running total passes `fraction` of the whole, and how far into that entry."""
+    target = min(fraction * totals.item(-1), math.nextafter(totals.item(-1), 0))
+    index = int(totals.searchsorted(target, "right"))
+    before = totals.item(index - 1) if index else 0.0
+    return index, (target - before) / (totals.item(index) - before)

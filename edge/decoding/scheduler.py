@@ -1,157 +1,188 @@
-"""The one decode loop."""
+"""The decode loop. Every reply is generated here, whether it is text, a transcript or speech.
 
-import contextlib
+The scheduler gets logits from a `LogitsSource`, and hands each row of them to a `Generation`. A plain reply is a batch
+of one, and candidates are a batch of several. Nothing runs in the background: a step is made only when a reader asks
+for a piece that is not there yet.
+"""
+
 import threading
 import time
-from collections.abc import Callable, Collection, Generator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from edge.decoding.logits import Guided, LogitsSource
-from edge.decoding.options import Options
-from edge.decoding.results import FinishReason, Piece, Stats, ToolCall, peak_memory
-from edge.decoding.sampler import Constraint, Sampler, log_probability
-from edge.decoding.stops import Ending, StopSequences, StopStrings
-from edge.executor import Executor, Token, ids_of
-from edge.speculative.verifier import DraftStats, Verifier
-from edge.text.detokenizer import Detokenizer
-
-if TYPE_CHECKING:
-    from edge.text.reply_parser import ReplyParser
-
-_GUIDANCE = 1.5
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: Sequence[Token]  # the whole context; what the cache already holds of it is reused
-    options: Options
-    end_tokens: Collection[int]
-    room: int  # how many tokens the context has left
-    echo: str = ""
-    constraint: Constraint | None = None
-    parser: "ReplyParser | None" = None  # takes reasoning and tool calls out of the text
-    negative: Sequence[Token] = ()  # for guidance, a whole context in place of the prompt
-    end_sequences: Collection[Ending] = ()
-    hidden_tokens: frozenset[int] = frozenset()  # special tokens that have no text
-    finished: Callable[[], bool] | None = None  # whether the constraint's text is complete and can grow no more
-
-
-def closed(pieces: Generator[Piece, None, None]) -> Generator[Piece, None, None]:
-    """An empty one to take its place: in Python 3.13.0, one that is closed unbegun goes on holding its owner."""
-    pieces.close()
-    return (piece for piece in list[Piece]())
+from edge.decoding.logits import DraftStats, LogitsSource, PrefillStats
+from edge.decoding.output import OutputProcessor
+from edge.decoding.request import Request
+from edge.decoding.results import FinishReason, Piece, Stats, peak_memory
+from edge.decoding.sampler import Sampler, log_probability
+from edge.executor import Logits, Token, ids_of
 
 
 class Generation:
-    """One reply in the making. It works only while `pieces` is being advanced."""
+    """One reply in the making. It turns logits into pieces, and never calls the model."""
 
-    def __init__(self, feeder: LogitsSource, detokenizer: Detokenizer, request: Request) -> None:
+    def __init__(self, request: Request, cancelled: threading.Event) -> None:
         self.request = request
-        self.cancelled = threading.Event()
-        self.finish_reason: FinishReason = "cancelled"  # unless the loop gets to say otherwise
-        self.tool_calls: Sequence[ToolCall] = ()  # only a chat has any
-        self.stops = StopStrings(request.options.stop)
-        self.pieces = (self._run_guided if request.negative else self._run)(feeder, detokenizer)
-        self._cached = self._prefilled = self._steps = 0
-        self._encoder_s = self._prefill_s = self._first_token_s = self._decode_s = self._sampling_s = 0.0
-        self._constraint_s, self._tally = 0.0, DraftStats()
+        self.cancelled = cancelled
+        self.output = OutputProcessor(request)
+        self.pieces: deque[Piece] = deque()  # those that have not been read yet
+        self.last_token: Token = request.prompt[-1]  # which the model reads next
+        self.finish_reason: FinishReason = "cancelled"  # unless it is read to its end
+        self.finished = False  # whether its last piece has been made
+        self._sampler = Sampler(request.options, ids_of(request.prompt), request.constraint, request.end_tokens)
 
-    def _run_guided(self, feeder: LogitsSource, detokenizer: Detokenizer) -> Generator[Piece, None, None]:
-        assert isinstance(feeder, Executor)
-        scale = self.request.options.guidance_scale
-        guided = Guided(feeder, feeder.blank(), self.request.negative, _GUIDANCE if scale is None else scale)
-        with contextlib.closing(guided):
-            yield from self._run(guided, detokenizer)
+        max_tokens = request.options.max_tokens
+        self._tokens_left = request.room if max_tokens is None else min(max_tokens, request.room)
+        self._limit_reason: FinishReason = "length" if self._tokens_left == max_tokens else "context"
+        self.stop_reason: FinishReason | None = None if self._tokens_left else self._limit_reason
 
-    def _run(self, feeder: LogitsSource, detokenizer: Detokenizer) -> Generator[Piece, None, None]:
-        request, options = self.request, self.request.options
-        sampler = Sampler(options, ids_of(request.prompt), request.constraint, request.end_tokens)
-        stops = self.stops
-        limit = request.room if options.max_tokens is None else min(options.max_tokens, request.room)
-        reason: FinishReason = "length" if limit == options.max_tokens else "context"
-        last, endings = request.prompt[-1], StopSequences(request.end_sequences)
+        self.prefill_stats = PrefillStats()
+        self.draft_stats = DraftStats()
+        self.first_token_s = 0.0
+        self.decode_steps = 0
+        self.decode_s = 0.0
+        self._sampling_s = 0.0
 
-        def shown(token: int) -> str:
-            return "" if token in request.hidden_tokens else detokenizer.push(token)
+    def advance(self, logits: Logits, drafts: Sequence[int] = ()) -> None:
+        """Choose the next token, and add its piece. `drafts` are those that typical acceptance may take."""
+        request = self.request
+        options = request.options
+        started = time.perf_counter()
+        token = self._sampler.sample(logits, drafts)
+        self._sampler.accept(token)
+        wants_logprobs = options.logprobs or options.top_logprobs
+        logprobs = [log_probability(logits, token, options.top_logprobs)] if wants_logprobs else []
+        self._sampling_s += time.perf_counter() - started
 
-        def spelled(tokens: Ending) -> str:
-            return "".join(map(shown, tokens))
+        self.last_token = token
+        self._tokens_left -= 1
+        if token in request.end_tokens:
+            self.stop_reason = "stop"
+            return
+        reasoning, text = self.output.push(token)
+        self.pieces.append(Piece(text, [token], logprobs, reasoning))
+        if self.output.stopped or (request.is_complete and request.is_complete()):
+            self.stop_reason = "stop"
+        elif not self._tokens_left:
+            self.stop_reason = self._limit_reason
 
-        spell = (lambda token: spelled(endings.push(token))) if request.end_sequences else shown
-        offered = feeder.offered if isinstance(feeder, Verifier) and options.posterior_threshold is not None else tuple
-        for count in range(limit):
-            started = time.perf_counter()
-            if count == 0:
-                self._prefill(feeder)
-            if self.cancelled.is_set():
-                reason = "cancelled"
-                break
-            logits = feeder.decode(last)
-            decoded = time.perf_counter()
-            last = token = sampler.choose(logits, offered())
-            sampler.accept(token)
-            wanted = options.logprobs or options.top_logprobs
-            logprobs = [log_probability(logits, token, options.top_logprobs)] if wanted else []
-            sampled, self._constraint_s = time.perf_counter(), sampler.constraint_s
-            ended = token in request.end_tokens
-            reasoning, text = ("", "") if ended else self._read(spell(token))
-            self._count_step(count, started, decoded, sampled)
-            if not ended:
-                yield Piece(text, [token], logprobs, reasoning)
-            if ended or stops.found or endings.found or (request.finished and request.finished()):
-                reason = "stop"
-                break
-        reasoning, text = (
-            ("", "") if stops.found else self._read(spelled(endings.held) + detokenizer.flush(), last=True)
-        )
-        stops.found |= endings.found  # as after a stop string, the ids go on past the text
-        self.finish_reason = "stop" if stops.found else reason
+    def finish(self) -> None:
+        """After the last token: add the text that was held back, in which a stop string may yet be found."""
+        assert self.stop_reason is not None
+        self.finished = True
+        reasoning, text = self.output.flush()
+        self.finish_reason = "stop" if self.output.stopped else self.stop_reason
         if reasoning or text:
-            yield Piece(text, reasoning=reasoning)
-
-    def close(self) -> None:
-        self.pieces = closed(self.pieces)
-
-    def _read(self, text: str, *, last: bool = False) -> tuple[str, str]:
-        """The reasoning and the answer that are now safe to show."""
-        reasoning, answer = self.request.parser.push(text, last=last) if self.request.parser else ("", text)
-        return reasoning, self.stops.push(answer, last=last)
-
-    def _prefill(self, feeder: LogitsSource) -> None:
-        """All but the prompt's last token, which goes through the first step to give the first logits."""
-        started, head = time.perf_counter(), self.request.prompt[:-1]
-        self._cached, encoding = feeder.reuse(head), feeder.encoder_s
-        if isinstance(feeder, Verifier):
-            self._tally = feeder.tally
-        if not self.cancelled.is_set():
-            feeder.prefill(head[self._cached :], self.cancelled.is_set)
-        self._prefilled = len(feeder.tokens) - self._cached
-        self._prefill_s, self._encoder_s = time.perf_counter() - started, feeder.encoder_s - encoding
-
-    def _count_step(self, count: int, started: float, decoded: float, sampled: float) -> None:
-        self._sampling_s += sampled - decoded
-        if count == 0:
-            self._prefilled += 1
-            self._prefill_s, self._first_token_s = decoded - started, sampled - started
-        else:
-            self._steps += 1
-            self._decode_s += time.perf_counter() - started
+            self.pieces.append(Piece(text, reasoning=reasoning))
 
     def stats(self, load_s: float) -> Stats:
+        prefill = self.prefill_stats
+        accepted_lengths = self.draft_stats.accepted_lengths
         return Stats(
             load_s=load_s,
-            first_token_s=self._first_token_s,
-            encoder_s=self._encoder_s,
-            cached_tokens=self._cached,
-            prefill_tokens=self._prefilled,
-            prefill_tok_s=self._prefilled / (self._prefill_s - self._encoder_s) if self._prefilled else 0.0,
-            decode_tokens=self._steps,
-            decode_tok_s=self._steps / self._decode_s if self._steps else 0.0,
+            first_token_s=self.first_token_s,
+            encoder_s=prefill.encoder_s,
+            cached_tokens=prefill.cached_tokens,
+            prefill_tokens=prefill.tokens,
+            prefill_tok_s=prefill.tokens / (prefill.seconds - prefill.encoder_s) if prefill.tokens else 0.0,
+            decode_tokens=self.decode_steps,
+            decode_tok_s=self.decode_steps / self.decode_s if self.decode_steps else 0.0,
             sampling_s=self._sampling_s,
             peak_memory_bytes=peak_memory(),
-            constraint_s=self._constraint_s,
-            drafted_tokens=self._tally.drafted,
-            accepted_tokens=sum(length * calls for length, calls in enumerate(self._tally.lengths)),
-            accepted_lengths=list(self._tally.lengths),
+            constraint_s=self._sampler.constraint_s,
+            drafted_tokens=self.draft_stats.drafted,
+            accepted_tokens=sum(length * calls for length, calls in enumerate(accepted_lengths)),
+            accepted_lengths=list(accepted_lengths),
         )
+
+
+class Scheduler:
+    """Steps the generations of one `LogitsSource`.
+
+    Those that are added before a step form a batch, so they must have the same prompt, which is prefilled once. The
+    next batch begins when all of them have stopped.
+    """
+
+    def __init__(self, source: LogitsSource) -> None:
+        self._source = source
+        self._waiting: list[Generation] = []
+        self._batch: list[Generation] = []  # one for each row of the source, also after it has stopped
+
+    def add(self, request: Request, cancelled: threading.Event | None = None) -> Generation:
+        """Queue a request. Setting `cancelled`, from any thread, stops it within one step."""
+        generation = Generation(request, cancelled or threading.Event())
+        self._waiting.append(generation)
+        return generation
+
+    def next_piece(self, generation: Generation) -> Piece | None:
+        """Step until the generation has a piece. Returns None when there are no more."""
+        while not generation.pieces:
+            if generation.finished:
+                return None
+            if generation.stop_reason is None:
+                self.step()
+            else:
+                self._retire_batch()
+                generation.finish()
+        return generation.pieces.popleft()
+
+    def pieces(self, generation: Generation) -> Iterator[Piece]:
+        while piece := self.next_piece(generation):
+            yield piece
+
+    def abort(self, generation: Generation) -> None:
+        """Stop a generation whose reader has left."""
+        generation.stop_reason = generation.stop_reason or "cancelled"
+        self._retire_batch()
+
+    def step(self) -> None:
+        """Give each running generation its next token. A new batch first has its prompt prefilled."""
+        started = time.perf_counter()
+        is_first = not self._batch
+        if is_first:
+            self._begin_batch()
+        tokens: list[Token | None] = []
+        running = []
+        for row, generation in enumerate(self._batch):
+            if generation.stop_reason is None and generation.cancelled.is_set():
+                generation.stop_reason = "cancelled"
+            tokens.append(None if generation.stop_reason else generation.last_token)
+            if generation.stop_reason is None:
+                running.append((row, generation))
+        if not running:
+            return
+
+        logits = self._source.decode(tokens)
+        model_s = time.perf_counter() - started
+        for row, generation in running:
+            generation.advance(logits[row], self._source.offered_drafts())
+
+        step_s = time.perf_counter() - started
+        for _, generation in running:
+            if is_first:  # this step fed the prompt's last token, so it counts as prefill
+                prefill = generation.prefill_stats
+                generation.prefill_stats = replace(prefill, tokens=prefill.tokens + 1, seconds=model_s)
+                generation.first_token_s = step_s
+            else:
+                generation.decode_steps += 1
+                generation.decode_s += step_s
+
+    def _begin_batch(self) -> None:
+        batch = [generation for generation in self._waiting if generation.stop_reason is None]
+        self._batch = batch
+        self._waiting = []
+
+        def all_cancelled() -> bool:
+            return all(generation.cancelled.is_set() for generation in batch)
+
+        prefill_stats = self._source.prefill(batch[0].request, all_cancelled)
+        for generation in batch:
+            generation.prefill_stats = prefill_stats
+            generation.draft_stats = self._source.draft_stats
+
+    def _retire_batch(self) -> None:
+        """If all of the batch have stopped, let the source tidy up, and make way for the next."""
+        if self._batch and all(generation.stop_reason for generation in self._batch):
+            self._batch = []
+            self._source.finish()

@@ -2,13 +2,14 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import NamedTuple, Protocol
 
 from edge.decoding.options import integer, real
+from edge.decoding.request import Request
 from edge.decoding.results import FinishReason, Piece, Reply, Stats, ToolCall, joined
-from edge.decoding.scheduler import Request
+from edge.decoding.scheduler import Scheduler
 from edge.errors import UsageError
 from edge.executor import ids_of
 
@@ -16,86 +17,131 @@ OnPiece = Callable[[Piece], object]
 
 
 class ReplySource(Protocol):
-    """A reply in the making: one `Generation`, or several with tools run between them."""
+    """What a `Stream` reads: one generation, or several with tools run between them."""
 
     request: Request
     cancelled: threading.Event
-    finish_reason: FinishReason
     tool_calls: Sequence[ToolCall]
 
     @property
-    def pieces(self) -> Iterator[Piece]: ...
+    def finish_reason(self) -> FinishReason: ...
+
+    def next_piece(self) -> Piece | None: ...
 
     def stats(self, load_s: float) -> Stats: ...
 
     def close(self) -> None: ...
 
 
+class SingleGeneration:
+    """The `ReplySource` of a reply that calls no tools."""
+
+    def __init__(self, scheduler: Scheduler, request: Request) -> None:
+        self.request = request
+        self.cancelled = threading.Event()
+        self.tool_calls: Sequence[ToolCall] = ()
+        self._scheduler = scheduler
+        self._generation = scheduler.add(request, self.cancelled)
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self._generation.finish_reason
+
+    def next_piece(self) -> Piece | None:
+        return self._scheduler.next_piece(self._generation)
+
+    def stats(self, load_s: float) -> Stats:
+        return self._generation.stats(load_s)
+
+    def close(self) -> None:
+        self._scheduler.abort(self._generation)
+
+
 class Recorder(NamedTuple):
     """Keeps a history in step with a reply. It must not refer to the stream's owner, or they form a cycle."""
 
-    add: OnPiece  # gets each generated piece
-    undo: Callable[[], object]  # takes the prompt out again, if the reply fails before the first
+    add: OnPiece = lambda _: None  # gets each generated piece
+    undo: Callable[[], object] = lambda: None  # takes the prompt out again, if the reply fails before its first piece
 
 
 class Stream:
     """Yields a `Piece` for each token. The model works only while the next piece is being asked for."""
 
-    def __init__(self, generation: ReplySource, recorder: Recorder, load_s: float) -> None:
-        self._generation = generation
+    def __init__(self, source: ReplySource, recorder: Recorder, load_s: float) -> None:
+        self._source: ReplySource | None = source  # dropped at the end, so that a kept stream holds no KV cache
+        self._cancelled = source.cancelled
+        self._echo = source.request.echo
         self._recorder = recorder
-        self._begun = False
         self._load_s = load_s
         self._pieces: list[Piece] = []
+        self._has_generated = False
+        self._is_reading = False
         self._reply: Reply | None = None
         self._lock = threading.RLock()
-
-    def __del__(self) -> None:
-        self._generation.close()  # while unfinished, it and its pieces hold each other, and the KV cache
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> Piece:
         with self._lock:
-            if (echo := self._generation.request.echo) and not self._pieces and self._reply is None:
-                piece = Piece(echo)
-            else:
-                try:
-                    piece = next(self._generation.pieces)
-                except StopIteration:
-                    self.close()
-                    raise
-                except Exception:
-                    if not self._begun:
-                        self._recorder.undo()
-                    raise
-                self._begun = True
-                self._recorder.add(piece)
+            if self._source is None:
+                raise StopIteration
+            piece = Piece(self._echo) if self._echo and not self._pieces else self._read(self._source)
+            if piece is None:
+                self.close()
+                raise StopIteration
             self._pieces.append(piece)
             return piece
 
+    def _read(self, source: ReplySource) -> Piece | None:
+        """An error or Ctrl-C ends the reply with the pieces that it has given."""
+        self._require_idle()
+        try:
+            self._is_reading = True
+            try:
+                piece = source.next_piece()
+            finally:
+                self._is_reading = False
+        except BaseException as error:
+            if isinstance(error, Exception) and not self._has_generated:
+                self._recorder.undo()
+            self.close()
+            raise
+        if piece is not None:
+            self._has_generated = True
+            self._recorder.add(piece)
+        return piece
+
+    def _require_idle(self) -> None:
+        """Other threads wait for the lock, so only a tool that uses its own chat can get here during a read."""
+        if self._is_reading:
+            raise UsageError("a tool cannot use the conversation that is calling it: give it a fork, or another one")
+
     def cancel(self) -> None:
         """End the reply within one step. Any thread, or a signal handler, may call this."""
-        self._generation.cancelled.set()
+        self._cancelled.set()
 
     def close(self) -> None:
         """End the reply with the pieces that it has given, and wait for a step that another thread is running."""
         self.cancel()
         with self._lock:
-            if self._reply is None:
-                generation, whole = self._generation, joined(self._pieces)
-                generation.close()
-                self._reply = Reply(
-                    text=whole.text,
-                    prompt_ids=ids_of(generation.request.prompt),
-                    token_ids=whole.token_ids,
-                    finish_reason=generation.finish_reason,
-                    logprobs=whole.logprobs,
-                    stats=generation.stats(self._load_s),
-                    reasoning=whole.reasoning,
-                    tool_calls=list(generation.tool_calls),
-                )
+            source = self._source
+            if source is None:
+                return
+            self._require_idle()
+            whole = joined(self._pieces)
+            self._reply = Reply(
+                text=whole.text,
+                prompt_ids=ids_of(source.request.prompt),
+                token_ids=whole.token_ids,
+                finish_reason=source.finish_reason,
+                logprobs=whole.logprobs,
+                stats=source.stats(self._load_s),
+                reasoning=whole.reasoning,
+                tool_calls=list(source.tool_calls),
+            )
+            self._source = None
+            source.close()
 
     @property
     def reply(self) -> Reply:
@@ -120,15 +166,20 @@ class PieceBuffer:
             self._seconds = real("0 or more", lambda value: value >= 0)("batch_seconds", seconds)
 
     def drain(self, stream: Stream) -> Reply:
+        """Read the stream to its end."""
         if self._on_piece is None:
             return stream.reply
-        batch, count, since = [], 0, monotonic()
+        batch: list[Piece] = []
+        count = 0
+        since = monotonic()
         for piece in stream:
             batch.append(piece)
             count += len(piece.token_ids)
             if count >= self._tokens or monotonic() - since >= self._seconds:
                 self._on_piece(joined(batch))
-                batch, count, since = [], 0, monotonic()
+                batch = []
+                count = 0
+                since = monotonic()
         if batch:
             self._on_piece(joined(batch))
         return stream.reply

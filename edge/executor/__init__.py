@@ -4,6 +4,7 @@ from edge.executor.adapter import LoraAdapter
 from edge.executor.config import EngineConfig
 from edge.executor.decoder import DecoderGraphs
 from edge.executor.executor import Executor, Logits
+from edge.executor.graphs import GraphSet
 from edge.executor.prefix_cache import PrefixCache
 from edge.executor.state import Snapshot
 from edge.executor.tokens import Slot, Span, Token, ids_of
@@ -13,6 +14,7 @@ __all__ = [
     "DecoderGraphs",
     "EngineConfig",
     "Executor",
+    "GraphSet",
     "Logits",
     "LoraAdapter",
     "PrefixCache",

@@ -11,9 +11,9 @@ from typing import NamedTuple
 _CALL_COST = 16
 # A wider chunk saves calls, but computes more of the scores that the causal mask throws away. The two balance here.
 _BEST_WIDTH = 192
-# With multiples of this, XNNPACK sums a row of scores in one order whatever the window. Otherwise the last bits differ,
-# rounded activations magnify that, and a reply would depend on how its prompt was cut or cached.
-_LEAST_WINDOW_STEP = 64
+# With multiples of this, XNNPACK sums a row of scores in one order whatever the cache's length. Otherwise the last bits
+# differ, rounded activations magnify that, and a reply would depend on how its prompt was cut or cached.
+_LEAST_LENGTH_STEP = 64
 
 
 class Chunk(NamedTuple):
@@ -88,10 +88,10 @@ def greedy_chunks(count: int, widths: Collection[int], room: int, *, opening: bo
 
 
 def keeps_sums(step: int | None) -> bool:
-    return (step or 0) % _LEAST_WINDOW_STEP == 0
+    return (step or 0) % _LEAST_LENGTH_STEP == 0
 
 
-def window(tokens: int, context: int, step: int | None = None) -> int:
+def cache_length(tokens: int, context: int, step: int | None = None) -> int:
     """The cache length to use for `tokens`. It grows in steps, as each change moves the cache and replans a graph."""
-    step = step or _LEAST_WINDOW_STEP << max(0, tokens.bit_length() - 11)
+    step = step or _LEAST_LENGTH_STEP << max(0, tokens.bit_length() - 11)
     return min(context, -(-tokens // step) * step)

@@ -9,6 +9,8 @@ from edge.errors import UsageError
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """The checked arguments of `Engine`."""
+
     threads: int
     context: int | None = None
     chunk_size: int | None = None
@@ -17,6 +19,7 @@ class EngineConfig:
     vision_backend: str | None = None
     audio_backend: str | None = None
     activations: str | None = None
+    prefix_cache_bytes: int = 0
 
     def __post_init__(self) -> None:
         if self.activations == "fp16" and "gpu" not in (self.backend, self.vision_backend, self.audio_backend):

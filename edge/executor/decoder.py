@@ -1,7 +1,6 @@
-"""A bundle's decoder graphs, which all sessions of an engine share."""
+"""A bundle's decoder and its embedders, which all the sessions of an engine share."""
 
 import contextlib
-import threading
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -10,17 +9,17 @@ from numpy.typing import NDArray
 from edge.backends import Graph, allocate
 from edge.backends.choice import has_wide_vectors
 from edge.bundle import names
-from edge.bundle.container import Bundle, Kind
+from edge.bundle.container import Kind
 from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import FLOATS, TensorInfo
 from edge.errors import BundleError, ContextError, UsageError
 from edge.executor import chunking, placeholders
-from edge.executor.config import EngineConfig
-from edge.executor.device_cache import new_cache
+from edge.executor.chunking import Chunk
+from edge.executor.device_cache import DeviceCache
 from edge.executor.embedder import Embedder
+from edge.executor.graphs import GraphSet
 from edge.executor.kv_cache import KVCache
 from edge.executor.masks import MaskRule
-from edge.executor.support import require_support
 from edge.executor.tensor_map import TensorMap
 from edge.executor.tokens import Token
 
@@ -29,218 +28,211 @@ _DYNAMIC_CONTEXT = 4096
 
 
 class DecoderGraphs:
-    """Knows the graphs' signatures and tensors. It holds no session's state."""
+    """Knows which signature to call for some tokens, and with how long a cache. It holds no session's state."""
 
-    def __init__(self, bundle: Bundle, metadata: Metadata, setup: EngineConfig) -> None:
-        self._bundle, self._setup, self._chunk_size, context = bundle, setup, setup.chunk_size, setup.context
-        self._any_size = metadata.extras.resizable
-        self._graphs: dict[str, Graph] = {}
-        self._closed = False
-        self._lock = threading.Lock()
-        self.graph = self.open(names.DECODER)
-        self.resizable = self.resizes(self.graph)
-        self.roles = TensorMap(self.graph, metadata)
-        if self.roles.dynamic and not self.graph.resizes:
+    def __init__(self, graphs: GraphSet, metadata: Metadata) -> None:
+        self.graphs = graphs
+        self._config = graphs.config
+        self.graph = graphs.open(names.DECODER)
+        self.resizable = graphs.resizes(self.graph)
+        self.tensors = TensorMap(self.graph, metadata)
+        if self.tensors.dynamic and not self.graph.resizes:
             raise self.graph.refusal("has dynamic shapes, which only a CPU runs: choose that backend")
-        self._grows = self.resizable or self.roles.dynamic  # whether the cache and the prefill take any length
-        self.context = self._context(metadata, context)
+        self._grows = self.resizable or self.tensors.dynamic  # whether the cache and the prefill take any length
+        self.context = self._context(metadata)
         if not self._grows:
             self._fill_placeholders(metadata)
-        roles = self.roles
-        if roles.logits.shape[0] != 1:
-            raise self.graph.refusal(f"decodes {roles.logits.shape[0]} sequences at once: export it for one")
-        self._capacity = self.context if self._grows else roles.length
-        self._switch = metadata.extras.rotary_switch if self.resizable else None
-        self.batches = self.resizable and names.BATCH in self.graph.signatures
-        # Whether a token's logits have the same bits in a call of any width, so that drafts cannot change a reply.
-        self.repeatable = self.graph.backend.kind == "cpu" and chunking.keeps_sums(setup.cache_increment)
-        # Once resized, `verify` and `decode` give the same bits, and differ in which processors they suit.
-        swaps = self.resizable and roles.verifiers and self.graph.backend.kind == "cpu" and not has_wide_vectors()
-        self._stepper = names.VERIFY if swaps else names.DECODE
-        self._inputs = self.graph.signatures[names.DECODE].inputs
-        self.vocabulary = roles.logits.shape[-1]
-        self._layouts = roles.layouts()
-        self._looks_ahead = any(role in roles.masks for role in metadata.unmasked)  # so no prefix stands by itself
-        self.states, self.rewinds = self._layouts.keys(), roles.rewinds and not self._looks_ahead
+        tensors = self.tensors  # which that may have read again
+        if tensors.logits.shape[0] != 1:
+            raise self.graph.refusal(f"decodes {tensors.logits.shape[0]} sequences at once: export it for one")
+
+        self._capacity = self.context if self._grows else tensors.length
+        self.vocabulary_size = tensors.logits.shape[-1]
         self.pad_token = 0  # until the tokenizer has been asked
-        self.bidirectional_masks = [role for role in metadata.bidirectional_masks if role in roles.masks]
-        self.rules = {role: self._rule(role, metadata) for role in (names.MASK, names.LOCAL_MASK)}
-        self.masks = {name: self.rules[role] for role, name in roles.masks.items()}
+        self.rotary_switch = metadata.extras.rotary_switch if self.resizable else None
+        self.has_batch = self.resizable and names.BATCH in self.graph.signatures
+        on_cpu = self.graph.backend.kind == "cpu"
+        # Whether a token's logits have the same bits in a call of any width, so that drafts cannot change a reply.
+        self.repeatable = on_cpu and chunking.keeps_sums(self._config.cache_increment)
+        # Once resized, `verify` and `decode` give the same bits, and differ in which processors they suit.
+        prefers_verify = self.resizable and tensors.verifiers and on_cpu and not has_wide_vectors()
+        self.step_signature = names.VERIFY if prefers_verify else names.DECODE
 
-        self._by_width = {width: name for name, width in roles.widths.items()} | {1: names.DECODE}
-        self._widest = max(roles.widths, key=roles.widths.__getitem__, default=names.DECODE)
+        # Under a mask that lets tokens see later ones, no prefix stands by itself.
+        self._looks_ahead = any(role in tensors.masks for role in metadata.unmasked)
+        self.can_rewind = tensors.can_rewind and not self._looks_ahead
+        self.bidirectional_masks = [role for role in metadata.bidirectional_masks if role in tensors.masks]
+        self.mask_rules = {role: self._mask_rule(role, metadata) for role in (names.MASK, names.LOCAL_MASK)}
+
+        widths = tensors.prefill_widths
+        self._widest_prefill = max(widths, key=widths.__getitem__, default=names.DECODE)
+        self._by_width = {width: name for name, width in widths.items()} | {1: names.DECODE}
         if self.graph.backend.kind == "gpu":  # padding costs it little, and each further signature a pause to compile
-            self._by_width = {1: names.DECODE, roles.widths.get(self._widest, 1): self._widest}
+            self._by_width = {1: names.DECODE, widths.get(self._widest_prefill, 1): self._widest_prefill}
 
-        self.embedders: dict[str, Embedder] = {}
-        for name in roles.embeddings:
-            graph = self.open(_EMBEDDERS[name])
-            self.embedders[name] = Embedder(graph, self.resizes(graph))
-            self.check_rows(graph, self.embedders[name].rows, name)
+        self.embedders = {name: self._open_embedder(name) for name in tensors.embeddings}
 
-    def _context(self, metadata: Metadata, wanted: int | None) -> int:
-        length = self.roles.length
-        if self.roles.dynamic:  # our own graphs leave out what only a longer context would need
+    def _context(self, metadata: Metadata) -> int:
+        """The token limit that the engine asked for, or else the bundle's usual one."""
+        wanted = self._config.context
+        length = self.tensors.length
+        if self.tensors.dynamic:
             usual = metadata.context or _DYNAMIC_CONTEXT
-            limit = usual if self._any_size else max(usual, wanted or 0)
+            # Our own graphs leave out what only a longer context would need.
+            limit = usual if metadata.extras.resizable else max(usual, wanted or 0)
         else:
             limit = min(length, metadata.context or length)
             usual = placeholders.rounded(length) if limit == length and placeholders.is_placeholder(length) else limit
         if wanted is not None and wanted > limit:
             advice = f"ask for less, or convert it again with --context {wanted}"
-            path = self._bundle.path
+            path = self.graphs.bundle.path
             raise ContextError(f"{path} holds {limit:,} tokens, not {wanted:,}: {advice}", wanted, limit)
         return wanted or usual
 
     def _fill_placeholders(self, metadata: Metadata) -> None:
-        """Cut a cache of prime length down to the context. It must still hold the widest prefill."""
-        roles = self.roles
-        # A ring or a recurrent state brings sums of the width into the graph, which no scaling keeps.
-        widths = [] if roles.rings or not roles.rewinds else filter(placeholders.is_placeholder, roles.widths.values())
-        lengths = {width: min(placeholders.rounded(width), self.context) for width in widths}
-        if placeholders.is_placeholder(roles.length):
-            lengths[roles.length] = max([self.context, *(lengths.get(width, width) for width in roles.widths.values())])
-        if placeholders.is_placeholder(rows := roles.logits.shape[0]):
-            lengths[rows] = 1
-        if lengths:
-            self._graphs.pop(names.DECODER).close()
-            placeholders.fill_in(self._bundle, self._bundle.require(Kind.GRAPH, names.DECODER), lengths)
-            if roles.length in lengths and (drafter := self._bundle.find(Kind.GRAPH, names.MTP_DRAFTER)):
-                with contextlib.suppress(BundleError):  # it is refused when it is wanted
-                    placeholders.fill_in(self._bundle, drafter, {roles.length: lengths[roles.length]})
-            self.graph = self.open(names.DECODER)
-            self.roles = TensorMap(self.graph, metadata)
+        """Patch the real lengths into a graph that stores primes in their place, and open it again."""
+        lengths = self._real_lengths()
+        if not lengths:
+            return
+        bundle = self.graphs.bundle
+        self.graphs.discard(names.DECODER)
+        placeholders.fill_in(bundle, bundle.require(Kind.GRAPH, names.DECODER), lengths)
+        stored_length = self.tensors.length
+        if stored_length in lengths and (drafter := bundle.find(Kind.GRAPH, names.MTP_DRAFTER)):
+            with contextlib.suppress(BundleError):  # it is refused when it is wanted
+                placeholders.fill_in(bundle, drafter, {stored_length: lengths[stored_length]})
+        self.graph = self.graphs.open(names.DECODER)
+        self.tensors = TensorMap(self.graph, metadata)
 
-    def _rule(self, role: str, metadata: Metadata) -> MaskRule:
+    def _real_lengths(self) -> dict[int, int]:
+        """For each placeholder. The cache is cut down to the context, but must still hold the widest prefill."""
+        tensors = self.tensors
+        widths = tensors.prefill_widths.values()
+        lengths = {}
+        # A ring or a recurrent state brings sums of the width into the graph, which no scaling keeps.
+        if tensors.can_rewind and not tensors.rings:
+            for width in filter(placeholders.is_placeholder, widths):
+                lengths[width] = min(placeholders.rounded(width), self.context)
+        if placeholders.is_placeholder(tensors.length):
+            lengths[tensors.length] = max([self.context, *(lengths.get(width, width) for width in widths)])
+        if placeholders.is_placeholder(batch_size := tensors.logits.shape[0]):
+            lengths[batch_size] = 1
+        return lengths
+
+    def _mask_rule(self, role: str, metadata: Metadata) -> MaskRule:
         local = role == names.LOCAL_MASK
         return MaskRule(
             window=metadata.sliding_window if local else None,
             pictures=role in metadata.bidirectional_masks,
             everything=role in metadata.unmasked,
-            rings=self.roles.rings if local else (),
+            rings=self.tensors.rings if local else (),
             half=self.graph.backend.kind == "gpu",
         )
 
-    def has(self, section: str) -> bool:
-        return self._bundle.find(Kind.GRAPH, section) is not None
-
-    def resizes(self, graph: Graph) -> bool:
-        """Whether a graph of this bundle takes any number of tokens, patches or frames."""
-        return self._any_size and graph.resizes
-
-    def open(self, section: str) -> Graph:
-        """Any graph of the bundle. It is compiled on its first run, and closed with the decoder."""
-        with self._lock:
-            if self._closed:
-                raise UsageError("the engine is closed")
-            if section not in self._graphs:
-                backend = self._setup.backend_for(section)
-                require_support(self._bundle, section, backend.kind)
-                self._graphs[section] = Graph(self._bundle, section, backend)
-            return self._graphs[section]
+    def _open_embedder(self, name: str) -> Embedder:
+        graph = self.graphs.open(_EMBEDDERS[name])
+        embedder = Embedder(graph, self.graphs.resizes(graph))
+        self.check_rows(graph, embedder.rows, name)
+        return embedder
 
     def check_rows(self, source: Graph, rows: TensorInfo, name: str) -> None:
         """Refuse a graph whose `rows` cannot fill the decoder's input `name`."""
-        wanted = self._inputs[name] if name in self.roles.embeddings else None
-        if wanted is None:
+        if name not in self.tensors.embeddings:
             raise source.refusal("gives embeddings, but the decoder takes only token ids")
+        wanted = self.graph.signatures[names.DECODE].inputs[name]
         if rows.shape[2:] != wanted.shape[2:] or rows.dtype not in FLOATS or wanted.dtype not in FLOATS:
-            found, needed = (f"{info.dtype}{list(info.shape[2:])}" for info in (rows, wanted))
+            found = f"{rows.dtype}{list(rows.shape[2:])}"
+            needed = f"{wanted.dtype}{list(wanted.shape[2:])}"
             raise source.refusal(f"gives rows of {found}, but the decoder's {name} are {needed}")
 
     def load(self) -> None:
         """Compile what every reply needs. Any other signature waits for its first use."""
-        self.graph.load({self._stepper, self._widest})
-
-    def release(self) -> None:
-        for graph in list(self._graphs.values()):
-            graph.release()
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        for graph in self._graphs.values():
-            graph.close()
+        self.graph.load({self.step_signature, self._widest_prefill})
 
     def new_cache(self, rows: int = 1) -> KVCache:
-        """With several rows, for the batched signature."""
-        layouts = {
-            name: layout._replace(shape=(rows * layout.shape[0], *layout.shape[1:]))
-            for name, layout in self._layouts.items()
-        }
-        return new_cache(self.graph, layouts, self._capacity)
+        """With several rows, it is for the batched signature, which a GPU does not run."""
+        if self.graph.backend.kind == "gpu":
+            return DeviceCache(self.graph, self.tensors.state_kinds, self._capacity)
+        return KVCache(self.graph, self.tensors.state_kinds, self._capacity, rows)
 
     def new_activations(self) -> NDArray[np.float32] | None:
-        drafts = self.has(names.MTP_DRAFTER) or names.EAGLE_DRAFT in self.graph.signatures
-        given = self.graph.signatures[names.DECODE].outputs.get(names.ACTIVATIONS) if drafts else None
-        return given and allocate((self._capacity, given.shape[-1]), "float32", large=True)
+        """Room for each token's hidden state, if the bundle has a drafter that reads them."""
+        has_drafter = self.graphs.has(names.MTP_DRAFTER) or names.EAGLE_DRAFT in self.graph.signatures
+        output = self.graph.signatures[names.DECODE].outputs.get(names.ACTIVATIONS)
+        if not has_drafter or output is None:
+            return None
+        return allocate((self._capacity, output.shape[-1]), "float32", large=True)
 
     def widest_verify(self, position: int) -> int:
         """The most tokens in a call that verifies from there. All must lie on one side of the rotary switch."""
-        if self.resizable:
-            return (
-                min(self.context, self._switch if self._switch and position < self._switch else self.context) - position
-            )
-        return max((width for width in self.roles.verifiers if position + width <= self._capacity), default=1)
+        if not self.resizable:
+            return max((width for width in self.tensors.verifiers if position + width <= self._capacity), default=1)
+        if self.rotary_switch and position < self.rotary_switch:
+            return min(self.context, self.rotary_switch) - position
+        return self.context - position
 
     def verifier(self, count: int, *, branches: bool) -> tuple[str, int]:
-        """The signature and its width."""
+        """The signature that verifies `count` tokens, and its width."""
         if self.resizable:
-            return names.TREE if branches else self._stepper, count
-        width = min(width for width in self.roles.verifiers if width >= count)
-        return self.roles.verifiers[width], width
+            return (names.TREE if branches else self.step_signature), count
+        width = min(width for width in self.tensors.verifiers if width >= count)
+        return self.tensors.verifiers[width], width
 
-    def chunks(self, position: int, count: int, whole: Collection[range], *, logits: bool) -> list[chunking.Chunk]:
+    def prefill_signature(self, width: int) -> str:
+        if width == 1 and not self.resizable:
+            return self.step_signature
+        return self._widest_prefill if self._grows else self._by_width[width]
+
+    def chunks(self, position: int, count: int, whole: Collection[range], *, logits: bool) -> list[Chunk]:
         """Calls for `count` tokens. Each range of `whole` goes in one, unless no fixed width holds it."""
-        if not self.resizable and (logits or not self.roles.widths):
+        chunk_size = self._config.chunk_size
+        if not self.resizable and (logits or not self.tensors.prefill_widths):
             if logits and any(len(span) > 1 for span in whole):
                 raise UsageError("this graph gives logits one by one, but a picture's rows see each other: prefill it")
-            return [chunking.Chunk(1, 1)] * count
+            return [Chunk(1, 1)] * count
         if self._looks_ahead and not (logits or whole):
-            return self._official_chunks(position, count)
-        if self._grows and not (self.rewinds or self.embedders):
-            return chunking.cut_around(count, whole, self._chunk_size)
+            return self._litert_lm_chunks(position, count)
+        if self._grows and not (self.can_rewind or self.embedders):
+            return chunking.cut_around(count, whole, chunk_size)
         if self._grows:
-            return chunking.keeping_whole(chunking.even_chunks(count, self._chunk_size), whole)
-        return chunking.aligned_chunks(count, self._by_width, self._capacity - position, whole, self._chunk_size)
+            return chunking.keeping_whole(chunking.even_chunks(count, chunk_size), whole)
+        return chunking.aligned_chunks(count, self._by_width, self._capacity - position, whole, chunk_size)
 
-    def _official_chunks(self, position: int, count: int) -> list[chunking.Chunk]:
-        """LiteRT-LM's own, for a mask in which a chunk's end decides what each token sees."""
-        widest = self._chunk_size or self._capacity
+    def _litert_lm_chunks(self, position: int, count: int) -> list[Chunk]:
+        """The chunks that LiteRT-LM would cut, for a mask in which a chunk's end decides what each token sees."""
+        widest = self._config.chunk_size or self._capacity
         if self._grows:
             chunks = chunking.greedy_chunks(count, [widest], count + widest, opening=not position)
-            return [chunking.Chunk(tokens, tokens) for tokens, _ in chunks]
+            return [Chunk(tokens, tokens) for tokens, _ in chunks]
         widths = [width for width in self._by_width if 1 < width <= widest]
         return chunking.greedy_chunks(count, widths, self._capacity - position, opening=not position)
 
-    def loners(self, tokens: Sequence[Token]) -> list[range]:
-        """The tokens that a prefill would take for padding, and that therefore go through `decode`."""
-        if self.roles.rewinds or self.embedders:
+    def mistaken_for_padding(self, tokens: Sequence[Token]) -> list[range]:
+        """The tokens that a prefill would leave out of a ring or a recurrent state. Each needs a call of its own."""
+        if self.tensors.can_rewind or self.embedders:
             return []
         return [range(index, index + 1) for index, token in enumerate(tokens) if token == self.pad_token]
 
-    def columns(self, stored: Sequence[int], rule: MaskRule, width: int, window: int) -> int:
-        """The length of a mask that the graph stores in that shape."""
+    def mask_columns(self, stored: Sequence[int], rule: MaskRule, width: int, cache_length: int) -> int:
+        """The length of a mask that the graph stores in the shape `stored`."""
         if not self._grows:
             return stored[-1]
-        if rule.rings and not self.roles.rewinds:
+        if rule.rings and not self.tensors.can_rewind:
             return stored[-1] if stored[-1] in rule.rings else stored[-1] - stored[-2] + width
-        return window
+        return cache_length
 
     def is_long(self, tokens: int) -> bool:
         """Whether a sequence of that length is past the point at which the model changes its rotary frequencies."""
-        return self._switch is not None and tokens > self._switch
+        return self.rotary_switch is not None and tokens > self.rotary_switch
 
-    def window(self, tokens: int, *, long: bool) -> int:
-        """The graph chooses its frequencies by the window, which must therefore lie on the sequence's side."""
+    def cache_length(self, tokens: int, *, long: bool) -> int:
+        """How long a cache to use for that many tokens.
+
+        The graph chooses its rotary frequencies by this length, so it must lie on the sequence's side of the switch.
+        """
         if not self._grows:
             return self._capacity
-        step = self._setup.cache_increment
-        if self._switch and long:
-            return chunking.window(max(tokens, self._switch + 1), self._capacity, step)
-        return chunking.window(tokens, min(self._capacity, self._switch or self._capacity), step)
-
-    def signature(self, width: int, *, logits: bool) -> str:
-        if logits or (width == 1 and not self.resizable):
-            return self._stepper
-        return self._widest if self._grows else self._by_width[width]
+        step = self._config.cache_increment
+        if self.rotary_switch and long:
+            return chunking.cache_length(max(tokens, self.rotary_switch + 1), self._capacity, step)
+        return chunking.cache_length(tokens, min(self._capacity, self.rotary_switch or self._capacity), step)

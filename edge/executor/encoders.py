@@ -42,10 +42,10 @@ class Tower:
     """An encoder with its adapter and its end-of-media graph, where the bundle has them. All are checked at once."""
 
     def __init__(self, decoder: DecoderGraphs, encoder: str, adapter: str, end: str) -> None:
-        self._encoder = decoder.open(encoder)
-        self._adapter = decoder.open(adapter) if decoder.has(adapter) else None
-        self._end = decoder.open(end) if decoder.has(end) else None
-        self.resizable = decoder.resizes(self._encoder)
+        self._encoder = decoder.graphs.open(encoder)
+        self._adapter = decoder.graphs.open(adapter) if decoder.graphs.has(adapter) else None
+        self._end = decoder.graphs.open(end) if decoder.graphs.has(end) else None
+        self.resizable = decoder.graphs.resizes(self._encoder)
         self.has_end, self.has_adapter = self._end is not None, self._adapter is not None
         self.refusal = self._encoder.refusal
         self._encoder.first_signature()

@@ -1,6 +1,5 @@
-"""Feeds one session's tokens to the decoder, and remembers which of them the cache holds."""
+"""Feeds one sequence's tokens to the decoder, and remembers which of them the cache holds."""
 
-import collections
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,20 +13,21 @@ from edge.executor.decoder import DecoderGraphs
 from edge.executor.kv_cache import KVCache
 from edge.executor.prefix_cache import PrefixCache
 from edge.executor.state import SequenceState, Snapshot
-from edge.executor.step import Step
+from edge.executor.step import DecoderStep, StepCache
 from edge.executor.tokens import Token, runs
 from edge.executor.tree import Tree
 
 Logits = NDArray[np.float32]
 
 _KEPT_STEPS = 3  # speculation goes back and forth among a few widths
-_WINDOW_SLACK = 32  # tokens; rejected drafts do not shrink the window only to have it grow again
+_DRAFT_SLACK = 32  # tokens; rejected drafts do not shrink the cache only to have it grow again
 
 
 class Executor:
-    """`tokens` always describes the cache, also after an exception or Ctrl-C part-way through a call.
+    """Runs the model on one sequence. It computes logits, and never chooses a token.
 
-    `constants` are further inputs of every call, such as the keys and values of cross-attention.
+    `tokens` always describes the cache, also after an exception or Ctrl-C part-way through a call. `constants` are
+    further inputs of every call, such as the keys and values of cross-attention.
     """
 
     def __init__(
@@ -35,18 +35,20 @@ class Executor:
         decoder: DecoderGraphs,
         constants: Arrays | None = None,
         adapter: LoraAdapter | None = None,
-        prefixes: PrefixCache | None = None,
+        prefix_cache: PrefixCache | None = None,
     ) -> None:
-        self.decoder, self.adapter = decoder, adapter
+        self.decoder = decoder
+        self.adapter = adapter
         self.constants = {**(constants or {}), **(adapter.inputs if adapter else {})}
         self.encoder_s = 0.0  # in all, spent waiting for the rows of pictures and clips
-        key = adapter.key if adapter else None
-        self._state = SequenceState(decoder.new_cache(), key, decoder.rewinds, decoder.new_activations())
-        self._steps: dict[tuple[str, int], Step] = {}  # the last used comes last
-        self._verified_at = 0
-        self._prefixes = prefixes
-        if prefixes:
-            prefixes.track(self._state, self)
+        adapter_key = adapter.key if adapter else None
+        self._state = SequenceState(decoder.new_cache(), adapter_key, decoder.can_rewind, decoder.new_activations())
+        self._steps = StepCache[DecoderStep](_KEPT_STEPS)
+        self._fitting = range(0)  # sequence lengths that the cache is known to suit, so that most tokens skip `_fit`
+        self._verified_at = 0  # the position of the last tree's root
+        self._prefix_cache = prefix_cache
+        if prefix_cache:
+            prefix_cache.track(self._state, self)
 
     @property
     def tokens(self) -> list[Token]:
@@ -64,20 +66,29 @@ class Executor:
         return self._state.activations[: len(self.tokens)]
 
     @property
-    def verifies(self) -> bool:
-        decoder = self.decoder
-        return decoder.rewinds and (decoder.resizable or bool(decoder.roles.verifiers and not self.adapter))
+    def can_rewind(self) -> bool:
+        """Whether tokens can be taken back. If not, going back means computing the sequence again."""
+        return self._state.can_rewind
 
     @property
-    def verifies_trees(self) -> bool:
+    def can_verify(self) -> bool:
+        """Whether it can compute several drafts in one call, and take back the wrong ones."""
+        has_signature = self.decoder.resizable or (bool(self.decoder.tensors.verifiers) and not self.adapter)
+        return self.can_rewind and has_signature
+
+    @property
+    def can_verify_trees(self) -> bool:
         return self.decoder.resizable and self.signature(names.TREE) in self.decoder.graph.signatures
 
     def signature(self, name: str) -> str:
-        return names.ADAPTED + (names.DECODE if name == names.VERIFY else name) if self.adapter else name
+        """With an adapter, the form of that signature which takes its weights."""
+        if not self.adapter:
+            return name
+        return names.ADAPTED + (names.DECODE if name == names.VERIFY else name)
 
     def blank(self) -> "Executor":
         """Another like this, with an empty cache."""
-        return Executor(self.decoder, self.constants, self.adapter, self._prefixes)
+        return Executor(self.decoder, self.constants, self.adapter, self._prefix_cache)
 
     def fork(self) -> "Executor":
         fork = self.blank()
@@ -89,51 +100,65 @@ class Executor:
 
     def load(self, snapshot: Snapshot) -> None:
         """Take the snapshot's contents in place of the cache's."""
-        with (state := self._state).lock:
-            state.tokens, state.long = [], snapshot.long
+        state = self._state
+        with state.lock:
+            self._start_again(long=snapshot.long)
             self._fit(max(1, len(snapshot.tokens)))
-            state.cache.write(snapshot.arrays)
+            state.cache.restore(snapshot.arrays)
             if state.activations is not None and snapshot.activations is not None:
                 state.activations[: len(snapshot.activations)] = snapshot.activations
             state.tokens = list(snapshot.tokens)
 
     def reuse(self, sequence: Sequence[Token]) -> int:
-        """Keep what `sequence` begins with, from this cache or a longer one, forget the rest, and return how much."""
-        state, long = self._state, self.decoder.is_long(len(sequence))
+        """Keep what `sequence` begins with, forget the rest, and return how many tokens that leaves.
+
+        If the prefix cache has more of the sequence, that is loaded instead.
+        """
+        state = self._state
+        long = self.decoder.is_long(len(sequence))
         with state.lock:
-            count = state.shared(sequence) if state.long == long else 0
-            state.tokens = list(sequence[:count])  # equal, but these slots can compute their rows
-        if self._prefixes and (longer := self._prefixes.longest(sequence, state.adapter, long, count)):
+            count = state.reusable_length(sequence) if state.long == long else 0
+            state.tokens = list(sequence[:count])  # equal to the old ones, but these slots can compute their rows
+        if self._prefix_cache and (longer := self._prefix_cache.longest(sequence, state.adapter, long, count)):
             self.load(longer)
         return len(state.tokens)
 
     def prefill(self, tokens: Sequence[Token], cancelled: Callable[[], bool] = lambda: False) -> None:
         """Append `tokens`, and stop early after the chunk or the encoder's call during which `cancelled` came true."""
-        for _ in self._feed([*self._outdated(len(tokens)), *tokens], logits=False):
+        outdated = self._take_outdated(len(tokens))
+        for _ in self._feed([*outdated, *tokens], logits=False):
             if cancelled():
                 return
 
+    def advance_to(self, sequence: Sequence[Token], cancelled: Callable[[], bool] = lambda: False) -> None:
+        """Make the cache hold `sequence`, computing only what cannot be reused."""
+        reused = self.reuse(sequence)
+        self.prefill(sequence[reused:], cancelled)
+
     def decode(self, token: Token) -> Logits:
-        """Append one token. The logits that follow it are valid until the next call."""
-        self._refresh(1)
-        logits: Logits = self._run([token], 1, logits=True).logits()[0]
+        """Append one token, and return the logits that follow it. They are valid until the next call."""
+        self._recompute_outdated(1)
+        step = self._run([token], self.decoder.step_signature, 1)
+        logits: Logits = step.logits()[0]
         return logits
 
     def logits(self, tokens: Sequence[Token]) -> Iterator[Logits]:
         """Append `tokens`, and yield the logits that follow each, a chunk at a time. Each is valid until the next."""
-        self._refresh(len(tokens))
-        for step in filter(None, self._feed(tokens, logits=True)):
-            yield step.logits()
+        self._recompute_outdated(len(tokens))
+        for step in self._feed(tokens, logits=True):
+            if step:
+                yield step.logits()
 
     def room_for_drafts(self) -> int:
         """How many the next `verify` can take."""
         return self.decoder.widest_verify(len(self.tokens)) - 1
 
     def verify(self, tree: Tree) -> Logits:
-        """Append the tree's root, and compute the logits that follow each node. They are valid until the next run."""
-        self._refresh(1)
+        """Append the tree's root, and compute the logits that follow each node. They are valid until the next call."""
+        self._recompute_outdated(1)
         name, width = self.decoder.verifier(len(tree.tokens), branches=tree.branches)
-        with (state := self._state).lock:
+        state = self._state
+        with state.lock:
             self._verified_at = len(state.tokens)
             step = self._call(name, width, tree.tokens, tree)
             state.tokens.append(tree.tokens[0])
@@ -141,79 +166,96 @@ class Executor:
 
     def keep(self, tree: Tree, node: int) -> None:
         """Append a node of the tree that was just verified. Its parent must be the last token."""
-        with (state := self._state).lock:
-            slot, position = self._verified_at + node, len(state.tokens)
+        state = self._state
+        with state.lock:
+            slot = self._verified_at + node
+            position = len(state.tokens)
             assert position == self._verified_at + tree.depths[node]
             if slot != position:  # nodes lie after their ancestors, so this overwrites none that can still be kept
-                state.cache.write(state.cache.read(1, slot), position)
+                state.cache.restore(state.cache.checkpoint(1, slot), position)
                 if state.activations is not None:
                     state.activations[position] = state.activations[slot]
             state.tokens.append(tree.tokens[node])
 
-    def _outdated(self, more: int) -> list[Token]:
-        """Takes every token out of the cache, if `more` bring it to the other side of the model's rotary switch."""
+    def _start_again(self, *, long: bool) -> None:
+        self._state.tokens = []
+        self._state.long = long
+        self._fitting = range(0)
+
+    def _take_outdated(self, more: int) -> list[Token]:
+        """If `more` tokens bring the sequence across the model's rotary switch, empty the cache and return its tokens.
+
+        Keys keep the frequencies that they were written with, so all must be computed again.
+        """
+        if not more or self.decoder.rotary_switch is None:
+            return []
         state = self._state
-        if not more or (long := self.decoder.is_long(len(state.tokens) + more)) == state.long:
+        outdated = state.tokens
+        long = self.decoder.is_long(len(outdated) + more)
+        if long == state.long:
             return []
         with state.lock:
-            outdated, state.tokens, state.long = state.tokens, [], long
+            self._start_again(long=long)
         return outdated
 
-    def _refresh(self, more: int) -> None:
-        if outdated := self._outdated(more):
-            collections.deque(self._feed(outdated, logits=False), maxlen=0)
+    def _recompute_outdated(self, more: int) -> None:
+        if outdated := self._take_outdated(more):
+            for _ in self._feed(outdated, logits=False):
+                pass
 
-    def _feed(self, tokens: Sequence[Token], *, logits: bool) -> Iterator[Step | None]:
-        """Yields after each call: of the decoder with its step, and of an encoder with None."""
+    def _feed(self, tokens: Sequence[Token], *, logits: bool) -> Iterator[DecoderStep | None]:
+        """Run the tokens in chunks. Yields after each call: of the decoder its step, and of an encoder None."""
+        decoder = self.decoder
         whole = [range(start, end) for start, end, slot in runs(tokens) if slot.span.bidirectional]
-        whole += self.decoder.loners(tokens)
+        whole += decoder.mistaken_for_padding(tokens)
         start = 0
-        for count, width in self.decoder.chunks(len(self.tokens), len(tokens), whole, logits=logits):
+        for count, width in decoder.chunks(len(self.tokens), len(tokens), whole, logits=logits):
             chunk = tokens[start : start + count]
             for _, _, slot in runs(chunk):
                 started = time.perf_counter()
-                slot.span.rows()
+                slot.span.rows()  # runs the encoder, unless its result is cached
                 self.encoder_s += time.perf_counter() - started
                 yield None
-            yield self._run(chunk, width, logits=logits)
+            name = decoder.step_signature if logits else decoder.prefill_signature(width)
+            yield self._run(chunk, name, width)
             start += count
 
-    def _run(self, tokens: Sequence[Token], width: int, *, logits: bool) -> Step:
-        with (state := self._state).lock:
-            step = self._call(self.decoder.signature(width, logits=logits), width, tokens)
-            state.tokens.extend(tokens)
+    def _run(self, tokens: Sequence[Token], name: str, width: int) -> DecoderStep:
+        with self._state.lock:
+            step = self._call(name, width, tokens)
+            self._state.tokens.extend(tokens)
             return step
 
-    def _call(self, name: str, width: int, tokens: Sequence[Token], tree: Tree | None = None) -> Step:
-        """Write to the cache after the tokens that it holds."""
-        state, position = self._state, len(self._state.tokens)
-        self._fit(position + width)
+    def _call(self, name: str, width: int, tokens: Sequence[Token], tree: Tree | None = None) -> DecoderStep:
+        """Call a signature, which writes to the cache after the tokens that it holds."""
+        state = self._state
+        position = len(state.tokens)
+        if position + width not in self._fitting:
+            self._fit(position + width)
         step = self._step(self.signature(name), width)
-        if state.rewinds:
+        if state.can_rewind:
             step.run(tokens, position, tree)
         else:
-            kept, state.tokens = state.tokens, []  # a call that is cut short leaves nothing usable
-            if not position:
-                state.cache.clear()
-            step.run(tokens, position)
-            state.tokens = kept
+            with state.rewriting():
+                if not position:
+                    state.cache.clear()
+                step.run(tokens, position)
         if state.activations is not None and (rows := step.activations()) is not None:
             state.activations[position : position + len(tokens)] = rows[: len(tokens)]
         return step
 
-    def _step(self, name: str, width: int) -> Step:
-        steps, key = self._steps, (name, width)
-        step = steps.pop(key) if key in steps else Step(self.decoder, name, width, self._state.cache, self.constants)
-        steps[key] = step
-        if len(steps) > _KEPT_STEPS:
-            del steps[next(iter(steps))]
-        return step
+    def _step(self, name: str, width: int) -> DecoderStep:
+        cache = self._state.cache
+        return self._steps.get(
+            cache, (name, width), lambda: DecoderStep(self.decoder, name, width, cache, self.constants)
+        )
 
     def _fit(self, length: int) -> None:
-        state, decoder = self._state, self.decoder
-        window, current = decoder.window(length, long=state.long), state.cache.window
-        slack = _WINDOW_SLACK if self._verified_at else 0
-        if window != current and not window < current <= decoder.window(length + slack, long=state.long):
-            kept, state.tokens, self._steps = state.tokens, [], {}  # a move that is cut short leaves nothing usable
-            state.cache.resize(window, keep=len(kept))
-            state.tokens = kept
+        """Give the cache the length that suits a sequence of that many tokens."""
+        state = self._state
+        slack = _DRAFT_SLACK if self._verified_at else 0
+        least = self.decoder.cache_length(length, long=state.long)
+        most = self.decoder.cache_length(length + slack, long=state.long)
+        self._fitting = range(0)  # in case the move is interrupted
+        state.cache.fit(least, most, len(state.tokens), state.rewriting)
+        self._fitting = range(length, state.cache.length + 1)

@@ -1,97 +1,98 @@
-"""The KV cache of one session."""
+"""The memory for a decoder's state tensors: keys and values, and any rings and recurrent states."""
 
+import contextlib
 import itertools
-import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge.backends import Arrays, BoundCall, Graph, allocate
 from edge.bundle import names
+from edge.executor.state_kinds import StateKind
+
+_MoveGuard = Callable[[], contextlib.AbstractContextManager[None]]
 
 _ALIGNMENT = 64
 
 
-class CacheLayout(NamedTuple):
-    """One cache tensor: its shape, and the axis that runs over positions. With no such axis it is carried whole."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    axis: int | None
-    overwrites: bool = False  # a chunk replaces values that its own tokens still need, as in a ring
-
-    def sized(self, length: int) -> tuple[int, ...]:
-        if self.axis is None:
-            return self.shape
-        return (*self.shape[: self.axis], length, *self.shape[self.axis + 1 :])
-
-    def room(self, length: int) -> int:
-        """The bytes that it takes, up to where the next tensor can be aligned."""
-        return -(-math.prod(self.sized(length)) * np.dtype(self.dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
-
-    def part(self, start: int, count: int, rows: slice = slice(None)) -> tuple[slice, ...]:
-        """The index of those positions."""
-        if self.axis is None:
-            return (slice(None),)
-        return (rows, *[slice(None)] * (self.axis - 1), slice(start, start + count))
-
-
 class KVCache:
-    """Address space for `capacity` positions, of which the tensors use the front, packed to the current window.
+    """Reserves address space for `capacity` tokens in each of `rows` sequences, and packs the tensors at its front.
 
-    A graph therefore sees a small cache with no slice to copy, and memory past the window is never touched.
+    A graph therefore sees a cache of just `length` tokens with no slice to copy, and the rest is never touched.
     """
 
-    def __init__(self, graph: Graph, layouts: Mapping[str, CacheLayout], capacity: int) -> None:
+    def __init__(self, graph: Graph, kinds: Mapping[str, StateKind], capacity: int, rows: int = 1) -> None:
         self._graph = graph
-        self.window = 0
-        self.nbytes = 0  # that may be resident
+        self._rows = rows
+        # The tensors that do not grow come first, so that they never move.
+        self.kinds: Mapping[str, StateKind] = dict(sorted(kinds.items(), key=lambda entry: entry[1].grows))
+        self.length = 0
+        self.nbytes = 0  # the most that has been in use, and so may be resident
         self.arrays: dict[str, NDArray[Any]] = {}
-        fixed_first = sorted(layouts.items(), key=lambda entry: entry[1].axis is not None)  # so that those never move
-        self._layouts: Mapping[str, CacheLayout] = dict(fixed_first)
-        self._memory = allocate([sum(layout.room(capacity) for layout in layouts.values())], "uint8", large=True)
+        self.placement = object()  # replaced whenever the tensors move, which ends every call that was bound to them
+        size = sum(self._aligned_size(kind, capacity) for kind in kinds.values())
+        self._memory = allocate([size], "uint8", large=True)
 
-    def bind(self, signature: str, inputs: Arrays, outputs: Arrays) -> BoundCall:
-        """A call that also reads and updates this cache. It lasts until the next `resize`."""
-        # Exported prefills may write a ring before they have read it, so they get another array to write to.
-        layouts = {} if signature == names.DECODE else self._layouts
-        apart = {name: allocate(layout.shape, layout.dtype) for name, layout in layouts.items() if layout.overwrites}
-        call = self._graph.bind(signature, {**inputs, **self.arrays}, {**outputs, **self.arrays, **apart})
+    def bind(self, graph: Graph, name: str, inputs: Arrays, outputs: Arrays) -> BoundCall:
+        """A call of a signature on those arrays, and on whichever of this cache's tensors it reads and writes."""
+        signature = graph.signatures[name]
+        read = {key: array for key, array in self.arrays.items() if key in signature.inputs}
+        written = {key: array for key, array in self.arrays.items() if key in signature.outputs}
+        # An exported prefill may overwrite part of a ring or a recurrent state before it has read it, so it writes
+        # to a second array.
+        overwritten = [] if name == names.DECODE else [key for key in written if not self.kinds[key].can_rewind]
+        spare = {key: allocate(written[key].shape, self.kinds[key].dtype) for key in overwritten}
+        call = graph.bind(name, {**inputs, **read}, {**outputs, **written, **spare})
 
         def call_and_copy() -> None:
             call()
-            self.write(apart)
+            self._graph.touch()
+            for key, array in spare.items():
+                written[key][...] = array
 
-        return call_and_copy if apart else call
+        return call_and_copy if spare else call
 
-    def resize(self, window: int, keep: int) -> None:
-        """Change the window, and carry over the first `keep` positions."""
-        grows, self.window = window > self.window, 0  # until every tensor has moved
-        starts = itertools.accumulate((layout.room(window) for layout in self._layouts.values()), initial=0)
-        places = list(zip(self._layouts.items(), starts, strict=False))
-        for (name, layout), start in reversed(places) if grows else places:  # so that none lands on one yet to move
-            resized = np.ndarray(layout.sized(window), layout.dtype, self._memory, start)
-            if keep and layout.axis is not None:
-                filled = layout.part(0, keep)
-                resized[filled] = self.arrays[name][filled]  # NumPy copes with the overlap
+    def fit(self, least: int, most: int, keep: int, while_moving: _MoveGuard = contextlib.nullcontext) -> None:
+        """Resize to `least`, unless the length already lies between `least` and `most`.
+
+        The first `keep` tokens are carried over. A move that is interrupted loses them, so it runs in `while_moving`.
+        """
+        if not least <= self.length <= most:
+            with while_moving():
+                self.resize(least, keep)
+
+    def resize(self, length: int, keep: int) -> None:
+        grows = length > self.length
+        self.length = 0  # until every tensor has moved
+        self.placement = object()
+        sizes = (self._aligned_size(kind, length) for kind in self.kinds.values())
+        offsets = dict(zip(self.kinds, itertools.accumulate(sizes, initial=0), strict=False))
+        for name in reversed(offsets) if grows else offsets:  # in this order, none lands on one that has yet to move
+            kind = self.kinds[name]
+            resized = np.ndarray(kind.shape_for(length, self._rows), kind.dtype, self._memory, offsets[name])
+            if keep:
+                kind.carry_over(self.arrays[name], resized, keep)
             self.arrays[name] = resized
-        self.window, self.nbytes = window, max(self.nbytes, sum(array.nbytes for array in self.arrays.values()))
+        self.length = length
+        self.nbytes = max(self.nbytes, sum(array.nbytes for array in self.arrays.values()))
 
-    def read(self, count: int, start: int = 0, row: int = 0) -> dict[str, NDArray[Any]]:
-        """Copies of `count` positions of one sequence."""
-        rows = slice(row, row + 1)
-        return {name: array[self._layouts[name].part(start, count, rows)].copy() for name, array in self.arrays.items()}
+    def checkpoint(self, count: int, start: int = 0, row: int = 0) -> dict[str, NDArray[Any]]:
+        """Copies of what each tensor holds of `count` tokens of one sequence."""
+        return {name: self.kinds[name].checkpoint(array, row, start, count) for name, array in self.arrays.items()}
 
-    def write(self, arrays: Arrays, start: int = 0, row: int = 0) -> None:
-        """The reverse of `read`. The window must reach as far."""
+    def restore(self, saved: Arrays, start: int = 0, row: int = 0) -> None:
+        """The reverse of `checkpoint`. The cache must be long enough."""
         self._graph.touch()
-        for name, array in arrays.items():
-            layout = self._layouts[name]
-            self.arrays[name][layout.part(start, array.shape[layout.axis or 0], slice(row, row + 1))] = array
+        for name, array in saved.items():
+            self.kinds[name].restore(self.arrays[name], array, row, start)
 
     def clear(self) -> None:
-        """Zero the tensors that are carried whole, since no mask hides what a recurrent state holds."""
-        whole = {name: layout for name, layout in self._layouts.items() if layout.axis is None}
-        self.write({name: np.zeros(layout.shape, layout.dtype) for name, layout in whole.items()})
+        """Zero the tensors that cannot be rewound, since no mask hides what a recurrent state holds."""
+        zeros = {name: np.zeros(kind.shape, kind.dtype) for name, kind in self.kinds.items() if not kind.can_rewind}
+        for row in range(self._rows):
+            self.restore(zeros, row=row)
+
+    def _aligned_size(self, kind: StateKind, length: int) -> int:
+        return -(-kind.nbytes_for(length, self._rows) // _ALIGNMENT) * _ALIGNMENT

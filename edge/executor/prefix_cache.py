@@ -60,8 +60,8 @@ class PrefixCache:
         wanted = (self.salt, adapter, long)
         with pool.lock:
             states = [state for state in pool.states if (state.salt, state.adapter, state.long) == wanted]
-        best = max(states, key=lambda state: state.shared(sequence), default=None)
-        if best is None or best.shared(sequence) < beyond + _LEAST_GAIN:
+        best = max(states, key=lambda state: state.reusable_length(sequence), default=None)
+        if best is None or best.reusable_length(sequence) < beyond + _LEAST_GAIN:
             return None
         pool.kept = tuple(sorted(pool.kept, key=lambda state: state is not best))
         return best.snapshot(sequence)

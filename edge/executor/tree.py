@@ -41,15 +41,15 @@ class Tree:
 class TreeInputs:
     """What tells the `tree` signature where each node is written, and where it would lie in its own path."""
 
-    def __init__(self, width: int, window: int) -> None:
+    def __init__(self, width: int, length: int) -> None:
         shapes = {
             names.TREE_ANCESTORS: (width, width),
-            names.TREE_SLOTS: (width, window),
-            names.TREE_PLACES: (width, window),
-            names.TREE_PAST: (1, window),
+            names.TREE_SLOTS: (width, length),
+            names.TREE_PLACES: (width, length),
+            names.TREE_PAST: (1, length),
         }
         self.arrays = {name: allocate((1, 1, *shape), "float32") for name, shape in shapes.items()}
-        self._columns = np.arange(window)
+        self._columns = np.arange(length)
 
     def fill(self, tree: Tree, position: int) -> None:
         offsets = self._columns - position

@@ -123,9 +123,9 @@ def watched_audio(source: File, watch: Watch) -> Audio:
     """
     from edge.media import audio
 
-    audio = Audio.__new__(Audio)
-    audio._hold(*audio.read(source, None, watch))
-    return audio
+    clip = Audio.__new__(Audio)
+    clip._hold(*audio.read(source, None, watch))
+    return clip
 
 
 def _positive(name: str, value: object) -> int | None:

@@ -33,20 +33,16 @@ class PromptBuilder:
         extras: Extras,
         decoder: DecoderGraphs,
         tokenizer: Tokenizer,
-        rows: EncoderCache | None = None,
-        salt: str | None = None,
+        rows: EncoderCache,
+        salt: str | None,
     ) -> None:
-        self._extras = extras
         self._decoder, self._tokenizer = decoder, tokenizer
-        self._rows = rows or EncoderCache()
+        self._rows = rows
         self._salt = salt
-        self._vision = extras.vision if decoder.has(names.VISION_ENCODER) else None
-        self._hearing = extras.hearing if decoder.has(names.AUDIO_ENCODER) else None
-        self.markers = [settings.markers for settings in (self._vision, self._hearing) if settings]
-
-    def salted(self, salt: str) -> "PromptBuilder":
-        """One that reuses only the encoders' rows of this salt. The slots that it gives are the same."""
-        return PromptBuilder(self._extras, self._decoder, self._tokenizer, self._rows, salt)
+        self._vision = extras.vision if decoder.graphs.has(names.VISION_ENCODER) else None
+        self._hearing = extras.hearing if decoder.graphs.has(names.AUDIO_ENCODER) else None
+        media = [settings.markers for settings in (self._vision, self._hearing) if settings]
+        self.markers = [text for markers in media for text in (markers.placeholder, markers.token)]
 
     def medium(self, item: Image | Audio) -> list[Token]:
         """A picture or a clip with its markers."""
@@ -112,11 +108,11 @@ class PromptBuilder:
     def _sense(self, markers: Markers, *sections: str) -> MediaProcessor:
         cached = partial(self._rows.get, self._salt)
         return MediaProcessor(
-            markers, Tower(self._decoder, *sections), cached, self._tokenizer, self._decoder.vocabulary
+            markers, Tower(self._decoder, *sections), cached, self._tokenizer, self._decoder.vocabulary_size
         )
 
     def _lacking(self, media: str, section: str) -> UsageError:
-        if self._decoder.has(section):
+        if self._decoder.graphs.has(section):
             return UsageError(f"edge-lm does not know how this bundle prepares {media}: convert it with `edge convert`")
         return UsageError(f"this model takes no {media}: use one that has an encoder for that")
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from starlette.requests import Request
 
-from edge.bundle.metadata import Metadata, read_metadata
 from edge.bundle.summary import modalities
 from edge.chat.conversation import Conversation
 from edge.engine import Engine
@@ -24,8 +23,8 @@ class Served:
         self.engine, self.name, self.jobs, self.media_bytes = engine, name, jobs, media_bytes
         self.model, self.options = engine._open(), engine._options
         self.created = int(time.time())
-        metadata = read_metadata(self.model.bundle)
-        self.modalities, self.tasks = modalities(self.model.bundle, metadata), _tasks(metadata)
+        self.modalities = modalities(self.model.bundle, self.model.metadata)
+        self.tasks = list(self.model.tasks)
         self.voices = {Path(file).stem: Synthesizer(self.model, self.options, {}).voice(file) for file in voices}
         if len(self.voices) < len(voices):
             raise UsageError("two voices' files have the same name, by which requests choose: rename one")
@@ -43,11 +42,3 @@ class Served:
             )
             raise Failure(message, code="model_not_supported", param="model")
         return served
-
-
-def _tasks(metadata: Metadata) -> list[str]:
-    if metadata.extras.synthesis:
-        return ["speech"]
-    if metadata.extras.transcription:
-        return ["transcription"]
-    return ["chat", "completion"] if metadata.extras.source_template or metadata.template else ["completion"]

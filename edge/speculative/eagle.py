@@ -8,14 +8,14 @@ import numpy as np
 
 from edge.decoding.options import Options
 from edge.executor import Executor, Logits, Token
-from edge.speculative.drafter import Guess, Ids, Path
+from edge.speculative.drafter import DraftPath, Guess, Ids
 from edge.speculative.eagle_head import EagleCache, EagleHead, Prediction
 
 _BRANCHES = 4  # EAGLE-2's k. Its authors take 10, but on a CPU each row has its cost.
 
 
 class _Node(NamedTuple):
-    path: Path = ()
+    path: DraftPath = ()
     ranks: tuple[int, ...] = ()
     confidence: float = 1.0
     chance: float = 1.0  # the product of the confidences on its path
@@ -24,11 +24,12 @@ class _Node(NamedTuple):
 
 
 class EagleDrafter:
-    """It sees a picture or a clip as the model's hidden states there, beside the placeholder's embedding."""
+    """The head sees a picture or a clip as the model's hidden states there, beside the placeholder's embedding."""
 
     def __init__(self, head: EagleHead) -> None:
         head.load()
-        self._head, self._cache = head, EagleCache(head)
+        self._head = head
+        self._cache = EagleCache(head)
         self._tokens: list[Token] = []  # row n of the cache comes from the first n + 2
         self._long = False
 
@@ -36,7 +37,9 @@ class EagleDrafter:
         fixed: dict[tuple[int, ...], list[int]] = {}  # the ranks of each node's children
         for *ranks, rank in options.tree_paths:
             fixed.setdefault(tuple(ranks), []).append(rank)
-        prediction, parents, drafted = self._catch_up(executor, ids), [_Node()], 0
+        prediction = self._catch_up(executor, ids)
+        parents = [_Node()]
+        drafted = 0
         chances: list[float] = []
         while True:
             level = [
@@ -55,11 +58,13 @@ class EagleDrafter:
             drafted += len(parents)
 
     def _catch_up(self, executor: Executor, ids: Ids) -> Prediction:
-        """The last row is computed in any case, for its prediction."""
-        tokens, long = [*executor.tokens, ids[-1]], executor.decoder.is_long(len(executor.tokens))
+        """Give the head the part of the context that it has not seen, and at least the last row, to predict from."""
+        tokens = [*executor.tokens, ids[-1]]
+        long = executor.decoder.is_long(len(executor.tokens))
         shared = _shared(self._tokens, tokens) if long == self._long else 0  # past the switch, hidden states change
-        start = max(0, min(shared - 1, self._cache.rows, len(tokens) - 2))
-        self._tokens, self._long = self._tokens[:shared], long
+        start = max(0, min(shared - 1, self._cache.context_rows, len(tokens) - 2))
+        self._tokens = self._tokens[:shared]
+        self._long = long
         prediction = self._cache.follow(start, executor.activations[start:], ids[start + 1 :])
         self._tokens = tokens
         return prediction
@@ -69,7 +74,8 @@ class EagleDrafter:
         total = float(weights.sum())
         for rank in range(min(max(ranks) + 1, len(weights))):  # for so few, far faster than a partition
             index = int(weights.argmax())
-            confidence, weights[index] = float(weights[index]) / total if total >= 1 else 0.0, -1  # it may be NaN
+            confidence = float(weights[index]) / total if total >= 1 else 0.0  # the total may be NaN
+            weights[index] = -1
             if rank in ranks:
                 path = (*node.path, int(self._head.token_ids[index]))
                 yield _Node(path, (*node.ranks, rank), confidence, node.chance * confidence, row, node.rows)
@@ -83,6 +89,7 @@ def _promising(level: Sequence[_Node], chances: Sequence[float], options: Option
 
 
 def _shared(old: list[Token], new: list[Token]) -> int:
+    """The length of their common prefix."""
     if old == new[: len(old)]:
         return len(old)
     return next((index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new))

@@ -1,140 +1,142 @@
 """Runs a bundle's EAGLE head. Each of its rows takes a hidden state and the next token, and predicts the one after."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.backends import allocate
 from edge.bundle import names
-from edge.executor import chunking
-from edge.executor.decoder import DecoderGraphs
-from edge.executor.embedder import TokenInputs
-from edge.executor.kv_cache import CacheLayout, KVCache
+from edge.executor import DecoderGraphs, Logits, chunking
+from edge.executor.kv_cache import KVCache
 from edge.executor.masks import BLOCKED
+from edge.executor.state_kinds import GrowingCache
+from edge.executor.step import Step, StepCache, TokenInputs
 
-Floats = NDArray[np.float32]
+HiddenStates = NDArray[np.float32]
 
 _ROOM_FOR_DRAFTS = 512  # rows of the cache, past the context
 _WIDEST_KEPT = 16  # wider steps are a prompt's, and seldom come again
 
 
 class Prediction(NamedTuple):
-    """Valid until the next call."""
+    """A row for each of the head's outputs. They are valid until the next call."""
 
-    logits: Floats
-    hidden: Floats
+    logits: Logits
+    hidden: HiddenStates
 
 
 class EagleHead:
-    """What an engine's sessions share."""
+    """The head's signatures in the decoder's graph, which all sessions share."""
 
     def __init__(self, decoder: DecoderGraphs) -> None:
         self.decoder = decoder
-        self._signature = signature = decoder.graph.signatures[names.EAGLE_DRAFT]
-        self.layouts = {
-            name: CacheLayout(*info, axis=2 if name.startswith(names.EAGLE_KEYS) else 3)
-            for name, info in signature.inputs.items()
+        self._signature = decoder.graph.signatures[names.EAGLE_DRAFT]
+        self.state_kinds = {
+            name: GrowingCache(*info, axis=2 if name.startswith(names.EAGLE_KEYS) else 3)
+            for name, info in self._signature.inputs.items()
             if name.startswith((names.EAGLE_KEYS, names.EAGLE_VALUES))
         }
 
     def load(self) -> None:
-        """With the signature that verifies its trees, since each later addition would compile the graph again."""
+        """Compile them all, with the one that verifies trees, since each later addition would compile again."""
         graph = self.decoder.graph
         graph.load(graph.signatures.keys() & {names.EAGLE_FOLLOW, names.EAGLE_DRAFT, names.EAGLE_TOKENS, names.TREE})
 
     @functools.cached_property
     def token_ids(self) -> NDArray[np.int32]:
-        """The token that each of its logits stands for."""
-        graph, indices = self.decoder.graph, np.arange(self._signature.outputs[names.LOGITS].shape[-1], dtype=np.int32)
+        """The token that each of its logits stands for, as a head may have a smaller vocabulary than the model."""
+        graph = self.decoder.graph
+        indices = np.arange(self._signature.outputs[names.LOGITS].shape[-1], dtype=np.int32)
         if names.EAGLE_TOKENS not in graph.signatures:
             return indices
-        found = graph.run(names.EAGLE_TOKENS, {names.POSITIONS: indices[None]}, len(indices))
-        return np.asarray(found[names.TOKENS][0], np.int32)
+        outputs = graph.run(names.EAGLE_TOKENS, {names.POSITIONS: indices[None]}, len(indices))
+        return np.asarray(outputs[names.TOKENS][0], np.int32)
 
 
 class EagleCache:
-    """One session's. The rows of the context come first, and those of the latest drafts after them."""
+    """The head's KV cache for one session. The rows of the context come first, and the latest drafts after them."""
 
     def __init__(self, head: EagleHead) -> None:
         self._decoder = head.decoder
         self._capacity = head.decoder.context + _ROOM_FOR_DRAFTS
-        self._cache = KVCache(head.decoder.graph, head.layouts, self._capacity)
-        self._steps: dict[tuple[str, int], _Step] = {}
-        self._followed = self._filled = 0
-
-    @property
-    def rows(self) -> int:
-        """Of the context, which `follow` can go on from."""
-        return self._followed
+        self._cache = KVCache(head.decoder.graph, head.state_kinds, self._capacity)
+        self._steps = StepCache[EagleStep](2 * _WIDEST_KEPT)  # every narrow width of both signatures
+        self.context_rows = 0  # which `follow` can go on from
+        self._filled = 0  # those and the drafts
 
     @property
     def room(self) -> int:
+        """How many more drafts fit."""
         return self._capacity - self._filled
 
-    def follow(self, start: int, hidden: Floats, tokens: Sequence[int]) -> Prediction:
-        """Replace the rows from `start` on, with at least one of the model's own. Only the last is predicted from."""
-        done, self._followed, self._filled = 0, start, start
+    def follow(self, start: int, hidden: HiddenStates, tokens: Sequence[int]) -> Prediction:
+        """Replace the rows from `start` on with the model's own hidden states, and predict from the last of them."""
+        self.context_rows = self._filled = start
         for count, _ in self._decoder.chunks(start, len(tokens), (), logits=False):
-            step, part = self._step(names.EAGLE_FOLLOW, count), slice(done, done + count)
+            step = self._step(names.EAGLE_FOLLOW, count)
             step.positions[:] = np.arange(self._filled, self._filled + count)
-            np.multiply(np.arange(self._cache.window) > step.positions[:, None], BLOCKED, out=step.mask)
-            prediction = step.run(hidden[part], tokens[part], self._filled)
-            done, self._followed, self._filled = done + count, self._filled + count, self._filled + count
+            np.multiply(np.arange(self._cache.length) > step.positions[:, None], BLOCKED, out=step.mask)
+            chunk = slice(self._filled - start, self._filled - start + count)
+            prediction = step.run(hidden[chunk], tokens[chunk], self._filled)
+            self._filled += count
+            self.context_rows = self._filled
         return prediction
 
-    def draft(self, hidden: Floats, tokens: Sequence[int], ancestors: Sequence[Sequence[int]]) -> Prediction:
+    def draft(self, hidden: HiddenStates, tokens: Sequence[int], ancestors: Sequence[Sequence[int]]) -> Prediction:
         """Add rows of one depth. Drafts are numbered as they are added, and each sees the context and its ancestors."""
-        step, slot = self._step(names.EAGLE_DRAFT, len(tokens)), self._filled
-        step.positions[:] = self._followed + len(ancestors[0])
-        step.mask[:, : self._followed], step.mask[:, self._followed :] = 0, BLOCKED
+        step = self._step(names.EAGLE_DRAFT, len(tokens))
+        slot = self._filled
+        step.positions[:] = self.context_rows + len(ancestors[0])
+        step.mask[:, : self.context_rows] = 0
+        step.mask[:, self.context_rows :] = BLOCKED
         for index, (row, numbers) in enumerate(zip(step.mask, ancestors, strict=True)):
-            row[[slot + index, *(self._followed + number for number in numbers)]] = 0
+            row[[slot + index, *(self.context_rows + number for number in numbers)]] = 0
         self._filled += len(tokens)
         return step.run(hidden, tokens, slot)
 
-    def _step(self, name: str, width: int) -> "_Step":
-        cache, window = self._cache, chunking.window(self._filled + width, self._capacity)
-        if not window <= cache.window <= window + _ROOM_FOR_DRAFTS:
-            kept, self._followed, self._steps = self._followed, 0, {}  # a move that is cut short leaves nothing usable
-            cache.resize(window, keep=self._filled)
-            self._followed = kept
-        step = self._steps.get((name, width)) or _Step(self._decoder, name, width, cache)
-        if width <= _WIDEST_KEPT:
-            self._steps[name, width] = step
-        return step
+    def _step(self, name: str, width: int) -> "EagleStep":
+        length = chunking.cache_length(self._filled + width, self._capacity)
+        self._cache.fit(length, length + _ROOM_FOR_DRAFTS, self._filled, self._moving)
+        make = functools.partial(EagleStep, self._decoder, name, width, self._cache)
+        return make() if width > _WIDEST_KEPT else self._steps.get(self._cache, (name, width), make)
+
+    @contextlib.contextmanager
+    def _moving(self) -> Iterator[None]:
+        """A move that is interrupted leaves no usable rows."""
+        rows = self.context_rows
+        self.context_rows = 0
+        yield
+        self.context_rows = rows
 
 
-class _Step:
-    """One signature at one width, bound to the cache at its current window."""
+class EagleStep(Step):
+    """Feeds `width` rows to the head. The caller fills `positions` and `mask`."""
 
     def __init__(self, decoder: DecoderGraphs, name: str, width: int, cache: KVCache) -> None:
         signature = decoder.graph.signatures[name]
-        declared, follows = signature.inputs, name == names.EAGLE_FOLLOW
-        embedders = {key: embedder for key, embedder in decoder.embedders.items() if key in declared}
-        self._sources = TokenInputs(embedders, declared, width)
-        self._inputs = inputs = {
-            **self._sources.arrays,
-            names.ACTIVATIONS: allocate((1, width, declared[names.ACTIVATIONS].shape[-1]), "float32"),
-            names.POSITIONS: allocate((width,), "int32"),
-            names.SLOT: allocate((1,), "int32"),
-            names.MASK: allocate((1, 1, width, cache.window), "float32"),
+        embedders = {key: embedder for key, embedder in decoder.embedders.items() if key in signature.inputs}
+        self._tokens = TokenInputs(embedders, signature.inputs, width)
+        input_shapes = {
+            names.ACTIVATIONS: (1, width, signature.inputs[names.ACTIVATIONS].shape[-1]),
+            names.POSITIONS: (width,),
+            names.MASK: (1, 1, width, cache.length),
+            names.EAGLE_LAST: (1, 1, 1, width),
         }
-        if follows:
-            inputs[names.EAGLE_LAST] = allocate((1, 1, 1, width), "float32")
-            inputs[names.EAGLE_LAST][..., -1] = 1
-        self.positions, self.mask = inputs[names.POSITIONS], inputs[names.MASK][0, 0]
-        outputs = {
-            key: allocate((1, 1 if follows else width, signature.outputs[key].shape[-1]), "float32")
-            for key in (names.LOGITS, names.ACTIVATIONS)
-        }
-        self._prediction = Prediction(outputs[names.LOGITS][0], outputs[names.ACTIVATIONS][0])
-        self._call = cache.bind(name, inputs, outputs)
+        follows = name == names.EAGLE_FOLLOW
+        rows = 1 if follows else width
+        output_shapes = {key: (1, rows, signature.outputs[key].shape[-1]) for key in (names.LOGITS, names.ACTIVATIONS)}
+        super().__init__(decoder.graph, name, cache, self._tokens.arrays, input_shapes, output_shapes)
+        if follows:  # this input selects the row to predict from
+            self.inputs[names.EAGLE_LAST][..., -1] = 1
+        self.positions = self.inputs[names.POSITIONS]
+        self.mask = self.inputs[names.MASK][0, 0]
 
-    def run(self, hidden: Floats, tokens: Sequence[int], slot: int) -> Prediction:
-        self._sources.fill(tokens)
-        self._inputs[names.ACTIVATIONS][0], self._inputs[names.SLOT][0] = hidden, slot
-        self._call()
-        return self._prediction
+    def run(self, hidden: HiddenStates, tokens: Sequence[int], slot: int) -> Prediction:
+        self._tokens.fill(tokens)
+        self.inputs[names.ACTIVATIONS][0] = hidden
+        self.inputs[names.SLOT][0] = slot
+        self.call()
+        return Prediction(self.logits(), self.outputs[names.ACTIVATIONS][0])

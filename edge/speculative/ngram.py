@@ -13,12 +13,14 @@ _EVEN_ODDS = 3  # the length of a match that is taken to go on as often as not
 
 class NgramDrafter:
     def guesses(self, executor: Executor, ids: Ids, options: Options) -> Iterator[Sequence[Guess]]:
-        data, size = ids.tobytes(), ids.itemsize
+        data = ids.tobytes()
+        size = ids.itemsize
         length, end = _longest_match(data, size)
         if not length:
             return
         # Of all the earlier places that match as far, the share that go on as this one does.
-        ending, onward = data[-length * size :], data[(end - length) * size : (end + 1) * size]
+        ending = data[-length * size :]
+        onward = data[(end - length) * size : (end + 1) * size]
         agreement = min(1.0, data.count(onward) / max(1, data.count(ending) - 1))
         path: tuple[int, ...] = ()
         for matched, token in enumerate(itertools.cycle(ids[end:]), length):  # past the end, a copy copies itself
@@ -31,11 +33,14 @@ def _longest_match(data: bytes, size: int) -> tuple[int, int]:
 
     A search of the raw bytes takes microseconds, which is less than it would take to keep an index.
     """
-    length, end, limit = 0, 0, len(data) - size
+    length = 0
+    end = 0
+    limit = len(data) - size
     while length < _LONGEST_MATCH and (start := data.rfind(data[-(length + 1) * size :], 0, limit)) >= 0:
         limit = start + (length + 1) * size
-        if start % size:
+        if start % size:  # the bytes match across the edges of ids
             limit -= 1
         else:
-            length, end = length + 1, limit // size
+            length += 1
+            end = limit // size
     return length, end

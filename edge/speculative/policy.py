@@ -34,6 +34,7 @@ class CostModel:
         self._age = 0
 
     def of(self, width: int) -> float:
+        """The cost of a call of that width: as measured, or else a hopeful guess."""
         if (cost := self._costs.get(width)) is None:
             narrower = (known for other, known in self._costs.copy().items() if other < width)
             cost = max([1 + _ASSUMED_ROW_COST * (width - 1), *narrower])
@@ -42,13 +43,17 @@ class CostModel:
     def record(self, width: int, seconds: float) -> None:
         if width == 1:
             self._steps.append(seconds)
-            self.step_s, self._age = statistics.median_low(self._steps.copy()), self._age + 1
+            self.step_s = statistics.median_low(self._steps.copy())
+            self._age += 1
             if self._age > _STALE_AFTER:  # a width that was timed in a busy moment would never be tried again
-                self._samples, self._costs, self._age = {}, {}, 0
+                self._samples = {}
+                self._costs = {}
+                self._age = 0
         elif self.step_s:
             samples = self._samples.setdefault(width, deque([self.of(width)], maxlen=_SAMPLES))
             samples.append(max(1.0, seconds / self.step_s))
-            self._costs[width], self._age = statistics.median_low(samples.copy()), 0
+            self._costs[width] = statistics.median_low(samples.copy())
+            self._age = 0
 
     def best(self, chances: Sequence[float], spent: float) -> tuple[int, float]:
         """How many drafts to verify, given each one's chance from the likeliest down, and the speed-up to expect.
@@ -71,10 +76,13 @@ class AcceptanceStats:
     """How one drafter has done: how often it is right at each confidence, and whether it saves time."""
 
     def __init__(self) -> None:
-        self._right, self._tried = [0.0] * _BINS, [0.0] * _BINS
-        self._credit, self._owed = _MOST_CREDIT / 2, 0.0
+        self._right = [0.0] * _BINS
+        self._tried = [0.0] * _BINS
+        self._credit = _MOST_CREDIT / 2  # the steps that it has saved and may still spend
+        self._owed = 0.0
 
     def chance(self, confidence: float) -> float:
+        """How often a guess with that confidence has really been right."""
         index = _bin(confidence)
         return (self._right[index] + _PRIOR_WEIGHT * confidence) / (self._tried[index] + _PRIOR_WEIGHT)
 
@@ -88,12 +96,14 @@ class AcceptanceStats:
         return self._credit > 0
 
     def earn(self, steps: float) -> None:
-        """Savings beyond the most credit repay what `owe` noted."""
+        """Add the steps that it saved, or with a negative number lost. Savings beyond the most credit repay debts."""
         self._credit += steps
         if (spare := self._credit - _MOST_CREDIT) > 0:
-            self._credit, self._owed = _MOST_CREDIT, max(0.0, self._owed - spare)
+            self._credit = _MOST_CREDIT
+            self._owed = max(0.0, self._owed - spare)
 
-    def wait(self) -> None:
+    def add_allowance(self) -> None:
+        """Called for each token, so that a drafter that was left out is tried again in time."""
         self.earn(_ALLOWANCE)
 
     def owe(self, steps: float) -> None:
@@ -101,7 +111,9 @@ class AcceptanceStats:
         self._owed += steps
 
     def settle(self) -> None:
-        self._credit, self._owed = self._credit - self._owed, 0.0
+        """At a new prompt, charge what was not earned back."""
+        self._credit -= self._owed
+        self._owed = 0.0
 
 
 def _bin(confidence: float) -> int:

@@ -2,25 +2,21 @@
 
 import functools
 import logging
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from edge.bundle import names
-from edge.bundle.container import Bundle
-from edge.bundle.metadata import read_metadata
-from edge.decoding.logits import LogitsSource
 from edge.decoding.options import Options
 from edge.errors import BackendError, BundleError, UsageError
-from edge.executor import DecoderGraphs, EngineConfig, Executor, PrefixCache
-from edge.speculative.draft_model import ModelDrafter
+from edge.executor import DecoderGraphs, EngineConfig, Executor
+from edge.speculative.draft_model import DraftModel, ModelDrafter
 from edge.speculative.drafter import Drafter
-from edge.speculative.mtp import MtpDrafter
-from edge.speculative.mtp_graph import MtpGraph
+from edge.speculative.mtp import MtpDrafter, MtpGraph
 from edge.speculative.ngram import NgramDrafter
 from edge.speculative.policy import AcceptanceStats, CostModel
 from edge.speculative.verifier import DrafterEntry, Verifier, fixed_drafts
-from edge.text.tokenizer import Tokenizer, load_tokenizer
+from edge.text.tokenizer import Tokenizer
 
 _LOG = logging.getLogger("edge")
 _CURES = {
@@ -31,79 +27,61 @@ _CURES = {
 
 
 class DrafterRegistry:
-    """What an engine's sessions share. Each keeps drafters of its own, since some have a cache."""
+    """Makes drafters by the names that the option `speculate` takes, and keeps the figures of how they have done.
+
+    An engine has one registry. Each session keeps drafters of its own, since some have a KV cache.
+    """
 
     def __init__(self, decoder: DecoderGraphs) -> None:
-        self._decoder, self._costs = decoder, CostModel()
+        self._decoder = decoder
+        self._costs = CostModel()
+        self._stats: defaultdict[str, AcceptanceStats] = defaultdict(AcceptanceStats)
+        self._draft_model: DraftModel | None = None
         # Each takes the session's cache salt. The one to prefer comes last.
-        self._makers: dict[str, Callable[[str | None], Drafter]] = {"ngram": lambda _: NgramDrafter()}
-        self._records = {name: AcceptanceStats() for name in ("ngram", *_CURES)}
-        self._smaller: tuple[DecoderGraphs, PrefixCache] | None = None
-        if decoder.has(names.MTP_DRAFTER):
-            self._makers["mtp"] = lambda _: MtpDrafter(self._assistant)
+        self._factories: dict[str, Callable[[str | None], Drafter]] = {"ngram": lambda _: NgramDrafter()}
+        if decoder.graphs.has(names.MTP_DRAFTER):
+            mtp_graph = functools.cache(lambda: MtpGraph(decoder))  # it is compiled at its first use
+            self._factories["mtp"] = lambda _: MtpDrafter(mtp_graph())
         if names.EAGLE_DRAFT in decoder.graph.signatures and decoder.resizable:
             from edge.speculative.eagle import EagleDrafter
             from edge.speculative.eagle_head import EagleHead
 
             head = EagleHead(decoder)
-            self._makers["eagle"] = lambda _: EagleDrafter(head)
+            self._factories["eagle"] = lambda _: EagleDrafter(head)
 
-    @functools.cached_property
-    def _assistant(self) -> MtpGraph:
-        return MtpGraph(self._decoder)
-
-    @functools.cached_property
-    def _working(self) -> list[str]:
-        """A drafter that cannot run fails only the replies that ask for it by name."""
-        working = []
-        for name, make in self._makers.items():
-            try:
-                make(None)
-            except (BundleError, BackendError) as error:
-                _LOG.warning("%s. Replies go on without the %s drafter", error, name)
-            else:
-                working.append(name)
-        return working
-
-    def add_model(self, path: Path, setup: EngineConfig, tokenizer: Tokenizer, prefix_bytes: int) -> None:
-        bundle = Bundle(path)
-        metadata = read_metadata(bundle)
-        decoder = DecoderGraphs(bundle, metadata, replace(setup, context=None))
-        prefixes = PrefixCache(prefix_bytes)
-        self._smaller = decoder, prefixes
-        if metadata.extras.only_task or not decoder.rewinds:
-            raise UsageError(f"{path} cannot take back a wrong guess, so it cannot draft: choose another draft model")
-        if difference := _difference(tokenizer, load_tokenizer(bundle), self._decoder.vocabulary):
-            raise UsageError(f"{path} has another tokenizer ({difference}): choose a draft model of the same family")
-        decoder.load()
-        self._makers["draft"] = lambda salt: ModelDrafter(decoder, prefixes.salted(salt))
+    def add_model(self, path: Path, config: EngineConfig, tokenizer: Tokenizer) -> None:
+        """Load a smaller model as the drafter "draft"."""
+        self._draft_model = DraftModel(path, config, tokenizer, self._decoder.vocabulary_size)
+        self._factories["draft"] = functools.partial(ModelDrafter, self._draft_model)
 
     def release(self) -> None:
-        for part in self._smaller or ():
-            part.release()
+        if self._draft_model:
+            self._draft_model.release()
 
     def close(self) -> None:
-        for part in self._smaller or ():
-            part.close()
+        if self._draft_model:
+            self._draft_model.close()
 
-    def feeder(
-        self, executor: Executor, options: Options, drafters: dict[str, Drafter], salt: str | None
-    ) -> LogitsSource:
-        """`drafters` are the session's, and get any that it lacks."""
-        if not (chosen := self.chosen(options, executor)):
-            return executor
-        drafters |= {name: self._makers[name](salt) for name in chosen if name not in drafters}
-        optional = options.speculate == "auto" and not fixed_drafts(options)
-        sources = [DrafterEntry(drafters[name], self._records[name], optional and name != "ngram") for name in chosen]
-        return Verifier(executor, sources, self._costs, options)
+    def verifier(
+        self, executor: Executor, options: Options, drafters: dict[str, Drafter], cache_salt: str | None
+    ) -> Verifier | None:
+        """The source of logits for a reply that speculates. `drafters` are the session's, and get any that it lacks."""
+        entries = []
+        is_automatic = options.speculate == "auto" and not fixed_drafts(options)
+        for name in self._chosen(options, executor):
+            if name not in drafters:
+                drafters[name] = self._factories[name](cache_salt)
+            optional = is_automatic and name != "ngram"  # looking up n-grams costs next to nothing
+            entries.append(DrafterEntry(drafters[name], self._stats[name], optional))
+        return Verifier(executor, entries, self._costs, options) if entries else None
 
-    def chosen(self, options: Options, executor: Executor) -> list[str]:
-        """Raises if the options ask for a drafter that cannot serve."""
+    def _chosen(self, options: Options, executor: Executor) -> list[str]:
+        """The names of the reply's drafters. Raises if the options ask for one that cannot serve."""
         wanted = "eagle" if options.tree_paths and options.speculate == "auto" else options.speculate
         if wanted == "off":
             return []
         if wanted == "auto":
-            if options.guided or not executor.verifies:
+            if options.guided or not executor.can_verify:
                 return []
             if fixed_drafts(options):
                 return self._working[-1:]
@@ -112,21 +90,23 @@ class DrafterRegistry:
             raise UsageError(f"only eagle drafts a tree, not {wanted}: leave out draft_tree")
         if wanted == "eagle" and names.EAGLE_DRAFT in self._decoder.graph.signatures and not self._decoder.resizable:
             raise UsageError("an EAGLE head runs only on a CPU: choose that backend, or set speculate to auto")
-        if wanted not in self._makers:
+        if wanted not in self._factories:
             raise UsageError(f"this model has no {wanted} drafter: {_CURES[wanted]}, or set speculate to auto")
         if options.guided:
             raise UsageError("a guided reply cannot speculate: set speculate to auto or off")
-        if not executor.verifies:
+        if not executor.can_verify:
             raise UsageError("this bundle cannot verify drafts on this backend: set speculate to auto or off")
         return [wanted]
 
-
-def _difference(own: Tokenizer, other: Tokenizer, size: int) -> str | None:
-    """Added tokens may differ, as they do between the models of a family."""
-    if own.source != other.source:
-        added = own.added_tokens.keys() | other.added_tokens.keys()
-        for token in range(size):
-            ours, theirs = own.spelling(token), other.spelling(token)
-            if ours != theirs and token not in added:
-                return f"token {token} is {theirs!r}, not {ours!r}"
-    return None
+    @functools.cached_property
+    def _working(self) -> list[str]:
+        """The drafters that can run. One that cannot fails only the replies that ask for it by name."""
+        working = []
+        for name, factory in self._factories.items():
+            try:
+                factory(None)
+            except (BundleError, BackendError) as error:
+                _LOG.warning("%s. Replies go on without the %s drafter", error, name)
+            else:
+                working.append(name)
+        return working

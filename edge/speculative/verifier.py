@@ -1,22 +1,23 @@
 """The verifier: a source of logits that computes those of several likely next tokens in one call.
 
-The loop chooses each token as it always does. If that token was drafted, the logits after it are there already. So
+The sampler chooses each token as it always does. If that token was drafted, the logits after it are there already. So
 stops, penalties, grammars and seeds need no knowledge of drafts, and the cache holds only what was chosen.
 """
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from edge.decoding.logits import Around
+from edge.decoding.logits import DraftStats, LogitsSource, PrefillStats
 from edge.decoding.options import Options
+from edge.decoding.request import Request
 from edge.decoding.sampler import typical
 from edge.executor import Executor, Logits, Token, Tree, ids_of
-from edge.speculative.drafter import Drafter, Path
+from edge.speculative.drafter import Drafter, DraftPath
 from edge.speculative.policy import WIDTHS, AcceptanceStats, CostModel
 
 _DEEPEST = 15
@@ -26,166 +27,187 @@ _GOOD_SPEEDUP = 1.5  # with which no further drafter is asked
 
 class DrafterEntry(NamedTuple):
     drafter: Drafter
-    record: AcceptanceStats
+    stats: AcceptanceStats
     optional: bool  # it is left out while it does not pay
 
 
 @dataclass
-class DraftStats:
-    drafted: int = 0
-    lengths: list[int] = field(default_factory=list)  # at index n, how many calls had n drafts accepted
-
-
-@dataclass
-class _Draft:
+class _Proposal:
     """One drafter's guesses. Those that are not verified still show, by the next token, how good it is."""
 
-    record: AcceptanceStats
-    guesses: dict[Path, dict[int, float]] = field(default_factory=dict)  # after each path, confidences by token
-    paths: Sequence[Path] = ()  # those to verify
+    stats: AcceptanceStats
+    guesses: dict[DraftPath, dict[int, float]] = field(default_factory=dict)  # after each path, confidences by token
+    paths: Sequence[DraftPath] = ()  # those to verify
     speedup: float = 0.0
 
 
-class Verifier(Around):
-    def __init__(self, executor: Executor, sources: Sequence[DrafterEntry], costs: CostModel, options: Options) -> None:
+class Verifier(LogitsSource):
+    def __init__(self, executor: Executor, entries: Sequence[DrafterEntry], costs: CostModel, options: Options) -> None:
         super().__init__(executor)
-        self._sources, self._costs, self._options = sources, costs, options
+        self._entries = entries
+        self._costs = costs
+        self._options = options
         self._fixed = fixed_drafts(options)
-        self._begin()
+        self._reset()
 
-    def _begin(self) -> None:
-        self.tally = DraftStats()
-        self._ids = array("i")
+    def _reset(self) -> None:
+        self.draft_stats = DraftStats()
+        self._ids = array("i")  # the whole context
         self._end = 0  # the length at which the reply ends
-        self._drafts: list[_Draft] = []
-        self._chosen: _Draft | None = None
-        self._tree, self._node, self._logits = Tree(0, ()), 0, np.empty((0, 0), np.float32)
-        self._walked: Path = ()
-        self._started: set[AcceptanceStats] = set()
+        self._have_read_prompt: set[AcceptanceStats] = set()
+        # These describe the last call of the model.
+        self._proposals: list[_Proposal] = []
+        self._verified: _Proposal | None = None
+        self._tree = Tree(0, ())
+        self._logits: Logits = np.empty((0, 0), np.float32)  # a row for each node of the tree
+        self._node = 0  # the one that the reply has reached
+        self._walked: DraftPath = ()  # the tokens that were chosen since
 
-    def reuse(self, sequence: Sequence[Token]) -> int:
-        self._begin()
-        for source in self._sources:
-            source.record.settle()
-        return super().reuse(sequence)
+    def prefill(self, request: Request, cancelled: Callable[[], bool]) -> PrefillStats:
+        self._reset()
+        for entry in self._entries:
+            entry.stats.settle()
+        return super().prefill(request, cancelled)
 
-    def decode(self, token: Token) -> Logits:
+    def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits]:
+        (token,) = tokens
+        assert token is not None
         if not self._ids:
-            return self._first(token)
+            return [self._first_step(token)]
         assert isinstance(token, int)
         self._ids.append(token)
-        self._observe(token)
+        self._score_guesses(token)
         if node := self._tree.children[self._node].get(token):
-            return self._accept(node)
-        return self._verify(token)
+            return [self._accept(node)]
+        return [self._verify(token)]
 
-    def offered(self) -> list[int]:
+    def offered_drafts(self) -> Sequence[int]:
         """For typical acceptance: the drafts of the next token, that with the longest typical path first."""
-        tree, options = self._tree, self._options
+        if self._options.posterior_threshold is None:
+            return ()
+        drafts = self._tree.children[self._node]
+        if len(drafts) < 2:
+            return list(drafts)
+        return sorted(drafts, key=lambda token: -self._typical_depth(drafts[token]))
 
-        def longest(node: int) -> int:
-            drafts = tree.children[node]
-            passing = typical(self._logits[node], list(drafts), options)
-            return max((1 + longest(drafts[token]) for token in passing), default=0)
+    def _typical_depth(self, node: int) -> int:
+        children = self._tree.children[node]
+        passing = typical(self._logits[node], list(children), self._options)
+        return max((1 + self._typical_depth(children[token]) for token in passing), default=0)
 
-        drafts = tree.children[self._node]
-        return sorted(drafts, key=lambda token: -longest(drafts[token])) if len(drafts) > 1 else list(drafts)
-
-    def _first(self, token: Token) -> Logits:
-        """The first token is not kept waiting for drafts."""
-        executor, most = self._executor, self._options.max_tokens
-        size = executor.decoder.vocabulary
-        ids = array("i", (each if 0 <= each < size else 0 for each in ids_of([*executor.tokens, token])))
-        logits = executor.decode(token)
-        self._ids, self._end = ids, min(executor.decoder.context, len(ids) + (most or executor.decoder.context))
+    def _first_step(self, token: Token) -> Logits:
+        """A plain step, so that the reply's first token does not wait for drafts."""
+        decoder = self.executor.decoder
+        context = ids_of([*self.executor.tokens, token])
+        logits = self.executor.decode(token)
+        self._ids = array("i", (each if 0 <= each < decoder.vocabulary_size else 0 for each in context))
+        self._end = min(decoder.context, len(context) + (self._options.max_tokens or decoder.context))
         return logits
 
-    def _observe(self, token: int) -> None:
-        for draft in self._drafts:
-            for guessed, confidence in draft.guesses.get(self._walked, {}).items():
-                draft.record.observe(confidence, guessed == token)
+    def _score_guesses(self, token: int) -> None:
+        """Tell each drafter's stats whether its guesses at this token were right."""
+        for proposal in self._proposals:
+            for guessed, confidence in proposal.guesses.get(self._walked, {}).items():
+                proposal.stats.observe(confidence, guessed == token)
         self._walked = (*self._walked, token)
-        for source in self._sources:
-            source.record.wait()
+        for entry in self._entries:
+            entry.stats.add_allowance()
 
     def _accept(self, node: int) -> Logits:
-        assert self._chosen
-        self._executor.keep(self._tree, node)
-        self._node, depth, lengths = node, self._tree.depths[node], self.tally.lengths
+        """The chosen token was drafted, so the model need not run."""
+        assert self._verified
+        self.executor.keep(self._tree, node)
+        self._node = node
+        depth = self._tree.depths[node]
+        lengths = self.draft_stats.accepted_lengths
         lengths += [0] * (depth + 1 - len(lengths))
         lengths[depth - 1] -= 1
         lengths[depth] += 1
-        self._chosen.record.earn(1)
+        self._verified.stats.earn(1)
         logits: Logits = self._logits[node]
         return logits
 
     def _verify(self, token: int) -> Logits:
-        self._chosen = chosen = self._choose()
-        self._tree, self._node, self._walked = Tree(token, chosen.paths if chosen else ()), 0, ()
-        width, started = len(self._tree.tokens), time.perf_counter()
-        self._logits = self._executor.verify(self._tree) if chosen else self._executor.decode(token)[None]
+        """Run the model on the token and on the best drafts, if any are worth it."""
+        best = self._verified = self._best_proposal()
+        self._tree = Tree(token, best.paths if best else ())
+        self._node = 0
+        self._walked = ()
+        width = len(self._tree.tokens)
+        started = time.perf_counter()
+        self._logits = self.executor.verify(self._tree) if best else self.executor.decode(token)[None]
         self._costs.record(width, time.perf_counter() - started)
-        if chosen:
-            chosen.record.earn(1 - self._costs.of(width))
-            self.tally.drafted += width - 1
-            self.tally.lengths = self.tally.lengths or [0]
-            self.tally.lengths[0] += 1
+        if best:
+            best.stats.earn(1 - self._costs.of(width))
+            self.draft_stats.drafted += width - 1
+            self.draft_stats.accepted_lengths = self.draft_stats.accepted_lengths or [0]
+            self.draft_stats.accepted_lengths[0] += 1
         logits: Logits = self._logits[0]
         return logits
 
-    def _choose(self) -> _Draft | None:
-        """The best that the drafters have, unless a plain step is faster."""
-        self._drafts = []
-        most = min(self._executor.room_for_drafts(), self._fixed or max(WIDTHS) - 1)
+    def _best_proposal(self) -> _Proposal | None:
+        """None if a plain step is expected to be faster."""
+        self._proposals = []
+        most = min(self.executor.room_for_drafts(), self._fixed or max(WIDTHS) - 1)
         deepest = min(most, self._end - len(self._ids) - 1, self._fixed or _DEEPEST)
         if deepest < 1 or not (self._fixed or self._costs.step_s):
             return None
-        for source in self._sources:
-            if source.record.pays or not source.optional:
-                self._drafts.append(draft := self._ask(source, most, deepest))
-                if draft.speedup > _GOOD_SPEEDUP:
+        for entry in self._entries:
+            if entry.stats.pays or not entry.optional:
+                proposal = self._ask(entry, most, deepest)
+                self._proposals.append(proposal)
+                if proposal.speedup > _GOOD_SPEEDUP:
                     break
-        return max((draft for draft in self._drafts if draft.paths), key=lambda draft: draft.speedup, default=None)
+        worthwhile = (proposal for proposal in self._proposals if proposal.paths)
+        return max(worthwhile, key=lambda proposal: proposal.speedup, default=None)
 
-    def _ask(self, source: DrafterEntry, most: int, deepest: int) -> _Draft:
-        record, costs, draft = source.record, self._costs, _Draft(source.record)
-        chances: dict[Path, float] = {(): 1.0}
-        spent, started = 0.0, time.perf_counter()
-        for depth, level in enumerate(source.drafter.guesses(self._executor, self._ids, self._options), 1):
-            started, before = time.perf_counter(), started
-            cost = (started - before) / costs.step_s if costs.step_s else 0.0
-            if record not in self._started:
-                self._started.add(record)
-                record.owe(cost)
+    def _ask(self, entry: DrafterEntry, most: int, deepest: int) -> _Proposal:
+        """Take the drafter's guesses level by level while they are worth their time, and pick at most `most`."""
+        stats = entry.stats
+        proposal = _Proposal(stats)
+        chances: dict[DraftPath, float] = {(): 1.0}
+        spent = 0.0
+        started = time.perf_counter()
+        for depth, level in enumerate(entry.drafter.guesses(self.executor, self._ids, self._options), 1):
+            now = time.perf_counter()
+            cost = (now - started) / self._costs.step_s if self._costs.step_s else 0.0
+            started = now
+            if stats not in self._have_read_prompt:  # its first level took that long only because it read the prompt
+                self._have_read_prompt.add(stats)
+                stats.owe(cost)
                 cost = 0.0
             spent += cost
-            onward = 0.0  # the chance that the next level has a right token, if it does as well as this one
+            next_level_chance = 0.0  # that it has a right token, if it does as well as this one
             for path, confidence in level:
-                draft.guesses.setdefault(path[:-1], {})[path[-1]] = confidence
-                chance = confidence if self._fixed else record.chance(confidence)
+                proposal.guesses.setdefault(path[:-1], {})[path[-1]] = confidence
+                chance = confidence if self._fixed else stats.chance(confidence)
                 chances[path] = chances[path[:-1]] * chance
-                onward += chances[path] * chance
-            if depth == deepest or not (self._fixed or costs.worth_a_level(onward, cost)):
+                next_level_chance += chances[path] * chance
+            if depth == deepest or not (self._fixed or self._costs.worth_a_level(next_level_chance, cost)):
                 break
-        record.earn(-spent)
+        stats.earn(-spent)
         ranked = sorted(chances, key=chances.__getitem__, reverse=True)[1 : most + 1]  # none comes before its parent
         if self._fixed:
-            count, draft.speedup = len(ranked), np.inf
+            count = len(ranked)
+            proposal.speedup = np.inf
         else:
-            count, draft.speedup = costs.best([chances[path] for path in ranked], spent)
-        draft.paths = _likeliest_first(ranked[:count], self._executor.verifies_trees)
-        return draft
+            count, proposal.speedup = self._costs.best([chances[path] for path in ranked], spent)
+        proposal.paths = _likeliest_first(ranked[:count], self.executor.can_verify_trees)
+        return proposal
 
 
 def fixed_drafts(options: Options) -> int | None:
-    """How many tokens to draft, unless timing decides. It must not where the drafts shape the reply."""
+    """How many tokens to draft, or None if timing decides.
+
+    With typical acceptance the drafts shape the reply, so there timing must not decide.
+    """
     lossy = _LOSSY_DRAFTS if options.posterior_threshold is not None and options.temperature else None
-    return options.draft_tokens or (len(options.tree_paths) or lossy)
+    return options.draft_tokens or len(options.tree_paths) or lossy
 
 
-def _likeliest_first(ranked: Sequence[Path], trees: bool) -> list[Path]:
+def _likeliest_first(ranked: Sequence[DraftPath], trees: bool) -> list[DraftPath]:
     """The chain of likeliest children goes first, so that its rows of the cache need no move."""
-    chain: Path = ()
+    chain: DraftPath = ()
     for path in ranked:
         if path[:-1] == chain:
             chain = path

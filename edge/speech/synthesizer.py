@@ -13,6 +13,7 @@ import numpy as np
 from edge.bundle.voice import Voice, built_in_voice, read_voice
 from edge.decoding.options import SAMPLING, Options, integer, real
 from edge.decoding.results import FinishReason
+from edge.decoding.scheduler import Scheduler
 from edge.errors import BackendError, UsageError
 from edge.model import LoadedModel
 from edge.speech import watermark, wording
@@ -44,7 +45,7 @@ class Synthesizer:
         self._own_limit = options.get("max_tokens") is not None
         chosen = defaults.overridden(options)
         self._options = Options(**{name: getattr(chosen, name) for name in SAMPLING})
-        self._script, self._sound = TextToToken(model, model.synthesis), TokenToWave(model.decoder.open)
+        self._script, self._sound = TextToToken(model, model.synthesis), TokenToWave(model.graphs.open)
 
     def voice(self, file: str | os.PathLike[str] | None) -> Voice:
         if file is None:
@@ -72,7 +73,7 @@ class Synthesizer:
     def _opening(self, given: Iterable[int]) -> list[int]:
         if isinstance(given, str | bytes) or not isinstance(given, Iterable):
             raise UsageError(f"speech_tokens must be a list of whole numbers, not {type(given).__name__}")
-        check, limit = integer(0, self._model.decoder.vocabulary - 1), self._settings.speech_positions
+        check, limit = integer(0, self._model.decoder.vocabulary_size - 1), self._settings.speech_positions
         if len(ids := [check("each of speech_tokens", token) for token in given]) >= limit:
             raise UsageError(f"there are {len(ids):,} speech_tokens, but a passage has fewer than {limit:,}: cut them")
         return ids
@@ -108,8 +109,10 @@ class Synthesizer:
             raise self._model.bundle.damaged("tokenizer section", "it gives tokens that the model lacks")
         self._model.check_fits(settings.conditioning_rows + len(ids), replying=True)
         prefix, tokens = self._script.prefix(voice, emotion), list(given)
-        generation = self._script.generation(prefix, ids, weight, given, dataclasses.replace(self._options, seed=seed))
-        for piece in generation.pieces:
+        request = self._script.request(prefix, ids, given, dataclasses.replace(self._options, seed=seed))
+        scheduler = Scheduler(self._script.source(prefix, ids, weight))
+        generation = scheduler.add(request)
+        for piece in scheduler.pieces(generation):
             self._check()
             tokens += piece.token_ids
         stats = token_stats(generation.stats(self._model.load_s), prefix.cached_tokens, prefix.seconds)

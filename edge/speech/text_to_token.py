@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 from edge.bundle import names
 from edge.bundle.media import SynthesisConfig
 from edge.bundle.voice import Voice
-from edge.decoding.logits import Guided, LogitsSource
+from edge.decoding.logits import GuidedSource, LogitsSource, PrefillStats
 from edge.decoding.options import Options
-from edge.decoding.scheduler import Generation, Request
-from edge.executor import Executor, Logits, Token
+from edge.decoding.request import Request
+from edge.executor import Executor, Logits, Token, ids_of
 from edge.executor.state import Snapshot
 from edge.executor.tokens import Slot, Span
 from edge.model import LoadedModel
-from edge.text.detokenizer import Detokenizer
 
 
 class TextToToken:
@@ -29,7 +28,7 @@ class TextToToken:
 
     def __init__(self, model: LoadedModel, settings: SynthesisConfig) -> None:
         self._model, self._settings = model, settings
-        self._graph = model.decoder.open(names.EMBEDDER)
+        self._graph = model.graphs.open(names.EMBEDDER)
         if missing := {names.CONDITIONING, names.TEXT_ROWS, names.SPEECH_ROWS} - self._graph.signatures.keys():
             raise self._graph.refusal(f"lacks the signature {min(missing)}")
         self.start, self.end = settings.codes, settings.codes + 1
@@ -49,35 +48,35 @@ class TextToToken:
     def prefix(self, voice: Voice, emotion: float) -> "Prefix":
         """The executor outlives this in the engine's prefix cache, where the next sentence finds it."""
         started, rows = time.perf_counter(), self.conditioning(voice, emotion)
-        executor = Executor(self._model.decoder, prefixes=self._model.prefixes)
+        executor = Executor(self._model.decoder, prefix_cache=self._model.prefix_cache)
         cached = executor.reuse(rows)
         executor.prefill(rows[cached:])
         return Prefix(executor.snapshot(), cached, time.perf_counter() - started)
 
-    def feeder(self, prefix: "Prefix", text: Sequence[int], weight: float, given: Sequence[int] = ()) -> LogitsSource:
-        """For a prompt of `start` and the `given` tokens. With a weight, a second row goes without the text."""
+    def source(self, prefix: "Prefix", text: Sequence[int], weight: float) -> LogitsSource:
+        """With a guidance `weight`, a second sequence has the text's positions but not its words."""
 
-        def opening(*, seen: bool) -> tuple[Executor, list[Token]]:
+        def new_executor() -> Executor:
             executor = Executor(self._model.decoder)
             executor.load(prefix.cache)
-            return executor, [*prefix.cache.tokens, *self.text(text, seen=seen), *self.speech([self.start], 0)]
+            return executor
 
-        spoken, (executor, head) = self.speech([self.start, *given], 0), opening(seen=True)
+        def head(*, seen: bool) -> list[Token]:
+            return [*prefix.cache.tokens, *self.text(text, seen=seen), *self.speech([self.start], 0)]
+
         if not weight:
-            return _Placed(self, executor, head, spoken)
-        other, blind = opening(seen=False)
-        return _Placed(self, Guided(executor, other, [*blind, *spoken], 1 + weight, np.copy), head, spoken)
+            return _SpeechSource(self, LogitsSource(new_executor()), head(seen=True), [])
+        guided = GuidedSource(new_executor(), new_executor, 1 + weight, np.copy)
+        return _SpeechSource(self, guided, head(seen=True), head(seen=False))
 
-    def generation(
-        self, prefix: "Prefix", text: Sequence[int], weight: float, given: Sequence[int], options: Options
-    ) -> Generation:
-        """The loop's prompt is the speech alone, since the repetition penalty counts nothing else."""
-        model, prompt = self._model, [self.start, *given]
-        model.check_fits(length := len(prefix.cache.tokens) + len(text) + 1 + len(prompt), replying=True)
-        room = min(model.decoder.context - length, self._settings.speech_positions - len(given))
+    def request(self, prefix: "Prefix", text: Sequence[int], given: Sequence[int], options: Options) -> Request:
+        """Its prompt is the speech alone, since the repetition penalty counts nothing else."""
+        prompt = [self.start, *given]
+        length = len(prefix.cache.tokens) + len(text) + 1 + len(prompt)
+        self._model.check_fits(length, replying=True)
+        room = min(self._model.decoder.context - length, self._settings.speech_positions - len(given))
         floor = _Floor(options.temperature * math.log(options.min_p)) if options.min_p else None
-        request = Request(prompt, replace(options, min_p=0), {self.end}, room, constraint=floor)
-        return Generation(self.feeder(prefix, text, weight, given), _Mute(model.tokenizer), request)
+        return Request(prompt, replace(options, min_p=0), {self.end}, room, constraint=floor)
 
     def _slots(
         self, signature: str, ids: Sequence[int], position: int, inputs: dict[str, NDArray[Any]], count: int
@@ -97,30 +96,34 @@ class Prefix:
     seconds: float
 
 
-class _Placed:
-    """Gives each of the loop's speech tokens its position, and puts `head` before them."""
+class _SpeechSource(LogitsSource):
+    """Turns the scheduler's speech tokens into rows with their positions, and puts `head` before them.
 
-    encoder_s = 0.0
+    `negative_head` takes the place of `head` in the second sequence of guidance.
+    """
 
-    def __init__(self, script: TextToToken, inner: LogitsSource, head: Sequence[Token], prompt: Sequence[Slot]) -> None:
-        self._script, self._inner, self._sequence = script, inner, [*head, *prompt[:-1]]
-        self._position, self._cached = len(prompt) - 1, 0
+    def __init__(
+        self, rows: TextToToken, inner: LogitsSource, head: Sequence[Token], negative_head: Sequence[Token]
+    ) -> None:
+        super().__init__(inner.executor)
+        self._rows = rows
+        self._inner = inner
+        self._head = head
+        self._negative_head = negative_head
+        self._position = 0  # of the next speech token
 
-    @property
-    def tokens(self) -> Sequence[Token]:
-        return self._inner.tokens
+    def prefill(self, request: Request, cancelled: Callable[[], bool]) -> PrefillStats:
+        speech = self._rows.speech(ids_of(request.prompt), 0)
+        self._position = len(speech) - 1
+        whole = replace(request, prompt=[*self._head, *speech], negative=[*self._negative_head, *speech])
+        return replace(self._inner.prefill(whole, cancelled), encoder_s=0.0)  # these rows come from no encoder
 
-    def reuse(self, sequence: Sequence[Token]) -> int:
-        self._cached = self._inner.reuse(self._sequence)
-        return self._cached
-
-    def prefill(self, tokens: Sequence[Token], cancelled: Callable[[], bool]) -> None:
-        self._inner.prefill(self._sequence[self._cached :], cancelled)
-
-    def decode(self, token: Token) -> Logits:
+    def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits]:
+        (token,) = tokens
         assert isinstance(token, int)
+        row = self._rows.speech([token], self._position)
         self._position += 1
-        return self._inner.decode(*self._script.speech([token], self._position - 1))
+        return self._inner.decode(row)
 
 
 @dataclass(frozen=True)
@@ -134,10 +137,3 @@ class _Floor:
 
     def accept(self, token: int) -> None:
         """It is the same at every step."""
-
-
-class _Mute(Detokenizer):
-    """Speech tokens have no text."""
-
-    def push(self, token: int) -> str:
-        return ""

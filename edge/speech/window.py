@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from edge.bundle import names
 from edge.bundle.media import Transcription
+from edge.decoding.logits import LogitsSource
 from edge.decoding.options import Options
-from edge.decoding.scheduler import Generation, Request
+from edge.decoding.request import Request
+from edge.decoding.scheduler import Scheduler
 from edge.executor import Executor
 from edge.media import mel
 from edge.model import LoadedModel
 from edge.speech.timestamps import TimestampRules, log_sum_exp
-from edge.text.detokenizer import Detokenizer
 
 # These four are the values of the Whisper paper.
 _NO_SPEECH = 0.6
@@ -35,7 +36,7 @@ class WhisperEncoder:
 
     def __init__(self, model: LoadedModel, settings: Transcription) -> None:
         self._mel = settings.mel
-        self._graph = model.decoder.open(names.AUDIO_ENCODER)
+        self._graph = model.graphs.open(names.AUDIO_ENCODER)
         self._name, signature = self._graph.first_signature()
         if names.MEL not in signature.inputs:
             raise self._graph.refusal(f"lacks the input {names.MEL}")
@@ -92,8 +93,9 @@ class Window:
     def attempt(self, prompt: Sequence[int], options: Options) -> Hypothesis:
         rules, room = TimestampRules(self._settings), self._model.decoder.context - len(prompt)
         request = Request(prompt, options, self._settings.end_tokens, room, constraint=rules)
-        generation = Generation(self._executor, Detokenizer(self._model.tokenizer), request)
-        tokens = [token for piece in generation.pieces for token in piece.token_ids]
+        scheduler = Scheduler(LogitsSource(self._executor))
+        generation = scheduler.add(request)
+        tokens = [token for piece in scheduler.pieces(generation) for token in piece.token_ids]
         text = self._model.tokenizer.decode([token for token in tokens if token < self._settings.end]).encode()
         finished, logprob = generation.finish_reason == "stop", statistics.fmean(rules.logprobs)
         compression = len(text) / len(zlib.compress(text))

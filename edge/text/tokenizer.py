@@ -88,8 +88,11 @@ class Tokenizer:
         )
 
     def _decode(self, ids: list[int]) -> str:
-        with tokenizer_faults(_failure):
+        try:
             return str(self._native.decode(ids, skip_special_tokens=False))
+        except BaseException:  # this runs for every token, so the context manager is entered only on failure
+            with tokenizer_faults(_failure):
+                raise
 
     def id_of(self, token: int | str) -> int | None:
         token_id: int | None = self._native.token_to_id(token) if isinstance(token, str) else token

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 
 def kind(engine, section):
-    return engine._model.decoder.open(section).backend.kind
+    return engine._model.graphs.open(section).backend.kind
 
 
 @pytest.mark.parametrize("family", ["Gemma 3", "Gemma 4", "Idefics3"])

@@ -80,7 +80,7 @@ def test_release_frees_graphs_and_prefixes_also_in_the_middle_of_a_text(speaking
         expected, parts = list(engine.stream_speech(LONG, **SHORT)), engine.stream_speech(LONG, **SHORT)
         next(parts)
         engine.release()
-        assert not any(graph.loaded for graph in engine._open().decoder._graphs.values())
+        assert not any(graph.loaded for graph in engine._open().graphs._graphs.values())
         last = next(parts)
     assert last.stats.cached_tokens == 0
     assert same(last, expected[1])

@@ -13,6 +13,7 @@ import converters
 import edge
 from edge.bundle.voice import built_in_voice
 from edge.decoding.options import Options
+from edge.decoding.scheduler import Scheduler
 from edge.speech import wording
 from edge.speech.text_to_token import TextToToken
 from tests.speech.checkpoint import START, STOP
@@ -47,16 +48,16 @@ class Ours:
         self.text = wording.token_ids(TEXT, model.tokenizer, model.synthesis)
 
     def logits(self, tokens, weight):
-        feeder = self.script.feeder(self.script.prefix(self.voice, 0.7), self.text, weight)
-        feeder.reuse([])
-        feeder.prefill([], lambda: False)
-        return np.array([feeder.decode(token).copy() for token in [START, *tokens]])
+        prefix = self.script.prefix(self.voice, 0.7)
+        source = self.script.source(prefix, self.text, weight)
+        source.prefill(self.script.request(prefix, self.text, (), Options()), lambda: False)
+        return np.array([source.decode([token])[0].copy() for token in [START, *tokens]])
 
     def tokens(self, weight=0.5, given=(), **options):
-        generation = self.script.generation(
-            self.script.prefix(self.voice, 0.7), self.text, weight, given, Options(**options)
-        )
-        return [token for piece in generation.pieces for token in piece.token_ids]
+        prefix = self.script.prefix(self.voice, 0.7)
+        scheduler = Scheduler(self.script.source(prefix, self.text, weight))
+        generation = scheduler.add(self.script.request(prefix, self.text, given, Options(**options)))
+        return [token for piece in scheduler.pieces(generation) for token in piece.token_ids]
 
 
 @pytest.mark.parametrize("emotion", [0.5, 1.3])

@@ -42,7 +42,7 @@ def right_on_a_side_path(future):
 
 
 def cache_of(speaker):
-    return speaker._turns.executor.snapshot()
+    return speaker._core.executor.snapshot()
 
 
 def assert_same(reply, plain, speaker=None, plain_speaker=None):

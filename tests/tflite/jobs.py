@@ -11,7 +11,7 @@ import PIL.Image
 import edge
 from edge.executor import Executor
 from edge.executor.adapter import LoraAdapter
-from edge.executor.batch import together
+from edge.executor.batch import make_batch
 from edge.speech.window import WhisperEncoder
 
 IDS = np.random.default_rng(0).integers(6, 280, 150).tolist()
@@ -71,7 +71,7 @@ def _batch(decoder, adapter):
     long, short = Executor(decoder, adapter=adapter), Executor(decoder, adapter=adapter)
     long.prefill(IDS[:60])
     short.prefill(IDS[100:120])
-    rows = together([long, short])
+    rows = make_batch([long, short])
     return np.array([*(row.copy() for token in IDS[:8] for row in rows.decode([token] * 2)), long.decode(IDS[0])])
 
 

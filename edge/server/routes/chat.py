@@ -95,7 +95,7 @@ class _Chat:
 
     def __init__(self, job: Job, served: Served, body: _Body, tools: list[Json], logprobs: bool, salt: str) -> None:
         messages = entries(body.messages)
-        served.model.check_length(sum(map(characters, messages)) + sum(len(str(tool)) for tool in tools))
+        served.model.text.check_length(sum(map(characters, messages)) + sum(len(str(tool)) for tool in tools))
         MediaLoader(served, job).decode(files(messages))
         # Results are put in the order of their calls, so those at the end are sent, and taken back, together.
         last = max((index for index, entry in enumerate(messages) if entry["role"] != "tool"), default=-1)

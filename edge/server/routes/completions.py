@@ -7,6 +7,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from edge.chat.conversation import Conversation
+from edge.decoding.output import Detokenizer
 from edge.decoding.results import Logprob, Piece, Reply
 from edge.decoding.sampler import log_probability
 from edge.server import fields, spellings
@@ -16,7 +17,6 @@ from edge.server.errors import Failure, unsupported
 from edge.server.queue import Job
 from edge.server.served import Served
 from edge.session import Session
-from edge.text.detokenizer import Detokenizer
 
 router = APIRouter()
 
@@ -47,7 +47,7 @@ async def create(request: Request) -> Response:
 
     def work(job: Job) -> Response | None:
         skips = options.get("skip_special_tokens", served.options.skip_special_tokens)
-        form = _Completion(job, served, body, prompts, salt, served.model.hidden_tokens(bool(skips)))
+        form = _Completion(job, served, body, prompts, salt, served.model.text.hidden_tokens(bool(skips)))
         return Choices(job, served, body, options, form).answer()
 
     return await served.jobs.run(request, work)
@@ -73,7 +73,7 @@ class _Completion:
     ) -> None:
         self._hidden = hidden  # the tokens that have no text in a reply
         self._job, self._served, self._body, self._model = job, served, body, served.model
-        served.model.check_length(max(map(len, prompts)))
+        served.model.text.check_length(max(map(len, prompts)))
         for ids in map(self._ids, prompts):  # a stream can no longer be refused once it has begun
             if not ids:
                 raise Failure("a prompt is empty: give it at least one token", param="prompt")
@@ -110,7 +110,7 @@ class _Completion:
         return {"text": head["text"] + reply.text, "logprobs": logprobs, "finish_reason": finish_reason(reply)}
 
     def _ids(self, prompt: Prompt) -> list[int]:
-        return self._model.opening(prompt) if isinstance(prompt, str) else prompt
+        return self._model.text.encode_start(prompt) if isinstance(prompt, str) else prompt
 
     def _echoed(self, prompt: Prompt) -> Json | None:
         """The prompt's own tokens, without a start token that was added to it. The very first has no probability."""

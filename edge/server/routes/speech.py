@@ -15,7 +15,6 @@ from edge.server.errors import Failure, unsupported
 from edge.server.queue import Job
 from edge.server.served import Served
 from edge.server.wire import event
-from edge.session_core import salted
 from edge.speech import watermark
 from edge.speech.spoken import joined
 from edge.speech.synthesizer import Synthesizer
@@ -48,7 +47,7 @@ async def speech(request: Request) -> Response:
     body, options = fields.read(await request.body(), _Body, spellings.SPEECH)
     form, voice = _checked_format(body), _voice(served, body.voice if isinstance(body.voice, str) else body.voice.id)
     as_events, media_type = body.stream_format == "sse", recording.FORMATS[form][2]
-    model = salted(served.model, salt_of(request, body))
+    model = served.model.view(salt_of(request, body))
 
     def work(job: Job) -> Response | None:
         def send(data: bytes) -> None:

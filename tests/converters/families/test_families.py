@@ -63,7 +63,7 @@ class TestRotarySwitch:
         assert calls == [SWITCH - 5, *[1] * 5, SWITCH, *[1] * 5]
 
     def test_a_chat_that_is_cut_back_returns_to_the_short_frequencies(self, source, load):
-        turns, ids = load(source).session()._turns, random_ids(100)
+        turns, ids = load(source).session()._core, random_ids(100)
         turns.prefill(ids)
         turns.prefill(ids[:20])
         assert_close(turns.executor.decode(ids[20]), reference_logits(source, ids[:21])[-1])

@@ -7,7 +7,7 @@ import weakref
 import pytest
 
 import edge
-from edge.model import LoadedModel
+from edge.decoding.scheduler import Scheduler
 from tests.support.checkpoints import save_tokenizer
 from tests.support.dialects import (
     CALLERS,
@@ -37,9 +37,9 @@ def results(chat):
 @pytest.fixture
 def prompts(monkeypatch):
     """The prompt of each round that follows."""
-    real, seen = LoadedModel.request, []
+    real, seen = Scheduler.add, []
     monkeypatch.setattr(
-        LoadedModel, "request", lambda self, prompt, *rest: seen.append(prompt) or real(self, prompt, *rest)
+        Scheduler, "add", lambda self, request, *rest: seen.append(request.prompt) or real(self, request, *rest)
     )
     return seen
 
@@ -301,7 +301,7 @@ def test_a_mistake_is_named(say, settings, message):
 
 def test_the_cache_is_freed_with_a_chat_that_is_abandoned_in_a_later_round(say):
     chat = edge.Engine(say(hermes(OSLO), "It is grey.").path, prefix_cache_mb=0).conversation(tools=[weather])
-    cache = weakref.ref(chat._turns.executor._state.cache)
+    cache = weakref.ref(chat._core.executor._state.cache)
     gc.disable()
     try:
         assert any(piece.text for piece in chat.stream("Rain?", thinking_budget=9))

@@ -18,8 +18,8 @@ DRAWN = {"temperature": 1, "top_logprobs": 1 << 20, "ignore_eos": True}
 @pytest.fixture
 def steps(monkeypatch):
     """The number of rows in each call of the batched signature."""
-    real, seen = batch._Step.run, []
-    monkeypatch.setattr(batch._Step, "run", lambda *arguments: seen.append(len(arguments[1])) or real(*arguments))
+    real, seen = batch.BatchStep.run, []
+    monkeypatch.setattr(batch.BatchStep, "run", lambda *arguments: seen.append(len(arguments[1])) or real(*arguments))
     return seen
 
 
@@ -91,8 +91,10 @@ def test_a_chat_goes_on_from_the_chosen_candidate(engine):
 
 
 def test_cancel_ends_every_candidate(engine, monkeypatch, steps):
-    chat, real = engine.conversation(), batch._Step.run
-    monkeypatch.setattr(batch._Step, "run", lambda *arguments: (len(steps) == 2 and chat.cancel()) or real(*arguments))
+    chat, real = engine.conversation(), batch.BatchStep.run
+    monkeypatch.setattr(
+        batch.BatchStep, "run", lambda *arguments: (len(steps) == 2 and chat.cancel()) or real(*arguments)
+    )
     replies = chat.candidates("Who is there?", 3, **DRAWN)
     assert ([reply.finish_reason for reply in replies], len(steps)) == (["cancelled"] * 3, 3)
     assert_as_fresh(engine, chat)
@@ -139,7 +141,7 @@ def test_a_chats_negative_prompt_stands_in_for_its_last_message(engine, checkpoi
     reply = chat.send("Who is there?", negative_prompt="Is it raining?", max_tokens=10, ignore_eos=True)
     negative = reference_prompt(checkpoint, [chat.messages[0], {"role": "user", "content": "Is it raining?"}])
     assert reply.token_ids == guided_by_transformers(checkpoint, reply.prompt_ids, negative, 1.5, 10)[0]
-    assert chat._turns.executor.tokens == reply.prompt_ids + reply.token_ids[:-1]
+    assert chat._core.executor.tokens == reply.prompt_ids + reply.token_ids[:-1]
     flags = ["--system", SYSTEM, "--negative-prompt", "Is it raining?", "--max-tokens", 10, "--ignore-eos"]
     assert edge_json("run", engine.path, "--prompt", "Who is there?", *flags)["token_ids"] == reply.token_ids
 

@@ -38,7 +38,7 @@ def test_filters_leave_the_distribution_that_transformers_does(seed, **values):
     options = Options().overridden(values | {"seed": seed})
     expected, sampler, counts = transformers_probabilities(logits, options), Sampler(options, []), np.zeros(2000)
     for _ in range(600):
-        sampler.accept(token := sampler.choose(logits))
+        sampler.accept(token := sampler.sample(logits))
         counts[token] += 1
     assert not counts[expected == 0].any()
     order = np.argsort(-logits)
@@ -54,7 +54,7 @@ def test_exactly_the_tokens_that_transformers_keeps_are_drawn(options):
     options = Options().overridden(options | {"temperature": 0.9, "seed": 0})
     sampler, drawn = Sampler(options, []), set()
     for _ in range(500):
-        sampler.accept(token := sampler.choose(logits))
+        sampler.accept(token := sampler.sample(logits))
         drawn.add(token)
     assert drawn == set(np.flatnonzero(transformers_probabilities(logits, options)))
 
@@ -66,7 +66,7 @@ def test_draws_follow_the_distribution(top_k):
     options = Options().overridden({"temperature": 1.3, "top_k": top_k, "seed": 5})
     sampler, counts = Sampler(options, []), np.zeros(1500)
     for _ in range(4000):
-        sampler.accept(token := sampler.choose(logits))
+        sampler.accept(token := sampler.sample(logits))
         counts[token] += 1
     expected = 4000 * transformers_probabilities(logits, options)
     possible = expected > 0

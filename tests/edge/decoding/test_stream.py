@@ -121,7 +121,7 @@ def test_a_reply_that_fails_part_way_stays_as_far_as_it_was_given(bundle):
 @pytest.mark.parametrize("kind", ["conversation", "session"])
 def test_a_cache_is_freed_with_its_owner_and_waits_for_no_collection(engine, kind, taken):
     speaker = getattr(engine, kind)()
-    cache = weakref.ref(speaker._turns.executor._state.cache)
+    cache = weakref.ref(speaker._core.executor._state.cache)
     gc.disable()
     try:
         list(itertools.islice(speaker.stream("Alice?", **OPTIONS), taken))
@@ -238,7 +238,7 @@ def test_a_closed_engine_says_so(bundle):
 
 def test_graphs_and_signatures_are_loaded_on_first_use(checkpoint, load):
     engine = load(checkpoint, separate_embedder=True)
-    decoder, embedder = engine._model.decoder._graphs.values()
+    decoder, embedder = engine._model.graphs._graphs.values()
     step = "decode" if has_wide_vectors() else "verify"
     assert (decoder.loaded, embedder.loaded) == ({step, "prefill_128"}, set())
     engine.session().prefill("the")

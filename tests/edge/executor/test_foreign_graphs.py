@@ -15,7 +15,7 @@ import edge
 from edge.backends import Graph
 from edge.bundle.container import Bundle, Kind, Part
 from edge.executor import Executor
-from edge.executor.step import Step
+from edge.executor.step import DecoderStep
 from tests.support import foreign
 from tests.support.checkpoints import assert_close, random_ids, reference_logits
 from tests.support.command import edge_command, edge_json
@@ -49,7 +49,7 @@ def logits_after(engine, count):
 
 
 def cache_shapes(session):
-    return {array.shape for array in session._turns.executor._state.cache.arrays.values()}
+    return {array.shape for array in session._core.executor._state.cache.arrays.values()}
 
 
 def decoder_tables(bundle):
@@ -141,7 +141,7 @@ def test_a_state_that_cannot_go_back_is_computed_again_or_copied_whole(name):
 
 @pytest.mark.parametrize("name", CANNOT_REWIND)
 def test_such_a_state_is_dropped_when_a_call_is_cut_short(name, monkeypatch):
-    def interrupted(self, *arguments, real=Step.run):
+    def interrupted(self, *arguments, real=DecoderStep.run):
         real(self, *arguments)
         raise KeyboardInterrupt
 
@@ -149,7 +149,7 @@ def test_such_a_state_is_dropped_when_a_call_is_cut_short(name, monkeypatch):
         session = engine.session()
         session.prefill(IDS[:40])
         with monkeypatch.context() as patch:
-            patch.setattr(Step, "run", interrupted)
+            patch.setattr(DecoderStep, "run", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 session.prefill(IDS[100:116])
         assert_close(session.logits(IDS[40:45]), logits_after(engine, 40))
@@ -229,7 +229,7 @@ def test_our_dynamic_bundle_runs_here_and_in_litert_lm(checkpoint, tmp_path, nam
     edge_command("convert", source, "-o", path, "--quantize", "none", "--dynamic")
     for each in (path, repacked(path, tmp_path / "theirs")):
         with edge.Engine(each, threads=1) as engine:
-            assert engine._open().decoder.roles.dynamic
+            assert engine._open().decoder.tensors.dynamic
             assert_close(logits_after(engine, 150), reference_logits(source, IDS[:155])[150:])
             text = words(engine.conversation().send("Who is there?", max_tokens=40).text)
     assert len(text) > 8

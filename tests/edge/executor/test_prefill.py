@@ -110,7 +110,7 @@ def test_the_token_limit_is_the_least_of_what_was_asked_and_what_is_left(bundle,
 def test_attention_follows_the_tokens_in_use(engine):
     session = engine.session()
     session.generate(IDS[:70], max_tokens=2)
-    assert {array.shape for array in session._turns.executor._state.cache.arrays.values()} == {
+    assert {array.shape for array in session._core.executor._state.cache.arrays.values()} == {
         (1, 2, 128, 16),
         (1, 2, 16, 128),
     }

@@ -155,14 +155,14 @@ def test_random_bytes_that_a_grammar_allows_end_in_a_valid_value(schema):
 def call_grammar(engine, tools, strict):
     toolbox = Toolbox(tools, 0)
     model = engine._model
-    return toolbox.grammar(model.markup.calls, model.vocabulary.term, toolbox.strict_names(strict)).opened()
+    return toolbox.grammar(model.text.markup.calls, model.vocabulary.term, toolbox.strict_names(strict)).opened()
 
 
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize("name", ["qwen3", "gemma4"])
 def test_a_call_is_admitted_in_any_spelling_and_if_not_strict_with_any_values(dialects, name, strict):
     _, engine = dialects(name)
-    form = engine._model.markup.calls
+    form = engine._model.text.markup.calls
     rng = random.Random(1)
     for schema in SCHEMAS[:-1]:
         if "properties" in schema:

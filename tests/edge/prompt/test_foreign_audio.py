@@ -11,8 +11,8 @@ import edge
 from converters.graph import DType, Signature, TfliteModel, constant, ops, placeholder
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind, Part, write_bundle
-from edge.executor.embedder import TokenInputs
 from edge.executor.encoders import Tower
+from edge.executor.step import TokenInputs
 from tests.support.checkpoints import PROSE
 from tests.support.foreign import fixture, repacked, words
 from tests.support.litert_lm import chat_in_litert_lm
@@ -259,7 +259,7 @@ def test_a_second_turn_differs_from_litert_lm_in_three_known_ways(tmp_path, monk
     with edge.Engine(path, threads=1, max_tokens=12, prefix_cache_mb=0, speculate="off") as engine:
         chat, session = engine.conversation(), engine.session()
         first, second = chat.send([edge.Audio(clips[0]), "town"]), chat.send([edge.Audio(clips[1]), "And?"])
-        tokens, start = chat._turns.executor.tokens[: len(second.prompt_ids)], len(first.prompt_ids)
+        tokens, start = chat._core.executor.tokens[: len(second.prompt_ids)], len(first.prompt_ids)
         session._tokens = tokens[:start]
         session.prefill(first.token_ids[:-1])
         with monkeypatch.context() as patch:

@@ -10,7 +10,7 @@ from litert_lm_builder.runtime.proto.sampler_params_pb2 import SamplerParameters
 import converters
 import edge
 from edge.bundle.container import Kind, Part
-from edge.executor import DecoderGraphs
+from edge.executor import GraphSet
 from tests.support.checkpoints import PROSE
 from tests.support.foreign import fixture, repacked, words
 from tests.support.litert_lm import chat_in_litert_lm
@@ -247,7 +247,7 @@ def test_a_picture_that_attends_both_ways_is_exact_in_a_fixed_width(tmp_path, mo
     else:
         source = save_gemma4(tmp_path / "source", text={"use_bidirectional_attention": "vision"})
     path = converters.convert(source, tmp_path / "b.litertlm", quantize="none")
-    monkeypatch.setattr(DecoderGraphs, "resizes", lambda *_: False)
+    monkeypatch.setattr(GraphSet, "resizes", lambda *_: False)
     with edge.Engine(path, threads=1, prefill_chunk_size=8) as engine:
         assert_answers_as_transformers(engine.conversation(), source, ["this", picture(), picture(seed=1), "or that"])
         with pytest.raises(edge.UsageError, match="see each other"):
@@ -257,7 +257,7 @@ def test_a_picture_that_attends_both_ways_is_exact_in_a_fixed_width(tmp_path, mo
 def test_our_bundle_has_a_width_for_a_picture_of_the_released_size(tmp_path, load, monkeypatch):
     towers = {"vision": {"position_embedding_size": 1024}, "images": {"max_soft_tokens": 280}, "audio": None}
     source = save_gemma4(tmp_path / "source", text={"use_bidirectional_attention": "vision"}, **towers)
-    monkeypatch.setattr(DecoderGraphs, "resizes", lambda *_: False)
+    monkeypatch.setattr(GraphSet, "resizes", lambda *_: False)
     engine = load(source)
     assert len(assert_answers_as_transformers(engine.conversation(), source, [picture(), "grass"]).prompt_ids) > 256
     assert chat_in_litert_lm(engine.path, ["the town"], max_output_tokens=4) != [""]

@@ -13,6 +13,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 import converters
 import edge
 from edge.server import listening, middleware, served
+from edge.server.queue import RequestQueue
 from tests.support.multimodal import OMNI
 from tests.support.whisper import save_whisper
 
@@ -34,7 +35,7 @@ class Running:
     def __init__(self, engine, parallel=4, queue=32, voices=(), media_bytes=10**9, **access):
         listener = listening.listen("127.0.0.1", 0)
         self.engine, self.url, self.port = engine, listening.url_of(listener), listener.getsockname()[1]
-        self.served = served.Served(engine, "org/tiny", queue.RequestQueue(parallel, queue), voices, media_bytes)
+        self.served = served.Served(engine, "org/tiny", RequestQueue(parallel, queue), voices, media_bytes)
         self.server = listening.Server(self.served, middleware.Access(**access))
         self._thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
         self._thread.start()

@@ -10,6 +10,7 @@ import pytest
 
 import edge
 from edge.executor import Executor
+from edge.executor.batch import BatchStep
 from edge.speech.window import WhisperEncoder
 from tests.edge.server.conftest import PATIENCE_S, Running, user
 from tests.support.checkpoints import PROSE
@@ -58,8 +59,17 @@ def test_a_prefix_is_computed_once(serve, bundle, calls, way, budget):
 @pytest.mark.parametrize("fields", [{"stream": True}, {}, {"n": 3}, {"n": 3, "stream": True}], ids=str)
 @pytest.mark.parametrize("free", [0, 14], ids=["prefill", "decoding"])
 def test_a_client_that_leaves_stops_its_generation(serve, bundle, gate, calls, monkeypatch, fields, free):
-    # The steps of a batch go through the executor here, so that the gate holds them too.
-    monkeypatch.setattr("edge.decoding.logits.Branches.logits", lambda self, *at: self.executor.decode(at[-1]))
+    real, batch_sizes = BatchStep.run, []
+
+    def run(self, tokens, *arguments):
+        """The gate counts and holds the steps of a batch too."""
+        logits = real(self, tokens, *arguments)
+        batch_sizes.append(len(tokens))
+        calls.append(1)
+        calls.after()
+        return logits
+
+    monkeypatch.setattr(BatchStep, "run", run)
     with edge.Engine(bundle, threads=1, prefill_chunk_size=32) as engine:
         server, gate.free = serve(engine), free
         connection = server.begin(CHAT, ENDLESS | fields)
@@ -70,6 +80,7 @@ def test_a_client_that_leaves_stops_its_generation(serve, bundle, gate, calls, m
         gate.open.set()
         server.wait_for(running=0)
         assert len(calls) == free + 1
+        assert set(batch_sizes) == ({3} if free and fields == {"n": 3} else set())
 
 
 def test_a_client_that_leaves_stops_its_transcription(serve, whisper, gate, monkeypatch):

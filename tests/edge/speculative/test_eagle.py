@@ -10,7 +10,7 @@ import torch
 import converters
 import edge
 from edge.decoding.options import Options
-from edge.executor import DecoderGraphs, Executor
+from edge.executor import Executor, GraphSet
 from edge.speculative.eagle import EagleDrafter
 from edge.speculative.eagle_head import EagleCache, EagleHead
 from tests.support.checkpoints import assert_close, random_ids, reference
@@ -141,7 +141,7 @@ def test_auto_asks_the_head_and_changes_no_reply(trained):
     with edge.Engine(trained.int8.path, threads=1) as engine:
         session = engine.session()
         reply = session.generate(PROMPT, max_tokens=30, **COMMON)
-        assert session._turns._drafters["eagle"]._cache.rows >= len(PROMPT)
+        assert session._core._drafters["eagle"]._cache.context_rows >= len(PROMPT)
         assert_same(reply, engine.session().generate(PROMPT, max_tokens=30, speculate="off", **COMMON))
 
 
@@ -221,14 +221,14 @@ def test_the_head_tells_one_picture_from_another(tmp_path, load, audit):
 
 
 def test_where_graphs_cannot_be_resized_the_head_is_refused_or_left_out(trained, monkeypatch):
-    monkeypatch.setattr(DecoderGraphs, "resizes", lambda *_: False)
+    monkeypatch.setattr(GraphSet, "resizes", lambda *_: False)
     with edge.Engine(trained.none.path, threads=1) as engine:
         session = engine.session()
         for drafts in (GROWN, FIXED):
             with pytest.raises(edge.UsageError, match="runs only on a CPU"):
                 session.generate(PROMPT, **drafts)
         assert session.generate(PROMPT, max_tokens=9, draft_tokens=4).token_ids == TEXT[9:18]
-        assert list(session._turns._drafters) == ["ngram"]
+        assert list(session._core._drafters) == ["ngram"]
 
 
 @pytest.mark.parametrize("trained", ["third"], indirect=True)

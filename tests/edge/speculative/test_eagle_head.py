@@ -94,7 +94,7 @@ def test_a_head_leaves_the_model_as_it_is_here_and_in_litert_lm(checkpoint, tmp_
 def test_the_placeholder_length_divides_no_dimension_of_the_head(checkpoint, tmp_path, load):
     folder = random_head(reference(checkpoint), intermediate_size=2 * 131).save(tmp_path / "head")
     engine = load(checkpoint, drafter=folder, context=128)
-    assert engine._model.decoder.roles.length == 137
+    assert engine._model.decoder.tensors.length == 137
     with official_engine(engine.path, max_num_tokens=64) as official:
         assert official_completion(official, QUESTIONS[0]) == our_completion(engine, QUESTIONS[0])
 

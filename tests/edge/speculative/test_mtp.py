@@ -13,8 +13,7 @@ from converters.graph import DType, ops, placeholder
 from converters.networks import model as networks
 from edge.bundle import names
 from edge.executor import Executor
-from edge.speculative.mtp import MtpDrafter
-from edge.speculative.mtp_graph import MtpGraph, MtpStep
+from edge.speculative.mtp import MtpDrafter, MtpGraph, MtpStep
 from tests.support import foreign
 from tests.support.assistants import FULL, learning, reference_drafts, save_assistant
 from tests.support.checkpoints import assert_close, edit_json, random_ids
@@ -96,7 +95,7 @@ def test_a_clustered_head_in_int8_gives_the_logits_of_a_whole_one(tmp_path, load
         executor = Executor(engine._model.decoder)
         executor.decode(IDS[0])
         step = MtpStep(MtpGraph(executor.decoder), executor.cache)
-        step.aim(0)
+        step.set_position(0)
         found.append(step.run(IDS[1], executor.activations[-1])[0])
     assert found[0] == pytest.approx(found[1], abs=0.01 * float(abs(found[1]).max()))
 
@@ -237,7 +236,7 @@ def test_a_drafter_that_cannot_run_fails_only_when_it_is_named(exported, assista
 
 def test_the_placeholder_length_divides_no_dimension_of_the_drafter(tmp_path, load):
     engine = load(OMNI, drafter=save_assistant(tmp_path / "assistant", {"intermediate_size": 2 * 131}), context=128)
-    assert engine._model.decoder.roles.length == 137
+    assert engine._model.decoder.tensors.length == 137
 
 
 def test_inspect_shows_the_drafter_and_no_op_that_a_gpu_rejects(taught):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import edge
-from edge.decoding.stops import StopStrings
+from edge.decoding.output import StopStrings
 from edge.text.spm import SentencePieceTokenizer
 from edge.text.tokenizer import Tokenizer
 from tests.support.checkpoints import (

@@ -1,0 +1,57 @@
+"""The graphs of one bundle, each opened on the backend that the engine's config chooses for it."""
+
+import threading
+
+from edge.backends import Graph
+from edge.bundle.container import Bundle, Kind
+from edge.errors import UsageError
+from edge.executor.config import EngineConfig
+from edge.executor.support import require_support
+
+
+class GraphSet:
+    """Opens each graph once, and frees them together. A graph is named by its section, such as `names.DECODER`.
+
+    `resizable` says that the bundle's graphs stay right at other sizes than the stored ones, as edge-lm's own do.
+    """
+
+    def __init__(self, bundle: Bundle, config: EngineConfig, *, resizable: bool) -> None:
+        self.bundle = bundle
+        self.config = config
+        self._resizable = resizable
+        self._graphs: dict[str, Graph] = {}
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def has(self, section: str) -> bool:
+        return self.bundle.find(Kind.GRAPH, section) is not None
+
+    def open(self, section: str) -> Graph:
+        """The graph is not compiled until it first runs."""
+        with self._lock:
+            if self._closed:
+                raise UsageError("the engine is closed")
+            if section not in self._graphs:
+                backend = self.config.backend_for(section)
+                require_support(self.bundle, section, backend.kind)
+                self._graphs[section] = Graph(self.bundle, section, backend)
+            return self._graphs[section]
+
+    def discard(self, section: str) -> None:
+        """Close a graph whose section is about to be patched, so that the next `open` reads it again."""
+        self._graphs.pop(section).close()
+
+    def resizes(self, graph: Graph) -> bool:
+        """Whether the graph takes any number of tokens, patches or frames on its backend."""
+        return self._resizable and graph.resizes
+
+    def release(self) -> None:
+        """Free the compiled graphs. Each is compiled again when it is next needed."""
+        for graph in list(self._graphs.values()):
+            graph.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for graph in self._graphs.values():
+            graph.close()
