@@ -10,7 +10,12 @@ import sys
 from pathlib import Path
 
 ANSWERS = {"capital of France": "Paris", "make run": "Paris", "colour is the house": " red", "speech.flac": "red house"}
-MANUAL = {"python": "Paris", "state": "", "grammars": "", "speech": "green tree"}
+MANUAL = {
+    "reference/python-api": "Paris",
+    "run/branching-and-saving": "",
+    "run/structured-output": "",
+    "run/transcription": "green tree",
+}
 GIVEN = "import json, edge; engine = edge.Engine('smol.litertlm', max_tokens=64)\n"
 
 
