@@ -119,12 +119,12 @@ def _eagle(
 def _can_rotate(block: specs.Block) -> bool:
     """A norm's gains do not commute with a rotation, so each must have a linear layer after it to be folded into."""
     plain = not (block.after_attention or block.after_mlp or block.attention_norm.centered or block.mlp_norm.centered)
-    return plain and bool(block.attention.key and block.mlp.gate) and not block.attention.value_norm
+    return plain and bool(block.mixer.key and block.mlp.gate) and not block.mixer.value_norm
 
 
 def _block(block: specs.Block, stream: _Rotation, mixes: bool) -> specs.Block:
     """`mixes` is for the first and last layers, whose MLPs have the worst outliers: they get one small op more."""
-    attention, mlp, head = block.attention, _balanced(block.mlp), _Rotation(block.attention.head_size)
+    attention, mlp, head = block.mixer, _balanced(block.mlp), _Rotation(block.mixer.head_size)
     assert attention.key
     assert attention.value
     assert mlp.gate
@@ -141,7 +141,7 @@ def _block(block: specs.Block, stream: _Rotation, mixes: bool) -> specs.Block:
     return replace(
         block,
         attention_norm=replace(block.attention_norm, weight=None),
-        attention=attention,
+        mixer=attention,
         mlp_norm=replace(block.mlp_norm, weight=None),
         mlp=replace(mlp, down=_writing(mlp.down, stream)),
     )

@@ -96,7 +96,7 @@ class BlockGraph:
         by = layers.angles(spec.rotary, self._positions) if spec.rotary else None
         if spec.shared_kv_layer is None:
             queries, seen = layers.project(store, spec, x, by)
-            if any(block.attention.shared_kv_layer == self._index for block in self._spec.blocks):
+            if any(block.mixer.shared_kv_layer == self._index for block in self._spec.blocks):
                 self._carried.update(zip(_lent(self._index), seen, strict=True))
         else:
             queries, seen = layers.project_queries(store, spec, x, by), layers.cache_inputs(spec, length)

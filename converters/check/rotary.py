@@ -42,7 +42,7 @@ def _expected(checkpoint: Checkpoint, context: int) -> list[float]:
         decoder = FAMILIES[checkpoint.config.choice("model_type", FAMILIES)](checkpoint).decoder
     except CheckpointError:
         return []
-    rotaries = {block.attention.rotary for block in decoder.blocks if block.attention.rotary}
+    rotaries = {block.mixer.rotary for block in decoder.blocks if block.mixer.rotary}
     frequencies = {value for rotary in rotaries for value in rotary.frequencies}
     if decoder.rotary_switch(context):
         frequencies |= {value for rotary in rotaries for value in rotary.long_frequencies}

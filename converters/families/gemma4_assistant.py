@@ -27,11 +27,11 @@ def read(checkpoint: Checkpoint, main: specs.Model) -> specs.Assistant:
     if (given := text.size("vocab_size", 262_144)) != vocabulary:
         raise _misfit(checkpoint, f"its vocabulary has {given:,} tokens, not {vocabulary:,}")
 
-    attentions = [block.attention for block in main.decoder.blocks]
+    attentions = [block.mixer for block in main.decoder.blocks]
     lenders = {SLIDING if each.window else FULL: index for index, each in enumerate(attentions) if each.key}
     tied = config.get("tie_word_embeddings", bool, True)
     own = gemma4.read_decoder(text, Module(checkpoint, "model"), tied, lenders)
-    for attention in (block.attention for block in own.blocks):
+    for attention in (block.mixer for block in own.blocks):
         assert attention.shared_kv_layer is not None
         wanted, found = (
             f"{each.kv_heads} x {each.head_size}" for each in (attention, attentions[attention.shared_kv_layer])

@@ -88,7 +88,7 @@ class Module:
 
         return specs.Block(
             attention_norm=norm("input"),
-            attention=attention,
+            mixer=attention,
             after_attention=norm("post_attention"),
             mlp_norm=norm("pre_feedforward"),
             mlp=mlp,

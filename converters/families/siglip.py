@@ -23,7 +23,7 @@ def tower(
     def block(layer: Module) -> specs.Block:
         return specs.Block(
             attention_norm=(layer / "layer_norm1").layer_norm(width, epsilon),
-            attention=(layer / "self_attn").plain_attention(width, heads),
+            mixer=(layer / "self_attn").plain_attention(width, heads),
             mlp_norm=(layer / "layer_norm2").layer_norm(width, epsilon),
             mlp=(layer / "mlp").plain_mlp(width, inner, activation),
         )

@@ -103,7 +103,7 @@ def block(
     extra: Tensor | None = None,
 ) -> Tensor:
     """`own` and `cross` attend from normalised rows. `extra` is the tokens' embedding for this layer."""
-    x = ops.add(x, norm(store, spec.after_attention, own(spec.attention, norm(store, spec.attention_norm, x))))
+    x = ops.add(x, norm(store, spec.after_attention, own(spec.mixer, norm(store, spec.attention_norm, x))))
     if spec.cross and cross:
         x = ops.add(x, cross(spec.cross[1], norm(store, spec.cross[0], x)))
     x = ops.add(x, norm(store, spec.after_mlp, mlp(store, spec.mlp, norm(store, spec.mlp_norm, x))))

@@ -69,7 +69,7 @@ class DecoderGraph:
         return [
             state
             for index, block in enumerate(self.spec.blocks)
-            if block.attention.shared_kv_layer is None
+            if block.mixer.shared_kv_layer is None
             for state in (
                 StateSpec(names.key_cache(index), layers.KEY_AXIS, holds_keys=True),
                 StateSpec(names.value_cache(index), layers.VALUE_AXIS, holds_keys=False),

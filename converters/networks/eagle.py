@@ -72,7 +72,7 @@ class _Call:
         return x, ops.mul(both, store.exact(norm.weight)) if norm.weight else both
 
     def _block(self, index: int, spec: specs.Block, x: Tensor, normalised: Tensor) -> Tensor:
-        store, attention, mask, pair = self._store, spec.attention, self._mask, names.eagle_pair(index)
+        store, attention, mask, pair = self._store, spec.mixer, self._mask, names.eagle_pair(index)
         cache = layers.cache_inputs(attention, _LENGTH)
         self._inputs.update(zip(pair, cache, strict=True))
         queries, new = layers.project(store, attention, normalised, self._angles(attention.rotary))

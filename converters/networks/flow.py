@@ -78,7 +78,7 @@ def _attend(
 
 def _sinusoid_weights(block: sound.RelativeBlock, head: int) -> specs.Linear:
     """From a head's scaled query, its weights for the cosines and then, negated, for the sines."""
-    attention, width = block.block.attention, block.distances.shape[1]
+    attention, width = block.block.mixer, block.distances.shape[1]
     size, name = attention.head_size, f"{block.distances.name.removesuffix('.weight')}.{head}"
 
     def matrix() -> Floats:

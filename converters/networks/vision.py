@@ -32,7 +32,7 @@ def _grid_encoder(store: ConstantPool, spec: specs.GridVision) -> Signature:
 
 def _patch_encoder(store: ConstantPool, spec: specs.PatchVision) -> Signature:
     """Padding has the position -1. The number of patches can be resized."""
-    settings, rotary = spec.settings.patches, spec.blocks[0].attention.rotary
+    settings, rotary = spec.settings.patches, spec.blocks[0].mixer.rotary
     assert settings
     assert rotary
     count = settings.tokens * settings.pooling**2

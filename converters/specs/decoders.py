@@ -43,7 +43,7 @@ class Decoder:
 
     def rotary_switch(self, context: int) -> int | None:
         """The length past which the frequencies change, if the context reaches it."""
-        switches = (block.attention.rotary and block.attention.rotary.switch for block in self.blocks)
+        switches = (block.mixer.rotary and block.mixer.rotary.switch for block in self.blocks)
         return next((switch for switch in switches if switch and switch < context), None)
 
 

@@ -134,10 +134,13 @@ class PerLayerMix:
     norm: Norm
 
 
+Mixer = Attention  # the union of the layers that mix tokens
+
+
 @dataclass(frozen=True)
 class Block:
     attention_norm: Norm
-    attention: Attention
+    mixer: Mixer
     mlp_norm: Norm
     mlp: Mlp
     after_attention: Norm | None = None
