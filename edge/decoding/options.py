@@ -12,11 +12,13 @@ from typing import Any
 
 from edge.errors import UsageError
 
+# A check takes an argument's name and value. It returns the value in its normal form, or raises UsageError.
 Check = Callable[[str, Any], Any]
 
 SPECULATION = ("off", "auto", "ngram", "mtp", "eagle", "draft")
 SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty")  # what speech takes
-EXAGGERATION = GUIDANCE_WEIGHT = 0.5  # the defaults of speech's own two settings
+EXAGGERATION = 0.5  # this and the next are the defaults of speech's own two settings
+GUIDANCE_WEIGHT = 0.5
 DEEPEST = 100  # levels of JSON in a schema or a message
 
 _MOST_DRAFTS = 127
@@ -27,6 +29,8 @@ _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")  # of a chat tem
 
 
 def integer(least: int, most: int | None = None) -> Check:
+    """A check for a whole number from `least` to `most`."""
+
     def check(name: str, value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
             raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}")
@@ -47,6 +51,8 @@ def one_of(known: tuple[str, ...]) -> Check:
 
 
 def real(wanted: str, accepts: Callable[[float], bool] = math.isfinite) -> Check:
+    """A check for a number that `accepts` takes. `wanted` describes such numbers in the error."""
+
     def check(name: str, value: Any) -> float:
         with contextlib.suppress(OverflowError):
             if isinstance(value, numbers.Real) and not isinstance(value, bool) and accepts(float(value)):
@@ -57,6 +63,7 @@ def real(wanted: str, accepts: Callable[[float], bool] = math.isfinite) -> Check
 
 
 def switch(name: str, value: Any) -> bool:
+    """The check for True or False."""
     if not isinstance(value, bool):
         raise UsageError(f"{name} must be True or False, not {value!r}")
     return value
@@ -71,18 +78,19 @@ def _text(name: str, value: Any) -> str:
 def _grammar(name: str, value: Any) -> str:
     from edge.grammars.lark import lark_of  # a reply with no grammar does not wait for llguidance
 
-    if len(text := _text(name, value)) > _LONGEST_GRAMMAR:
+    text = _text(name, value)
+    if len(text) > _LONGEST_GRAMMAR:
         raise UsageError(f"{name} has more than the limit of {_LONGEST_GRAMMAR:,} characters: simplify it")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise UsageError(f"{name} is not valid Unicode: it holds {text[error.start]!a}") from error
-    lark_of(name, text)
+    lark_of(name, text)  # raises if it cannot be enforced
     return text
 
 
 def too_deep(value: Any, levels: int = DEEPEST) -> bool:
-    """Templates, grammars and copies all recurse through nested values."""
+    """Whether containers are nested more than `levels` deep. Templates, grammars and copies all recurse into them."""
     if not isinstance(value, Mapping | list | tuple):
         return False
     items = value.values() if isinstance(value, Mapping) else value
@@ -90,7 +98,7 @@ def too_deep(value: Any, levels: int = DEEPEST) -> bool:
 
 
 def _json_object(name: str, value: Any, if_too_deep: str) -> str:
-    """A dict or JSON text, as JSON text. `true` stands for the empty object, as it does in JSON Schema."""
+    """Turn a dict or JSON text into JSON text. `true` stands for the empty object, as it does in JSON Schema."""
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
         if parsed is not True and not isinstance(parsed, Mapping):
@@ -118,12 +126,13 @@ def _variables(name: str, value: Any) -> str:
 
 
 def _move_thinking_switch(changes: dict[str, Any]) -> None:
-    """A template's variable that switches thinking is the option `thinking`, which the reply's parser heeds too."""
+    """Turn a template's variable that switches thinking into the option `thinking`, which the parser heeds too."""
     from edge.templates.chat_template import THINKING_SWITCHES  # `edge --help` does not wait for Jinja
 
     variables = json.loads(changes["chat_template_kwargs"])
     for key in THINKING_SWITCHES:
-        if (value := variables.pop(key, None)) is None:
+        value = variables.pop(key, None)
+        if value is None:
             continue
         wanted = switch(f"{key} in chat_template_kwargs", value)
         if changes.setdefault("thinking", wanted) != wanted:
@@ -132,10 +141,11 @@ def _move_thinking_switch(changes: dict[str, Any]) -> None:
 
 
 def _tree(name: str, value: Any) -> str:
-    """As JSON, with every path that another begins with."""
+    """Check a draft tree. Return it as JSON, with every prefix of its paths as a path of its own."""
+    check_rank = integer(0, _MOST_DRAFTS)
     try:
         given = json.loads(value) if isinstance(value, str) else value
-        paths = [tuple(integer(0, _MOST_DRAFTS)(f"each rank in {name}", rank) for rank in path) for path in given]
+        paths = [tuple(check_rank(f"each rank in {name}", rank) for rank in path) for path in given]
     except (TypeError, ValueError, RecursionError) as error:
         if isinstance(error, UsageError):
             raise
@@ -161,8 +171,10 @@ def _ids(name: str, value: Any) -> tuple[int, ...]:
 def _biases(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise UsageError(f"{name} must map token ids to numbers, not {value!r}")
-    bias = real("a number or -inf", lambda amount: amount < math.inf)
-    return dict(zip(_ids(name, value), (bias(f"each value in {name}", item) for item in value.values()), strict=True))
+    check_bias = real("a number or -inf", lambda amount: amount < math.inf)
+    ids = _ids(name, value)
+    biases = [check_bias(f"each value in {name}", bias) for bias in value.values()]
+    return dict(zip(ids, biases, strict=True))
 
 
 _NOT_NEGATIVE = real("0 or more", lambda value: 0 <= value < math.inf)
@@ -173,7 +185,7 @@ STRENGTH = real("from -100 to 100", lambda value: abs(value) <= 100)
 
 
 def _option(default: Any, check: Check, summary: str, *, file: bool = False) -> Any:
-    """With `file`, the flag names a file that holds the value."""
+    """Declare an option, with its check and its help. With `file`, its flag names a file that holds the value."""
     return field(default_factory=lambda: default, metadata={"check": check, "help": summary, "file": file})
 
 
@@ -239,7 +251,11 @@ class Options:
     @property
     def answer_grammar(self) -> tuple[str, str] | None:
         """The name and the value of the option that holds the answer, if one does."""
-        return next(((name, value) for name in _GRAMMARS if (value := getattr(self, name)) is not None), None)
+        for name in _GRAMMARS:
+            value = getattr(self, name)
+            if value is not None:
+                return name, value
+        return None
 
     @property
     def forces_call(self) -> bool:
@@ -247,7 +263,9 @@ class Options:
 
     @property
     def guided(self) -> bool:
-        return self.guidance_scale != 1 and (self.negative_prompt, self.guidance_scale) != (None, None)
+        """Whether the reply uses classifier-free guidance."""
+        asked_for = self.negative_prompt is not None or self.guidance_scale is not None
+        return asked_for and self.guidance_scale != 1
 
     def overridden(self, values: Mapping[str, Any]) -> "Options":
         """These options, with `values` checked and put over them. A value of None changes nothing."""
@@ -258,9 +276,9 @@ class Options:
             raise UsageError(f"{name} is not a generation option: {advice}")
         changes = {name: checks[name](name, value) for name, value in values.items() if value is not None}
         if given := [name for name in _GRAMMARS if name in changes]:
-            if given[1:]:
+            if len(given) > 1:
                 raise UsageError(f"{' and '.join(given)} cannot go together: give one of them")
-            changes = dict.fromkeys(_GRAMMARS) | changes
+            changes = dict.fromkeys(_GRAMMARS) | changes  # a new grammar replaces an old one of any kind
         if "chat_template_kwargs" in changes:
             _move_thinking_switch(changes)
         if "max_length" in changes:

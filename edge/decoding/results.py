@@ -41,6 +41,7 @@ class Piece:
 
 
 def joined(pieces: Sequence[Piece]) -> Piece:
+    """One piece that holds all of `pieces`, in order."""
     return Piece(
         "".join(piece.text for piece in pieces),
         [token for piece in pieces for token in piece.token_ids],
@@ -51,9 +52,10 @@ def joined(pieces: Sequence[Piece]) -> Piece:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`raw` is the model's own text. A call with an `error` must not be run.
+    """A call that the model made. `raw` is the model's own text.
 
-    It names no known tool, or breaks its tool's schema, or cannot be read: then its name and arguments are empty.
+    A call with an `error` must not be run. It names no known tool, or breaks its tool's schema, or cannot be read: then
+    its name and arguments are empty.
     """
 
     id: str
@@ -65,7 +67,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Stats:
-    """Times are in seconds, and leave out what the caller spends between pieces."""
+    """What a reply cost. Times are in seconds, and leave out what the caller spends between pieces."""
 
     load_s: float
     first_token_s: float
@@ -78,7 +80,7 @@ class Stats:
     sampling_s: float
     peak_memory_bytes: int | None  # of the whole process; None where the system does not tell
     constraint_s: float = 0.0  # for grammars, tool calls and the thinking budget; part of sampling_s
-    drafted_tokens: int = 0  # that were verified
+    drafted_tokens: int = 0  # the drafts that were verified
     accepted_tokens: int = 0
     accepted_lengths: list[int] = field(default_factory=list)  # at index n, how many verifications accepted n drafts
 
@@ -90,6 +92,7 @@ def summed(rounds: Sequence[Stats]) -> Stats:
         seconds = sum(tokens / speed for tokens, speed in parts if speed)
         return sum(tokens for tokens, _ in parts) / seconds if seconds else 0.0
 
+    counts_by_length = itertools.zip_longest(*(stats.accepted_lengths for stats in rounds), fillvalue=0)
     return replace(
         rounds[0],
         prefill_tokens=sum(stats.prefill_tokens for stats in rounds),
@@ -100,7 +103,7 @@ def summed(rounds: Sequence[Stats]) -> Stats:
         constraint_s=sum(stats.constraint_s for stats in rounds),
         drafted_tokens=sum(stats.drafted_tokens for stats in rounds),
         accepted_tokens=sum(stats.accepted_tokens for stats in rounds),
-        accepted_lengths=list(map(sum, itertools.zip_longest(*(s.accepted_lengths for s in rounds), fillvalue=0))),
+        accepted_lengths=[sum(counts) for counts in counts_by_length],
         peak_memory_bytes=rounds[-1].peak_memory_bytes,
     )
 
@@ -120,6 +123,7 @@ class Reply:
 
 
 def peak_memory() -> int | None:
+    """The most bytes that this process has had resident, or None where the system does not tell."""
     # On Linux, getrusage also counts the peak of the parent that this process was forked from.
     with contextlib.suppress(OSError):
         if match := re.search(rb"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_bytes()):
@@ -128,4 +132,5 @@ def peak_memory() -> int | None:
         return None
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes

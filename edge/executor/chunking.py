@@ -22,16 +22,18 @@ class Chunk(NamedTuple):
 
 
 def even_chunks(count: int, widest: int | None = None) -> list[Chunk]:
-    """For a graph that takes any width: no padding, and no short tail that would cost a call of its own."""
+    """Cut for a graph that takes any width: no padding, and no short tail that would cost a call of its own."""
     calls = -(-count // widest) if widest else min(count, max(1, round(count / _BEST_WIDTH)))
     sizes = [(count + index) // calls for index in range(calls)]
     return [Chunk(size, size) for size in sizes]
 
 
 def keeping_whole(chunks: Sequence[Chunk], spans: Collection[range]) -> list[Chunk]:
-    """Unpadded chunks, with each edge that falls inside a span moved to its end."""
-    edges = itertools.accumulate(chunk.tokens for chunk in chunks)
-    moved = {next((span.stop for span in spans if span.start < edge < span.stop), edge) for edge in edges}
+    """Move each edge between unpadded chunks that falls inside a span to that span's end."""
+    moved = set()
+    for edge in itertools.accumulate(chunk.tokens for chunk in chunks):
+        span_ends = (span.stop for span in spans if span.start < edge < span.stop)
+        moved.add(next(span_ends, edge))
     return [Chunk(end - start, end - start) for start, end in itertools.pairwise([0, *sorted(moved)])]
 
 
@@ -42,8 +44,13 @@ def cut_around(count: int, spans: Collection[range], widest: int | None) -> list
 
 
 def cheapest_chunks(count: int, widths: Collection[int], room: int) -> list[Chunk]:
-    """For graphs of fixed widths, one of which is 1. Padding is written to the cache too, so it must fit in `room`."""
-    costs, choices = [0] * (count + 1), [0] * (count + 1)  # by the number of tokens left
+    """Cut at the least cost for graphs of fixed widths, one of which is 1.
+
+    Padding is written to the cache too, so it must fit in `room`.
+    """
+    # For each number of tokens left: the least cost, and the next call's width, negated so that the widest wins a tie.
+    costs = [0] * (count + 1)
+    choices = [0] * (count + 1)
     for left in range(1, count + 1):
         free = room - (count - left)
         options = ((_CALL_COST + width + costs[max(0, left - width)], -width) for width in widths if width <= free)
@@ -61,7 +68,8 @@ def aligned_chunks(
 ) -> list[Chunk]:
     """`cheapest_chunks` of up to `widest` tokens, but each span has a call of its own, or as few as can hold it."""
     usual = [width for width in widths if width <= (widest or width)]
-    chunks, done = [], 0
+    chunks = []
+    done = 0
     for span in sorted(spans, key=lambda span: span.start):
         chunks += cheapest_chunks(span.start - done, usual, room - done)
         done = span.start
@@ -74,20 +82,25 @@ def aligned_chunks(
 
 
 def greedy_chunks(count: int, widths: Collection[int], room: int, *, opening: bool) -> list[Chunk]:
-    """As LiteRT-LM cuts on a CPU: the widest that the tokens fill, and the narrowest for the rest.
+    """Cut as LiteRT-LM does on a CPU: the widest graph that the tokens fill, and the narrowest for the rest.
 
     It holds a token back from each call for the next, so the `opening` call of a sequence has one fewer.
     """
     chunks = []
+    held_back = 1 if opening else 0
     while count:
         fitting = [width for width in widths if width <= room] or [1]
-        width = max((width for width in fitting if width <= count + opening), default=min(fitting))
-        chunks.append(Chunk(min(count, max(1, width - opening)), width))
-        count, room, opening = count - chunks[-1].tokens, room - chunks[-1].tokens, False
+        width = max((width for width in fitting if width <= count + held_back), default=min(fitting))
+        tokens = min(count, max(1, width - held_back))
+        chunks.append(Chunk(tokens, width))
+        count -= tokens
+        room -= tokens
+        held_back = 0
     return chunks
 
 
 def keeps_sums(step: int | None) -> bool:
+    """Whether a cache that grows by `step` gives the same bits at every length. None is the default step."""
     return (step or 0) % _LEAST_LENGTH_STEP == 0
 
 

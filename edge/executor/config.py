@@ -26,7 +26,10 @@ class EngineConfig:
             raise UsageError("only a GPU computes in fp16: add --backend gpu, or leave --activation-data-type out")
 
     def backend_for(self, section: str) -> Backend:
-        """An encoder runs on the CPU unless it is asked for elsewhere. The small graphs always do, on one thread."""
+        """The backend that runs a section's graph.
+
+        An encoder runs on the CPU unless it is asked for elsewhere. The small graphs always do, on one thread.
+        """
         host = "tflite" if self.backend == "tflite" else "cpu"
         chosen = {
             names.DECODER: self.backend,
@@ -37,4 +40,5 @@ class EngineConfig:
             names.FLOW: host,
             names.VOCODER: host,
         }
-        return Backend(chosen.get(section) or host, self.threads if section in chosen else 1, self.activations)
+        threads = self.threads if section in chosen else 1
+        return Backend(chosen.get(section) or host, threads, self.activations)

@@ -34,8 +34,10 @@ class Embedder:
                 target[start : start + step] = rows[0]
 
     def _binding(self, count: int) -> tuple[NDArray[Any], NDArray[Any], BoundCall]:
+        """The input, the output and the call for `count` ids at a time. The last binding is kept for reuse."""
         if self._bound is None or self._bound[0].size != count:
             tokens = allocate((1, count), "int32")
             rows = allocate((1, count, *self.rows.shape[2:]), self.rows.dtype)
-            self._bound = tokens, rows, self._graph.bind(self._name, {self._input: tokens}, {self._output: rows})
+            call = self._graph.bind(self._name, {self._input: tokens}, {self._output: rows})
+            self._bound = (tokens, rows, call)
         return self._bound

@@ -16,7 +16,7 @@ _EMPTY = np.iinfo(np.int32).max  # the position of a slot that holds nothing, wh
 
 @dataclass(frozen=True)
 class MaskRule:
-    """What a row sees besides the tokens up to its own, or does not see of those."""
+    """How a mask differs from the causal one, in which a row sees the tokens up to its own."""
 
     window: int | None = None  # counts the row's own token
     pictures: bool = False  # a picture's rows see each other
@@ -26,29 +26,37 @@ class MaskRule:
 
 
 class Mask:
-    """A column for each slot of the cache. Over a ring, the chunk's own tokens may follow in columns of their own."""
+    """An attention mask that is refilled for each call.
+
+    It has a column for each slot of the cache. Over a ring, the chunk's own tokens may follow in columns of their own.
+    """
 
     def __init__(self, rule: MaskRule, width: int, columns: int, dtype: str) -> None:
         self.array = allocate((1, 1, width, columns), dtype)
-        self._rule, self._rows = rule, self.array[0, 0]
+        self._rule = rule
+        self._rows = self.array[0, 0]
         self._slots = np.arange(columns, dtype=np.int32)
-        self._blocked = None if dtype == "bool" else _BLOCKED_IN_HALF if rule.half or dtype == "float16" else BLOCKED
-        self._plain = width == 1 and not (rule.window or rule.rings or rule.pictures or rule.everything)
+        self._blocked = _blocked_value(dtype, rule.half)
+        # A causal mask for one token differs from the last step's in one column only.
+        self._incremental = width == 1 and not (rule.window or rule.rings or rule.pictures or rule.everything)
         self._next: int | None = None  # the position for which opening one more column is enough
 
     def fill(self, tokens: Sequence[Token], position: int, positions: NDArray[np.int32]) -> None:
-        """`positions` has one for each row, also for the padding."""
-        follows, self._next = position == self._next, None
+        """Fill the mask for `tokens`, which begin at `position`. `positions` has one for each row, padding too."""
+        follows = position == self._next
+        self._next = None  # in case filling is interrupted
         if follows:
-            self._rows[0, position] = self._blocked is None
+            self._rows[0, position] = self._blocked is None  # a visible column is True, or else 0.0
         else:
-            self._fill(tokens, position, positions)
-        self._next = position + 1 if self._plain else None
+            self._fill_all(tokens, position, positions)
+        if self._incremental:
+            self._next = position + 1
 
-    def _fill(self, tokens: Sequence[Token], position: int, positions: NDArray[np.int32]) -> None:
-        rule, end = self._rule, position + len(tokens)
-        keys = self._held(position, end) if rule.rings else self._slots
-        reach = self._reach(tokens, position, positions) if rule.pictures or rule.everything else positions
+    def _fill_all(self, tokens: Sequence[Token], position: int, positions: NDArray[np.int32]) -> None:
+        rule = self._rule
+        end = position + len(tokens)
+        keys = self._column_positions(position, end) if rule.rings else self._slots
+        reach = self._last_visible(tokens, position, positions) if rule.pictures or rule.everything else positions
         hidden = keys > reach[:, None]
         if rule.window:
             hidden |= keys <= positions[:, None] - rule.window
@@ -61,15 +69,16 @@ class Mask:
         else:
             np.multiply(hidden, self._blocked, out=self._rows)
 
-    def _held(self, position: int, end: int) -> NDArray[np.int32]:
+    def _column_positions(self, position: int, end: int) -> NDArray[np.int32]:
         """The position that each column stands for, while the tokens from `position` to `end` are fed."""
         width, columns = self._rows.shape
-        if (ring := columns - width) not in self._rule.rings:
-            return _in_ring(self._slots, end)
+        ring = columns - width
+        if ring not in self._rule.rings:
+            return _ring_positions(self._slots, end)
         fed = position + self._slots[:width]
-        return np.concatenate([_in_ring(self._slots[:ring], position), np.where(fed < end, fed, _EMPTY)])
+        return np.concatenate([_ring_positions(self._slots[:ring], position), np.where(fed < end, fed, _EMPTY)])
 
-    def _reach(self, tokens: Sequence[Token], position: int, positions: NDArray[np.int32]) -> NDArray[np.int32]:
+    def _last_visible(self, tokens: Sequence[Token], position: int, positions: NDArray[np.int32]) -> NDArray[np.int32]:
         """The last position that each row sees. Of a picture that the chunk cuts, that is the last one fed."""
         reach = positions.copy()
         if self._rule.everything:
@@ -81,7 +90,14 @@ class Mask:
         return reach
 
 
-def _in_ring(slots: NDArray[np.int32], written: int) -> NDArray[np.int32]:
-    """The position in each slot of a ring, after so many tokens."""
+def _blocked_value(dtype: str, half: bool) -> np.float16 | np.float32 | None:
+    """What a mask adds to the score of a hidden column. A mask of booleans has no such value."""
+    if dtype == "bool":
+        return None
+    return _BLOCKED_IN_HALF if half or dtype == "float16" else BLOCKED
+
+
+def _ring_positions(slots: NDArray[np.int32], written: int) -> NDArray[np.int32]:
+    """The position that each slot of a ring holds, after `written` tokens."""
     held = written - 1 - (written - 1 - slots) % len(slots)
     return np.where(held < 0, _EMPTY, held)

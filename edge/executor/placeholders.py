@@ -18,12 +18,14 @@ _ROUND = 256
 _OPS = schema.BuiltinOperator
 _SHAPE_OPERANDS = {_OPS.FILL: 0, _OPS.RESHAPE: 1, _OPS.BROADCAST_TO: 1, _OPS.RANGE: 1, _OPS.SLICE: 2}
 _INTEGERS = {schema.TensorType.INT32: "<i4", schema.TensorType.INT64: "<i8"}
-_CACHE_UPDATE, _CACHE_SIZE = b"odml.cache_update", "cache_size"
+_CACHE_UPDATE = b"odml.cache_update"
+_CACHE_SIZE = "cache_size"
 
 Integers = NDArray[Any]
 
 
 def is_placeholder(length: int) -> bool:
+    """Whether LiteRT-LM takes this length for a placeholder, as it does any prime from 11 on."""
     return length >= _LEAST and all(length % factor for factor in range(2, math.isqrt(length) + 1))
 
 
@@ -33,19 +35,22 @@ def rounded(prime: int) -> int:
 
 
 def fill_in(bundle: Bundle, section: Section, lengths: Mapping[int, int]) -> None:
-    """Replace each prime of `lengths`. One that also divides a weight's dimension is a real length, and stays."""
+    """Replace each prime of `lengths` with its length. A prime that divides a weight's dimension is real, and stays."""
     data = bundle.view(section)
     origin = np.frombuffer(data, np.uint8).ctypes.data
     with reading(bundle, section) as model:
-        graphs, ops = vector(model, "Subgraphs"), op_codes(model)
+        graphs = vector(model, "Subgraphs")
+        ops = op_codes(model)
         shapes = [pair for graph in graphs for pair in _shapes(model, graph, lengths)]
         real = {prime for shape, stored in shapes if stored for prime in lengths if _divides(prime, shape)}
         usable = {prime: length for prime, length in lengths.items() if prime not in real}
         places = [shape for shape, _ in shapes]
-        places += [values for graph in graphs for values in _spelled_sizes(data, model, graph, ops)]
+        places += [values for graph in graphs for values in _size_constants(data, model, graph, ops)]
         edits = {}
         for values in places:
-            if (scaled := [_scaled(value, usable) for value in values.tolist()]) != values.tolist():
+            sizes = values.tolist()
+            scaled = [_scale(size, usable) for size in sizes]
+            if scaled != sizes:
                 edits[values.ctypes.data - origin] = np.array(scaled, values.dtype).tobytes()
     bundle.patch(section, edits)
 
@@ -54,7 +59,7 @@ def _divides(prime: int, shape: Integers) -> bool:
     return any(size > 0 and size % prime == 0 for size in shape.tolist())
 
 
-def _scaled(value: int, lengths: Mapping[int, int]) -> int:
+def _scale(value: int, lengths: Mapping[int, int]) -> int:
     primes = [prime for prime in lengths if value > 0 and value % prime == 0]
     return value // math.prod(primes) * math.prod(lengths[prime] for prime in primes)
 
@@ -69,23 +74,24 @@ def _shapes(model: Any, graph: Any, primes: Mapping[int, int]) -> Iterator[tuple
                 yield tensor.ShapeSignatureAsNumpy(), False
 
 
-def _spelled_sizes(data: memoryview, model: Any, graph: Any, ops: list[int]) -> Iterator[Integers]:
+def _size_constants(data: memoryview, model: Any, graph: Any, ops: list[int]) -> Iterator[Integers]:
+    """Views of the constants and attributes in which a graph's ops spell out sizes."""
     for op in each(graph, "Operators"):
         code = ops[op.OpcodeIndex()]
         if code == _OPS.STABLEHLO_COMPOSITE:
             yield from _cache_size(op)
-        elif (operand := _SHAPE_OPERANDS.get(code, op.InputsLength())) < op.InputsLength():
-            tensor = graph.Tensors(op.Inputs(operand))
+        elif code in _SHAPE_OPERANDS and _SHAPE_OPERANDS[code] < op.InputsLength():
+            tensor = graph.Tensors(op.Inputs(_SHAPE_OPERANDS[code]))
             buffer = model.Buffers(tensor.Buffer())
-            if dtype := _INTEGERS.get(tensor.Type()):
-                if buffer.DataLength():
-                    yield buffer.DataAsNumpy().view(dtype)
-                elif buffer.Size():
-                    yield np.frombuffer(data[buffer.Offset() : buffer.Offset() + buffer.Size()], dtype)
+            dtype = _INTEGERS.get(tensor.Type())
+            if dtype and buffer.DataLength():
+                yield buffer.DataAsNumpy().view(dtype)
+            elif dtype and buffer.Size():
+                yield np.frombuffer(data[buffer.Offset() : buffer.Offset() + buffer.Size()], dtype)
 
 
 def _cache_size(op: Any) -> Iterator[Integers]:
-    """A GPU's kernel for this composite reads the length from an attribute."""
+    """A view of a cache update's length attribute, which a GPU's kernel reads. Other composites yield nothing."""
     from flatbuffers import flexbuffers
 
     options = composite_options(op)

@@ -12,7 +12,7 @@ _LEAST_GAIN = 16  # tokens; fewer are not worth a copy
 
 
 class _Pool:
-    """The states of every salt."""
+    """The states that all views of a prefix cache share, whatever their salt."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -21,7 +21,10 @@ class _Pool:
         self.lock = threading.Lock()
 
     def keep(self, state: SequenceState) -> None:
-        """The garbage collector may call this at any point, so it takes no lock. A race can only lose an entry."""
+        """Keep a state whose owner is gone, and drop the least recently used to stay within the budget.
+
+        The garbage collector may call this at any point, so it takes no lock. A race can only lose an entry.
+        """
         if len(state.tokens) < _LEAST_GAIN or state.cache.nbytes > self.budget:
             return
         state.tokens = without_media(state.tokens)
@@ -32,7 +35,10 @@ class _Pool:
 
 
 class PrefixCache:
-    """States in use are only borrowed from, at no cost in memory. Abandoned ones are kept within `budget` bytes."""
+    """Finds the state that has the longest prefix of a sequence.
+
+    States in use are only borrowed from, at no cost in memory. Abandoned ones are kept within `budget` bytes.
+    """
 
     def __init__(self, budget: int) -> None:
         self.salt: str | None = None
@@ -45,6 +51,7 @@ class PrefixCache:
         return view
 
     def track(self, state: SequenceState, owner: object) -> None:
+        """Offer `state` to other sequences, and keep it when `owner` is collected."""
         pool = self._pool
         state.salt = self.salt
         if pool.budget:
@@ -53,7 +60,7 @@ class PrefixCache:
             weakref.finalize(owner, pool.keep, state).atexit = False
 
     def longest(self, sequence: Sequence[Token], adapter: str | None, long: bool, beyond: int) -> Snapshot | None:
-        """The most that any state has of `sequence`, if that is well `beyond` the caller's own."""
+        """A snapshot of the longest cached prefix of `sequence`, if that is well `beyond` the caller's own tokens."""
         if len(sequence) < beyond + _LEAST_GAIN:
             return None
         pool = self._pool
@@ -67,6 +74,7 @@ class PrefixCache:
         return best.snapshot(sequence)
 
     def release(self) -> None:
+        """Drop the abandoned states."""
         self._pool.kept = ()
 
     def close(self) -> None:
@@ -75,5 +83,8 @@ class PrefixCache:
 
 
 def _replaces(new: SequenceState, old: SequenceState) -> bool:
-    """Whether `new` has all that `old` has, for the same callers. Across salts, its loss would tell of `new`."""
+    """Whether `new` has all that `old` has, for the same callers.
+
+    A state never replaces one of another salt, whose callers could learn of `new` from the loss.
+    """
     return (new.salt, new.adapter) == (old.salt, old.adapter) and new.tokens[: len(old.tokens)] == old.tokens

@@ -1,4 +1,4 @@
-"""Why a graph from another converter cannot run here, found before any native code sees it."""
+"""Finds why a graph from another converter cannot run here, before any native code sees it."""
 
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind, Section
@@ -12,12 +12,14 @@ _CURE = "convert its checkpoint with `edge convert`"
 
 
 def require_support(bundle: Bundle, name: str, backend: str) -> None:
+    """Raise BundleError if the bundle's graph of this name cannot run on the backend."""
     if name == names.DECODER:
         for other, target in _OTHER_EXECUTORS.items():
             if bundle.find(Kind.GRAPH, other):
                 raise BundleError(f"edge-lm cannot run {bundle.path}: it was built for {target}, so {_CURE}")
     section = bundle.require(Kind.GRAPH, name)
-    if problem := _problem(bundle, section, "gpu" if backend == "gpu" else "cpu"):
+    device = "gpu" if backend == "gpu" else "cpu"
+    if problem := _problem(bundle, section, device):
         raise BundleError(f"edge-lm cannot run {bundle.path}: its {section.label} {problem}")
 
 
@@ -31,9 +33,12 @@ def _problem(bundle: Bundle, section: Section, device: str) -> str | None:
     custom = sorted(_custom_ops(bundle, section) - _REGISTERED)
     if _NPU_OP in custom:
         return f"was compiled for an NPU: {_CURE}"
-    return f"has the custom op {custom[0]}, for which LiteRT has no kernel: export it without" if custom else None
+    if custom:
+        return f"has the custom op {custom[0]}, for which LiteRT has no kernel: export it without"
+    return None
 
 
 def _custom_ops(bundle: Bundle, section: Section) -> set[str]:
     with reading(bundle, section) as model:
-        return {name.decode() for code in each(model, "OperatorCodes") if (name := code.CustomCode())}
+        custom_codes = [code.CustomCode() for code in each(model, "OperatorCodes")]
+        return {name.decode() for name in custom_codes if name}

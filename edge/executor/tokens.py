@@ -21,6 +21,8 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Slot:
+    """A place in a sequence that holds one row of a span, instead of a token's embedding."""
+
     token: int  # the id that stands for it in results
     span: Span
     row: int
@@ -40,6 +42,7 @@ def without_media(tokens: Iterable[Token]) -> list[Token]:
 
 
 def no_rows() -> NoReturn:
+    """Stands in for the `rows` of a span whose picture or clip is gone."""
     raise AssertionError("such a slot only matches a prompt's, which then takes its place")
 
 
@@ -47,7 +50,8 @@ def runs(tokens: Sequence[Token]) -> Iterator[tuple[int, int, Slot]]:
     """The start, the end and the first slot of each stretch of one span."""
     start = 0
     while start < len(tokens):
-        end, token = start + 1, tokens[start]
+        token = tokens[start]
+        end = start + 1
         if isinstance(token, Slot):
             end = min(len(tokens), start + token.span.count - token.row)
             yield start, end, token

@@ -10,10 +10,15 @@ from edge.bundle import names
 
 
 class Tree:
-    """Node 0 is `root`. Paths that begin alike share nodes, and the first path's nodes come first."""
+    """A tree of drafted tokens, as lists with an entry for each node.
+
+    Node 0 is `root`. Paths that begin alike share nodes, and the first path's nodes come first.
+    """
 
     def __init__(self, root: int, paths: Iterable[Sequence[int]]) -> None:
-        self.tokens, self.parents, self.depths = [root], [0], [0]
+        self.tokens = [root]
+        self.parents = [0]
+        self.depths = [0]
         self.children: list[dict[int, int]] = [{}]  # of each node, by their tokens
         for path in paths:
             node = 0
@@ -28,6 +33,7 @@ class Tree:
 
     @property
     def branches(self) -> bool:
+        """Whether the tree is more than one chain of tokens."""
         return self.depths[-1] + 1 < len(self.tokens)
 
     def ancestors(self) -> NDArray[np.bool_]:
@@ -39,7 +45,7 @@ class Tree:
 
 
 class TreeInputs:
-    """What tells the `tree` signature where each node is written, and where it would lie in its own path."""
+    """The inputs that tell the `tree` signature where each node is written, and where it lies in its own path."""
 
     def __init__(self, width: int, length: int) -> None:
         shapes = {
