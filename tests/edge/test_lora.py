@@ -1,4 +1,4 @@
-"""LoRA adapters at run time. test_lora.py holds merged weights to PEFT, and here they are the reference."""
+"""LoRA adapters at run time. The converter's tests hold merged weights to PEFT, and here they are the reference."""
 
 import json
 
@@ -9,7 +9,7 @@ import edge
 from tests.support.checkpoints import BOS, EOS, TEMPLATE, assert_close, byte_level_tokenizer, edit_json, save_tokenizer
 from tests.support.command import edge_command, edge_json
 from tests.support.families import save_published
-from tests.support.litert_lm import chat_in_litert_lm
+from tests.support.litert_lm import chat_in_litert_lm, printable
 from tests.support.lora import IDS, save_adapter
 from tests.support.multimodal import all_logprobs, ask
 from tests.support.paths import FIXTURES
@@ -36,7 +36,8 @@ def test_the_logits_are_those_of_peft(tmp_path, load, family):
 
 
 def test_one_prompt_with_each_adapter_in_turn_equals_merged_weights_run_cold(checkpoint, load, adapters):
-    engine, cached = load(checkpoint, lora_rank=4), []
+    engine = load(checkpoint, lora_rank=4)
+    cached = []
     for lora in (None, *adapters, None, adapters[0]):
         reply = ask(engine.conversation(system=SYSTEM, lora=lora), "Who is there?")
         cold = ask(load(checkpoint, lora=lora).conversation(system=SYSTEM), "Who is there?")
@@ -59,9 +60,11 @@ def test_a_chat_switches_and_scales_its_adapter(checkpoint, load, adapters, tmp_
 
 def test_candidates_forks_and_files_keep_the_adapter(checkpoint, load, adapters, tmp_path):
     engine = load(checkpoint, lora_rank=4)
-    chat, options = engine.conversation(lora=adapters[0]), {"max_tokens": 8, "temperature": 1, "seed": 0}
+    chat = engine.conversation(lora=adapters[0])
+    options = {"max_tokens": 8, "temperature": 1, "seed": 0}
     merged = load(checkpoint, lora=adapters[0]).conversation()
-    found, expected = (speaker.candidates(SYSTEM, 2, **options) for speaker in (chat.fork(), merged))
+    found = chat.fork().candidates(SYSTEM, 2, **options)
+    expected = merged.candidates(SYSTEM, 2, **options)
     assert [reply.token_ids for reply in found] == [reply.token_ids for reply in expected]
     ask(chat, SYSTEM)
     chat.save(tmp_path / "a.chat")
@@ -95,11 +98,11 @@ def test_an_adapter_that_the_bundle_cannot_take_is_refused_and_the_chat_goes_on(
 
 
 def test_litert_lm_runs_such_a_bundle_as_the_base_model(checkpoint, engine, load):
-    replies = (
-        chat_in_litert_lm(model.path, ["Who is there?"], max_output_tokens=8)
-        for model in (engine, load(checkpoint, lora_rank=4))
-    )
-    assert next(replies) == next(replies)
+    with_inputs = load(checkpoint, lora_rank=4)
+    (expected,) = chat_in_litert_lm(engine.path, ["Who is there?"], max_output_tokens=8)
+    (found,) = chat_in_litert_lm(with_inputs.path, ["Who is there?"], max_output_tokens=8)
+    assert printable(expected) != ""
+    assert found == expected
 
 
 def test_the_command_converts_a_checkpoint_for_the_adapters_rank(checkpoint, engine, adapters, home, tmp_path):
