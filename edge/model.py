@@ -16,7 +16,8 @@ from edge.lora import AdapterReader, LoraCache
 from edge.prompt.builder import PromptBuilder
 from edge.prompt.text_processor import TextProcessor
 from edge.speculative.registry import DrafterRegistry
-from edge.text.tokenizer import Tokenizer, load_tokenizer
+from edge.text.loading import load_tokenizer
+from edge.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from edge.constraints.vocabulary import Vocabulary

@@ -8,40 +8,57 @@ from edge.text.tokenizer import Tokenizer
 
 
 class ThinkingBudget:
-    """A value: `after` gives a new one. It has a parser of its own, as it looks ahead of the reply.
+    """Counts the tokens of a reply's thought, and forces its `end_marker` once `budget` of them are spent.
 
-    Once `budget` tokens have gone into thought, the marker `end` is due. `previous` is the prompt's last token.
+    It has a parser of its own, because it looks ahead of the reply. That parser also tells `GrammarConstraint` where
+    the reply stands, so it is used even when `budget` is None, which means no limit. `previous` is the prompt's last
+    token. An instance never changes: each `after_` method returns a new one.
     """
 
-    def __init__(self, parser: ReplyParser, tokenizer: Tokenizer, previous: int, budget: int | None, end: str) -> None:
-        self.parser, self.end = parser, end
-        self._tokenizer, self._previous, self._left = tokenizer, previous, budget
+    def __init__(
+        self, parser: ReplyParser, tokenizer: Tokenizer, previous: int, budget: int | None, end_marker: str
+    ) -> None:
+        self.parser = parser
+        self.end_marker = end_marker
+        self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer)
-        self._closing: list[int] = []
+        self._previous = previous
+        self._tokens_left = budget
+        self._forced: list[int] = []  # the rest of an end marker that has begun to be forced
 
-    def due(self) -> list[int]:
-        """The tokens that must come next."""
-        if self._closing or self._left is None or self._left > 0 or not self.parser.thinking:
-            return self._closing
-        begun = self.parser.held
-        closing = self.end.removeprefix(begun) if begun and self.end.startswith(begun) else f"\n{self.end}"
+    def forced_tokens(self) -> list[int]:
+        """The tokens that must come next to close the thought. There are none while the budget lasts."""
+        if self._forced:
+            return self._forced
+        is_spent = self._tokens_left is not None and self._tokens_left <= 0
+        if not (is_spent and self.parser.thinking):
+            return []
+        held = self.parser.held
+        marker_has_begun = held and self.end_marker.startswith(held)
+        closing = self.end_marker.removeprefix(held) if marker_has_begun else f"\n{self.end_marker}"
         return self._tokenizer.encode_after(self._previous, closing)
 
-    def after(self, token: int) -> "ThinkingBudget":
-        detokenizer, due = copy.copy(self._detokenizer), self.due()
-        reading = self.after_text(detokenizer.push(token))
-        reading._detokenizer, reading._previous, reading._closing = detokenizer, token, due[1:]
-        if self._left is not None and self.parser.thinking and not due:
-            reading._left = self._left - 1
-        return reading
+    def after_token(self, token: int) -> "ThinkingBudget":
+        """The state after one more token. Only a token that the model chose within its thought is counted."""
+        forced = self.forced_tokens()
+        detokenizer = copy.copy(self._detokenizer)
+        budget = self.after_text(detokenizer.push(token))
+        budget._detokenizer = detokenizer
+        budget._previous = token
+        budget._forced = forced[1:]
+        if self._tokens_left is not None and self.parser.thinking and not forced:
+            budget._tokens_left = self._tokens_left - 1
+        return budget
 
     def after_text(self, text: str) -> "ThinkingBudget":
-        reading = copy.copy(self)
-        reading.parser = self.parser.fork()
-        reading.parser.push(text)
-        return reading
+        """The state after the parser has read `text`, which is not counted."""
+        budget = copy.copy(self)
+        budget.parser = self.parser.fork()
+        budget.parser.push(text)
+        return budget
 
     def after_call(self) -> "ThinkingBudget":
-        reading = copy.copy(self)
-        reading.parser = self.parser.fork(past_call=True)
-        return reading
+        """The state after the open tool call has ended, when the parser looks for the next."""
+        budget = copy.copy(self)
+        budget.parser = self.parser.fork(past_call=True)
+        return budget

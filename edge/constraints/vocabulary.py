@@ -12,33 +12,36 @@ import numpy as np
 
 from edge.errors import UsageError
 from edge.executor import Logits
-from edge.grammars.lark import LIMITS, one_line, packed
+from edge.grammars.compiler import LIMITS, pack_grammar, shorten_error
 from edge.text.tokenizer import Tokenizer
 
 Matcher = llguidance.LLMatcher
 
 _NOT_TEXT = b"\xff"  # llguidance gives a token that begins so only to a rule that names it
 _KEPT_GRAMMARS = 16
+_SHORT_TOKEN_BYTES = 4  # enough for any one character
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # For each byte of a mask, the most that its eight tokens may score. A look-up has no branches to mispredict.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
 
 
 def _byte_level_table() -> dict[int, int]:
-    """Byte-level vocabularies spell the bytes that do not print with the characters from U+0100 on."""
+    """The byte for each character from U+0100 on, with which byte-level vocabularies spell bytes that do not print."""
     hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
     return {256 + index: byte for index, byte in enumerate(hidden)}
 
 
 def _token_bytes(tokenizer: Tokenizer, size: int) -> list[bytes]:
+    """The bytes that each of `size` tokens adds to a text. Special and unknown tokens are marked as not text."""
     table = _byte_level_table()
 
-    def spelled(token: int) -> bytes:
+    def bytes_of(token: int) -> bytes:
         text = tokenizer.spelling(token)
         if not text or token in tokenizer.special_ids:
             return _NOT_TEXT + (text or f"<[{token}]>").encode()
         if not tokenizer.byte_level:
-            return bytes.fromhex(byte[1]) if (byte := _BYTE.fullmatch(text)) else text.replace("\u2581", " ").encode()
+            byte = _BYTE.fullmatch(text)
+            return bytes.fromhex(byte[1]) if byte else text.replace("\u2581", " ").encode()
         if token in tokenizer.verbatim_ids:
             return text.encode()
         try:
@@ -46,43 +49,60 @@ def _token_bytes(tokenizer: Tokenizer, size: int) -> list[bytes]:
         except UnicodeEncodeError:
             return text.encode()
 
-    return [*map(spelled, range(size))]
+    return [bytes_of(token) for token in range(size)]
 
 
-class _Speller:
-    """What llguidance asks of a tokenizer. Its end token is one past the model's, so any of those can stand for it."""
+class _TokenizerAdapter:
+    """A tokenizer with the interface that llguidance asks for.
+
+    Its end token is one past the model's tokens, so that any of those can stand for it.
+    """
 
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self._tokenizer = tokenizer
-        self.tokens, self.eos_token_id = [*_token_bytes(tokenizer, size), _NOT_TEXT + b"<[end]>"], size
+        self.tokens = [*_token_bytes(tokenizer, size), _NOT_TEXT + b"<[end]>"]
+        self.eos_token_id = size
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokenizer's own ids, unless it would change the text or find a control token in it."""
         ids = self._tokenizer.encode_after(-1, text.decode())
         if all(token < self.eos_token_id for token in ids) and b"".join(self.tokens[token] for token in ids) == text:
             return ids
-        ids, start = [], 0
-        while end := next((end for end in range(start + 4, start, -1) if text[start:end] in self._short), 0):
-            ids.append(self._short[text[start:end]])
+        return self._encode_greedily(text)
+
+    def _encode_greedily(self, text: bytes) -> list[int]:
+        """Take the longest short token each time, until none fits."""
+        ids: list[int] = []
+        start = 0
+        while True:
+            for end in range(start + _SHORT_TOKEN_BYTES, start, -1):
+                if text[start:end] in self._short_tokens:
+                    break
+            else:
+                return ids
+            ids.append(self._short_tokens[text[start:end]])
             start = end
-        return ids
 
     @cached_property
-    def _short(self) -> dict[bytes, int]:
-        return {text: token for token, text in enumerate(self.tokens) if len(text) <= 4}
+    def _short_tokens(self) -> dict[bytes, int]:
+        return {text: token for token, text in enumerate(self.tokens) if len(text) <= _SHORT_TOKEN_BYTES}
 
 
 class Vocabulary:
-    """`size` is the width of the logits, which may be more than the tokenizer has tokens."""
+    """Compiles grammars for a model's tokens, and keeps the most recently used.
+
+    `size` is the width of the logits, which may be more than the tokenizer has tokens.
+    """
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self._tokenizer, self._speller = tokenizer, _Speller(tokenizer, size)
-        self._native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._speller))
+        self._tokenizer = tokenizer
+        self._adapter = _TokenizerAdapter(tokenizer, size)
+        self._native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._adapter))
         self._salt: str | None = None
         self._compiled: dict[tuple[str | None, str], Matcher] = {}
-        self._beginning: dict[str, dict[int, bytes]] = {}
+        self._by_prefix: dict[str, dict[int, bytes]] = {}
         self._lock = threading.Lock()
 
     def salted(self, salt: str | None) -> "Vocabulary":
@@ -92,7 +112,7 @@ class Vocabulary:
         return view
 
     def matcher(self, lark: str) -> Matcher:
-        """A new one, at the start of the grammar."""
+        """A new matcher, at the start of the grammar."""
         key = (self._salt, lark)
         with self._lock:
             compiled = self._compiled.pop(key) if key in self._compiled else self._compile(lark)
@@ -102,10 +122,10 @@ class Vocabulary:
             return compiled.deep_copy()
 
     def _compile(self, lark: str) -> Matcher:
-        matcher = _sound(Matcher(self._native, packed(lark), log_level=0, limits=LIMITS))
+        matcher = _check_matcher(Matcher(self._native, pack_grammar(lark), log_level=0, limits=LIMITS))
         trial = matcher.deep_copy()
         trial.compute_bitmask()
-        if trial.is_stopped() and not _sound(trial).is_accepting():
+        if trial.is_stopped() and not _check_matcher(trial).is_accepting():
             raise UsageError("no text can begin to follow the grammar: correct it")
         return matcher
 
@@ -113,30 +133,33 @@ class Vocabulary:
         """A marker in Lark's notation, whether it is made of special tokens, text or both."""
         special = sorted((text for text in self._tokenizer.special_texts if text in marker), key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, special))})", marker) if special else [marker]
-        return " ".join(
-            f"<[{self._tokenizer.id_of(part)}]>" if index % 2 else json.dumps(part, ensure_ascii=False)
-            for index, part in enumerate(parts)
-            if part
-        )
+        terms = []
+        for index, part in enumerate(parts):
+            if not part:
+                continue
+            is_special = index % 2
+            terms.append(f"<[{self._tokenizer.id_of(part)}]>" if is_special else json.dumps(part, ensure_ascii=False))
+        return " ".join(terms)
 
     def bytes_of(self, token: int) -> bytes:
         """What the token adds to a text, or the spelling of a special one."""
-        spelled = self._speller.tokens[token]
+        spelled = self._adapter.tokens[token]
         return spelled.removeprefix(_NOT_TEXT) or spelled
 
     def ids(self, text: bytes) -> list[int]:
         """Some tokens that spell `text`."""
         return self._native.greedy_tokenize(text.decode(errors="replace"))
 
-    def beginning(self, text: str) -> dict[int, bytes]:
+    def tokens_starting_with(self, text: str) -> dict[int, bytes]:
         """The tokens that begin with `text`, each with what it has beyond that."""
-        if text not in self._beginning:
-            head, tokens = text.encode(), enumerate(self._speller.tokens)
+        if text not in self._by_prefix:
+            head = text.encode()
+            tokens = enumerate(self._adapter.tokens)
             found = {token: spelled[len(head) :] for token, spelled in tokens if spelled.startswith(head)}
             if text in self._tokenizer.special_texts and (special := self._tokenizer.id_of(text)) is not None:
                 found[special] = b""
-            self._beginning[text] = found
-        return self._beginning[text]
+            self._by_prefix[text] = found
+        return self._by_prefix[text]
 
 
 def keep_allowed(scores: Logits, matchers: Sequence[Matcher]) -> None:
@@ -144,11 +167,13 @@ def keep_allowed(scores: Logits, matchers: Sequence[Matcher]) -> None:
     mask = np.zeros(-(-len(scores) // 8), np.uint8)
     for matcher in matchers:
         mask |= np.frombuffer(matcher.compute_bitmask(), np.uint8, len(mask))
-        _sound(matcher)
+        _check_matcher(matcher)
     np.minimum(scores, _CEILINGS.take(mask, axis=0).reshape(-1)[: len(scores)], out=scores)
 
 
-def _sound(matcher: Matcher) -> Matcher:
+def _check_matcher(matcher: Matcher) -> Matcher:
+    """Return the matcher, or raise if llguidance has given up on it."""
     if matcher.is_error():
-        raise UsageError(f"the grammar cannot be enforced, so correct or simplify it: {one_line(matcher.get_error())}")
+        reason = shorten_error(matcher.get_error())
+        raise UsageError(f"the grammar cannot be enforced, so correct or simplify it: {reason}")
     return matcher

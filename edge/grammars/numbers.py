@@ -17,6 +17,7 @@ class Bound(NamedTuple):
 
 
 def among(values: Sequence[float]) -> str:
+    """The terminal for any of `values`."""
     return "/" + "|".join(_spellings(Decimal(str(value))) for value in values) + "/"
 
 
@@ -34,7 +35,10 @@ def _plain(value: Decimal) -> str:
 
 
 def between(lower: Sequence[Bound], upper: Sequence[Bound], *, integer: bool) -> str:
-    """An integer has only zeros after its point. Were 4.5e1 one, a model that writes 4.5 would be led on to it."""
+    """The terminal for the numbers within all of the bounds.
+
+    An integer has only zeros after its point. If 4.5e1 counted as one, a model that writes 4.5 would be led on to it.
+    """
     if not (lower or upper):
         rest = rf"{_ZEROS}(?:[eE]\+?[0-9]{{1,2}})?" if integer else f"{_FRACTION}(?:[eE][+-]?[0-9]+)?"
         return f"/-?{_WHOLE}{rest}/"
@@ -44,11 +48,15 @@ def between(lower: Sequence[Bound], upper: Sequence[Bound], *, integer: bool) ->
         digits = max(len(_digits(bound.value)[1]) for bound in [*lower, *upper]) + _SPARE_DIGITS
         fraction = rf"(?:\.[0-9]{{1,{digits}}})?"
         unsigned = f"/{_WHOLE}{fraction}|[1-9]{fraction}{_exponent(_POWERS)}/"
-    signs = {"": _magnitudes(lower, upper), '"-" ': _magnitudes(_negated(upper), _negated(lower))}
-    return " | ".join(f"{sign}({' & '.join([unsigned, *terms])})" for sign, terms in signs.items() if terms is not None)
+    signs = {"": _magnitudes(lower, upper), '"-" ': _magnitudes(_negate(upper), _negate(lower))}
+    options = []
+    for sign, conditions in signs.items():
+        if conditions is not None:
+            options.append(f"{sign}({' & '.join([unsigned, *conditions])})")
+    return " | ".join(options)
 
 
-def _negated(bounds: Sequence[Bound]) -> list[Bound]:
+def _negate(bounds: Sequence[Bound]) -> list[Bound]:
     return [Bound(bound.value.copy_negate(), bound.exclusive) for bound in bounds]
 
 
@@ -61,6 +69,7 @@ def _magnitudes(lower: Sequence[Bound], upper: Sequence[Bound]) -> list[str] | N
 
 
 def _above(value: Decimal, *, or_equal: bool) -> str:
+    """A term for the numbers with no sign that are above `value`, in either notation."""
     options = [_plain_above(value, or_equal)]
     if value == 0:
         options.append(".*[eE].*")
@@ -74,7 +83,10 @@ def _above(value: Decimal, *, or_equal: bool) -> str:
 
 
 def _plain_above(value: Decimal, or_equal: bool) -> str:
-    """A greater number is longer, or has a greater digit where the two first differ."""
+    """A pattern for the numbers in plain notation that are above `value`.
+
+    A greater number is longer, or has a greater digit where the two first differ.
+    """
     whole, fraction = _digits(value)
     options = [f"[1-9][0-9]{{{len(whole)},}}{_FRACTION}", rf"{whole}\.{fraction}0*[1-9][0-9]*"]
     for index, digit in enumerate(whole):
@@ -89,12 +101,13 @@ def _plain_above(value: Decimal, or_equal: bool) -> str:
 
 
 def _digits(value: Decimal) -> tuple[str, str]:
-    """Those before the point and those after it."""
+    """The digits before the point, and those after it without trailing zeros."""
     whole, _, fraction = f"{value.copy_abs():f}".partition(".")
     return whole, fraction.rstrip("0")
 
 
 def _exponent(powers: Sequence[int]) -> str:
+    """A pattern for an exponent that is one of `powers`."""
     options = []
     if positive := "|".join(str(power) for power in powers if power >= 0):
         options.append(rf"\+?0{{0,2}}(?:{positive})")

@@ -1,4 +1,4 @@
-"""The regular expressions in JSON schemas: their parts, and those that stand for formats."""
+"""Splits and compiles the regular expressions in JSON schemas, and has those that stand for formats."""
 
 import re
 from collections.abc import Iterator
@@ -75,13 +75,13 @@ _FORMATS = {
 FORMATS = {name: f"^({pattern})$" for name, pattern in _FORMATS.items()}
 
 
-class Part(NamedTuple):
+class RegexPart(NamedTuple):
     kind: str  # the name of a group in `_PART`. A "set" matches one character; no grammar can hold a "special".
     text: str
 
 
-def parts(pattern: str) -> Iterator[Part]:
-    r"""The parts as the `regex` package spells them. `\d` and `\w` are ASCII, as JSON Schema has it."""
+def split_pattern(pattern: str) -> Iterator[RegexPart]:
+    r"""The pattern's parts, as the `regex` package spells them. `\d` and `\w` are ASCII, as JSON Schema has it."""
     for match in _PART.finditer(pattern):
         kind = str(match.lastgroup)
         text = match[0]
@@ -90,29 +90,30 @@ def parts(pattern: str) -> Iterator[Part]:
         elif text in _ASCII_CLASSES:
             text = f"[{_ASCII_CLASSES[text]}]"
         elif kind == "set":
-            text = re.sub(r"\\[xu]\{([0-9A-Fa-f]+)\}|\\.", _respelled, text)
-        yield Part(kind, text)
+            text = re.sub(r"\\[xu]\{([0-9A-Fa-f]+)\}|\\.", _respell_escape, text)
+        yield RegexPart(kind, text)
 
 
-def _respelled(escape: re.Match[str]) -> str:
+def _respell_escape(escape: re.Match[str]) -> str:
     return rf"\U{escape[1]:0>8}" if escape[1] else _ASCII_CLASSES.get(escape[0], escape[0])
 
 
-def compiled(pattern: str) -> "regex.Pattern[str]":
-    """For searches with a time limit. Raises ValueError for a pattern that is wrong or too large."""
-    found = list(parts(pattern))
-    if _steps(found) > _MOST_STEPS:
+def compile_pattern(pattern: str) -> "regex.Pattern[str]":
+    """Compile a pattern for searches with a time limit. Raises ValueError if it is wrong or too large."""
+    parts = list(split_pattern(pattern))
+    if _count_steps(parts) > _MOST_STEPS:
         raise ValueError(f"the pattern {pattern!r} repeats too much")
     try:
-        return regex.compile("".join(part.text for part in found))
+        return regex.compile("".join(part.text for part in parts))
     except (regex.error, OverflowError) as error:
         raise ValueError(f"the pattern {pattern!r} is wrong: {error}") from error
 
 
-def _steps(found: list[Part]) -> int:
+def _count_steps(parts: list[RegexPart]) -> int:
+    """The size of a pattern once its counted repeats are written out."""
     groups = [0]  # the steps so far in each group that is open
-    last = 0  # those of what a repeat would apply to
-    for kind, text in found:
+    last = 0  # the steps of what a repeat would apply to
+    for kind, text in parts:
         if text.startswith("(") and kind != "flags":
             groups.append(0)
         elif kind == "repeat":

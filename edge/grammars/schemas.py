@@ -10,9 +10,10 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from edge.grammars import numbers, strings
-from edge.grammars.lark import json_rule, problem
-from edge.grammars.patterns import FORMATS, compiled
-from edge.grammars.validation import Schema, Validator, resolved
+from edge.grammars.compiler import grammar_error, json_rule
+from edge.grammars.patterns import FORMATS, compile_pattern
+from edge.grammars.schema_tree import JsonSchema
+from edge.grammars.validation import Validator, resolve_ref
 
 # A few spaces, or a new line and its indent. Given free white space, a model that dislikes its choices writes no more.
 SPACE = r"(?:[ \t]{0,4}|[ \t]?(?:\r?\n){1,2}[ \t]{0,40})"
@@ -40,14 +41,14 @@ _LATER_REQUIRED = "[44:54]"  # counts the required keys that got no flag, and so
 _OPTIONAL = "[54:64]"  # counts the keys that are not required
 
 
-class Text(NamedTuple):
+class StringSpec(NamedTuple):
     """The conditions on a string or a key."""
 
-    among: Sequence[str] | None = None
-    least: int = 0
+    among: Sequence[str] | None = None  # if set, it is one of these, and the other fields are ignored
+    least: int = 0  # characters
     most: int | None = None
-    patterns: Sequence[str] = ()
-    but: Sequence["Text"] = ()
+    patterns: Sequence[str] = ()  # each is found in it
+    but: Sequence["StringSpec"] = ()  # it meets none of these
 
 
 class _Member(NamedTuple):
@@ -57,21 +58,24 @@ class _Member(NamedTuple):
 
 
 class SchemaRules:
-    """`lines` define the rules that `rule` has named, whose names begin with `prefix`.
+    """Builds the Lark rules for the schema `root`. Call `rule`, and then find their definitions in `lines`.
 
-    Keywords that no grammar can hold are passed over, and so are such patterns if `lenient`.
-    Within the class, a value is described by a list of schemas, all of which it must fit.
+    The rules' names begin with `prefix`. Keywords that no grammar can hold are passed over, and so are such patterns if
+    `lenient`. A subclass may change how strings, keys and null are written.
+
+    Within the class, a value is described by a list of schemas, all of which it must fit. A method that builds Lark for
+    a value returns None if no value fits.
     """
 
     null = '"null"'
 
-    def __init__(self, root: Schema, prefix: str, *, lenient: bool = False) -> None:
+    def __init__(self, root: JsonSchema, prefix: str, *, lenient: bool = False) -> None:
         self.lines: list[str] = []
         self._root = root
         self._prefix = prefix
         self._lenient = lenient
-        self._values: dict[str, str | None] = {}
-        self._definitions: dict[str, str] = {}
+        self._values: dict[str, str | None] = {}  # the rule for each list of schemas, by their JSON
+        self._terminals: dict[str, str] = {}  # the name of each terminal, by its body
 
     def rule(self) -> str:
         """The name of the rule for the whole schema. Raises ValueError if there can be none."""
@@ -83,14 +87,15 @@ class SchemaRules:
             raise ValueError("no value fits it")
         return name
 
-    def string(self, text: Text) -> str:
+    def string(self, text: StringSpec) -> str:
+        """The Lark for a string that meets the conditions."""
         return self._terminal(self._json_string(text))
 
-    def key(self, text: Text) -> str:
-        """With its colon."""
+    def key(self, text: StringSpec) -> str:
+        """The Lark for an object's key, with its colon."""
         return f"{self.string(text)} {self._terminal(COLON)}"
 
-    def _json_string(self, text: Text) -> str:
+    def _json_string(self, text: StringSpec) -> str:
         if text.among is not None:
             return " | ".join(map(strings.exactly, text.among))
         terms = [strings.of_length(text.least, text.most), *map(strings.containing, text.patterns)]
@@ -98,12 +103,14 @@ class SchemaRules:
         return " & ".join(terms)
 
     def _terminal(self, body: str) -> str:
-        if body not in self._definitions:
-            self._definitions[body] = f"{self._prefix}_term{len(self._definitions)}".upper()
-            self.lines.append(f"{self._definitions[body]}: {body}")
-        return self._definitions[body]
+        """The name of a terminal with this body, which is defined at its first use."""
+        if body not in self._terminals:
+            self._terminals[body] = f"{self._prefix}_term{len(self._terminals)}".upper()
+            self.lines.append(f"{self._terminals[body]}: {body}")
+        return self._terminals[body]
 
     def _define(self, body: str) -> str:
+        """Define a new rule with this body, and return its name."""
         name = f"{self._prefix}_part{len(self.lines)}"
         self.lines.append(f"{name}: {body}")
         return name
@@ -112,7 +119,7 @@ class SchemaRules:
         """The name of a rule, or None if no value fits. A rule is named before it is made, as it may hold itself."""
         if any(schema is False for schema in schemas):
             return None
-        enforced = [_only(schema, _ENFORCED) for schema in schemas if schema is not True]
+        enforced = [_keep_keywords(schema, _ENFORCED) for schema in schemas if schema is not True]
         distinct = {json.dumps(schema): schema for schema in enforced if schema}
         key = "".join(sorted(distinct))
         if key in self._values:
@@ -128,15 +135,16 @@ class SchemaRules:
             self._values[key] = None
         return self._values[key]
 
-    def _choices(self, schemas: list[Schema]) -> list[str | None]:
+    def _choices(self, schemas: list[JsonSchema]) -> list[str | None]:
+        """The alternatives of a value's rule. References and combinations are expanded first, one at a time."""
         for schema in schemas:
             others = [other for other in schemas if other is not schema]
             for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
                 if keyword not in schema:
                     continue
-                rest = [*others, _only(schema, _ENFORCED - {keyword})]
+                rest = [*others, _keep_keywords(schema, _ENFORCED - {keyword})]
                 if keyword == "$ref":
-                    return [self._value([*rest, resolved(self._root, schema[keyword])])]
+                    return [self._value([*rest, resolve_ref(self._root, schema[keyword])])]
                 if keyword == "allOf":
                     return [self._value([*rest, *schema[keyword]])]
                 return [self._value([*rest, option]) for option in schema[keyword]]
@@ -145,27 +153,34 @@ class SchemaRules:
             return self._constants(schemas, kinds)
         if "number" in kinds:
             kinds.remove("integer")
-        return [self._typed(kind, schemas) for kind in kinds]
+        return [self._of_type(kind, schemas) for kind in kinds]
 
-    def _typed(self, kind: str, schemas: list[Schema]) -> str | None:
+    def _of_type(self, kind: str, schemas: list[JsonSchema]) -> str | None:
         if kind in ("number", "integer"):
             return self._number(kind, schemas)
-        if kind in ("boolean", "null"):
-            return self.null if kind == "null" else '"true" | "false"'
-        return {"object": self._object, "array": self._array, "string": self._string}[kind](schemas)
+        if kind == "null":
+            return self.null
+        if kind == "boolean":
+            return '"true" | "false"'
+        builders = {"object": self._object, "array": self._array, "string": self._string}
+        return builders[kind](schemas)
 
-    def _constants(self, schemas: list[Schema], kinds: list[str]) -> list[str | None]:
+    def _constants(self, schemas: list[JsonSchema], kinds: list[str]) -> list[str | None]:
+        """The alternatives for the values of a `const` or an `enum` that also fit all other keywords."""
         listing = next(schema for schema in schemas if "const" in schema or "enum" in schema)
         keyword = "const" if "const" in listing else "enum"
         values = [listing["const"]] if keyword == "const" else listing["enum"]
         values = [value for value in values if _kind_of(value) in kinds]
-        others = [_only(schema, _ENFORCED - {"type", keyword if schema is listing else ""}) for schema in schemas]
+        others = []  # the keywords that are still to be checked
+        for schema in schemas:
+            applied = {"type", keyword} if schema is listing else {"type"}
+            others.append(_keep_keywords(schema, _ENFORCED - applied))
         if any(others):
-            validator = Validator(_only(self._root, {"$defs", "definitions"}) | {"allOf": others})
+            validator = Validator(_keep_keywords(self._root, {"$defs", "definitions"}) | {"allOf": others})
             values = [value for value in values if validator.problem(value) is None]
         choices = [self._constant(value) for value in values if _kind_of(value) not in ("string", "number", "integer")]
         if texts := [value for value in values if _kind_of(value) == "string"]:
-            choices.append(self.string(Text(among=texts)))
+            choices.append(self.string(StringSpec(among=texts)))
         if amounts := [value for value in values if _kind_of(value) in ("number", "integer")]:
             choices.append(self._terminal(numbers.among(amounts)))
         return choices
@@ -179,25 +194,26 @@ class SchemaRules:
             return self._array([{"prefixItems": items, "minItems": len(items), "items": False}])
         return self.null if value is None else f'"{json.dumps(value)}"'
 
-    def _number(self, kind: str, schemas: list[Schema]) -> str | None:
+    def _number(self, kind: str, schemas: list[JsonSchema]) -> str | None:
         if _contradict(kind, schemas, _KEYWORDS["number"]):
             return None
         if any("multipleOf" in schema for schema in schemas):
-            limits = [_only(schema, _KEYWORDS["number"]) for schema in schemas]
+            limits = [_keep_keywords(schema, _KEYWORDS["number"]) for schema in schemas]
             multiple = self._define(json_rule({"type": kind, "allOf": limits}))
-            return multiple + r" /\.0{1,8}/?" * (kind == "integer")
+            return multiple + r" /\.0{1,8}/?" if kind == "integer" else multiple
         lower = _bounds(schemas, "minimum", "exclusiveMinimum")
         upper = _bounds(schemas, "maximum", "exclusiveMaximum")
         return self._terminal(numbers.between(lower, upper, integer=kind == "integer"))
 
-    def _string(self, schemas: list[Schema]) -> str | None:
+    def _string(self, schemas: list[JsonSchema]) -> str | None:
         if _contradict("string", schemas, _KEYWORDS["string"]):
             return None
-        patterns = _all(schemas, "pattern") + [FORMATS[name] for name in _all(schemas, "format") if name in FORMATS]
+        patterns = _values_of(schemas, "pattern")
+        patterns += [FORMATS[name] for name in _values_of(schemas, "format") if name in FORMATS]
         least, most = _limits(schemas, "minLength", "maxLength")
-        return self.string(Text(least=least, most=most, patterns=list(filter(self._holds, patterns))))
+        return self.string(StringSpec(least=least, most=most, patterns=list(filter(self._can_enforce, patterns))))
 
-    def _holds(self, pattern: str) -> bool:
+    def _can_enforce(self, pattern: str) -> bool:
         try:
             strings.containing(pattern)
         except ValueError:
@@ -206,9 +222,9 @@ class SchemaRules:
             return False
         return True
 
-    def _array(self, schemas: list[Schema]) -> str | None:
+    def _array(self, schemas: list[JsonSchema]) -> str | None:
         least, most = _limits(schemas, "minItems", "maxItems")
-        layouts = [_items(schema) for schema in schemas]
+        layouts = [_item_schemas(schema) for schema in schemas]
         placed = max((len(first) for first, _ in layouts), default=0)
         items = []  # a rule for each of the first places, and one for all later ones
         for index in range(placed + 1):
@@ -222,36 +238,46 @@ class SchemaRules:
         comma = self._terminal(COMMA)
         body = ""
         if items and most != len(items):
-            repeats = f"{{{max(least - len(items), 0)},{'' if most is None else most - len(items)}}}"
-            body = f"({comma} {items[-1]}){repeats}"
-        for index in reversed(range(len(items))):
-            body = self._define(f"{comma if index else ''} {items[index]} {body}") + "?" * (index >= least)
+            fewest_further = max(least - len(items), 0)
+            most_further = "" if most is None else most - len(items)
+            body = f"({comma} {items[-1]}){{{fewest_further},{most_further}}}"
+        for index in reversed(range(len(items))):  # each item's rule holds those of the later items
+            separator = comma if index else ""
+            body = self._define(f"{separator} {items[index]} {body}")
+            if index >= least:
+                body += "?"
         return f"{self._terminal(OPEN_LIST)} {body} {self._terminal(CLOSE_LIST)}"
 
-    def _object(self, schemas: list[Schema]) -> str | None:
-        required = dict.fromkeys(key for keys in _all(schemas, "required") for key in keys)
-        listed = list(required | {key: None for properties in _all(schemas, "properties") for key in properties})
+    def _object(self, schemas: list[JsonSchema]) -> str | None:
+        required = dict.fromkeys(key for keys in _values_of(schemas, "required") for key in keys)
+        described = dict.fromkeys(key for properties in _values_of(schemas, "properties") for key in properties)
+        listed = list(required | described)
         members = []
         for key in listed:
             value = self._value([inner for schema in schemas for inner in _schemas_of_key(schema, key)])
             if value:
-                members.append(_Member(self._define(f"{self.key(Text(among=[key]))} {value}"), key in required))
+                key_rule = self.key(StringSpec(among=[key]))
+                members.append(_Member(self._define(f"{key_rule} {value}"), key in required))
             elif key in required:
                 return None
-        members += self._unlisted(schemas, listed)
+        members += self._unlisted_members(schemas, listed)
         least, most = _limits(schemas, "minProperties", "maxProperties")
         if most is not None and most < max(least, len(required)):
             return None
         if least > len(members) and not any(member.repeats for member in members):
             return None
-        return self._any_order(members, least - len(required), None if most is None else most - len(required))
+        most_optional = None if most is None else most - len(required)
+        return self._any_order(members, least - len(required), most_optional)
 
-    def _unlisted(self, schemas: list[Schema], listed: list[str]) -> list[_Member]:
+    def _unlisted_members(self, schemas: list[JsonSchema], listed: list[str]) -> list[_Member]:
         """One member for the keys of each pattern, and one for all other keys."""
-        patterns = list(dict.fromkeys(pattern for found in _all(schemas, "patternProperties") for pattern in found))
-        taken = [Text(among=listed)] if listed else []
-        if not all(map(self._holds, patterns)):
-            return [_Member(self._define(f"{self.key(Text(but=taken))} {self._value([])}"), False, repeats=True)]
+        by_pattern = _values_of(schemas, "patternProperties")
+        patterns = list(dict.fromkeys(pattern for properties in by_pattern for pattern in properties))
+        taken = [StringSpec(among=listed)] if listed else []
+        if not all(map(self._can_enforce, patterns)):
+            key = self.key(StringSpec(but=taken))
+            any_value = self._value([])
+            return [_Member(self._define(f"{key} {any_value}"), False, repeats=True)]
         members = []
         for pattern in [*patterns, None]:
             inner = [
@@ -260,14 +286,17 @@ class SchemaRules:
             ]
             if value := self._value(inner):
                 own = [] if pattern is None else [pattern]
-                key = self.key(Text(patterns=own, but=list(taken)))
+                key = self.key(StringSpec(patterns=own, but=list(taken)))
                 members.append(_Member(self._define(f"{key} {value}"), False, repeats=True))
             if pattern is not None:
-                taken.append(Text(patterns=[pattern]))
+                taken.append(StringSpec(patterns=[pattern]))
         return members
 
     def _any_order(self, members: list[_Member], least: int, most: int | None) -> str:
-        """The required members come first in the list. `least` and `most` limit the number of the others."""
+        """The Lark for an object whose members may come in any order.
+
+        The required members come first in the list. `least` and `most` limit the number of the others.
+        """
         comma = self._terminal(COMMA)
         name = f"{self._prefix}_object{len(self.lines)}"
         required = sum(member.required for member in members)
@@ -284,13 +313,14 @@ class SchemaRules:
             counted = not member.required and (least > 0 or most is not None)
             if counted and most is not None:
                 conditions.append(f"lt({_OPTIONAL}, {most})")
-            steps.append(f"{member.rule} {name}_{'count' if counted else 'more'}::{change} {_if(conditions)}")
+            next_rule = f"{name}_count" if counted else f"{name}_more"
+            steps.append(f"{member.rule} {next_rule}::{change} {_guard(conditions)}")
         complete = [f"ge({_OPTIONAL}, {max(least, 0)})"]
         if required:
             complete.append(f"is_ones([0:{min(required, _FLAGS)}])")
         if required > _FLAGS:
             complete.append(f"eq({_LATER_REQUIRED}, {required - _FLAGS})")
-        end = f"{self._terminal(CLOSE)} {_if(complete)}"
+        end = f"{self._terminal(CLOSE)} {_guard(complete)}"
         self.lines.append(f"{name}::_: " + " | ".join([end, *steps]))
         self.lines.append(f"{name}_more::_: " + " | ".join([end, *(f"{comma} {step}" for step in steps)]))
         # Without a condition, llguidance would put this rule's body in its place, and lose a step's change.
@@ -298,7 +328,8 @@ class SchemaRules:
         return f"{self._terminal(OPEN)} {name}::0x0"
 
 
-def _if(conditions: list[str]) -> str:
+def _guard(conditions: list[str]) -> str:
+    """The `%if` clause that demands all of the conditions."""
     if not conditions:
         return ""
     joined = conditions[0]
@@ -307,20 +338,23 @@ def _if(conditions: list[str]) -> str:
     return f"%if {joined}"
 
 
-def _only(schema: Schema, keywords: Collection[str]) -> Schema:
+def _keep_keywords(schema: JsonSchema, keywords: Collection[str]) -> JsonSchema:
     return {keyword: value for keyword, value in schema.items() if keyword in keywords}
 
 
-def _all(schemas: list[Schema], keyword: str) -> list[Any]:
+def _values_of(schemas: list[JsonSchema], keyword: str) -> list[Any]:
     return [schema[keyword] for schema in schemas if keyword in schema]
 
 
-def _limits(schemas: list[Schema], lower: str, upper: str) -> tuple[int, int | None]:
-    return max(map(int, _all(schemas, lower)), default=0), min(map(int, _all(schemas, upper)), default=None)
+def _limits(schemas: list[JsonSchema], lower: str, upper: str) -> tuple[int, int | None]:
+    """The tightest limits on a count that the keywords `lower` and `upper` set."""
+    least = max(map(int, _values_of(schemas, lower)), default=0)
+    most = min(map(int, _values_of(schemas, upper)), default=None)
+    return least, most
 
 
-def _bounds(schemas: list[Schema], inclusive: str, exclusive: str) -> list[numbers.Bound]:
-    """In draft 4, the exclusive keyword is a switch on the inclusive one."""
+def _bounds(schemas: list[JsonSchema], inclusive: str, exclusive: str) -> list[numbers.Bound]:
+    """The bounds on one side of a number. In draft 4, the exclusive keyword is a switch on the inclusive one."""
     bounds = []
     for schema in schemas:
         if inclusive in schema:
@@ -330,14 +364,16 @@ def _bounds(schemas: list[Schema], inclusive: str, exclusive: str) -> list[numbe
     return bounds
 
 
-def _contradict(kind: str, schemas: list[Schema], keywords: Sequence[str]) -> bool:
-    limits = [_only(schema, keywords) for schema in schemas]
+def _contradict(kind: str, schemas: list[JsonSchema], keywords: Sequence[str]) -> bool:
+    """Whether llguidance finds that no value of this kind can meet all of the schemas' `keywords`."""
+    limits = [_keep_keywords(schema, keywords) for schema in schemas]
     if sum(map(len, limits)) < 2:
         return False
-    return "Unsatisfiable" in (problem(f"start: {json_rule({'type': kind, 'allOf': limits})}") or "")
+    error = grammar_error(f"start: {json_rule({'type': kind, 'allOf': limits})}")
+    return error is not None and "Unsatisfiable" in error
 
 
-def _allows(schema: Schema, kind: str) -> bool:
+def _allows(schema: JsonSchema, kind: str) -> bool:
     named = schema.get("type", _KINDS)
     kinds = [named] if isinstance(named, str) else named
     return kind in kinds or (kind == "integer" and "number" in kinds)
@@ -349,17 +385,18 @@ def _kind_of(value: Any) -> str:
     return {dict: "object", list: "array", str: "string", int: "integer", bool: "boolean"}.get(type(value), "null")
 
 
-def _items(schema: Schema) -> tuple[list[Any], Any]:
+def _item_schemas(schema: JsonSchema) -> tuple[list[Any], Any]:
     """The schemas of the first items, and that of all later ones. Older drafts have other words for them."""
     if isinstance(schema.get("items"), list):
         return schema["items"], schema.get("additionalItems", True)
     return schema.get("prefixItems", []), schema.get("items", True)
 
 
-def _schemas_of_key(schema: Schema, key: str) -> list[Any]:
+def _schemas_of_key(schema: JsonSchema, key: str) -> list[Any]:
+    """The schemas that the value under an object's `key` must fit."""
     patterns = schema.get("patternProperties", {})
     try:
-        found = [inner for pattern, inner in patterns.items() if compiled(pattern).search(key, timeout=1)]
+        found = [inner for pattern, inner in patterns.items() if compile_pattern(pattern).search(key, timeout=1)]
     except TimeoutError as error:
         raise ValueError(f"a pattern takes too long on the key {key!r}") from error
     if key in schema.get("properties", {}):

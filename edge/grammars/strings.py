@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from edge.grammars.patterns import compiled, parts
+from edge.grammars.patterns import compile_pattern, split_pattern
 
-Range = tuple[int, int]  # code points, with both ends
+CodePointRange = tuple[int, int]  # includes both ends
 
 _SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, sys.maxunicode))
@@ -17,10 +17,12 @@ _TWO_ESCAPES = ((0x10000, sys.maxunicode),)
 
 
 def exactly(text: str) -> str:
+    """The terminal for the string whose value is `text`."""
     return '/"' + "".join(map(_character, text)) + '"/'
 
 
 def of_length(least: int = 0, most: int | None = None) -> str:
+    """The terminal for the strings of `least` to `most` characters."""
     return f'/"{_any_character()}{{{least},{"" if most is None else most}}}"/'
 
 
@@ -30,10 +32,10 @@ def containing(pattern: str) -> str:
 
     The quotes stand for `^` and `$`. Raises ValueError for a pattern that no grammar can hold.
     """
-    compiled(pattern)
+    compile_pattern(pattern)  # raises if it is wrong
     spelled = []
     flags = [""]  # of each group that is open
-    for kind, text in parts(pattern):
+    for kind, text in split_pattern(pattern):
         if kind == "special":
             raise ValueError(f"the pattern {pattern!r} has look-around, a back-reference or a flag other than i and s")
         if kind == "flags":
@@ -46,7 +48,7 @@ def containing(pattern: str) -> str:
             flags.pop()
             spelled.append(")")
         elif kind == "set":
-            spelled.append(_set(flags[-1] + text))
+            spelled.append(_character_set(flags[-1] + text))
         elif kind in ("start", "end"):
             spelled.append('"')
         else:
@@ -71,36 +73,39 @@ def _all_characters() -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _set(pattern: str) -> str:
-    """For a pattern that matches one character."""
+def _character_set(pattern: str) -> str:
+    """The spellings of the characters that match `pattern`, which stands for one character."""
     if len(pattern) == 1 and pattern != ".":
         return _character(pattern)
-    runs = compiled(f"{pattern}+").finditer(_all_characters())
+    runs = compile_pattern(f"{pattern}+").finditer(_all_characters())
     return _one_of([(run.start(), run.end() - 1) for run in runs])
 
 
-def _one_of(ranges: Sequence[Range]) -> str:
+def _one_of(ranges: Sequence[CodePointRange]) -> str:
+    r"""A pattern for any character in the ranges: as itself, as a short escape, or as one or two `\u` escapes."""
     spellings = []
-    if unescaped := _within(ranges, _UNESCAPED):
+    if unescaped := _intersect(ranges, _UNESCAPED):
         spellings.append("[" + "".join(rf"\x{{{first:x}}}-\x{{{last:x}}}" for first, last in unescaped) + "]")
     for character, letter in _SHORT_ESCAPES.items():
         if any(first <= ord(character) <= last for first, last in ranges):
             spellings.append(rf"\\{letter}")
-    escapes = [_hex(first, last) for first, last in _within(ranges, _ONE_ESCAPE)]
-    for first, last in _within(ranges, _TWO_ESCAPES):
-        for (high, low), (last_high, last_low) in _blocks(first - 0x10000, last - 0x10000, 0x400):
-            escapes.append(_hex(0xD800 + high, 0xD800 + last_high) + r"\\u" + _hex(0xDC00 + low, 0xDC00 + last_low))
+    escapes = [_hex_range(first, last) for first, last in _intersect(ranges, _ONE_ESCAPE)]
+    for first, last in _intersect(ranges, _TWO_ESCAPES):
+        for (high, low), (last_high, last_low) in _split_range(first - 0x10000, last - 0x10000, 0x400):
+            high_surrogates = _hex_range(0xD800 + high, 0xD800 + last_high)
+            low_surrogates = _hex_range(0xDC00 + low, 0xDC00 + last_low)
+            escapes.append(rf"{high_surrogates}\\u{low_surrogates}")
     if escapes:
         spellings.append(rf"\\u(?:{'|'.join(escapes)})")
     return f"(?:{'|'.join(spellings)})" if spellings else r"[^\s\S]"
 
 
-def _within(ranges: Sequence[Range], limits: Sequence[Range]) -> list[Range]:
+def _intersect(ranges: Sequence[CodePointRange], limits: Sequence[CodePointRange]) -> list[CodePointRange]:
     overlaps = [(max(first, low), min(last, high)) for first, last in ranges for low, high in limits]
     return [(first, last) for first, last in overlaps if first <= last]
 
 
-def _blocks(first: int, last: int, base: int) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
+def _split_range(first: int, last: int, base: int) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
     """Cuts a range of two-digit numbers into ranges in which each digit varies freely between its two ends."""
     while first <= last:
         if first % base or last - first < base:
@@ -111,12 +116,13 @@ def _blocks(first: int, last: int, base: int) -> Iterator[tuple[tuple[int, int],
         first = end + 1
 
 
-def _hex(first: int, last: int, digits: int = 4) -> str:
-    """The numbers of a range, in either case."""
+def _hex_range(first: int, last: int, digits: int = 4) -> str:
+    """A pattern for the hexadecimal numbers of a range, in upper or lower case."""
     if digits == 0:
         return ""
     options = []
-    for (head, rest), (last_head, last_rest) in _blocks(first, last, 16 ** (digits - 1)):
+    for (head, rest), (last_head, last_rest) in _split_range(first, last, 16 ** (digits - 1)):
         heads = "".join(f"{digit:x}{digit:X}" if digit > 9 else str(digit) for digit in range(head, last_head + 1))
-        options.append((f"[{heads}]" if heads[1:] else heads) + _hex(rest, last_rest, digits - 1))
-    return f"(?:{'|'.join(options)})" if options[1:] else options[0]
+        first_digit = f"[{heads}]" if len(heads) > 1 else heads
+        options.append(first_digit + _hex_range(rest, last_rest, digits - 1))
+    return f"(?:{'|'.join(options)})" if len(options) > 1 else options[0]

@@ -12,36 +12,15 @@ import referencing
 import referencing.exceptions
 import referencing.jsonschema
 
-from edge.grammars.patterns import FORMATS, compiled
-
-Schema = dict[str, Any]
+from edge.grammars.patterns import FORMATS, compile_pattern
+from edge.grammars.schema_tree import JsonSchema, subschemas
 
 _SECONDS = 2.0  # for one value
 _LONGEST_MESSAGE = 500
 _DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
-_HOLD_SCHEMAS = (
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
-    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
-)
-_NAME_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
 
 
-def subschemas(schema: Any) -> Iterator[Schema]:
-    """The schema and all that lie within it."""
-    if isinstance(schema, list):
-        for item in schema:
-            yield from subschemas(item)
-    elif isinstance(schema, dict):
-        yield schema
-        for keyword, value in schema.items():
-            if keyword in _HOLD_SCHEMAS:
-                yield from subschemas(value)
-            elif keyword in _NAME_SCHEMAS and isinstance(value, dict):
-                yield from subschemas(list(value.values()))
-
-
-def resolved(root: Schema, reference: str) -> Any:
+def resolve_ref(root: JsonSchema, reference: str) -> Any:
     """The part of `root` that a `$ref` names. Raises ValueError if it names anything else."""
     resource = referencing.jsonschema.DRAFT202012.create_resource(root)
     try:
@@ -51,23 +30,23 @@ def resolved(root: Schema, reference: str) -> Any:
 
 
 class Validator:
-    """Raises ValueError for a schema by which nothing can be checked."""
+    """Checks values against one schema. The constructor raises ValueError if nothing can be checked by it."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: JsonSchema) -> None:
         self._schema = copy.deepcopy(schema)
         self._draft = _draft_of(schema)
         for part in subschemas(self._schema):
             part.pop("$schema", None)  # it would make jsonschema go on without our keywords
             if "$ref" in part:
-                resolved(schema, part["$ref"])
+                resolve_ref(schema, part["$ref"])
             for pattern in [part.get("pattern", ""), *part.get("patternProperties", ())]:
-                compiled(pattern)
+                compile_pattern(pattern)
 
     def problem(self, value: Any) -> str | None:
         """What is wrong with the value, if anything is."""
-        check = _Check(self._draft)
+        run = _ValidationRun(self._draft)
         try:
-            error = check.best_error(self._schema, value)
+            error = run.best_error(self._schema, value)
         except TimeoutError:
             return "checking it against the schema takes too long"
         except (RecursionError, ArithmeticError, ValueError, referencing.exceptions.Unresolvable) as failure:
@@ -75,17 +54,21 @@ class Validator:
         if error is None:
             return None
         place = ".".join(map(str, error.absolute_path))
-        return (f"{place}: {error.message}" if place else error.message)[:_LONGEST_MESSAGE]
+        message = f"{place}: {error.message}" if place else error.message
+        return message[:_LONGEST_MESSAGE]
 
 
-class _Check:
-    """One run of jsonschema. That would search with `re`, which cannot be stopped, so patterns are searched here."""
+class _ValidationRun:
+    """One run of jsonschema, with a deadline.
+
+    jsonschema would search with `re`, which cannot be stopped, so patterns are searched here.
+    """
 
     def __init__(self, draft: Any) -> None:
         self._draft = draft
         self._deadline = time.monotonic() + _SECONDS
 
-    def best_error(self, schema: Schema, value: Any) -> Any:
+    def best_error(self, schema: JsonSchema, value: Any) -> Any:
         keywords = {"pattern": self._pattern, "format": self._format, "$ref": self._ref, "multipleOf": _multiple_of}
         extended = jsonschema.validators.extend(self._draft, keywords)
         # Given a registry, jsonschema fetches nothing.
@@ -99,13 +82,13 @@ class _Check:
         return seconds
 
     def _matches(self, pattern: str, text: str) -> bool:
-        return compiled(pattern).search(text, timeout=self._seconds_left()) is not None
+        return compile_pattern(pattern).search(text, timeout=self._seconds_left()) is not None
 
-    def _pattern(self, validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator[Exception]:
+    def _pattern(self, validator: Any, pattern: str, value: Any, schema: JsonSchema) -> Iterator[Exception]:
         if isinstance(value, str) and not self._matches(pattern, value):
             yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
-    def _format(self, validator: Any, name: str, value: Any, schema: Schema) -> Iterator[Exception]:
+    def _format(self, validator: Any, name: str, value: Any, schema: JsonSchema) -> Iterator[Exception]:
         if isinstance(value, str) and name in FORMATS and not self._matches(FORMATS[name], value):
             yield jsonschema.ValidationError(f"{value!r} is not in the format {name}")
 
@@ -113,8 +96,11 @@ class _Check:
         self._seconds_left()  # references can multiply the work without end
         return self._draft.VALIDATORS["$ref"](*arguments)
 
-    def _with_keys_matched(self, schema: Schema, value: Any) -> Schema:
-        """Several keywords read `patternProperties`, so each of its patterns becomes a list of the keys it matches."""
+    def _with_keys_matched(self, schema: JsonSchema, value: Any) -> JsonSchema:
+        """A copy of the schema in which each pattern of `patternProperties` is a list of the keys that it matches.
+
+        Several keywords read those patterns, so replacing one keyword would not keep `re` from them.
+        """
         schema = copy.deepcopy(schema)
         keys = sorted(set(_keys(value)))
         for part in list(subschemas(schema)):
@@ -127,13 +113,14 @@ class _Check:
         return schema
 
 
-def _multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Iterator[Exception]:
-    """By the numbers as they are written: in floats, 19.99 is no multiple of 0.01."""
+def _multiple_of(validator: Any, step: float, value: Any, schema: JsonSchema) -> Iterator[Exception]:
+    """Check `multipleOf` on the numbers as they are written: in floats, 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _keys(value: Any) -> Iterator[str]:
+    """The keys of every object within `value`."""
     if isinstance(value, dict):
         yield from value
         value = list(value.values())
@@ -142,7 +129,7 @@ def _keys(value: Any) -> Iterator[str]:
             yield from _keys(item)
 
 
-def _draft_of(schema: Schema) -> Any:
+def _draft_of(schema: JsonSchema) -> Any:
     """The newest draft in which the schema is valid. Few schemas name theirs."""
     errors = []
     for draft in _DRAFTS:

@@ -10,7 +10,8 @@ from edge.decoding.options import Options
 from edge.errors import UsageError
 from edge.executor import DecoderGraphs, EngineConfig, Executor, GraphSet, PrefixCache
 from edge.speculative.drafter import DraftPath, Guess, Ids, likeliest
-from edge.text.tokenizer import Tokenizer, load_tokenizer
+from edge.text.loading import load_tokenizer
+from edge.text.tokenizer import Tokenizer
 
 
 class DraftModel:

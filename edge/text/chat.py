@@ -1,7 +1,11 @@
-"""Messages to token ids.
+"""Turns messages into token ids.
 
 Only the template can write the tokens that give a chat its structure: in a message, their spelling is plain text. Other
 special tokens, such as `<doc>`, are text too, except in the model's own turns or where the caller asks otherwise.
+
+To tell the two apart, a random mark is put before each such spelling in the messages, and then the template is
+rendered. The control tokens with no mark are the template's. They are replaced by random aliases, the marks are
+removed, and the text is encoded by a tokenizer that knows control tokens only by those aliases.
 """
 
 import re
@@ -14,7 +18,7 @@ from typing import Any
 from edge.errors import TemplateError
 from edge.templates.chat_template import Message
 from edge.templates.markup import CALL_FORMATS, Markup
-from edge.text.history import arranged
+from edge.text.history import adapt_history
 from edge.text.tokenizer import Tokenizer
 
 HOLE = -1  # the id of `ChatEncoder.hole`
@@ -31,10 +35,10 @@ class PromptOptions:
 
 
 class ChatEncoder:
-    """`reserved` and `end_tokens` are further control tokens. `hole` is a text that marks a place in the ids.
+    """Renders a chat with its template, and tokenizes it.
 
-    `start` is a token that opens every chat, whether or not the template writes it. `check_length` may refuse a
-    text, by its number of characters, before it is tokenized.
+    `reserved` and `end_tokens` are further control tokens. `start` is a token that opens every chat, whether or not the
+    template writes it. `check_length` may refuse a text, by its number of characters, before it is tokenized.
     """
 
     def __init__(
@@ -46,22 +50,27 @@ class ChatEncoder:
         start: int | None,
         check_length: Callable[[int], object],
     ) -> None:
-        self._start, self._check_length = start, check_length
+        self._start = start
+        self._check_length = check_length
         self._tokenizer = tokenizer
         self._markup = markup
-        self._template = template = markup.template
+        self._template = markup.template
+
+        template = markup.template
         added = tokenizer.added_tokens.values()
         special = tokenizer.special_texts | set(reserved)
         # Some tokenizers do not flag their role markers as special, but the template gives them away.
         markers = {token.content for token in added if _is_marker(token.content) and token.content in template.source}
-        of_calls = {text for form in CALL_FORMATS for text in (form.start, form.end, form.handover)}
-        self._controls = special | markers | {token.content for token in added if token.content in of_calls}
+        call_markers = {text for form in CALL_FORMATS for text in (form.start, form.end, form.handover)}
+        self._controls = special | markers | {token.content for token in added if token.content in call_markers}
         # No message holds these digits, and no filter changes them, not even one that escapes all but ASCII.
         self._mark = str(1 << 96 | secrets.randbits(96))
         self._key = secrets.randbits(96)
-        self.hole = f"\ue002{self._key}\ue003"
+        self.hole = f"\ue002{self._key}\ue003"  # a text that becomes the id HOLE, to mark a place in the ids
+
+        # Each of these patterns finds the places for a mark, in one kind of message.
         self._before_control = re.compile(f"(?={_any_of(self._controls)})")
-        structural = {text for text in special if text in markup.written_text or text in of_calls}
+        structural = {text for text in special if text in markup.written_text or text in call_markers}
         boundaries = map(template.tokens.get, ("bos_token", "eos_token"))
         structural |= special & {*reserved, *boundaries, *map(tokenizer.spelling, end_tokens)}
         self._before_structure = re.compile(f"(?={_any_of(structural | markers)})")
@@ -78,28 +87,34 @@ class ChatEncoder:
 
         `replacements` has, for each placeholder of pictures or clips, the texts that stand for it one after another.
         """
-        marked = [self._marked_message(message, options.parse_special_tokens) for message in messages]
-        text = self._replaced(self._rendered(marked, options), replacements)
+        marked = [self._escape_message(message, options.parse_special_tokens) for message in messages]
+        text = self._expand_placeholders(self._render(marked, options), replacements)
         self._check_length(len(text))
-        ids = self._ids(text)
-        return ids if self._start is None or ids[:1] == [self._start] else [self._start, *ids]
+        ids = self._tokenize(text)
+        if self._start is not None and ids[:1] != [self._start]:
+            return [self._start, *ids]
+        return ids
 
-    def _ids(self, text: str) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
         if self._mark not in text and self.hole not in text:
             return self._tokenizer.encode(text)
-        tokenizer, originals = self._renamed
+        tokenizer, originals = self._aliased_tokenizer
         unmarked = f"(?<!{self._mark})(?:{_any_of(self._controls)})"
-        text = re.sub(unmarked, lambda match: self._alias(match[0]), text).replace(self._mark, "")
+        text = re.sub(unmarked, lambda match: self._alias(match[0]), text)
+        text = text.replace(self._mark, "")
         return [originals.get(token, token) for token in tokenizer.encode(text)]
 
-    def _rendered(self, messages: Sequence[Message], options: PromptOptions) -> str:
-        """Some templates heed the tools or the switch only in some chats, such as those with no system message."""
-        tools = self._marked(options.tools, self._before_control)
-        variables = self._marked(options.variables, self._before_control)
+    def _render(self, messages: Sequence[Message], options: PromptOptions) -> str:
+        """Render the template, and raise if it ignores the tools or the thinking switch.
+
+        Some templates heed those only in some chats, such as those with no system message.
+        """
+        tools = self._escape(options.tools, self._before_control)
+        variables = self._escape(options.variables, self._before_control)
         thinking = options.thinking
 
         def render(tools: Sequence[Mapping[str, Any]], thinking: bool | None) -> str:
-            history = arranged(self._markup, messages, tools)
+            history = adapt_history(self._markup, messages, tools)
             return self._template.render(history, tools=tools, thinking=thinking, variables=variables)
 
         text = render(tools, thinking)
@@ -110,7 +125,8 @@ class ChatEncoder:
             raise TemplateError(f"the chat template cannot switch thinking on in this chat: {cure}")
         return text
 
-    def _replaced(self, text: str, replacements: Mapping[str, Sequence[str]]) -> str:
+    def _expand_placeholders(self, text: str, replacements: Mapping[str, Sequence[str]]) -> str:
+        """Replace each placeholder that the template wrote with the text for its picture or clip."""
         pieces = re.split(f"(?<!{self._mark})({_any_of(replacements)})", text)
         for placeholder, texts in replacements.items():
             places = [index for index in range(1, len(pieces), 2) if pieces[index] == placeholder]
@@ -123,7 +139,8 @@ class ChatEncoder:
                 pieces[place] = replacement
         return "".join(pieces)
 
-    def _marked_message(self, message: Message, parse_special_tokens: bool) -> Any:
+    def _escape_message(self, message: Message, parse_special_tokens: bool) -> Any:
+        """Mark the control tokens in a message that are to stay plain text. Which they are depends on its role."""
         if message["role"] == "assistant":
             places = self._before_structure_in_reply
         elif parse_special_tokens and message["role"] != "tool":
@@ -132,22 +149,23 @@ class ChatEncoder:
             places = self._before_control
         content = message["content"]
         if isinstance(content, list):
-            content = [part if "placeholder" in part else self._marked(part, places) for part in content]
+            content = [part if "placeholder" in part else self._escape(part, places) for part in content]
         else:
-            content = self._marked(content, places)
+            content = self._escape(content, places)
         rest = {key: value for key, value in message.items() if key != "content"}
-        rest = self._marked(rest, self._before_control)
+        rest = self._escape(rest, self._before_control)
         if "reasoning_content" in message:
-            rest["reasoning_content"] = self._marked(message["reasoning_content"], places)
+            rest["reasoning_content"] = self._escape(message["reasoning_content"], places)
         return {**rest, "content": content}
 
-    def _marked(self, value: Any, places: re.Pattern[str]) -> Any:
+    def _escape(self, value: Any, places: re.Pattern[str]) -> Any:
+        """Put the mark at each of the `places`, in every string within `value`."""
         if isinstance(value, str):
             return places.sub(self._mark, value)
         if isinstance(value, Mapping):
-            return {self._marked(key, places): self._marked(item, places) for key, item in value.items()}
+            return {self._escape(key, places): self._escape(item, places) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._marked(item, places) for item in value]
+            return [self._escape(item, places) for item in value]
         return value
 
     def _alias(self, control: str) -> str:
@@ -155,17 +173,22 @@ class ChatEncoder:
         return control if token is None else f"\ue002{self._key}.{token}\ue003"
 
     @cached_property
-    def _renamed(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _aliased_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
         """A tokenizer that knows the control tokens only by their aliases, and the original of each id that it moved.
 
         Encoding the whole prompt with it keeps every rule about the spaces around a control token.
         """
         added = {token.content: token_id for token_id, token in self._tokenizer.added_tokens.items()}
         aliases = {text: self._alias(text) for text in self._controls & added.keys()}
-        spellings = {aliases.get(text, text): token_id for text, token_id in added.items()} | {self.hole: HOLE}
-        tokenizer = self._tokenizer.renamed(aliases, self.hole)
-        moved = ((tokenizer.id_of(spelling), token_id) for spelling, token_id in spellings.items())
-        return tokenizer, {new: old for new, old in moved if new is not None}
+        spellings = {aliases.get(text, text): token_id for text, token_id in added.items()}
+        spellings[self.hole] = HOLE
+        tokenizer = self._tokenizer.with_aliases(aliases, self.hole)
+        originals = {}
+        for spelling, original_id in spellings.items():
+            new_id = tokenizer.id_of(spelling)
+            if new_id is not None:
+                originals[new_id] = original_id
+        return tokenizer, originals
 
 
 def _is_marker(token: str) -> bool:

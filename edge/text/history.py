@@ -1,4 +1,4 @@
-"""A history in the form that a template reads.
+"""Adapts a chat's messages to the form that its template reads.
 
 Tools, calls and reasoning are moved, if the template looks for them elsewhere than usual.
 """
@@ -14,8 +14,8 @@ from edge.templates.chat_template import Message
 from edge.templates.markup import CallFormat, Markup
 
 
-def arranged(markup: Markup, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    result = [_arranged(markup, message) for message in messages]
+def adapt_history(markup: Markup, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+    result = [_adapt_message(markup, message) for message in messages]
     if tools and markup.reads_system_tools:
         system = result.pop(0) if result[0]["role"] == "system" else {"role": "system", "content": ""}
         result.insert(0, {**system, "tools": _json([tool["function"] for tool in tools])})
@@ -23,24 +23,26 @@ def arranged(markup: Markup, messages: Sequence[Message], tools: Sequence[Mappin
 
 
 def short_id(source: str) -> str:
-    """Nine letters and digits, which every template takes."""
+    """An id of nine letters and digits, which every template takes, derived from `source`."""
     return hashlib.sha256(ascii(source).encode()).hexdigest()[:9]
 
 
-def _arranged(markup: Markup, original: Message) -> Message:
+def _adapt_message(markup: Markup, original: Message) -> Message:
     message = dict(original)
     if message["role"] == "assistant":
-        message["content"] = _without_padding(message["content"], *markup.reply_padding)
+        message["content"] = _strip_padding(message["content"], *markup.reply_padding)
     if calls := message.get("tool_calls"):
-        if (form := markup.calls) is None:
+        form = markup.calls
+        if form is None:
             raise TemplateError("the chat template has no place for tool calls: leave them out of the messages")
-        if not (markup.writes_a_call if len(calls) == 1 else markup.writes_several_calls):
+        template_writes_them = markup.writes_a_call if len(calls) == 1 else markup.writes_several_calls
+        if not template_writes_them:
             del message["tool_calls"]
-            message["content"] = _followed_by(message["content"], _written(calls, form))
+            message["content"] = _append_text(message["content"], _format_calls(calls, form))
         elif form.short_ids:
-            message["tool_calls"] = [{**call, "id": _shortened(call["id"])} for call in calls]
+            message["tool_calls"] = [{**call, "id": _shorten_id(call["id"])} for call in calls]
     if "tool_call_id" in message and markup.calls and markup.calls.short_ids:
-        message["tool_call_id"] = _shortened(message["tool_call_id"])
+        message["tool_call_id"] = _shorten_id(message["tool_call_id"])
     if message.get("reasoning_content") and markup.reads_thinking_parts:
         content = message["content"]
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -48,8 +50,8 @@ def _arranged(markup: Markup, original: Message) -> Message:
     return message
 
 
-def _without_padding(content: str | list[Any], opening: str, closing: str) -> str | list[Any]:
-    """A reply without the white space that the template will put around it again, which would then stand twice."""
+def _strip_padding(content: str | list[Any], opening: str, closing: str) -> str | list[Any]:
+    """Remove the white space that the template will put around a reply again, so that it does not stand twice."""
     if isinstance(content, str):
         return content.removeprefix(opening).removesuffix(closing)
     parts = [dict(part) for part in content]
@@ -60,17 +62,17 @@ def _without_padding(content: str | list[Any], opening: str, closing: str) -> st
     return parts
 
 
-def _shortened(call_id: str) -> str:
+def _shorten_id(call_id: str) -> str:
     return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else short_id(call_id)
 
 
-def _followed_by(content: str | list[Any], text: str) -> str | list[Any]:
+def _append_text(content: str | list[Any], text: str) -> str | list[Any]:
     if isinstance(content, str):
         return f"{content}\n{text}" if content else text
     return [*content, {"type": "text", "text": f"\n{text}"}]
 
 
-def _written(calls: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
+def _format_calls(calls: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
     """The calls as the model would write them."""
     key = "parameters" if form.bare else "arguments"
     entries = [{"name": call["function"]["name"], key: call["function"]["arguments"]} for call in calls]

@@ -14,22 +14,26 @@ _PieceProto = _ModelProto.SentencePiece
 _SPECIAL = (_PieceProto.CONTROL, _PieceProto.UNKNOWN)
 
 
-class _Added(NamedTuple):
+class _AddedToken(NamedTuple):
     content: str
     special: bool
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """SentencePiece finds its user-defined pieces in a text, but never a control piece, so texts are cut at those."""
+    """A `Tokenizer` for a serialized SentencePiece model.
+
+    SentencePiece finds its user-defined pieces in a text, but never a control piece, so texts are cut at those.
+    """
 
     def __init__(self, model: bytes) -> None:
         self._native = SentencePieceProcessor()
         self._native.load_from_serialized_proto(model)  # the constructor would pass over an empty one
-        self.source, self._size = model, self._native.get_piece_size()
+        self.source = model
+        self._size = self._native.get_piece_size()
         proto = _ModelProto.FromString(model)
         self._dummy_prefix = proto.normalizer_spec.add_dummy_prefix
         self.added_tokens = {
-            index: _Added(piece.piece, piece.type in _SPECIAL)
+            index: _AddedToken(piece.piece, piece.type in _SPECIAL)
             for index, piece in enumerate(proto.pieces)
             if piece.type in (*_SPECIAL, _PieceProto.USER_DEFINED)
         }
@@ -40,7 +44,8 @@ class SentencePieceTokenizer(Tokenizer):
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = []
         for index, part in enumerate(self._controls.split(text)):
-            ids += [self._native.piece_to_id(part)] if index % 2 else self._native.encode(part)
+            is_control = index % 2
+            ids += [self._native.piece_to_id(part)] if is_control else self._native.encode(part)
         return ids
 
     def _decode(self, ids: list[int]) -> str:
@@ -60,7 +65,7 @@ class SentencePieceTokenizer(Tokenizer):
     def spelling(self, token_id: int) -> str | None:
         return str(self._native.id_to_piece(token_id)) if 0 <= token_id < self._size else None
 
-    def renamed(self, aliases: Mapping[str, str], extra: str) -> Tokenizer:
+    def with_aliases(self, aliases: Mapping[str, str], extra: str) -> Tokenizer:
         proto = _ModelProto.FromString(self.source)
         for index, token in self.added_tokens.items():
             proto.pieces[index].piece = aliases.get(token.content, token.content)

@@ -6,20 +6,22 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from edge.bundle.container import Bundle, Kind
-from edge.bundle.metadata import read_tokenizer
 from edge.bundle.tokenizing import native_tokenizer, tokenizer_faults
 from edge.errors import BundleError, UsageError
 
-_LONER = "\U000f0000"  # a private-use character, which no vocabulary merges with what follows it
+_UNMERGED = "\U000f0000"  # a private-use character, which no vocabulary merges with what follows it
 
 
 class Tokenizer:
-    """`source` is what it was made from. It never changes, so threads may share it."""
+    """Encodes and decodes text. `source` is the definition that it was made from.
+
+    It never changes, so threads may share it.
+    """
 
     def __init__(self, source: str) -> None:
         self.source: str | bytes = source
-        self._native = native = native_tokenizer(source)
+        native = native_tokenizer(source)
+        self._native = native
         added = native.added_tokens if hasattr(native, "added_tokens") else native.get_added_tokens_decoder()
         self.added_tokens: dict[int, Any] = dict(added)
 
@@ -39,7 +41,10 @@ class Tokenizer:
 
     @cached_property
     def verbatim_ids(self) -> frozenset[int]:
-        """Added tokens such as "née", whose letters tokenizers 0.x would take for the spellings of bytes."""
+        """The added tokens that must bypass the decoder, such as "née".
+
+        tokenizers 0.x would take their letters for the spellings of bytes.
+        """
         if not self.byte_level:
             return frozenset()
         size = self._native.get_vocab_size(with_added_tokens=False)
@@ -47,14 +52,14 @@ class Tokenizer:
 
     @cached_property
     def start_ids(self) -> list[int]:
-        """What the tokenizer's post-processor puts before a text."""
+        """The ids that the tokenizer's post-processor puts before a text."""
         plain = self.encode("a")
         with tokenizer_faults(_failure):
             wrapped = list(self._native.encode("a", add_special_tokens=True).ids)
         return wrapped[: wrapped.index(plain[0])] if plain else []
 
     def encode(self, text: str) -> list[int]:
-        """Control tokens that are spelled out in `text` become their ids, and none is added."""
+        """The ids of `text`. Control tokens that are spelled out in it become their ids, and none is added."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -68,8 +73,9 @@ class Tokenizer:
     def encode_after(self, previous: int, text: str) -> list[int]:
         """The ids of `text` where it follows the token `previous`, so without the space that may begin a whole text."""
         if self._adds_space:
-            before = self.added_tokens[previous].content if previous in self.added_tokens else _LONER
-            head, ids = self.encode(before), self.encode(before + text)
+            before = self.added_tokens[previous].content if previous in self.added_tokens else _UNMERGED
+            head = self.encode(before)
+            ids = self.encode(before + text)
             if ids[: len(head)] == head:
                 return ids[len(head) :]
         return self.encode(text)
@@ -79,13 +85,16 @@ class Tokenizer:
         return [self.spelling(token) for token in self.encode("a")] != ["a"]
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
-        """Ids that the tokenizer lacks have no text."""
+        """The text of `ids`. Ids that the tokenizer lacks have no text."""
         # The library's own skipping misses a special token that the normalizer changes.
         shown = [token for token in ids if keep_special or token not in self.special_ids]
-        return "".join(
-            "".join(self.added_tokens[token].content for token in run) if verbatim else self._decode(list(run))
-            for verbatim, run in itertools.groupby(shown, self.verbatim_ids.__contains__)
-        )
+        texts = []
+        for is_verbatim, run in itertools.groupby(shown, self.verbatim_ids.__contains__):
+            if is_verbatim:
+                texts += [self.added_tokens[token].content for token in run]
+            else:
+                texts.append(self._decode(list(run)))
+        return "".join(texts)
 
     def _decode(self, ids: list[int]) -> str:
         try:
@@ -99,13 +108,16 @@ class Tokenizer:
         return token_id
 
     def spelling(self, token_id: int) -> str | None:
-        """A special token's is as a template writes it, though the library gives it normalized."""
+        """The token's entry in the vocabulary.
+
+        A special token is spelled as a template writes it, though the library would give it normalized.
+        """
         special = token_id in self.special_ids
         token: str | None = self.added_tokens[token_id].content if special else self._native.id_to_token(token_id)
         return token
 
-    def renamed(self, aliases: Mapping[str, str], extra: str) -> "Tokenizer":
-        """One that knows these added tokens only by their aliases, and has an `extra` one. Their ids may move."""
+    def with_aliases(self, aliases: Mapping[str, str], extra: str) -> "Tokenizer":
+        """A copy that knows some added tokens only by their aliases, and has an `extra` one. Their ids may move."""
         definition = json.loads(self.source)
         added = definition.setdefault("added_tokens", [])
         for token in added:
@@ -118,16 +130,3 @@ class Tokenizer:
 
 def _failure(reason: str) -> BundleError:
     return BundleError(f"the model's tokenizer failed ({reason}): convert the model with a sound tokenizer.json")
-
-
-def load_tokenizer(bundle: Bundle) -> Tokenizer:
-    if section := bundle.find(Kind.SENTENCEPIECE):
-        from edge.text.spm import SentencePieceTokenizer
-
-        try:
-            return SentencePieceTokenizer(bytes(bundle.view(section)))
-        except (RuntimeError, ValueError) as error:
-            raise bundle.damaged(f"{section.label} section") from error
-    source = read_tokenizer(bundle)
-    with tokenizer_faults(lambda reason: bundle.damaged("tokenizer section", reason)):
-        return Tokenizer(source)

@@ -1,4 +1,4 @@
-"""The text of tool calls, to names and arguments. Each character is scanned a fixed number of times."""
+"""Parses the text of tool calls into names and arguments. Each character is scanned a fixed number of times."""
 
 import json
 import math
@@ -10,12 +10,14 @@ from edge.templates.markup import CallFormat
 
 _DEEPEST = 64
 _STRING = r'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)'  # one that is never closed takes the rest, or scans would repeat
-_BETWEEN = re.compile(r"[\s;,]*")
+_SEPARATORS = re.compile(r"[\s;,]*")
+# The start of a call in Mistral's form `name[ARGS]{...}`, and in Gemma's form `call:name{...}`.
 _NAMED = re.compile(r"\s*([^\s\[{]+)\s*(?:\[CALL_ID\][^\[{]*)?(?:\[ARGS\]\s*)?(?=\{)")
 _LABELLED = re.compile(r"\s*call:([^\s{]+)\s*(?=\{)")
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _merge_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object. A key may be repeated, but only with the same value."""
     result: dict[str, Any] = {}
     for key, value in pairs:
         if result.setdefault(key, value) != value:
@@ -23,10 +25,12 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-_JSON = json.JSONDecoder(strict=False, object_pairs_hook=_without_conflicts)  # models leave line breaks in strings
+_JSON = json.JSONDecoder(strict=False, object_pairs_hook=_merge_pairs)  # models leave line breaks in strings
 
 
 class ParsedCall(NamedTuple):
+    """A call as the model wrote it. If it cannot be read, `error` says why, and its name and arguments are empty."""
+
     name: str
     arguments: dict[str, Any]
     raw: str
@@ -36,7 +40,7 @@ class ParsedCall(NamedTuple):
 def read_calls(text: str, form: CallFormat) -> Iterator[ParsedCall | str]:
     """The calls in `text`, which begins with the format's opening marker, and the texts between and after them."""
     markers = "|".join(re.escape(marker) for marker in (form.start, form.end) if marker)
-    scanner = re.compile(f"{_quoted(form)}|{_STRING}|(?P<marker>{markers})", re.DOTALL)
+    scanner = re.compile(f"{_quoted_pattern(form)}|{_STRING}|(?P<marker>{markers})", re.DOTALL)
     start = 0
     while start < len(text):
         opened = start + len(form.start)
@@ -44,26 +48,31 @@ def read_calls(text: str, form: CallFormat) -> Iterator[ParsedCall | str]:
         end = marker.start() if marker else len(text)
         closed = marker is not None and marker[0] == form.end
         after = end + len(form.end) if closed else end
-        yield from _block(text[start:after], text[opened:end], form, closed=closed)
-        start = following if (following := text.find(form.start, after)) >= 0 else len(text)
+        yield from _parse_block(text[start:after], text[opened:end], form, closed=closed)
+        following = text.find(form.start, after)
+        start = following if following >= 0 else len(text)
         yield text[after:start]
 
 
 def read_bare(text: str, form: CallFormat) -> Iterator[ParsedCall | str]:
-    """A reply that begins with a brace holds calls if it has their keys, and otherwise is an answer in JSON."""
+    """Read a reply that begins with a brace. It holds calls if it has their keys, and else is an answer in JSON."""
     plain = re.sub(r"\\u00([67][0-9A-Fa-f])", lambda letter: chr(int(letter[1], 16)), text)
     if re.search(r'"name"\s*:', plain) and re.search(r'"(parameters|arguments)"\s*:', plain):
-        yield from _block(text, text, form, closed=False)
+        yield from _parse_block(text, text, form, closed=False)
     else:
         yield text
 
 
-def _block(raw: str, body: str, form: CallFormat, *, closed: bool) -> list[ParsedCall | str]:
+def _parse_block(raw: str, body: str, form: CallFormat, *, closed: bool) -> list[ParsedCall | str]:
+    """The calls in `body`, which followed one opening marker, and then the text that is left.
+
+    `raw` is the body with its markers. `closed` says whether a closing marker ended it.
+    """
     try:
-        entries, rest = _entries(body, form)
+        entries, rest = _parse_entries(body, form)
         if rest.strip() and (closed or rest.lstrip()[0] in "]}"):
             raise ValueError("other text follows the call")
-        _check(entries, _DEEPEST)
+        _check_writable(entries, _DEEPEST)
         calls = [ParsedCall(*_name_and_arguments(entry), raw) for entry in entries]
         if not calls:
             raise ValueError("it names no tool")
@@ -74,35 +83,39 @@ def _block(raw: str, body: str, form: CallFormat, *, closed: bool) -> list[Parse
     return [*calls, rest]
 
 
-def _entries(body: str, form: CallFormat) -> tuple[list[Any], str]:
+def _parse_entries(body: str, form: CallFormat) -> tuple[list[Any], str]:
     """Each call as an object with a name and arguments, and the text that is left."""
     if form.quote and (match := _LABELLED.match(body)):
-        return [{"name": match[1], "arguments": _JSON.decode(_as_json(body[match.end() :], form))}], ""
+        return [{"name": match[1], "arguments": _JSON.decode(_to_json(body[match.end() :], form))}], ""
     if form.inner and (match := _NAMED.match(body)):
         arguments, end = _JSON.raw_decode(body, match.end())
         return [{"name": match[1], "arguments": arguments}], body[end:]
     entries: list[Any] = []
     end = 0
-    while body.startswith(("{", "["), start := _past_separators(body, end)):
+    start = _skip_separators(body, 0)
+    while body.startswith(("{", "["), start):
         value, end = _JSON.raw_decode(body, start)
         entries += value if isinstance(value, list) else [value]
-    return entries, body[end:] if start < len(body) else ""
+        start = _skip_separators(body, end)
+    rest = body[end:] if start < len(body) else ""
+    return entries, rest
 
 
-def _past_separators(body: str, start: int) -> int:
-    match = _BETWEEN.match(body, start)
+def _skip_separators(body: str, start: int) -> int:
+    match = _SEPARATORS.match(body, start)
     return match.end() if match else start
 
 
-def _quoted(form: CallFormat) -> str:
+def _quoted_pattern(form: CallFormat) -> str:
+    """A pattern for a string between the format's own quotes. If it has none, the pattern never matches."""
     quote = re.escape(form.quote)
     return rf"{quote}(?P<text>.*?)(?:{quote}|\Z)" if quote else "(?P<text>(?!))"
 
 
-def _as_json(text: str, form: CallFormat) -> str:
-    """From a notation with bare keys, and strings that stand unescaped between two tokens."""
+def _to_json(text: str, form: CallFormat) -> str:
+    """Translate Gemma's notation, which has bare keys, and strings that stand unescaped between two tokens."""
 
-    def respelt(match: re.Match[str]) -> str:
+    def respell(match: re.Match[str]) -> str:
         if match["text"] is not None:
             return json.dumps(match["text"])
         if match["key"] is not None:
@@ -110,13 +123,14 @@ def _as_json(text: str, form: CallFormat) -> str:
         return "null" if match[0] == "None" else match[0]
 
     key = r'(?<=[{,])\s*(?P<key>[^\s{}\[\],:"<][^{}\[\],:"<]*)(?=:)'
-    return re.sub(f"{_quoted(form)}|{_STRING}|{key}|None", respelt, text, flags=re.DOTALL)
+    return re.sub(f"{_quoted_pattern(form)}|{_STRING}|{key}|None", respell, text, flags=re.DOTALL)
 
 
 def _name_and_arguments(entry: Any) -> tuple[str, dict[str, Any]]:
     if isinstance(entry, dict) and isinstance(entry.get("function"), dict):
         entry = entry["function"]
-    if not isinstance(entry, dict) or not isinstance(name := entry.get("name"), str) or not name:
+    name = entry.get("name") if isinstance(entry, dict) else None
+    if not isinstance(name, str) or not name:
         raise ValueError("it names no tool")
     key = next((key for key in ("arguments", "parameters") if key in entry), None)
     if key is None and entry.keys() - {"name", "id", "type"}:
@@ -125,23 +139,24 @@ def _name_and_arguments(entry: Any) -> tuple[str, dict[str, Any]]:
 
 
 def arguments_of(value: Any) -> dict[str, Any]:
-    """From an object, or from the JSON text of one. Raises ValueError for anything else."""
+    """A call's arguments, from an object or from the JSON text of one. Raises ValueError for anything else."""
     if isinstance(value, str):
         value = json.loads(value, strict=False) if value.strip() else None
     if not isinstance(value, dict | None):
         raise ValueError("its arguments are not an object")
-    _check(value, _DEEPEST)
+    _check_writable(value, _DEEPEST)
     return value or {}
 
 
-def _check(value: Any, depth: int) -> None:
-    """Refuses what Python's reader lets through, but could not be written to a prompt or as JSON again."""
+def _check_writable(value: Any, depth: int) -> None:
+    """Refuse what Python's reader lets through, but could not be written to a prompt or as JSON again."""
     if depth == 0:
         raise ValueError("it is nested too deeply")
     if isinstance(value, str):
-        value.encode()
+        value.encode()  # raises for a lone surrogate
     elif isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"{value} is not a number of JSON's")
     elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check(item, depth - 1)
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        for item in items:
+            _check_writable(item, depth - 1)

@@ -9,18 +9,21 @@ import docstring_parser
 import msgspec
 
 from edge.errors import UsageError
-
-Schema = dict[str, Any]
+from edge.grammars.schema_tree import JsonSchema
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 
 class Function:
-    """Arguments that `functools.partial` has bound are hidden from the model."""
+    """A tool that is a Python function. Arguments that `functools.partial` has bound are hidden from the model."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        plain, bound = (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
+        plain = function
+        bound: Mapping[str, Any] = {}
+        if isinstance(function, functools.partial):
+            plain = function.func
+            bound = function.keywords
         self.name: str = getattr(plain, "__name__", "")
         if not self.name.isidentifier():
             raise UsageError(f"the tool {function!r} has no name for the model to call: define it with `def`")
@@ -36,7 +39,7 @@ class Function:
             if name not in bound and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }
         self._required = [name for name, parameter in self._parameters.items() if parameter.default is parameter.empty]
-        self.schema = self._described(docstring_parser.parse(inspect.getdoc(plain) or ""))
+        self.schema = self._build_schema(docstring_parser.parse(inspect.getdoc(plain) or ""))
 
     def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
         """The function with the arguments converted to their hints. Raises ValueError, in words for the model."""
@@ -47,19 +50,18 @@ class Function:
         values = {}
         for name, value in arguments.items():
             try:
-                values[name] = _converted(value, self._hint(name))
+                values[name] = _convert(value, self._hint(name))
             except Exception as error:  # a dataclass may check its fields, and raise anything
                 raise ValueError(f"the argument {name} is wrong: {error}") from error
         ordered = [entry for entry in self._parameters.values() if entry.kind is entry.POSITIONAL_ONLY]
-        return functools.partial(
-            self._function, *[values.pop(entry.name, entry.default) for entry in ordered], **values
-        )
+        positional = [values.pop(entry.name, entry.default) for entry in ordered]
+        return functools.partial(self._function, *positional, **values)
 
     def _hint(self, name: str) -> Any:
         hint = self._parameters[name].annotation
         return Any if hint is inspect.Parameter.empty else hint
 
-    def _described(self, doc: docstring_parser.Docstring) -> Schema:
+    def _build_schema(self, doc: docstring_parser.Docstring) -> JsonSchema:
         notes = {entry.arg_name: " ".join(entry.description.split()) for entry in doc.params if entry.description}
         properties = {}
         for name in self._parameters:
@@ -71,15 +73,20 @@ class Function:
                     f"{self._hint(name)}: use plain types or a dataclass, or give the tool as a schema"
                 ) from error
             definitions = schema.pop("$defs", {})
-            properties[name] = _plain(schema, definitions) | ({"description": notes[name]} if name in notes else {})
+            properties[name] = _simplify(schema, definitions)
+            if name in notes:
+                properties[name]["description"] = notes[name]
         required = {"required": self._required} if self._required else {}
         parameters = {"type": "object", "properties": properties, **required}
         function = {"name": self.name, "description": (doc.description or "").strip(), "parameters": parameters}
         return {"type": "function", "function": function}
 
 
-def _converted(value: Any, hint: Any) -> Any:
-    """No value becomes one of another JSON type, such as "null" None or 1 True. But 1.0 is an integer there."""
+def _convert(value: Any, hint: Any) -> Any:
+    """Convert a JSON value to the type of a hint.
+
+    No value becomes one of another JSON type, as "null" would None or 1 True. But in JSON, 1.0 is an integer.
+    """
     try:
         return msgspec.convert(value, hint, str_keys=True)
     except msgspec.ValidationError:
@@ -96,29 +103,30 @@ def _with_integers(value: Any) -> Any:
     return value
 
 
-def _plain(schema: Any, definitions: Mapping[str, Schema]) -> Any:
+def _simplify(schema: Any, definitions: Mapping[str, JsonSchema]) -> Any:
     """The schema as chat templates expect it: no references, a type beside each enum, and `nullable` for None."""
     if not isinstance(schema, dict):
         return schema
     result = {key: value for key, value in schema.items() if key not in ("title", "$ref", "anyOf")}
     for key in result.keys() & {"items", "additionalProperties"}:
-        result[key] = _plain(result[key], definitions)
+        result[key] = _simplify(result[key], definitions)
     if "prefixItems" in result:
-        result["prefixItems"] = [_plain(item, definitions) for item in result["prefixItems"]]
+        result["prefixItems"] = [_simplify(item, definitions) for item in result["prefixItems"]]
     if "properties" in result:
-        result["properties"] = {name: _plain(item, definitions) for name, item in result["properties"].items()}
+        result["properties"] = {name: _simplify(item, definitions) for name, item in result["properties"].items()}
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
         others = {key: value for key, value in definitions.items() if key != name}
-        return _plain(definitions.get(name, {"type": "object"}), others) | result  # a type within itself ends here
+        return _simplify(definitions.get(name, {"type": "object"}), others) | result  # a type within itself ends here
     if "anyOf" in schema:
-        return _union([_plain(option, definitions) for option in schema["anyOf"]]) | result
-    if len(kinds := {_JSON_TYPES.get(type(value)) for value in result.get("enum", ())} - {None}) == 1:
+        return _simplify_union([_simplify(option, definitions) for option in schema["anyOf"]]) | result
+    kinds = {_JSON_TYPES.get(type(value)) for value in result.get("enum", ())} - {None}
+    if len(kinds) == 1:
         return {"type": kinds.pop()} | result
     return result
 
 
-def _union(options: list[Schema]) -> Schema:
+def _simplify_union(options: list[JsonSchema]) -> JsonSchema:
     kept = [option for option in options if option != {"type": "null"}]
     nullable = {"nullable": True} if len(kept) < len(options) else {}
     if len(kept) == 1:

@@ -4,14 +4,18 @@ import copy
 import functools
 import json
 
-from edge.grammars.validation import Schema, Validator, subschemas
+from edge.grammars.schema_tree import JsonSchema, subschemas
+from edge.grammars.validation import Validator
 
 _ALWAYS_COMBINE = {"not", "if", "contains", "dependentSchemas", "dependencies", "unevaluatedProperties"}
 _COMBINE = {"properties", "$ref", "allOf", "anyOf", "oneOf"}
 
 
-def standard(parameters: Schema | None) -> Schema:
-    """An object that lists its properties takes no others unless it says so, and `nullable` admits null."""
+def to_standard_schema(parameters: JsonSchema | None) -> JsonSchema:
+    """Spell out, in JSON Schema, what a tool's parameters imply.
+
+    An object that lists its properties takes no others unless it says so, and `nullable` admits null.
+    """
     schema = copy.deepcopy(parameters or {"properties": {}})
     schema["type"] = "object"
     schema.pop("nullable", None)
@@ -30,8 +34,8 @@ def standard(parameters: Schema | None) -> Schema:
     return schema
 
 
-def validator_of(parameters: Schema | None) -> Validator:
-    """Raises ValueError for a schema that is not valid."""
+def validator_of(parameters: JsonSchema | None) -> Validator:
+    """The validator for a tool's arguments. Raises ValueError for a schema that is not valid."""
     try:
         return _validator(json.dumps(parameters))
     except RecursionError as error:
@@ -41,11 +45,11 @@ def validator_of(parameters: Schema | None) -> Validator:
 @functools.lru_cache(maxsize=256)  # a server is sent the same tools with each request
 def _validator(text: str) -> Validator:
     parameters = json.loads(text)
-    Validator(parameters or {})  # `standard` takes a valid schema
-    return Validator(standard(parameters))
+    Validator(parameters or {})  # `to_standard_schema` takes a valid schema
+    return Validator(to_standard_schema(parameters))
 
 
-def _combines(schema: Schema) -> bool:
+def _combines(schema: JsonSchema) -> bool:
     """Whether it describes one object by several schemas, so that no one list of properties is complete."""
     several = len(schema.keys() & _COMBINE) > 1 or len(schema.get("allOf", ())) > 1
     return several or bool(schema.keys() & _ALWAYS_COMBINE)

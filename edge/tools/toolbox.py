@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from edge.decoding.options import DEEPEST, too_deep
 from edge.decoding.results import ToolCall
 from edge.errors import UsageError
+from edge.grammars.schema_tree import JsonSchema
 from edge.prompt.messages import result_text
 from edge.templates.markup import CallFormat
-from edge.tools.functions import Function, Schema
+from edge.tools.functions import Function
 
 if TYPE_CHECKING:
     from edge.grammars.validation import Validator
@@ -23,12 +24,15 @@ _LOG = logging.getLogger("edge")
 
 
 class Toolbox:
-    """`rounds` is how many times within one reply the functions may be run."""
+    """Holds a conversation's tools, checks the calls to them, and runs those that are functions.
+
+    `rounds` is how many times within one reply the functions may be run.
+    """
 
     def __init__(self, tools: Any, rounds: int) -> None:
         if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
             raise UsageError(f"tools must be a list of functions and schemas, not {reprlib.repr(tools)}")
-        given = [Function(tool) if callable(tool) else _schema(tool) for tool in tools]
+        given = [Function(tool) if callable(tool) else _parse_tool(tool) for tool in tools]
         self.rounds = rounds
         self.schemas = [tool.schema if isinstance(tool, Function) else tool for tool in given]
         self._functions = {tool.name: tool for tool in given if isinstance(tool, Function)}
@@ -44,21 +48,22 @@ class Toolbox:
         return toolbox
 
     def check_choice(self, choice: str) -> None:
-        if choice not in (known := ["auto", "none", "required", *self._names]):
+        known = ["auto", "none", "required", *self._names]
+        if choice not in known:
             raise UsageError(f"tool_choice must be one of {', '.join(known)}, not {choice!r}")
 
     def check_schemas(self) -> None:
-        """Refuses a schema against which no call could be checked."""
+        """Raise if a tool has a schema against which no call could be checked."""
         for name in self._names:
             self._validator(name)
 
     def strict_names(self, all_strict: bool) -> tuple[str, ...]:
-        """The tools whose schemas are forced."""
+        """The names of the tools whose calls are forced to fit their schemas."""
         functions = [schema["function"] for schema in self.schemas]
         return tuple(function["name"] for function in functions if all_strict or function.get("strict") is True)
 
     def grammar(self, form: CallFormat, term: Callable[[str], str], strict: tuple[str, ...]) -> "CallGrammar":
-        """Made once, so that a schema which cannot be forced is warned of once."""
+        """The grammar of calls. It is built once, so that a schema which cannot be forced is warned of once."""
         from edge.tools.grammar import CallGrammar
 
         if (form, strict) not in self._grammars:
@@ -66,7 +71,7 @@ class Toolbox:
         return self._grammars[form, strict]
 
     def problem(self, name: str, arguments: dict[str, Any]) -> str | None:
-        """Why such a call must not run, in words for the model."""
+        """Why such a call must not run, in words for the model, or None if it may."""
         if name not in self._names:
             return f"there is no tool {name}; the tools are: {', '.join(self._names)}"
         if problem := self._validator(name).problem(arguments):
@@ -92,7 +97,7 @@ class Toolbox:
         return call.error is None and call.name in self._functions
 
     def result(self, call: ToolCall) -> str:
-        """An exception is a result too, so that the model can try again or tell the user."""
+        """Run the call. An exception is a result too, so that the model can try again or tell the user."""
         run = self._functions[call.name].bind(copy.deepcopy(call.arguments))
         try:
             return result_text(run())
@@ -101,9 +106,11 @@ class Toolbox:
             return result_text(f"Error: {type(error).__name__}: {error}")
 
 
-def _schema(tool: Any) -> Schema:
+def _parse_tool(tool: Any) -> JsonSchema:
+    """Check a tool that was given as a schema, and return a copy in the form that chat templates read."""
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str) or not name:
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if function is None or not isinstance(name, str) or not name:
         example = {"type": "function", "function": {"name": "f"}}
         raise UsageError(f"a tool is a function or a schema such as {example}, not {reprlib.repr(tool)}")
     if not isinstance(function.get("parameters"), Mapping | None):

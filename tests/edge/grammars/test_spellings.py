@@ -11,7 +11,8 @@ import llguidance
 import numpy as np
 import pytest
 
-from edge.grammars.lark import LIMITS, lark_of, packed
+from edge.grammars.compiler import LIMITS, pack_grammar
+from edge.grammars.lark import lark_of
 from edge.text.tool_parser import read_calls
 from edge.tools.toolbox import Toolbox
 from tests.support.dialects import WEATHER
@@ -132,7 +133,7 @@ def test_an_answer_is_admitted_in_any_spelling_if_it_is_valid(engine, schema):
 @pytest.mark.parametrize("schema", SCHEMAS, ids=json.dumps)
 def test_random_bytes_that_a_grammar_allows_end_in_a_valid_value(schema):
     rng = random.Random(4)
-    grammar = packed(lark_of("json_schema", json.dumps(schema)))
+    grammar = pack_grammar(lark_of("json_schema", json.dumps(schema)))
     start = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, limits=LIMITS)
     favourites = dict.fromkeys(b'"]}ab', 100)
     ended = 0

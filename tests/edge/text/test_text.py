@@ -260,7 +260,7 @@ def test_a_special_token_that_is_normalized_keeps_its_spelling_and_has_no_text()
 def test_a_tokenizer_needs_no_list_of_added_tokens():
     definition = json.loads(byte_fallback_tokenizer().to_str())
     del definition["added_tokens"]
-    assert len(Tokenizer(json.dumps(definition)).renamed({}, "<hole>").encode("<hole>")) == 1
+    assert len(Tokenizer(json.dumps(definition)).with_aliases({}, "<hole>").encode("<hole>")) == 1
 
 
 def test_an_empty_sentencepiece_model_is_refused():
