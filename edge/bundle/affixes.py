@@ -6,8 +6,8 @@ from typing import Any
 _ROLES = {"user": "user", "assistant": "model", "system": "system"}
 
 
-def template_from(affixes: Any) -> str:
-    """From a `PromptTemplates` proto."""
+def build_template(affixes: Any) -> str:
+    """Make a Jinja chat template from a `PromptTemplates` proto."""
     pairs = {role: (getattr(affixes, key).prefix, getattr(affixes, key).suffix) for role, key in _ROLES.items()}
     return (
         f"{{% set affixes = {json.dumps(pairs, ensure_ascii=False)} %}}"

@@ -15,7 +15,7 @@ from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_
 from edge.bundle import affixes, model_types, names
 from edge.bundle.container import Bundle, Kind, Part
 from edge.bundle.media import Hearing, SynthesisConfig, Transcription, Vision
-from edge.bundle.states import StateSpec, listed_states, named_states
+from edge.bundle.states import StateSpec, from_state_buffer, infer_states, to_state_buffer
 from edge.errors import BundleError
 from edge.templates.markup import Thought
 
@@ -35,7 +35,10 @@ Length = Annotated[int, msgspec.Meta(ge=1)]
 
 @dataclass(frozen=True)
 class Extras:
-    """What only edge-lm's runtime reads. The defaults describe a bundle from another converter."""
+    """What only edge-lm's runtime reads. The defaults describe a bundle from another converter.
+
+    The fields are stored in bundles under their names, so a rename changes the format.
+    """
 
     family: str | None = None
     quantization: str | None = None
@@ -52,6 +55,8 @@ class Extras:
 
 @dataclass(frozen=True)
 class Metadata:
+    """What a runtime must know of a model beside its graphs. The converter writes it, and `read_metadata` reads it."""
+
     context: int | None
     states: Sequence[StateSpec]
     start_token: TokenRef | None
@@ -87,6 +92,7 @@ def why_no_text(tasks: Sequence[Task]) -> str | None:
 
 
 def metadata_parts(metadata: Metadata, tokenizer: bytes) -> list[Part]:
+    """Make the sections that hold the metadata and the tokenizer."""
     own = {"format_version": FORMAT_VERSION, **dataclasses.asdict(metadata.extras)}
     return [
         Part(Kind.LLM_METADATA, _llm_proto(metadata).SerializeToString(deterministic=True)),
@@ -99,7 +105,8 @@ def metadata_parts(metadata: Metadata, tokenizer: bytes) -> list[Part]:
 def _llm_proto(metadata: Metadata) -> Any:
     proto = llm_metadata_pb2.LlmMetadata(max_num_tokens=metadata.context, jinja_prompt_template=metadata.template)
     model_types.describe(proto.llm_model_type, metadata.kind, metadata.extras.vision, metadata.extras.hearing)
-    proto.supports_thinking, proto.supports_function_calling = metadata.thought is not None, metadata.calls_tools
+    proto.supports_thinking = metadata.thought is not None
+    proto.supports_function_calling = metadata.calls_tools
     if thought := metadata.thought:
         proto.channels.add(channel_name=_THOUGHT, start=thought.start, end=thought.end, is_reasoning_channel=True)
     if metadata.start_token is not None:
@@ -112,7 +119,8 @@ def _llm_proto(metadata: Metadata) -> Any:
     # LiteRT-LM's CPU sampler knows only TOP_P, so greedy decoding is spelled k = 1.
     sampler = proto.sampler_params
     sampler.type = sampler_params_pb2.SamplerParameters.TOP_P
-    sampler.k = int(sampling.get("top_k") or _WIDE_K) if sampling.get("temperature") else 1
+    top_k = sampling.get("top_k") or _WIDE_K
+    sampler.k = int(top_k) if sampling.get("temperature") else 1
     sampler.p = sampling.get("top_p", 1.0)
     sampler.temperature = sampling.get("temperature") or 1.0
     return proto
@@ -131,16 +139,7 @@ def _executor_proto(metadata: Metadata) -> Any:
     executor.max_history_size = metadata.context
     for mask in metadata.bidirectional_masks:
         setattr(executor.attention_mask_settings, _MASK_FIELDS[mask], _BIDIRECTIONAL_IMAGES)
-    for state in metadata.states:
-        executor.state_buffers.add(
-            prefill_input_name=state.name,
-            prefill_output_name=state.name,
-            decode_input_name=state.name,
-            decode_output_name=state.name,
-            type="TYPE_GLOBAL_KEY_CACHE" if state.holds_keys else "TYPE_GLOBAL_VALUE_CACHE",
-            sequence_axis=state.axis,
-            maximum_sequence_length=metadata.context,
-        )
+    executor.state_buffers.extend(to_state_buffer(state, metadata.context) for state in metadata.states)
     return proto
 
 
@@ -155,42 +154,55 @@ def read_metadata(bundle: Bundle) -> Metadata:
     extras = _read_extras(bundle, llm)
     # The stop strings at the end of this list are there for LiteRT-LM. To edge-lm they are an option.
     stops = llm.stop_tokens[: len(llm.stop_tokens) - len(extras.sampling.get("stop", ()))]
+    listed_states = [from_state_buffer(buffer) for buffer in executor.llm_executor_metadata.state_buffers]
     return Metadata(
         context=context,
-        states=listed_states(executor.llm_executor_metadata.state_buffers) or named_states(bundle, context),
-        start_token=next(iter(llm.start_token.token_ids.ids), _token(llm.start_token)),  # of several, the first counts
-        stop_tokens=[token for token in map(_token, stops) if token is not None],
+        states=listed_states or infer_states(bundle, context),
+        start_token=next(
+            iter(llm.start_token.token_ids.ids), _read_token(llm.start_token)
+        ),  # of several, the first counts
+        stop_tokens=[token for token in map(_read_token, stops) if token is not None],
         template=llm.jinja_prompt_template or _affix_template(llm),
         extras=extras,
         kind=llm.llm_model_type.WhichOneof("model_type") or "generic_model",
         bidirectional_masks=[name for name, kind in kinds.items() if kind == _BIDIRECTIONAL_IMAGES],
-        thought=_thought(llm),
+        thought=_read_thought(llm),
         calls_tools=llm.supports_function_calling,
         unmasked=[name for name, kind in kinds.items() if kind == _BIDIRECTIONAL],
         sliding_window=masks.sliding_window_size or None,
-        pad_token=_token(llm.pad_token),
+        pad_token=_read_token(llm.pad_token),
         stop_sequences=[list(stop.token_ids.ids) for stop in llm.stop_tokens if len(stop.token_ids.ids) > 1],
     )
 
 
 def _affix_template(llm: Any) -> str | None:
-    return affixes.template_from(llm.prompt_templates) if llm.HasField("prompt_templates") else None
+    return affixes.build_template(llm.prompt_templates) if llm.HasField("prompt_templates") else None
 
 
-def _sampling(sampler: Any) -> dict[str, int | float]:
-    """As generation options. A field that is zero was not set, but as in LiteRT-LM a `p` of zero leaves one token."""
+def _read_sampling(sampler: Any) -> dict[str, int | float]:
+    """Turn LiteRT-LM's sampler parameters into generation options.
+
+    A field that is zero was not set, but as in LiteRT-LM a `p` of zero leaves one token.
+    """
     nucleus = sampler.type in (sampler.TOP_P, sampler.TYPE_UNSPECIFIED)
-    if sampler.k == 1 or not (sampler.p > 0 if nucleus else sampler.type == sampler.TOP_K):
+    samples = sampler.p > 0 if nucleus else sampler.type == sampler.TOP_K
+    if sampler.k == 1 or not samples:
         return {}
-    values = {"temperature": sampler.temperature, "top_k": sampler.k, "top_p": min(sampler.p, 1.0) if nucleus else 0}
-    seed = {"seed": sampler.seed % (1 << 32)} if sampler.HasField("seed") else {}
-    return {name: round(value, 6) for name, value in values.items() if value > 0} | seed
+    top_p = min(sampler.p, 1.0) if nucleus else 0
+    values = {"temperature": sampler.temperature, "top_k": sampler.k, "top_p": top_p}
+    options = {name: round(value, 6) for name, value in values.items() if value > 0}
+    if sampler.HasField("seed"):
+        options["seed"] = sampler.seed % (1 << 32)
+    return options
 
 
-def _thought(llm: Any) -> Thought | None:
-    channels = (channel for channel in llm.channels if channel.is_reasoning_channel or channel.channel_name == _THOUGHT)
-    markers = (Thought(channel.start.strip(), channel.end.strip()) for channel in channels)
-    return next((thought for thought in markers if thought.start and thought.end), None)
+def _read_thought(llm: Any) -> Thought | None:
+    for channel in llm.channels:
+        if channel.is_reasoning_channel or channel.channel_name == _THOUGHT:
+            thought = Thought(channel.start.strip(), channel.end.strip())
+            if thought.start and thought.end:
+                return thought
+    return None
 
 
 def _read_proto(bundle: Bundle, kind: Kind, message: Any) -> Any:
@@ -201,16 +213,20 @@ def _read_proto(bundle: Bundle, kind: Kind, message: Any) -> Any:
         raise bundle.damaged(f"{section.label} section") from error
 
 
-def _token(union: Any) -> TokenRef | None:
+def _read_token(union: Any) -> TokenRef | None:
     ids = union.token_ids.ids
-    return int(ids[0]) if len(ids) == 1 else str(union.token_str) or None
+    if len(ids) == 1:
+        return int(ids[0])
+    return str(union.token_str) or None
 
 
 def _read_extras(bundle: Bundle, llm: Any) -> Extras:
+    """Read edge-lm's own section or, if there is none, derive what it would say from LiteRT-LM's metadata."""
     section = bundle.find(Kind.DATA, _OWN_SECTION)
     if section is None:
-        vision, hearing = model_types.media_settings(model_types.inferred(llm), llm.jinja_prompt_template)
-        sampling: dict[str, Any] = _sampling(llm.sampler_params)
+        model_type = model_types.infer_model_type(llm)
+        vision, hearing = model_types.media_settings(model_type, llm.jinja_prompt_template)
+        sampling: dict[str, Any] = _read_sampling(llm.sampler_params)
         if suppressed := [token for token in llm.suppress_tokens.ids if token >= 0]:
             sampling["suppress_tokens"] = suppressed
         return Extras(sampling=sampling, vision=vision, hearing=hearing)
@@ -222,21 +238,23 @@ def _read_extras(bundle: Bundle, llm: Any) -> Extras:
                 f"{bundle.path} has format version {version}, and this edge-lm reads up to {FORMAT_VERSION}: upgrade it"
             )
         extras = msgspec.convert(values, Extras)
-        return dataclasses.replace(extras, sampling=_stored_options(extras.sampling))
+        return dataclasses.replace(extras, sampling=_restore_option_types(extras.sampling))
     except (msgspec.ValidationError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise bundle.damaged(f"{section.label} section") from error
 
 
-def _stored_options(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """With the types that JSON lacks, and those that this module relies on. `Options` checks the values."""
+def _restore_option_types(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Restore the types that JSON lacks, and check those that this module relies on. `Options` checks the values."""
     kinds = {"logit_bias": dict[int, float], "stop": list[str]}
     return {name: msgspec.convert(value, kinds.get(name, Any), str_keys=True) for name, value in stored.items()}
 
 
 def read_tokenizer(bundle: Bundle) -> str:
     """The text of tokenizer.json."""
-    data, inflater = bundle.view(bundle.require(Kind.TOKENIZER)), zlib.decompressobj()
-    if (size := int.from_bytes(data[:8], "little")) > MOST_TOKENIZER_BYTES:
+    data = bundle.view(bundle.require(Kind.TOKENIZER))
+    inflater = zlib.decompressobj()
+    size = int.from_bytes(data[:8], "little")
+    if size > MOST_TOKENIZER_BYTES:
         raise bundle.damaged("tokenizer section", f"it is over the limit of {MOST_TOKENIZER_BYTES >> 20} MiB")
     try:
         text = inflater.decompress(data[8:], size + 1)

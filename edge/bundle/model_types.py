@@ -45,7 +45,8 @@ def describe(proto: Any, kind: str, vision: Vision | None, hearing: Hearing | No
     if vision and vision.patches:
         model.start_of_image_token.token_str = vision.markers.prefix
         model.end_of_image_token.token_str = vision.markers.end
-        model.patch_width = model.patch_height = vision.patches.size
+        model.patch_width = vision.patches.size
+        model.patch_height = vision.patches.size
         model.pooling_kernel_size = vision.patches.pooling
         model.max_num_patches = vision.patches.tokens * vision.patches.pooling**2
     elif vision and vision.size:
@@ -53,16 +54,17 @@ def describe(proto: Any, kind: str, vision: Vision | None, hearing: Hearing | No
         model.image_tensor_width, model.image_tensor_height = vision.size
         model.image_token_regex = re.escape(vision.markers.placeholder)
         model.delimiter_regex = f"({model.image_token_regex})"
-        model.image_prefix, model.image_suffix = vision.markers.prefix, vision.markers.end + vision.markers.suffix
+        model.image_prefix = vision.markers.prefix
+        model.image_suffix = vision.markers.end + vision.markers.suffix
     if hearing:
         model.start_of_audio_token.token_str = hearing.markers.prefix
         model.end_of_audio_token.token_str = hearing.markers.end
 
 
-def inferred(llm: Any) -> Any:
-    """The `LlmModelType`. A bundle that names none, and has Gemma's turns, takes its media as Gemma 3n does."""
-    turns = llm.jinja_prompt_template + llm.prompt_templates.user.prefix
-    if llm.HasField("llm_model_type") or "<start_of_turn>" not in turns:
+def infer_model_type(llm: Any) -> Any:
+    """Return the `LlmModelType`. A bundle that names none, and has Gemma's turns, takes media as Gemma 3n does."""
+    template = llm.jinja_prompt_template + llm.prompt_templates.user.prefix
+    if llm.HasField("llm_model_type") or "<start_of_turn>" not in template:
         return llm.llm_model_type
     return type(llm.llm_model_type)(gemma3n={})
 
@@ -72,7 +74,8 @@ def media_settings(proto: Any, template: str) -> tuple[Vision | None, Hearing | 
 
     It takes several spellings of a placeholder, so `template` shows which is meant.
     """
-    match kind := proto.WhichOneof("model_type"):
+    kind = proto.WhichOneof("model_type")
+    match kind:
         case "gemma4":
             return _gemma4(proto.gemma4, template)
         case "gemma3" | "gemma3n":
@@ -89,14 +92,16 @@ def media_settings(proto: Any, template: str) -> tuple[Vision | None, Hearing | 
     return None, None
 
 
-def _written(template: str, *spellings: str) -> str:
+def _find_placeholder(template: str, *spellings: str) -> str:
+    """The first of these spellings that the template has, or else the first of all."""
     return next((spelling for spelling in spellings if spelling in template), spellings[0])
 
 
 def _gemma4(model: Any, template: str) -> tuple[Vision | None, Hearing | None]:
     def markers(medium: str) -> Markers:
-        start, end = (getattr(model, f"{side}_of_{medium}_token").token_str for side in ("start", "end"))
-        placeholder = _written(template, f"<|{medium}|>", f"<start_of_{medium}>")
+        start = getattr(model, f"start_of_{medium}_token").token_str
+        end = getattr(model, f"end_of_{medium}_token").token_str
+        placeholder = _find_placeholder(template, f"<|{medium}|>", f"<start_of_{medium}>")
         return Markers(placeholder, f"<|{medium}|>", start or f"<|{medium}>", end or f"<{medium}|>")
 
     patches = _patches(model, pooling=3, most=2520)
@@ -108,8 +113,10 @@ def _gemma4(model: Any, template: str) -> tuple[Vision | None, Hearing | None]:
 
 
 def _patches(model: Any, *, pooling: int, most: int) -> Patches | None:
-    """With these defaults. None if the settings leave no room for a picture."""
-    width, height, pooling = model.patch_width or 16, model.patch_height or 16, model.pooling_kernel_size or pooling
+    """Read the patch settings, with `pooling` and `most` as defaults. None if they leave no room for a picture."""
+    width = model.patch_width or 16
+    height = model.patch_height or 16
+    pooling = model.pooling_kernel_size or pooling
     tokens = (model.max_num_patches or most) // pooling**2
     return Patches(width, pooling, tokens, tokens, height) if min(width, height, pooling, tokens) > 0 else None
 
@@ -117,7 +124,7 @@ def _patches(model: Any, *, pooling: int, most: int) -> Patches | None:
 def _lfm2_vision(model: Any, template: str) -> Vision | None:
     start = model.start_of_image_token.token_str or "<|image_start|>"
     end = model.end_of_image_token.token_str or "<|image_end|>"
-    markers = Markers(_written(template, "<image>", "<|image_start|>"), "<image>", start, suffix=end)
+    markers = Markers(_find_placeholder(template, "<image>", "<|image_start|>"), "<image>", start, suffix=end)
     size = model.image_tensor_width or 512, model.image_tensor_height or 512
     levels = Levels(
         model.normalization_rescale_factor or _AROUND_ZERO.scale,
@@ -131,15 +138,15 @@ def _lfm2_vision(model: Any, template: str) -> Vision | None:
 
 
 def _gemma3_vision(model: Any, template: str) -> Vision:
-    """The adapter's last row is the end of the picture."""
-    placeholder = _written(template, "<start_of_image>", "<image_soft_token>")
+    """Read Gemma 3's picture settings. Its adapter's last row stands for the end of the picture."""
+    placeholder = _find_placeholder(template, "<start_of_image>", "<image_soft_token>")
     prefix = "\n\n" + (model.start_of_image_token.token_str or "<start_of_image>")
     closing = model.end_of_image_token.token_str or "<end_of_image>"
     return Vision(Markers(placeholder, "<image_soft_token>", prefix, suffix="\n\n", closing=closing), _size(model))
 
 
 def _gemma3_hearing(model: Any, template: str) -> Hearing:
-    placeholder = _written(template, "<start_of_audio>", "<audio_soft_token>")
+    placeholder = _find_placeholder(template, "<start_of_audio>", "<audio_soft_token>")
     prefix = "\n\n" + (model.start_of_audio_token.token_str or "<start_of_audio>")
     end = model.end_of_audio_token.token_str or "<end_of_audio>"
     return Hearing(Markers(placeholder, "<audio_soft_token>", prefix, end, "\n\n", end_is_token=False), _GEMMA3N_MEL)
@@ -165,7 +172,8 @@ def _generic_markers(model: Any, medium: str, template: str) -> Markers | None:
 
 
 def _generic_vision(model: Any, template: str) -> Vision | None:
-    if (markers := _generic_markers(model, "image", template)) is None:
+    markers = _generic_markers(model, "image", template)
+    if markers is None:
         return None
     if not any(map(model.HasField, ("patch_width", "patch_height", "max_num_patches", "pooling_kernel_size"))):
         return Vision(markers, _size(model))
@@ -180,8 +188,11 @@ def _generic_hearing(model: Any, template: str) -> Hearing | None:
     markers = _generic_markers(model, "audio", template)
     if markers is None or given("num_channels", 1) != 1:
         return None
-    rate, frame, hop = given("sample_rate_hz", 16_000), given("frame_length", 512), given("hop_length", 160)
-    fft, bins = given("fft_length", 1024), given("num_mel_bins", 128)
+    rate = given("sample_rate_hz", 16_000)
+    frame = given("frame_length", 512)
+    hop = given("hop_length", 160)
+    fft = given("fft_length", 1024)
+    bins = given("num_mel_bins", 128)
     if min(rate, frame - 1, hop, fft, bins) < 1:
         return None
     if model.skip_mel_spectrogram_extraction:
