@@ -88,10 +88,19 @@ def test_only_the_decoder_asks_for_fp16(load):
 
 @pytest.mark.parametrize("family", ["Ministral", "Qwen2.5, YaRN", "Gemma 3", "Phi-4-mini"])
 def test_the_float16_forms_give_the_logits_of_transformers(tmp_path, load, family):
-    source, ids = save_published(tmp_path / "source", family), random_ids(200)
+    source = save_published(tmp_path / "source", family)
+    ids = random_ids(200)
     engine = load(source, activation_data_type="fp16")
     for length in (30, 40, 41, 200):
         assert_close(engine.session().logits(ids[:length]), reference_logits(source, ids[:length]))
-    options = {"max_tokens": 8, "temperature": 1, "seed": 1, "ignore_eos": True}
-    safe, plain = (each.session().candidates(ids[:20], 2, **options) for each in (engine, load(source)))
-    assert [reply.token_ids for reply in safe] == [reply.token_ids for reply in plain]
+
+    # Candidates are decoded by other signatures, which have those forms too.
+    prompt = ids[:20]
+    replies = engine.session().candidates(
+        prompt, 2, max_tokens=8, temperature=1, seed=1, ignore_eos=True, logprobs=True
+    )
+    assert replies[0].token_ids != replies[1].token_ids
+    for reply in replies:
+        logits = reference_logits(source, prompt + reply.token_ids[:-1])[-8:]
+        logprobs = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+        assert_close([entry.logprob for entry in reply.logprobs], logprobs[np.arange(8), reply.token_ids])
