@@ -49,7 +49,7 @@ class CacheEntry:
     def is_fresh(self, origin: Any) -> bool:
         """Whether the file is as it was when `record` was called with an equal `origin`."""
         try:
-            if json.loads(self._note.read_bytes()) != self._facts(origin):
+            if json.loads(self._note.read_bytes()) != self._note_contents(origin):
                 return False
             if self.kind == MODEL:
                 from edge.bundle.container import Bundle
@@ -67,8 +67,9 @@ class CacheEntry:
             return None
 
     def record(self, origin: Any) -> None:
+        """Write the file's note. `origin` is any JSON value that says what the file was made from."""
         with replacing(self._note) as draft:
-            draft.write_text(json.dumps(self._facts(origin)))
+            draft.write_text(json.dumps(self._note_contents(origin)))
 
     def remove(self) -> None:
         try:
@@ -81,7 +82,7 @@ class CacheEntry:
     def _note(self) -> Path:
         return self.path.with_name(f"{self.path.name}.json")
 
-    def _facts(self, origin: Any) -> dict[str, Any]:
+    def _note_contents(self, origin: Any) -> dict[str, Any]:
         if self.kind == VERIFIED:
             state = None
         elif self.kind == MODEL:  # it may be copied to another machine, and has checksums of its own
@@ -107,6 +108,7 @@ def verify_once(bundle: "Bundle") -> None:
 
 
 def entries(kinds: Sequence[str] = FILE_KINDS) -> Iterator[CacheEntry]:
+    """Yield the cache's entries of these kinds, skipping those whose notes cannot be read."""
     for kind in kinds:
         for note in sorted(home().glob(f"*.{kind}.json")):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

@@ -2,7 +2,7 @@
 
 
 class EdgeError(Exception):
-    """The base of them all."""
+    """The base class of edge-lm's errors."""
 
 
 class UsageError(EdgeError, ValueError):

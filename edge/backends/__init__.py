@@ -1,4 +1,7 @@
-"""Runs a bundle's graphs. Nothing else in edge-lm touches a LiteRT runtime."""
+"""Runs a bundle's graphs on LiteRT: on the CPU, on a GPU, or on the older TFLite Interpreter.
+
+No other package in `edge` calls a LiteRT runtime. The converter does, in `converters.calibration.blocks`.
+"""
 
 from edge.backends.choice import Backend
 from edge.backends.device import DeviceTensor

@@ -1,4 +1,4 @@
-"""Where a graph runs."""
+"""The choice of where a graph runs."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,11 @@ ACTIVATIONS = ("fp32", "fp16")
 
 @dataclass(frozen=True)
 class Backend:
+    """A kind of backend, which is one of KINDS, with its options."""
+
     kind: str
     threads: int
-    activations: str | None = None  # on a GPU; by default, what the bundle asks for
+    activations: str | None = None  # the precision on a GPU; None takes what the bundle asks for
 
 
 def has_wide_vectors() -> bool:

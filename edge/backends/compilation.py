@@ -13,7 +13,9 @@ from edge.backends import native
 
 
 class Compilation:
-    """Reads its weights from `data` in place. `settings` has each group of options by its identifier.
+    """Compiles a TFLite model, and owns the native handles until `close`.
+
+    LiteRT reads the weights from `data` in place. `option_groups` maps the identifier of each group to its options.
 
     `lock` is held while the handles are made and while they are destroyed.
     """
@@ -23,13 +25,15 @@ class Compilation:
         library: native.Library,
         accelerator: int,
         data: memoryview,
-        settings: Mapping[str, Mapping[str, Any]],
+        option_groups: Mapping[str, Mapping[str, Any]],
         lock: contextlib.AbstractContextManager[Any] | None = None,
     ) -> None:
-        self._library, lock = library, lock or contextlib.nullcontext()
+        self._library = library
+        lock = lock or contextlib.nullcontext()
         self._names: dict[tuple[int, str], list[str]] = {}
-        handles, memory = contextlib.ExitStack(), np.frombuffer(data, np.uint8)
-        texts = {name.encode(): _toml(options) for name, options in settings.items()}
+        handles = contextlib.ExitStack()
+        memory = np.frombuffer(data, np.uint8)
+        texts = {name.encode(): _toml(options) for name, options in option_groups.items()}
         handles.callback(lambda: (memory, texts))  # LiteRT points into these for as long as the handles live
         self.close = weakref.finalize(self, _release, handles, lock)
         self.close.atexit = False
@@ -44,14 +48,16 @@ class Compilation:
             self._model = create("Model", environment, memory.ctypes.data, memory.size, variant="FromBuffer")
             options = create("Options")
             library.call("SetOptionsHardwareAccelerators", options, accelerator)
-            for name, text in texts.items():  # `options` comes to own each
+            for name, text in texts.items():  # `options` takes ownership of each group
                 library.call("AddOpaqueOptions", options, library.create("OpaqueOptions", name, text, native.KEEP))
             self.handle = create("CompiledModel", environment, self._model, options)
 
     def names(self, signature: int, side: str, count: int) -> list[str]:
-        """Of a signature's tensors on the side "Input" or "Output", in the order that a call takes them."""
+        """The names of a signature's tensors, in the order that a call takes them. `side` is "Input" or "Output"."""
         if (signature, side) not in self._names:
-            handle, name, names = ctypes.c_void_p(), ctypes.c_char_p(), []
+            handle = ctypes.c_void_p()
+            name = ctypes.c_char_p()
+            names = []
             self._library.call("GetModelSignature", self._model, signature, ctypes.byref(handle))
             for index in range(count):
                 self._library.call(f"GetSignature{side}Name", handle, index, ctypes.byref(name))
@@ -61,15 +67,17 @@ class Compilation:
 
 
 def _toml(options: Mapping[str, Any]) -> bytes:
-    return b"".join(b"%b = %b\n" % (name.encode(), _spelled(value)) for name, value in options.items())
+    return b"".join(b"%b = %b\n" % (name.encode(), _toml_value(value)) for name, value in options.items())
 
 
-def _spelled(value: Any) -> bytes:
-    """LiteRT's parser knows no escapes: it takes whatever lies between the quotes."""
+def _toml_value(value: Any) -> bytes:
+    """Write one value for LiteRT's parser, which knows no escapes and takes whatever lies between the quotes."""
     if isinstance(value, list):
-        return b"[%b]" % b", ".join(map(_spelled, value))
-    if isinstance(value, str | bytes):
-        return b'"%b"' % (value.encode() if isinstance(value, str) else value)
+        return b"[%b]" % b", ".join(map(_toml_value, value))
+    if isinstance(value, str):
+        value = value.encode()
+    if isinstance(value, bytes):
+        return b'"%b"' % value
     return json.dumps(value).encode()
 
 

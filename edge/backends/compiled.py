@@ -1,4 +1,4 @@
-"""One LiteRT CompiledModel on XNNPACK, and the arrays bound to it."""
+"""The CPU backend: one LiteRT CompiledModel on XNNPACK, and the arrays bound to it."""
 
 import ctypes
 import functools
@@ -33,10 +33,12 @@ class Buffers:
 
 
 def _wrap(array: NDArray[Any]) -> ctypes.c_void_p:
+    """Make a LiteRT tensor buffer that shares the array's memory."""
     if not array.flags.c_contiguous:
         raise BackendError("a graph needs contiguous arrays")
-    # It may take up to the end of its memory, as LiteRT holds a dynamic output to the size that it had in the last run.
-    whole, start = array.base if isinstance(array.base, np.ndarray) else array, array.ctypes.data
+    # The buffer reaches to the end of the allocation, as LiteRT holds a dynamic output to its size in the last run.
+    whole = array.base if isinstance(array.base, np.ndarray) else array
+    start = array.ctypes.data
     room = whole.ctypes.data + whole.nbytes - start
     return native.create("TensorBufferFromHostMemory", _tensor_type(array.dtype, array.shape), start, room, None)
 
@@ -52,7 +54,10 @@ def _destroy_buffers(handles: Mapping[int, ctypes.c_void_p]) -> None:
 
 
 class CompiledModel:
-    """Reads its weights from `data` in place. With no `selected` signatures it compiles them all."""
+    """A graph that is compiled for the CPU.
+
+    It reads its weights from `data` in place. With no `selected` signatures it compiles them all.
+    """
 
     def __init__(
         self,
@@ -65,35 +70,38 @@ class CompiledModel:
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
         # Without a weight cache each signature packs its own copy of the weights. On Linux ":memory" stands in for one.
         packed = native.encoded(weight_cache) if weight_cache else ":memory"
-        settings: dict[str, dict[str, Any]] = {
+        option_groups: dict[str, dict[str, Any]] = {
             "cpu_options": {"num_threads": threads, "weight_cache_file_path": packed},
             # Composites are inlined only if this group is given, and the cache must be packed from the same graph.
             "runtime_options_string": {"selected_signature_keys": sorted(selected), "enable_profiling": profiled},
         }
-        self._compilation = Compilation(native.DEFAULT, native.CPU, data, settings)
-        self._compiled, self.close = self._compilation.handle, self._compilation.close
+        self._compilation = Compilation(native.DEFAULT, native.CPU, data, option_groups)
+        self._compiled = self._compilation.handle
+        self.close = self._compilation.close
         self._run = native.DEFAULT.function("RunCompiledModel")
         self.profiler = Profiler(self._compiled) if profiled else None
 
     def bind(self, signature: SignatureInfo, inputs: Arrays, outputs: Arrays) -> Buffers:
-        def ordered(side: str, arrays: Arrays) -> list[NDArray[Any]]:
+        def in_call_order(side: str, arrays: Arrays) -> list[NDArray[Any]]:
             return [arrays[name] for name in self._compilation.names(signature.index, side, len(arrays))]
 
-        return Buffers(ordered("Input", inputs), ordered("Output", outputs))
+        return Buffers(in_call_order("Input", inputs), in_call_order("Output", outputs))
 
     def run(self, signature: SignatureInfo, buffers: Buffers) -> None:
-        """Resizes the signature first, if it last ran on other shapes."""
+        """Run a signature. It is resized first if it last ran on other shapes."""
         index = signature.index
         if self._shapes.get(index) != buffers.shapes:
-            self._shapes.pop(index, None)
-            for position, shape in enumerate(buffers.shapes):
-                if shape:  # LiteRT refuses to give a scalar the shape that it has
-                    sizes = (ctypes.c_int * len(shape))(*shape)
-                    native.call(
-                        "CompiledModelResizeInputTensorNonStrict", self._compiled, index, position, sizes, len(shape)
-                    )
-            self._shapes[index] = buffers.shapes
+            self._resize(index, buffers.shapes)
         inputs = buffers.inputs
         outputs = buffers.outputs
         if status := self._run(self._compiled, index, len(inputs), inputs, len(outputs), outputs):
             raise native.failure("RunCompiledModel", status)
+
+    def _resize(self, index: int, shapes: list[tuple[int, ...]]) -> None:
+        self._shapes.pop(index, None)  # a failure leaves the shapes unknown
+        for position, shape in enumerate(shapes):
+            if shape:  # LiteRT refuses to give a scalar the shape that it has
+                rank = len(shape)
+                sizes = (ctypes.c_int * rank)(*shape)
+                native.call("CompiledModelResizeInputTensorNonStrict", self._compiled, index, position, sizes, rank)
+        self._shapes[index] = shapes

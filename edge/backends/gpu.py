@@ -1,4 +1,4 @@
-"""One LiteRT CompiledModel on the GPU delegate, and the tensors bound to it."""
+"""The GPU backend: one LiteRT CompiledModel on the GPU delegate, and the tensors bound to it."""
 
 import ctypes
 import functools
@@ -33,26 +33,28 @@ _RESIDENT = ["kv_cache_", "k_cache_", "v_cache_", "param_tensor"]
 def compile_for_gpu(
     bundle: Bundle, section: Section, needs: Needs, activations: str | None, selected: Collection[str]
 ) -> "GpuModel":
-    """Raises BackendError unless the GPU runs all of these signatures."""
+    """Compile the `selected` signatures of a graph. Raises BackendError unless the GPU runs all of them."""
     task = f"cannot run the {section.label} of {bundle.path} on a GPU"
     cure = f"use {_FLAGS.get(section.name, '--backend')} cpu"
-    complete, preferred = device.runtime().complete, preferred_activations(section)
-    if obstacle := _obstacle(needs, complete):
+    complete = device.runtime().complete
+    preferred = preferred_activations(section)
+    if obstacle := _find_obstacle(needs, complete):
         raise BackendError(f"{task}: {obstacle} {cure}")
     options = delegate_options(activations or preferred, share_constants=complete and not needs.own_constants)
     lines: list[str] = []
     try:
-        with logs.collected(lines):
+        with logs.collect(lines):
             model = GpuModel(bundle.view(section), options, selected)
     except BackendError as error:
-        raise BackendError(f"{task}: {_diagnosis(lines) or f'{error}, so'} {cure}") from error
+        cause = _diagnose(lines) or f"{error}, so"
+        raise BackendError(f"{task}: {cause} {cure}") from error
     if activations == "fp16" and preferred != "fp16" and section.name == names.DECODER:
         _warn_of_overflow(bundle.path)
     return model
 
 
-def _obstacle(needs: Needs, complete: bool) -> str | None:
-    """Worded to lead on to the cure."""
+def _find_obstacle(needs: Needs, complete: bool) -> str | None:
+    """Why the delegate would crash or be wrong on this graph, if it would. The advice is appended to this text."""
     if needs.grouped_attention:
         return "the delegate's odml.sdpa_transposed errs on grouped heads. Export with --use_sdpa_composite=False, or"
     if needs.added_mask:
@@ -83,8 +85,8 @@ def delegate_options(activations: str, *, share_constants: bool) -> dict[str, An
     }
 
 
-def _diagnosis(lines: Sequence[str]) -> str | None:
-    """The cause in LiteRT's log, worded like an obstacle."""
+def _diagnose(lines: Sequence[str]) -> str | None:
+    """Find the cause of a failure in LiteRT's log. As with `_find_obstacle`, the advice is appended to this text."""
     log = "\n".join(lines)
     if refused := re.search(r"not supported by GPU delegate:\n(.+)", log):
         return f"the delegate lacks one of its ops ({refused[1].strip().rstrip('.')}), so"
@@ -96,7 +98,7 @@ def _diagnosis(lines: Sequence[str]) -> str | None:
 
 
 class GpuBinding:
-    """The tensors of one call. An array on the host gets a twin on the device, and is copied at each run."""
+    """The tensors of one call. An array on the host gets a tensor on the device, and is copied at each run."""
 
     def __init__(self) -> None:
         self.tensors: list[DeviceTensor] = []
@@ -105,19 +107,27 @@ class GpuBinding:
 
 
 class GpuModel:
-    """LiteRT is offered no other accelerator, so it refuses a graph of which the GPU cannot run every op."""
+    """A graph that is compiled for the GPU.
+
+    LiteRT is offered no other accelerator, so it refuses a graph of which the GPU cannot run every op.
+    """
 
     def __init__(self, data: memoryview, options: Mapping[str, Any], selected: Collection[str]) -> None:
         self._library = device.runtime().library
-        settings = {"gpu_options": options, "runtime_options_string": {"selected_signature_keys": sorted(selected)}}
-        self._compilation = Compilation(self._library, native.GPU, data, settings, device.LOCK)
-        self._compiled, self.close = self._compilation.handle, self._compilation.close
+        option_groups = {
+            "gpu_options": options,
+            "runtime_options_string": {"selected_signature_keys": sorted(selected)},
+        }
+        self._compilation = Compilation(self._library, native.GPU, data, option_groups, device.LOCK)
+        self._compiled = self._compilation.handle
+        self.close = self._compilation.close
 
     def bind(self, signature: SignatureInfo, inputs: GpuTensors, outputs: GpuTensors) -> GpuBinding:
         binding = GpuBinding()
         for side, given, declared in (("Input", inputs, signature.inputs), ("Output", outputs, signature.outputs)):
             for index, key in enumerate(self._compilation.names(signature.index, side, len(declared))):
-                tensor, shape = given[key], declared[key].shape
+                tensor = given[key]
+                shape = declared[key].shape
                 if tensor.shape != shape:
                     raise BackendError(
                         f"a GPU cannot resize {key} from {list(shape)} to {list(tensor.shape)}: use --backend cpu"
@@ -126,14 +136,16 @@ class GpuModel:
                     binding.handles[side].append(ctypes.c_void_p())  # a kernel that updates in place has no input
                     continue
                 if not isinstance(tensor, DeviceTensor):
-                    array, tensor = tensor, DeviceTensor(shape, tensor.dtype.name)
+                    array = tensor
+                    tensor = DeviceTensor(shape, tensor.dtype.name)
                     binding.copies[side].append((array, tensor))
                 binding.tensors.append(tensor)
                 binding.handles[side].append(tensor.place(self._requirements(signature, side, index)))
         return binding
 
     def run(self, signature: SignatureInfo, binding: GpuBinding) -> None:
-        inputs, outputs = ((ctypes.c_void_p * len(side))(*side) for side in binding.handles.values())
+        inputs = _handle_array(binding.handles["Input"])
+        outputs = _handle_array(binding.handles["Output"])
         with device.LOCK:
             for array, tensor in binding.copies["Input"]:
                 tensor.write(array)
@@ -149,3 +161,7 @@ class GpuModel:
             f"GetCompiledModel{side}BufferRequirements", self._compiled, signature.index, index, ctypes.byref(found)
         )
         return found
+
+
+def _handle_array(handles: Sequence[ctypes.c_void_p]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(handles))(*handles)

@@ -35,10 +35,13 @@ _type_name = functools.cache(operator.attrgetter("name"))  # NumPy works it out 
 
 
 class Graph:
-    """Safe to share between threads: one signature runs at a time."""
+    """A TFLite model with named signatures, on any backend. `bind` prepares a call that can be made many times.
+
+    It is safe to share between threads: one signature runs at a time.
+    """
 
     def __init__(self, bundle: Bundle, name: str, backend: Backend) -> None:
-        disk_cache.verify_once(bundle)  # every backend and every model begins here
+        disk_cache.verify_once(bundle)  # every use of a bundle's graphs passes here
         self._bundle = bundle
         self._section = bundle.require(Kind.GRAPH, name)
         self.signatures = read_signatures(bundle, self._section)
@@ -48,8 +51,9 @@ class Graph:
             native.library_path()  # on a board without it, this names the backend that works
         self.resizes = backend.kind != "gpu"  # whether it can run on other shapes than the stored ones
         self._model: Any = None
-        self._proven: set[str] = set()  # the signatures that have run on it
-        self._closed = self._profiled = False
+        self._has_run: set[str] = set()  # the signatures that have run on `_model`, and so print nothing more
+        self._closed = False
+        self._profiled = False
         self._lock = threading.RLock()
 
     @functools.cached_property
@@ -57,7 +61,10 @@ class Graph:
         return Needs.of(self._bundle, self._section)
 
     def load(self, names: Collection[str]) -> Any:
-        """Compile these signatures, unless that is done. They join the earlier ones, to share one pool of threads."""
+        """Compile these signatures, unless that is done, and return the backend's model.
+
+        They are compiled together with the earlier ones, so that all share one pool of threads.
+        """
         with self._lock:
             if self._closed:
                 raise UsageError("the engine is closed")
@@ -66,53 +73,46 @@ class Graph:
                 for name in names:
                     self._check_types(name)
                 self._unload()
-                if self.backend.kind != "cpu":  # there, packed weights show that this has been done
-                    verify_graph(self._bundle, self._section)
-                if self.backend.kind == "gpu":
-                    activations = self.backend.activations
-                    self._model = compile_for_gpu(self._bundle, self._section, self.gpu_needs, activations, wanted)
-                elif self.backend.kind == "tflite":
-                    from edge.backends.tflite.interpreter import InterpretedModel
-
-                    with self._captured("load"):
-                        self._model = InterpretedModel(self._bundle, self._section, self.backend.threads)
-                    wanted = frozenset(self.signatures)
-                else:
-                    with self._captured("load"):
-                        self._model = self._compile(self._packed_weights(), wanted)
-                self.loaded = wanted
+                self._model = self._open_model(wanted)
+                self.loaded = frozenset(self.signatures) if self.backend.kind == "tflite" else wanted
                 self._bundle.evict()  # from here on XNNPACK reads its packed copy
             return self._model
 
     def bind(self, name: str, inputs: GpuTensors, outputs: GpuTensors) -> BoundCall:
-        """A function that runs a signature on these arrays from `allocate`. One may be both input and output."""
+        """Return a function that runs a signature on these arrays.
+
+        The arrays come from `allocate`, and one may be both an input and an output.
+        """
         signature = self.signatures[name]
         for given, declared in ((inputs, signature.inputs), (outputs, signature.outputs)):
             types = {key: _type_name(array.dtype) for key, array in given.items()}
-            if odd := sorted(types.items() ^ {(key, info.dtype) for key, info in declared.items()}):
-                raise self.refusal(f"has an unsupported tensor {odd[0][0]} in {name}")
+            mismatches = types.items() ^ {(key, info.dtype) for key, info in declared.items()}
+            if mismatches:
+                key, _ = min(mismatches)
+                raise self.refusal(f"has an unsupported tensor {key} in {name}")
         with self._lock:
             model = self.load([name])
-            with contextlib.nullcontext() if name in self._proven else self._captured("run"):
+            with contextlib.nullcontext() if name in self._has_run else self._capture_logs("run"):
                 buffers = model.bind(signature, inputs, outputs)
 
         def call() -> None:
             with self._lock:
-                if name in self._proven:
+                if name in self._has_run:
                     self._model.run(signature, buffers)
                     return
                 model = self.load([name])
-                with self._captured("run"):  # some damage shows only now, when LiteRT prepares the ops
+                with self._capture_logs("run"):  # some damage shows only now, when LiteRT prepares the ops
                     model.run(signature, buffers)
-                if signature.inputs:  # or its outputs are constants, on which LiteRT remarks at each run
-                    self._proven.add(name)
+                if signature.inputs:  # otherwise its outputs are constants, about which LiteRT prints at each run
+                    self._has_run.add(name)
 
         return call
 
     def run(self, name: str, inputs: Arrays, rows: int | None = None) -> dict[str, NDArray[Any]]:
         """Run a signature once, on copies of `inputs` in its types. `rows` resizes axis 1 of each output."""
         self._check_types(name)
-        signature, arrays = self.signatures[name], {}
+        signature = self.signatures[name]
+        arrays = {}
         for key, info in signature.inputs.items():
             if key not in inputs:
                 raise self.refusal(f"has the unsupported input {key}")
@@ -131,7 +131,7 @@ class Graph:
         return outputs
 
     def profile(self) -> Counter[str]:
-        """The microseconds in each kind of operator since the last call of this. The first switches profiling on."""
+        """Return the microseconds in each kind of operator since the last call. The first switches profiling on."""
         if self.backend.kind != "cpu":
             raise UsageError(f"only the cpu backend can be profiled, not {self.backend.kind}")
         with self._lock:
@@ -143,18 +143,20 @@ class Graph:
             return times
 
     def touch(self) -> None:
-        """Say that an array which is bound as both input and output was written to. The Interpreter keeps a copy."""
+        """Report a write to an array that is bound as both input and output, since the Interpreter keeps a copy."""
         with self._lock:
             if self._model and self.backend.kind == "tflite":
                 self._model.forget()
 
     def first_signature(self) -> tuple[str, SignatureInfo]:
+        """The first signature that has outputs, with its name."""
         for name, signature in self.signatures.items():
             if signature.outputs:
                 return name, signature
         raise self.refusal("has no signature that gives anything")
 
     def refusal(self, problem: str) -> BundleError:
+        """The error to raise for a graph that edge-lm cannot run."""
         return BundleError(f"edge-lm cannot run {self._bundle.path}: its {self._section.label} {problem}")
 
     def release(self) -> None:
@@ -168,7 +170,7 @@ class Graph:
             self._closed = True
             self._unload()
 
-    def _captured(self, verb: str) -> contextlib.AbstractContextManager[None]:
+    def _capture_logs(self, verb: str) -> contextlib.AbstractContextManager[None]:
         return logs.captured(f"{verb} the {self._section.label} of {self._bundle.path}")
 
     def _check_types(self, name: str) -> None:
@@ -177,22 +179,41 @@ class Graph:
             if info.dtype not in native.ELEMENT_TYPES:
                 raise self.refusal(f"has {key} in {name} as {info.dtype}, which is no type for an input or an output")
 
+    def _open_model(self, selected: Collection[str]) -> Any:
+        """Compile for the chosen backend. The Interpreter cannot select signatures, and loads them all."""
+        if self.backend.kind == "cpu":
+            with self._capture_logs("load"):
+                return self._compile(self._packed_weights(), selected)  # the graph is verified as it is packed
+        verify_graph(self._bundle, self._section)
+        if self.backend.kind == "gpu":
+            return compile_for_gpu(self._bundle, self._section, self.gpu_needs, self.backend.activations, selected)
+        from edge.backends.tflite.interpreter import InterpretedModel
+
+        with self._capture_logs("load"):
+            return InterpretedModel(self._bundle, self._section, self.backend.threads)
+
     def _unload(self) -> None:
-        self._proven.clear()
-        model, self._model, self.loaded = self._model, None, frozenset()
+        self._has_run.clear()
+        model = self._model
+        self._model = None
+        self.loaded = frozenset()
         if model:
             model.close()
 
     def _compile(self, weight_cache: Path | None, selected: Collection[str] = ()) -> CompiledModel:
-        data, profiled = self._bundle.view(self._section), self._profiled and bool(selected)
+        data = self._bundle.view(self._section)
+        profiled = self._profiled and bool(selected)
         return CompiledModel(data, self.backend.threads, weight_cache, selected, profiled)
 
     def _packed_size(self) -> int:
-        """An upper estimate, with room for padding."""
+        """An upper estimate of the weight cache's size, with room for padding."""
         return (self._section.end - self._section.begin) * 5 // 4 + (1 << 20)
 
     def _packed_weights(self) -> Path | None:
-        """XNNPACK's weight cache, built for every signature at once because it cannot be added to later."""
+        """Find or build XNNPACK's weight cache. Returns None if it cannot be written.
+
+        It is built for every signature at once, because it cannot be added to later.
+        """
         entry = disk_cache.CacheEntry.of(disk_cache.WEIGHTS, str(self._bundle.path.resolve()), self._section.name)
         origin = [self._bundle.fingerprint, fingerprint(native.library_path().stat()), platform.machine(), _PACKING]
         if entry.is_fresh(origin):

@@ -16,16 +16,20 @@ _LOG = logging.getLogger("edge.litert")
 _NATIVE_LINE = re.compile(
     rb"^(VERBOSE:|INFO:|WARNING:|ERROR:|[IWE]\d{4} [\d:. ]+ \S+\]) (.*(?:\n\xe2\x94\x94.*)*)\n", re.MULTILINE
 )
-_STDOUT, _STDERR = 1, 2
+_STDOUT = 1
+_STDERR = 2
 _REDIRECTING = threading.RLock()
 
 
 @contextlib.contextmanager
 def captured(task: str) -> Iterator[None]:
-    """A BackendError inside the block is raised again with `task`, and with the first error that LiteRT printed."""
+    """Send what LiteRT prints inside the block to `logging`.
+
+    A BackendError inside the block is raised again with `task`, and with the first error that LiteRT printed.
+    """
     printed = bytearray()
     try:
-        with _REDIRECTING, _redirected(printed):
+        with _REDIRECTING, _redirect(printed):
             yield
     except BackendError as error:
         errors = (text for level, text in _NATIVE_LINE.findall(printed) if level.startswith(b"E"))
@@ -37,21 +41,26 @@ def captured(task: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def collected(lines: list[str]) -> Iterator[None]:
-    """Takes all that is printed, since the GPU's libraries and drivers mark their lines in no common way."""
-    printed, results = bytearray(), bytearray()
+def collect(lines: list[str]) -> Iterator[None]:
+    """Add all that is printed inside the block to `lines`, as a GPU's drivers mark their lines in no common way."""
+    printed = bytearray()
+    stdout = bytearray()
     try:
-        with _REDIRECTING, _redirected(printed, pass_others=False), _redirected(results, _STDOUT):
+        with _REDIRECTING, _redirect(printed, pass_others=False), _redirect(stdout, _STDOUT):
             yield
     finally:
-        printed += b"".join(line[0] for line in _NATIVE_LINE.finditer(results))  # the OpenCL loader prints there
+        printed += b"".join(line[0] for line in _NATIVE_LINE.finditer(stdout))  # the OpenCL loader prints there
         lines += filter(None, printed.decode(errors="replace").splitlines())
         for line in lines:
             _LOG.debug("%s", line)
 
 
 @contextlib.contextmanager
-def _redirected(printed: bytearray, stream: int = _STDERR, *, pass_others: bool = True) -> Iterator[None]:
+def _redirect(printed: bytearray, stream: int = _STDERR, *, pass_others: bool = True) -> Iterator[None]:
+    """Add what the process writes to a file descriptor to `printed`.
+
+    With `pass_others`, the lines that are not LiteRT's are written to the real stream afterwards.
+    """
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(tempfile.TemporaryFile())

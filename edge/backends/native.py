@@ -18,7 +18,9 @@ from typing import Any
 from edge.errors import BackendError, StorageError
 
 _MAX_RANK = 8
-CPU, GPU = 1, 2  # bits of LiteRtHwAcceleratorSet
+# Bits of LiteRtHwAcceleratorSet
+CPU = 1
+GPU = 2
 ELEMENT_TYPES = {  # LiteRtElementType
     "float32": 1,
     "int32": 2,
@@ -36,7 +38,8 @@ ELEMENT_TYPES = {  # LiteRtElementType
 # On Windows, LiteRT opens files through the calls that take the system's code page, and Python's encoding is UTF-8.
 _CODE_PAGE = "mbcs" if sys.platform == "win32" else None
 
-_ANY_INT, _ANY_STRING = 2, 8
+_ANY_INT = 2
+_ANY_STRING = 8
 _RUNTIME_LIBRARY_DIR = 22
 _AUTO_REGISTER_ACCELERATORS = 24
 
@@ -90,15 +93,20 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 
 def find_library(package: str, stem: str) -> Path | None:
-    """Without importing the package."""
+    """Find a shared library in an installed package, without importing the package."""
     spec = importlib.util.find_spec(package)
     suffix = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
-    folders = (spec and spec.submodule_search_locations) or ()
-    return next((path for folder in folders for path in Path(folder).glob(f"*{stem}{suffix}")), None)
+    if spec is None:
+        return None
+    for folder in spec.submodule_search_locations or ():
+        for path in Path(folder).glob(f"*{stem}{suffix}"):
+            return path
+    return None
 
 
 @functools.cache
 def library_path() -> Path:
+    """The path of the LiteRT library in the ai-edge-litert wheel."""
     if path := find_library("ai_edge_litert", "LiteRt"):
         return path
     if importlib.util.find_spec("ai_edge_litert") is None:
@@ -107,15 +115,19 @@ def library_path() -> Path:
 
 
 def encoded(path: Path) -> bytes:
-    """The path as LiteRT takes it. Raises StorageError if it has no such form. An option ends at a line break."""
+    """Encode a path for LiteRT.
+
+    Raises StorageError for a character outside the code page, or for a line break, which would end an option.
+    """
     with contextlib.suppress(UnicodeEncodeError):
-        if b"\n" not in (spelling := str(path).encode(_CODE_PAGE) if _CODE_PAGE else os.fsencode(path)):
-            return spelling
+        data = str(path).encode(_CODE_PAGE) if _CODE_PAGE else os.fsencode(path)
+        if b"\n" not in data:
+            return data
     raise StorageError(f"LiteRT cannot open files in {str(path.parent)!r}, for a character in that name")
 
 
 def has_api(library: Path) -> bool:
-    """A library that does not load is taken to have it, so that its first use says what is wrong."""
+    """Whether a library exports the C API. One that does not load passes, so that its first use says what is wrong."""
     try:
         return hasattr(ctypes.CDLL(str(library)), "LiteRtCreateEnvironment")
     except OSError:
@@ -164,14 +176,16 @@ class Library:
 
 
 DEFAULT = Library()
-call, create, destroy = DEFAULT.call, DEFAULT.create, DEFAULT.destroy
+call = DEFAULT.call
+create = DEFAULT.create
+destroy = DEFAULT.destroy
 
 
 @functools.cache
 def environment(library: Library, accelerator: int) -> c_void_p:
-    """One for the process, so that a tensor outlasts the compiled model for which it was made.
+    """The process's one LiteRT environment for an accelerator, which lets a tensor outlast its compiled model.
 
-    It registers that accelerator alone, which saves a CPU loading the GPU's libraries. LiteRT looks for those in the
+    It registers that accelerator alone, so a run on the CPU loads no GPU libraries. LiteRT looks for those in the
     folder that it is given, and else where the system does.
     """
     options = [_EnvironmentOption(tag=_AUTO_REGISTER_ACCELERATORS, type=_ANY_INT, value=accelerator)]

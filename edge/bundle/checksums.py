@@ -20,7 +20,7 @@ _REPACKED_KEY = "uuid"
 
 
 def of_section(file: BinaryIO, section: "Section") -> str:
-    """It is read in pieces and not through a mapping, so it does not become resident."""
+    """A section's checksum. The file is read in pieces and not mapped, so that it does not become resident."""
     checksum = 0
     file.seek(section.begin)
     for start in range(section.begin, section.end, _PIECE):
@@ -30,7 +30,7 @@ def of_section(file: BinaryIO, section: "Section") -> str:
 
 
 def encode(sections: Sequence["Section"], checksums: Sequence[str]) -> str:
-    """The item's value, from the checksum of each section."""
+    """Make the value of the header's item from the checksum of each section."""
     listing = []
     for section, checksum in zip(sections, checksums, strict=True):
         items = {key.lower(): value for key, value in section.items.items()}
@@ -40,7 +40,7 @@ def encode(sections: Sequence["Section"], checksums: Sequence[str]) -> str:
 
 
 def decode(sections: Sequence["Section"], system_items: Mapping[str, str], header: bytes) -> list[str] | None:
-    """The checksum of each section, or None if the bundle has none. Raises ValueError if the header is damaged."""
+    """Return each section's checksum, or None if the bundle has none. Raises ValueError if the header is damaged."""
     if _REPACKED_KEY in system_items:
         return None
     if KEY not in system_items:

@@ -72,12 +72,13 @@ class Section:
 
     @property
     def name(self) -> str:
-        """What tells it from other sections of its kind."""
+        """The name that tells this section from others of its kind."""
         default = names.DECODER if self.kind in (Kind.GRAPH, Kind.WEIGHTS) else self.items.get("name", "")
         return self.items.get("model_type", default).lower()
 
     @property
     def label(self) -> str:
+        """How a message names this section."""
         return f"{self.name} {_LABELS.get(self.kind, f'type {self.kind}')}".strip()
 
 
@@ -91,7 +92,7 @@ class Part:
 
 
 def _is_bundle(path: Path) -> bool:
-    """By its name too, so that converting again can cure one whose header is damaged."""
+    """Whether a file is a bundle. Its suffix is enough, so that converting again can replace a damaged one."""
     with path.open("rb") as file:
         return path.suffix == ".litertlm" or file.read(len(_MAGIC)) == _MAGIC
 
@@ -100,12 +101,13 @@ BUNDLE_FILE = FileKind("a bundle", _is_bundle, private=False, cached=True)
 
 
 def write_bundle(path: Path, parts: Sequence[Part]) -> None:
-    """Write atomically. The header has no date or random id, so equal parts give equal bytes."""
+    """Write a bundle atomically. The header has no date or random id, so equal parts give equal bytes."""
     with replacing(path, BUNDLE_FILE) as draft, draft.open("r+b") as file:
         sections = []
         end = _BLOCK
         for part in parts:
-            begin = file.seek(-(-end // _BLOCK) * _BLOCK)
+            blocks_used = -(-end // _BLOCK)
+            begin = file.seek(blocks_used * _BLOCK)
             if isinstance(part.content, bytes):
                 file.write(part.content)
             else:
@@ -114,14 +116,18 @@ def write_bundle(path: Path, parts: Sequence[Part]) -> None:
             sections.append(Section(part.kind, part.items, begin, end))
         # A graph's weights are not written in order, so its checksum comes from reading it back.
         sums = [checksums.of_section(file, section) for section in sections]
-        system_items = {"Authors": "edge-lm", checksums.KEY: checksums.encode(sections, sums)}
-        system = schema.SystemMetadataT(_pairs(system_items))
-        entries = [schema.SectionObjectT(_pairs(each.items), each.begin, each.end, each.kind) for each in sections]
-        builder = flatbuffers.Builder()
-        builder.Finish(schema.LiteRTLMMetaDataT(system, schema.SectionMetadataT(entries)).Pack(builder))
-        header = builder.Output()
+        header = _build_header(sections, sums)
         file.seek(0)
         file.write(_PREAMBLE.pack(_MAGIC, *_VERSION, _PREAMBLE.size + len(header)) + header)
+
+
+def _build_header(sections: Sequence[Section], sums: Sequence[str]) -> bytes:
+    system_items = {"Authors": "edge-lm", checksums.KEY: checksums.encode(sections, sums)}
+    system = schema.SystemMetadataT(_pairs(system_items))
+    entries = [schema.SectionObjectT(_pairs(each.items), each.begin, each.end, each.kind) for each in sections]
+    builder = flatbuffers.Builder()
+    builder.Finish(schema.LiteRTLMMetaDataT(system, schema.SectionMetadataT(entries)).Pack(builder))
+    return bytes(builder.Output())
 
 
 def _pairs(items: Mapping[str, str]) -> list[Any]:
@@ -149,8 +155,8 @@ class Bundle:
             raise BundleError(f"{path} is too large for a 32-bit system: use a smaller model") from error
         weakref.finalize(self, os.close, self._descriptor)
         self.edits = 0  # a checksum of what `patch` has changed
-        self._private: mmap.mmap | None = None
-        self._patched: set[int] = set()  # its pages that differ from the file's
+        self._private: mmap.mmap | None = None  # a copy-on-write mapping, which the first `patch` makes
+        self._patched: set[int] = set()  # the pages of that mapping that differ from the file's
         self.size = len(self._memory)
         self._require_bytes(header_end, "header")
         header = self._memory[_PREAMBLE.size : header_end]
@@ -183,7 +189,7 @@ class Bundle:
             raise BundleError(f"cannot read {self.path}: {error.strerror or error}") from error
 
     def find(self, kind: Kind, name: str | None = None) -> Section | None:
-        """Of sections that match, the last counts, as in LiteRT-LM."""
+        """Find a section by its kind and name. If several match, the last counts, as in LiteRT-LM."""
         matches = [section for section in self.sections if section.kind == kind and name in (None, section.name)]
         return matches[-1] if matches else None
 
@@ -194,6 +200,7 @@ class Bundle:
         raise BundleError(f"{self.path} has no {label} section, which edge-lm needs: convert it with `edge convert`")
 
     def view(self, section: Section) -> memoryview:
+        """A section's bytes, without a copy. If a graph holds edge-lm's own model too, the view shows that model."""
         return memoryview(self._private or self._memory)[self._start(section) : section.end]
 
     def _start(self, section: Section) -> int:
@@ -209,14 +216,15 @@ class Bundle:
                 raise BundleError(f"cannot map {self.path}: {error}") from error
         origin = self._start(section)
         for offset, data in edits.items():
-            start, end = origin + offset, origin + offset + len(data)
+            start = origin + offset
+            end = start + len(data)
             self._patched.update(range(start // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE + 1))
             self._private[start:end] = data
             self.edits = zlib.crc32(b"%d %b" % (start, data), self.edits)
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of the whole file. It is read in pieces, so that it does not become resident."""
+        """The SHA-256 of the whole file. It is read in pieces, so that it does not become resident."""
         digest = hashlib.sha256()
         for start in range(0, self.size, _DIGEST_PIECE):
             digest.update(self._memory[start : start + _DIGEST_PIECE])
@@ -230,18 +238,21 @@ class Bundle:
         with contextlib.suppress(OSError):
             self._memory.madvise(mmap.MADV_DONTNEED)
             if self._private:
-                kept = [-1, *sorted(self._patched), -(-self.size // mmap.PAGESIZE)]
+                page_count = -(-self.size // mmap.PAGESIZE)
+                kept = [-1, *sorted(self._patched), page_count]  # only the gaps between patched pages can go
                 for before, after in itertools.pairwise(kept):
                     if pages := after - before - 1:
                         self._private.madvise(mmap.MADV_DONTNEED, (before + 1) * mmap.PAGESIZE, pages * mmap.PAGESIZE)
 
     def damaged(self, part: str, detail: str = "") -> BundleError:
+        """The error to raise for a damaged part of this bundle."""
         reason = f" ({detail})" if detail else ""
         return BundleError(f"{self.path} has a damaged {part}{reason}: download or convert it again")
 
     def _read_preamble(self, preamble: bytes) -> int:
+        """Check the magic and the version, and return where the header ends."""
         if not preamble or not _MAGIC.startswith(preamble[: len(_MAGIC)]):
-            raise BundleError(f"{self.path} is not a .litertlm bundle: {_describe(preamble)}")
+            raise BundleError(f"{self.path} is not a .litertlm bundle: {_why_not_a_bundle(preamble)}")
         self.size = len(preamble)
         self._require_bytes(_PREAMBLE.size, "header")
         _, major, minor, patch, header_end = _PREAMBLE.unpack(preamble)
@@ -257,7 +268,7 @@ class Bundle:
             )
 
 
-def _describe(start: bytes) -> str:
+def _why_not_a_bundle(start: bytes) -> str:
     if not start:
         return "it is empty, with no header"
     if start.startswith(b"version https://git-lfs"):
@@ -266,19 +277,19 @@ def _describe(start: bytes) -> str:
 
 
 def _parse_header(header: bytes) -> tuple[list[Section], dict[str, str]]:
-    """The sections, and the items of the system metadata."""
+    """Return the sections, and the items of the system metadata."""
     root = schema.LiteRTLMMetaData.GetRootAs(header)
     listing = root.SectionMetadata()
     sections = []
     for entry in map(listing.Objects, range(listing.ObjectsLength())):
-        items = _strings(map(entry.Items, range(entry.ItemsLength())))
+        items = _string_items(map(entry.Items, range(entry.ItemsLength())))
         sections.append(Section(entry.DataType(), items, entry.BeginOffset(), entry.EndOffset()))
     system = root.SystemMetadata()
-    system_items = _strings(map(system.Entries, range(system.EntriesLength()))) if system else {}
+    system_items = _string_items(map(system.Entries, range(system.EntriesLength()))) if system else {}
     return sections, system_items
 
 
-def _strings(pairs: Iterable[Any]) -> dict[str, str]:
+def _string_items(pairs: Iterable[Any]) -> dict[str, str]:
     items = {}
     for pair in pairs:
         if pair.ValueType() == schema.VData.StringValue:

@@ -12,20 +12,22 @@ from edge.bundle.tflite import OP_NAMES, block_size, composite_options, each, op
 
 _BITS = {"int2": 2, "int4": 4, "uint4": 4, "int8": 8, "uint8": 8, "int16": 16, "float16": 16, "bfloat16": 16}
 _COMPOSITE = "STABLEHLO_COMPOSITE"
-# The input at which each op takes its weights.
+# The index of the weights among each op's inputs.
 _LOOKUPS = {"EMBEDDING_LOOKUP": 1, "GATHER": 0}
 _PRODUCTS = dict.fromkeys(("FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"), 1)
 _WEIGHT_INPUTS = {**_LOOKUPS, **_PRODUCTS, "DEQUANTIZE": 0}
 
 
 class Matrix(NamedTuple):
+    """The type and the size of one weight tensor."""
+
     dtype: str
     bytes: int  # as a runtime holds it, with its scales
 
 
 @dataclass
 class Contents:
-    """Weights are keyed by their buffer, so one that several signatures share counts once."""
+    """What one graph holds. Weights are keyed by their buffer, so one that several signatures share counts once."""
 
     multiplied: dict[int, Matrix] = field(default_factory=dict)
     looked_up: dict[int, Matrix] = field(default_factory=dict)
@@ -33,8 +35,8 @@ class Contents:
 
 
 def read_contents(bundle: Bundle) -> dict[str, Contents]:
-    """Of each graph, by its section's name."""
-    return {section.name: _read(bundle, section) for section in bundle.sections if section.kind == Kind.GRAPH}
+    """Read the contents of each graph, by its section's name."""
+    return {section.name: _read_graph(bundle, section) for section in bundle.sections if section.kind == Kind.GRAPH}
 
 
 def quantization(graphs: Mapping[str, Contents], chosen: Collection[str]) -> str:
@@ -44,8 +46,9 @@ def quantization(graphs: Mapping[str, Contents], chosen: Collection[str]) -> str
     return min(sorted(types & _BITS.keys()), key=_BITS.__getitem__, default="none")
 
 
-def _read(bundle: Bundle, section: Section) -> Contents:
-    signatures, contents = read_signatures(bundle, section), Contents()
+def _read_graph(bundle: Bundle, section: Section) -> Contents:
+    signatures = read_signatures(bundle, section)
+    contents = Contents()
     with reading(bundle, section) as model:
         codes = [OP_NAMES.get(code, f"op {code}") for code in op_codes(model)]
 
@@ -58,12 +61,11 @@ def _read(bundle: Bundle, section: Section) -> Contents:
                 name = codes[op.OpcodeIndex()]
                 if name == _COMPOSITE:
                     options = composite_options(op)
-                    yield from (
-                        (options.Name().decode(), *path) for path in visit(options.DecompositionSubgraphIndex())
-                    )
+                    for path in visit(options.DecompositionSubgraphIndex()):
+                        yield (options.Name().decode(), *path)
                     continue
                 if name in _WEIGHT_INPUTS:
-                    _note_weight(contents, model, name, graph.Tensors(op.Inputs(_WEIGHT_INPUTS[name])))
+                    _record_weight(contents, model, name, graph.Tensors(op.Inputs(_WEIGHT_INPUTS[name])))
                 yield (name,)
 
         for signature in signatures.values():
@@ -71,11 +73,13 @@ def _read(bundle: Bundle, section: Section) -> Contents:
     return contents
 
 
-def _note_weight(contents: Contents, model: Any, op: str, tensor: Any) -> None:
-    found, index = contents.looked_up if op in _LOOKUPS else contents.multiplied, tensor.Buffer()
+def _record_weight(contents: Contents, model: Any, op: str, tensor: Any) -> None:
+    found = contents.looked_up if op in _LOOKUPS else contents.multiplied
+    index = tensor.Buffer()
     if index in found:
         return
-    if not (stored := stored_size(model.Buffers(index))):
+    stored = stored_size(model.Buffers(index))
+    if not stored:
         return
     shape, dtype = describe(tensor)
     count = math.prod(shape)

@@ -17,7 +17,7 @@ _ITEM_BYTES = {"int8": 1, "uint8": 1, "int16": 2, "float16": 2, "bfloat16": 2}
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. It leaves out the process itself, the tokenizer and the graphs' activations."""
+    """Sizes in bytes. They leave out the process itself, the tokenizer and the graphs' activations."""
 
     weights: int  # resident from the first token
     encoders: int  # resident from the first picture, clip or spoken sentence
@@ -28,7 +28,7 @@ class Footprint:
 
 
 def estimate(bundle: Bundle, metadata: Metadata, graphs: Mapping[str, Contents]) -> Footprint:
-    """XNNPACK keeps a packed copy of each weight that is multiplied, and a lookup reads the mapped bundle."""
+    """Estimate the footprint. XNNPACK keeps a packed copy of each multiplied weight; a lookup reads the bundle."""
     packed = {name: sum(matrix.bytes for matrix in graph.multiplied.values()) for name, graph in graphs.items()}
     encoders = sum(packed.get(name, 0) for name in (*_MEDIA, *_SOUND))
     weights = sum(packed.values()) - encoders
@@ -38,15 +38,17 @@ def estimate(bundle: Bundle, metadata: Metadata, graphs: Mapping[str, Contents])
         for buffer, matrix in graph.looked_up.items()
         if buffer not in graph.multiplied
     )
-    per_token, cache = _cache(bundle, metadata)
+    per_token, cache = _cache_bytes(bundle, metadata)
     return Footprint(weights, encoders, on_disk, per_token, cache, weights + encoders + cache)
 
 
-def _cache(bundle: Bundle, metadata: Metadata) -> tuple[int, int]:
+def _cache_bytes(bundle: Bundle, metadata: Metadata) -> tuple[int, int]:
+    """The size of the decoder's state: for each token, and at the full context."""
     section = bundle.find(Kind.GRAPH, names.DECODER)
     decode = read_signatures(bundle, section).get(names.DECODE) if section else None
     inputs = decode.inputs if decode else {}
-    per_token, full = 0, sum(_bytes(info) for name, info in inputs.items() if name.startswith(names.CROSS))
+    per_token = 0
+    full = sum(_bytes(info) for name, info in inputs.items() if name.startswith(names.CROSS))
     for state in metadata.states:
         if (info := inputs.get(state.name)) is None:
             continue
@@ -54,9 +56,11 @@ def _cache(bundle: Bundle, metadata: Metadata) -> tuple[int, int]:
             full += _bytes(info)
         elif 0 <= state.axis < len(info.shape):
             length = max(1, info.shape[state.axis])
-            each, context = _bytes(info) // length, metadata.context or length
-            per_token += each
-            full += each * (context if length == 1 else min(length, context))  # a dynamic axis is stored as 1
+            token_bytes = _bytes(info) // length
+            context = metadata.context or length
+            tokens = context if length == 1 else min(length, context)  # a dynamic axis is stored as 1
+            per_token += token_bytes
+            full += token_bytes * tokens
     return per_token, full
 
 

@@ -14,7 +14,7 @@ from edge.bundle.tflite import OP_NAMES, block_size, composite_options, each, op
 
 ACTIVATIONS_KEY = "prefer_activation_type"
 _LOOKUP = "EMBEDDING_LOOKUP"
-_TELLING = (_LOOKUP, "ADD", "SOFTMAX")
+_RELEVANT_BUILTINS = (_LOOKUP, "ADD", "SOFTMAX")
 
 # LiteRT-LM keeps embedders, adapters and end-of-media graphs on the CPU.
 _GPU_GRAPHS = (names.DECODER, names.VISION_ENCODER, names.AUDIO_ENCODER, names.MTP_DRAFTER)
@@ -40,44 +40,54 @@ _ACCEPTED = frozenset(name for group in _ACCEPTED_BY_KIND.values() for name in g
 
 
 def rejected_ops(bundle: Bundle, graphs: Mapping[str, Contents]) -> dict[str, list[str]]:
-    """By the name of each graph that has any."""
-    sections = (bundle.find(Kind.GRAPH, name) for name in _GPU_GRAPHS)
-    found = {
-        section.name: sorted({path[-1] for path in graphs[section.name].ops if _ACCEPTED.isdisjoint(path)})
-        for section in sections
-        if section and _allows_gpu(section)
-    }
-    return {name: ops for name, ops in found.items() if ops}
+    """The ops that the delegate does not list, by the name of each graph that would run on a GPU and has any."""
+    rejected = {}
+    for name in _GPU_GRAPHS:
+        section = bundle.find(Kind.GRAPH, name)
+        if section is None or not _allows_gpu(section):
+            continue
+        ops = {path[-1] for path in graphs[name].ops if _ACCEPTED.isdisjoint(path)}
+        if ops:
+            rejected[name] = sorted(ops)
+    return rejected
 
 
 def _allows_gpu(section: Section) -> bool:
-    return "gpu" in map(str.strip, (section.items.get("backend_constraint") or "gpu").lower().split(","))
+    backends = section.items.get("backend_constraint") or "gpu"
+    return "gpu" in map(str.strip, backends.lower().split(","))
 
 
 def preferred_activations(section: Section) -> str:
-    """As in LiteRT-LM, with no wish a decoder gets float16 and an encoder float32. A mix counts as float32."""
-    wish = section.items.get(ACTIVATIONS_KEY) or ("fp16" if section.name == names.DECODER else "fp32")
-    return "fp16" if wish.lower() in ("fp16", "float16") else "fp32"
+    """The precision that a graph asks of a GPU: "fp16" or "fp32".
+
+    As in LiteRT-LM, the default is float16 for a decoder and float32 for an encoder. A mix counts as float32.
+    """
+    default = "fp16" if section.name == names.DECODER else "fp32"
+    preference = section.items.get(ACTIVATIONS_KEY) or default
+    return "fp16" if preference.lower() in ("fp16", "float16") else "fp32"
 
 
 class Needs(NamedTuple):
-    """What must be known before a graph is compiled, since the delegate crashes or errs silently where it is unmet."""
+    """What a graph needs of the GPU delegate.
+
+    This must be known before the graph is compiled, since the delegate crashes or errs silently where a need is unmet.
+    """
 
     composites: bool
-    shared_constants: bool  # to look up a table that is quantised in blocks
-    own_constants: bool  # to look up a float table
+    shared_constants: bool  # it looks up a table that is quantised in blocks
+    own_constants: bool  # it looks up a float table
     in_place: Mapping[str, bool]  # the caches that a kernel writes in an order of its own, and whether each holds keys
     grouped_attention: bool  # in the fused kernel, query heads share keys
-    added_mask: bool  # on scores of which a kernel computes only the filled part
+    added_mask: bool  # a mask is added to scores of which a kernel computes only the filled part
 
     @classmethod
     def of(cls, bundle: Bundle, section: Section) -> "Needs":
         with reading(bundle, section) as model:
-            found = list(_telling_ops(model))
+            found = list(_find_relevant_ops(model))
             tables = [op.operand(1) for op in found if op.name == _LOOKUP]
             fused = (op for op in found if op.name == "odml.sdpa_transposed")
             return cls(
-                composites=any(op.name not in _TELLING for op in found),
+                composites=any(op.name not in _RELEVANT_BUILTINS for op in found),
                 shared_constants=any(table.Quantization() and block_size(table.Quantization()) for table in tables),
                 own_constants=any(table.Type() == schema.TensorType.FLOAT32 for table in tables),
                 in_place=_written_in_place(model, found),
@@ -86,7 +96,9 @@ class Needs(NamedTuple):
             )
 
 
-class _Op(NamedTuple):
+class _FoundOp(NamedTuple):
+    """An operator's flatbuffer `table`, with the subgraph that holds it and that subgraph's index."""
+
     name: str
     subgraph: int
     graph: Any
@@ -96,28 +108,32 @@ class _Op(NamedTuple):
         return self.graph.Tensors(self.table.Inputs(index))
 
 
-def _telling_ops(model: Any) -> Iterator[_Op]:
-    """Each composite, and each of the few built-in ops that matter."""
+def _find_relevant_ops(model: Any) -> Iterator[_FoundOp]:
+    """Yield each composite, and each of the few built-in ops that `Needs` depends on."""
     codes = [OP_NAMES.get(code) for code in op_codes(model)]
     for number, graph in enumerate(each(model, "Subgraphs")):
         for op in each(graph, "Operators"):
-            if (name := codes[op.OpcodeIndex()]) == "STABLEHLO_COMPOSITE":
-                yield _Op(composite_options(op).Name().decode(), number, graph, op)
-            elif name in _TELLING:
-                yield _Op(name, number, graph, op)
+            name = codes[op.OpcodeIndex()]
+            if name == "STABLEHLO_COMPOSITE":
+                yield _FoundOp(composite_options(op).Name().decode(), number, graph, op)
+            elif name in _RELEVANT_BUILTINS:
+                yield _FoundOp(name, number, graph, op)
 
 
-def _written_in_place(model: Any, ops: Sequence[_Op]) -> dict[str, bool]:
+def _written_in_place(model: Any, ops: Sequence[_FoundOp]) -> dict[str, bool]:
+    """The outputs that odml.cache_update writes, and whether each holds keys."""
     updates = (op for op in ops if op.name == "odml.cache_update")
-    keys = {(op.subgraph, op.table.Outputs(index)): index == 0 for op in updates for index in (0, 1)}
-    return {
-        output.Name().decode(): keys[place]
-        for signature in each(model, "SignatureDefs")
-        for output in each(signature, "Outputs")
-        if (place := (signature.SubgraphIndex(), output.TensorIndex())) in keys
-    }
+    holds_keys = {(op.subgraph, op.table.Outputs(index)): index == 0 for op in updates for index in (0, 1)}
+    written = {}
+    for signature in each(model, "SignatureDefs"):
+        for output in each(signature, "Outputs"):
+            tensor = (signature.SubgraphIndex(), output.TensorIndex())
+            if tensor in holds_keys:
+                written[output.Name().decode()] = holds_keys[tensor]
+    return written
 
 
-def _adds_mask(ops: Sequence[_Op]) -> bool:
+def _adds_mask(ops: Sequence[_FoundOp]) -> bool:
+    """Whether any softmax takes the result of an ADD."""
     sums = {(op.subgraph, op.table.Outputs(0)) for op in ops if op.name == "ADD"}
     return any((op.subgraph, op.table.Inputs(0)) in sums for op in ops if op.name == "SOFTMAX")

@@ -1,4 +1,7 @@
-"""How a bundle wants its pictures and clips prepared, and how they stand in a prompt."""
+"""How a bundle wants its pictures and clips prepared, and how they stand in a prompt.
+
+The fields of these classes are stored in bundles under their names, so a rename changes the format.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +16,10 @@ Resampling = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hammin
 
 @dataclass(frozen=True)
 class Markers:
-    """The template writes `placeholder`. It becomes `prefix`, a `token` for each row, `end` and `suffix`."""
+    """The tokens that stand for a picture or a clip in a prompt.
+
+    The template writes `placeholder`. It becomes `prefix`, a `token` for each row, `end` and `suffix`.
+    """
 
     placeholder: str
     token: str
@@ -26,7 +32,7 @@ class Markers:
 
 @dataclass(frozen=True)
 class Tiling:
-    """The picture is cut into a grid of views, which stand before the view of the whole."""
+    """Settings for cutting a picture into a grid of views, which stand before the view of the whole."""
 
     longest_edge: Dimension  # in pixels, before it is rounded up to whole tiles
     split: bool  # if not, the picture is only brought to that size on its way to the one view
@@ -37,7 +43,10 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Patches:
-    """The picture keeps its proportions, and each square of `pooling` by `pooling` patches gives one row."""
+    """Settings for an encoder that takes patches.
+
+    The picture keeps its proportions, and each square of `pooling` by `pooling` patches gives one row.
+    """
 
     size: Dimension
     pooling: Dimension
@@ -48,7 +57,10 @@ class Patches:
 
 @dataclass(frozen=True)
 class Slicing:
-    """A view of the whole and then, of a larger picture, a grid of slices. Each gives the same number of rows."""
+    """Settings for a view of the whole picture and then, if it is large, a grid of slices.
+
+    Each view gives the same number of rows.
+    """
 
     side: Dimension  # each view keeps its proportions, and has about the area of this square
     patch: Dimension  # a patch holds one colour after another
@@ -63,7 +75,7 @@ class Slicing:
 
 @dataclass(frozen=True)
 class Levels:
-    """A colour from 0 to 255 is multiplied by `scale`, and then standardised."""
+    """Pixel normalisation: a colour from 0 to 255 is multiplied by `scale`, and then standardised."""
 
     scale: float
     mean: tuple[float, ...]  # of red, green and blue
@@ -72,7 +84,7 @@ class Levels:
 
 @dataclass(frozen=True)
 class Vision:
-    """Each view is stretched to `size`, unless there are only `patches`, or `slicing`."""
+    """How a picture is prepared. Each view is stretched to `size`, unless there are only `patches`, or `slicing`."""
 
     markers: Markers
     size: tuple[Dimension, Dimension] | None = None  # width and height
@@ -118,6 +130,8 @@ USM_MEL = Mel("usm", rate=16_000, frame=320, hop=160, fft=512, bins=128)  # the 
 
 @dataclass(frozen=True)
 class Hearing:
+    """How a clip is prepared for a chat model's audio encoder."""
+
     markers: Markers
     mel: Mel
     frame_step: Dimension | None = None  # the encoder may be resized to any multiple of this
@@ -125,7 +139,7 @@ class Hearing:
 
 @dataclass(frozen=True)
 class Transcription:
-    """A speech recogniser whose decoder attends to the encoder, and is steered by these tokens."""
+    """The settings of a speech recogniser whose decoder attends to the encoder, and is steered by these tokens."""
 
     mel: Mel
     start: TokenId
@@ -139,7 +153,7 @@ class Transcription:
     other_ends: Sequence[TokenId] = ()
     language: str | None = None  # unless the caller names one; None is to detect it
     task: str = "transcribe"  # unless the caller names one
-    forced: bool = False  # those two were saved as one prompt, so a caller who changes either sets both aside
+    forced: bool = False  # `language` and `task` were saved as one prompt, so changing either drops both
     # A window is silent if its no-speech probability is above the first, and its mean log-probability below the second.
     silence_thresholds: tuple[float, float] | None = None
 
@@ -150,7 +164,7 @@ class Transcription:
 
 @dataclass(frozen=True)
 class SynthesisConfig:
-    """A decoder that writes speech tokens after a voice's conditioning and a text."""
+    """The settings of a decoder that writes speech tokens after a voice's conditioning and a text."""
 
     text_start: TokenId
     text_end: TokenId

@@ -13,15 +13,17 @@ AUDIO_ENCODER = "tf_lite_audio_encoder_hw"
 AUDIO_ADAPTER = "tf_lite_audio_adapter"
 END_OF_AUDIO = "tf_lite_end_of_audio"
 MTP_DRAFTER = "tf_lite_mtp_drafter"
-FLOW, VOCODER = "edge_lm_flow", "edge_lm_vocoder"  # edge-lm's own: speech tokens to a spectrogram, and that to sound
+FLOW = "edge_lm_flow"  # edge-lm's own: turns speech tokens into a spectrogram
+VOCODER = "edge_lm_vocoder"  # edge-lm's own: turns a spectrogram into sound
 
 # The decoder's signatures
 DECODE = "decode"
 PREFILL = "prefill"  # a prefix: one signature for each width
 VERIFY = "verify"  # a prefix: like `decode`, for a token and the drafts after it
-TREE = "tree"  # edge-lm's own: the same for drafts that branch
+TREE = "tree"  # edge-lm's own: like `verify`, for drafts that branch
 BATCH = "batch"  # edge-lm's own: a token for each of several sequences
-EAGLE_FOLLOW, EAGLE_DRAFT = "eagle_follow", "eagle_draft"  # edge-lm's own: a head, on the model's states or its own
+EAGLE_FOLLOW = "eagle_follow"  # edge-lm's own: an EAGLE head, run on the model's hidden states
+EAGLE_DRAFT = "eagle_draft"  # edge-lm's own: the head, run on its own hidden states
 EAGLE_TOKENS = "eagle_tokens"  # the ids that a head with a smaller vocabulary can draft
 ADAPTED = "lora_"  # edge-lm's own prefix: for those signatures with an adapter, and for its inputs
 
@@ -35,13 +37,17 @@ LOCAL_MASK = "local_mask"
 PARAMETERS = "param_tensor"  # where the chunk starts and ends
 LOGITS = "logits"
 ACTIVATIONS = "activations"  # the hidden states that a drafter reads
-PROJECTED = "projected_activations"  # those that it gives, for its next draft
-TREE_ANCESTORS, TREE_PAST = "tree_ancestors", "tree_past"
-TREE_SLOTS, TREE_PLACES = "tree_slots", "tree_places"  # where each node is written, and where its path would have it
+PROJECTED = "projected_activations"  # the hidden states that a drafter gives, for its next draft
+TREE_ANCESTORS = "tree_ancestors"
+TREE_PAST = "tree_past"
+TREE_SLOTS = "tree_slots"  # where in the cache each node is written
+TREE_PLACES = "tree_places"  # where each node would be if its path were the only one
 SLOT = "cache_slot"  # where in the cache a batch or a head writes
-EAGLE_KEYS, EAGLE_VALUES = "eagle_k_", "eagle_v_"  # prefixes: a head's own cache
+EAGLE_KEYS = "eagle_k_"  # a prefix: the keys of a head's own cache
+EAGLE_VALUES = "eagle_v_"  # a prefix: the values of that cache
 EAGLE_LAST = "last_row"  # 1 for the row that a head predicts from, and 0 for the others
-LORA_DOWN, LORA_UP = "lora_a:", "lora_b:"  # prefixes of a module's name
+LORA_DOWN = "lora_a:"  # a prefix of a module's name: the adapter's A matrix
+LORA_UP = "lora_b:"  # a prefix of a module's name: the adapter's B matrix
 LORA_SCALE = "lora_scale"
 CROSS = "cross_"  # a prefix: keys and values that an encoder gives the decoder's cross-attention
 
@@ -54,13 +60,18 @@ FEATURES = "features"
 REAL_ROWS = "mask_out"  # an output, more often called MASK
 
 # edge-lm's own, in the embedder of a model that speaks
-CONDITIONING, TEXT_ROWS, SPEECH_ROWS = "conditioning", "text_rows", "speech_rows"
-SPEAKER, EMOTION = "speaker", "emotion"
-GAIN = "gain"  # of the text's embeddings: 0 leaves their positions alone
+CONDITIONING = "conditioning"
+TEXT_ROWS = "text_rows"
+SPEECH_ROWS = "speech_rows"
+SPEAKER = "speaker"
+EMOTION = "emotion"
+GAIN = "gain"  # multiplies the text's embeddings: with 0, only their positions remain
 
 # The signatures of the flow and the vocoder, and their tensors
-FLOW_ENCODE, FLOW_VELOCITY = "encode", "velocity"  # the second also names its output
-PITCH, WAVEFORM = "pitch", "waveform"  # and so do these
+FLOW_ENCODE = "encode"
+FLOW_VELOCITY = "velocity"  # a signature, and its output
+PITCH = "pitch"  # a signature, and its output
+WAVEFORM = "waveform"  # a signature, and its output
 SPECTROGRAM = "mel"
 PROMPT_SPECTROGRAM = "prompt_mel"  # the voice's own frames, then zeros
 FLOW_SPEAKER = "speaker"
@@ -78,7 +89,7 @@ _SYNONYMS = {
 
 
 def spelled(role: str, present: Container[str]) -> str | None:
-    """The name under which a graph has one of those tensors."""
+    """Find the name under which a graph has the tensor `role`, since other converters use synonyms."""
     return next((name for name in (role, *_SYNONYMS[role]) if name in present), None)
 
 

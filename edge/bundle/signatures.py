@@ -21,7 +21,7 @@ class TensorInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class SignatureInfo:
-    """One entry point. Its tensors are read on first use, since a decoder has hundreds."""
+    """One entry point of a graph. Its tensors are read on first use, since a decoder has hundreds."""
 
     index: int
     _bundle: Bundle
@@ -36,17 +36,19 @@ class SignatureInfo:
         return self._tensors("Outputs")
 
     def dynamic_axes(self, name: str, side: str = "Inputs") -> list[int]:
-        """Those that the graph declares to take any length. The stored shape has some small number there."""
+        """The axes of a tensor that are declared to take any length. The stored shape has a small number there."""
         with reading(self._bundle, self._section) as model:
             signature = model.SignatureDefs(self.index)
-            entry = getattr(signature, side)(list(self.inputs if side == "Inputs" else self.outputs).index(name))
+            tensors = self.inputs if side == "Inputs" else self.outputs
+            entry = getattr(signature, side)(list(tensors).index(name))
             tensor = model.Subgraphs(signature.SubgraphIndex()).Tensors(entry.TensorIndex())
             return [axis for axis, size in enumerate(each(tensor, "ShapeSignature")) if size < 0]
 
     def _tensors(self, side: str) -> dict[str, TensorInfo]:
         with reading(self._bundle, self._section) as model:
             signature = model.SignatureDefs(self.index)
-            graph, entries = model.Subgraphs(signature.SubgraphIndex()), each(signature, side)
+            graph = model.Subgraphs(signature.SubgraphIndex())
+            entries = each(signature, side)
             return {entry.Name().decode(): describe(graph.Tensors(entry.TensorIndex())) for entry in entries}
 
 
@@ -57,7 +59,8 @@ def describe(tensor: Any) -> TensorInfo:
 
 def read_signatures(bundle: Bundle, section: Section) -> dict[str, SignatureInfo]:
     """The graph's signatures, in order. Raises BundleError if it is no graph, or its weights overrun the section."""
-    data, part = bundle.view(section), f"{section.label} section"
+    data = bundle.view(section)
+    part = f"{section.label} section"
     if bytes(data[4:8]) != b"TFL3":
         raise bundle.damaged(part, "it is not a TFLite model")
     with reading(bundle, section) as model:

@@ -6,7 +6,7 @@ from typing import Any
 
 from edge.bundle import footprint, gpu, names
 from edge.bundle.container import Bundle, Kind, Section
-from edge.bundle.contents import quantization, read_contents
+from edge.bundle.contents import Contents, quantization, read_contents
 from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import TensorInfo, read_signatures
 
@@ -28,10 +28,7 @@ def summarize(bundle: Bundle, metadata: Metadata) -> dict[str, Any]:
         "chat_template": metadata.extras.source_template or metadata.template,
         "memory": dataclasses.asdict(footprint.estimate(bundle, metadata, graphs)),
         "gpu_rejected_ops": gpu.rejected_ops(bundle, graphs),
-        "sections": [
-            _section(bundle, section, quantization(graphs, [section.name]) if section.kind == Kind.GRAPH else None)
-            for section in bundle.sections
-        ],
+        "sections": [_describe_section(bundle, section, graphs) for section in bundle.sections],
     }
 
 
@@ -43,16 +40,16 @@ def modalities(bundle: Bundle, metadata: Metadata) -> list[str]:
     return [modality for modality, name in graphs.items() if bundle.find(Kind.GRAPH, name)]
 
 
-def _section(bundle: Bundle, section: Section, weights: str | None) -> dict[str, Any]:
+def _describe_section(bundle: Bundle, section: Section, graphs: Mapping[str, Contents]) -> dict[str, Any]:
     facts: dict[str, Any] = {"name": section.label, "offset": section.begin, "bytes": section.end - section.begin}
     if section.kind == Kind.GRAPH:
-        facts["quantization"] = weights
+        facts["quantization"] = quantization(graphs, [section.name])
         facts["signatures"] = {
-            name: {"inputs": _tensors(signature.inputs), "outputs": _tensors(signature.outputs)}
+            name: {"inputs": _describe_tensors(signature.inputs), "outputs": _describe_tensors(signature.outputs)}
             for name, signature in read_signatures(bundle, section).items()
         }
     return facts
 
 
-def _tensors(tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
+def _describe_tensors(tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
     return {name: info._asdict() for name, info in tensors.items()}

@@ -22,8 +22,8 @@ __all__ = ["schema"]
 
 OP_NAMES: dict[int, str] = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 TYPE_NAMES: dict[int, str] = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
-BLOCKWISE = 2  # of the union QuantizationDetails
-_BLOCK_SIZE_SLOT = 8  # the third field of its table
+BLOCKWISE = 2  # the tag of blockwise scales in the union QuantizationDetails
+_BLOCK_SIZE_SLOT = 8  # the third field of their table
 
 
 @contextlib.contextmanager
@@ -45,18 +45,19 @@ def vector(table: Any, name: str) -> list[Any]:
 
 
 def op_codes(model: Any) -> list[int]:
-    """By an op's `OpcodeIndex`. Older files have the code only in the deprecated field."""
+    """The built-in op for each `OpcodeIndex`. Older files have the code only in the deprecated field."""
     return [max(entry.BuiltinCode(), entry.DeprecatedBuiltinCode()) for entry in each(model, "OperatorCodes")]
 
 
 def composite_options(op: Any) -> Any:
-    options, table = schema.StableHLOCompositeOptions(), op.BuiltinOptions2()
+    options = schema.StableHLOCompositeOptions()
+    table = op.BuiltinOptions2()
     options.Init(table.Bytes, table.Pos)
     return options
 
 
 def stored_size(buffer: Any) -> int:
-    """0 for a tensor that is no constant."""
+    """The size of a buffer in bytes, which is 0 for a tensor that is not a constant."""
     return int(buffer.Size() or buffer.DataLength())
 
 
@@ -65,5 +66,8 @@ def block_size(quantization: Any) -> int | None:
     if quantization.DetailsType() != BLOCKWISE:
         return None
     table = quantization.Details()
-    at = table.Pos + table.Offset(_BLOCK_SIZE_SLOT)
-    return max(1, int.from_bytes(table.Bytes[at : at + 4], "little")) if at > table.Pos else 1
+    offset = table.Offset(_BLOCK_SIZE_SLOT)
+    if not offset:
+        return 1
+    at = table.Pos + offset
+    return max(1, int.from_bytes(table.Bytes[at : at + 4], "little"))

@@ -10,10 +10,11 @@ from edge.errors import EdgeError
 
 
 def native_tokenizer(source: str) -> Any:
-    """One that encodes and decodes, and never pads or truncates. Version 1 checks nothing until it compiles."""
+    """Load a tokenizer.json so that it never pads or truncates. Version 1 checks nothing until it compiles."""
     loaded: Any = tokenizers.Tokenizer.from_str(source)
     if hasattr(loaded, "compile"):
-        loaded.padding = loaded.truncation = None
+        loaded.padding = None
+        loaded.truncation = None
         return loaded.compile()
     loaded.no_padding()
     loaded.no_truncation()
@@ -22,7 +23,10 @@ def native_tokenizer(source: str) -> Any:
 
 @contextlib.contextmanager
 def tokenizer_faults(refusal: Callable[[str], EdgeError]) -> Iterator[None]:
-    """The library raises a bare Exception or, for a panic, a BaseException whose class cannot be imported."""
+    """Raise a failure of the library as the error that `refusal` makes.
+
+    The library raises a bare Exception or, for a panic, a BaseException whose class cannot be imported.
+    """
     try:
         yield
     except BaseException as error:

@@ -1,6 +1,7 @@
 """Checks a graph's offsets, indices and sizes, on which native code relies. Each check covers all tables at once.
 
-Of what an op asks of its operands it knows only their least number. The runtime checks the rest as it compiles.
+For an op's operands, only their number is checked. The runtime checks the rest as it compiles. Fields are given by
+their numbers in TFLite's schema, counted from 0.
 """
 
 import re
@@ -31,7 +32,7 @@ _LEAST_INPUTS = {name: count for count, listed in _OPERANDS.items() for name in 
 
 
 class _Flaw(Exception):
-    pass
+    """Says what is wrong with the graph."""
 
 
 def _require(conditions: Any, flaw: str) -> None:
@@ -40,10 +41,12 @@ def _require(conditions: Any, flaw: str) -> None:
 
 
 class _Tables:
-    """Flatbuffer tables of one kind. `parents` has the index of the table that holds each. Fields go by number."""
+    """Many flatbuffer tables of one kind, read as arrays. `parents` has the index of the table that holds each."""
 
     def __init__(self, data: memoryview, positions: Numbers, parents: Numbers) -> None:
-        self._data, self._positions, self.parents = data, positions, parents
+        self._data = data
+        self._positions = positions
+        self.parents = parents
         self._layouts = positions - self._read("<i4", positions)
         self._layout_sizes = self._read("<u2", self._layouts)
 
@@ -51,10 +54,12 @@ class _Tables:
         return len(self._positions)
 
     def scalars(self, field: int, dtype: str) -> Numbers:
-        """0 where it is absent."""
-        return self._read(dtype, at := self._field(field)) * (at > 0)
+        """Each table's value of a scalar field, or 0 where it is absent."""
+        at = self._field(field)
+        return self._read(dtype, at) * (at > 0)
 
     def lengths(self, field: int, item_size: int) -> Numbers:
+        """The length of each table's vector. This also checks that the vectors lie inside the data."""
         return self._vectors(field, item_size)[1]
 
     def numbers(self, field: int) -> tuple[Numbers, Numbers]:
@@ -63,10 +68,13 @@ class _Tables:
         return self._read("<i4", places), parents
 
     def child(self, field: int) -> "_Tables":
-        present = (at := self._field(field)).nonzero()[0]
+        """The table that a field refers to, for each table that has the field."""
+        at = self._field(field)
+        present = at.nonzero()[0]
         return _Tables(self._data, at[present] + self._read("<u4", at[present]), present)
 
     def children(self, field: int) -> "_Tables":
+        """The entries of every table's vector of tables."""
         places, parents = self._entries(field)
         return _Tables(self._data, places + self._read("<u4", places), parents)
 
@@ -76,18 +84,22 @@ class _Tables:
         return np.ndarray((starts,), dtype, self._data, strides=(1,))[at].astype(np.int64)
 
     def _field(self, field: int) -> Numbers:
+        """Where each table has this field, or 0 where it is absent."""
         listed = self._layout_sizes > 4 + 2 * field
         offsets = self._read("<u2", (self._layouts + 4 + 2 * field) * listed) * listed
         return (self._positions + offsets) * (offsets > 0)
 
     def _vectors(self, field: int, item_size: int) -> tuple[Numbers, Numbers]:
-        present = (at := self._field(field)) > 0
+        """Where each table's vector starts, and its length."""
+        at = self._field(field)
+        present = at > 0
         heads = (at + self._read("<u4", at)) * present
         counts = self._read("<u4", heads) * present
         _require(heads + 4 + counts * item_size <= len(self._data), "a list runs past its end")
         return heads + 4, counts
 
     def _entries(self, field: int) -> tuple[Numbers, Numbers]:
+        """Where each 4-byte entry of the vectors lies, and the index of its table."""
         starts, counts = self._vectors(field, 4)
         _require(counts.sum() <= _MOST_ENTRIES, "its lists are too long")
         parents = np.repeat(np.arange(len(self)), counts.astype(np.intp))  # a 32-bit NumPy refuses int64 here
@@ -95,10 +107,12 @@ class _Tables:
 
 
 def _firsts(counts: Numbers) -> Numbers:
+    """Where each group starts, if groups of these sizes lie end to end."""
     return np.asarray(counts.cumsum() - counts)
 
 
 def verify_graph(bundle: Bundle, section: Section) -> None:
+    """Raise BundleError for a graph that could make native code read outside its memory."""
     try:
         data = bundle.view(section)
         _require(len(data) >= 8, "it is empty")
@@ -112,22 +126,26 @@ def verify_graph(bundle: Bundle, section: Section) -> None:
 
 
 def _buffer_sizes(buffers: _Tables, end: int) -> Numbers:
-    inline, offsets, sizes = buffers.lengths(0, 1), buffers.scalars(1, "<i8"), buffers.scalars(2, "<i8")
+    inline = buffers.lengths(0, 1)
+    offsets = buffers.scalars(1, "<i8")
+    sizes = buffers.scalars(2, "<i8")
     _require((offsets >= 0) & (sizes >= 0) & (sizes <= end - offsets), "its weights run past its end")
     return np.where(offsets > 1, sizes, inline)
 
 
 def _verify_tensors(graphs: _Tables, buffer_sizes: Numbers) -> None:
     tensors = graphs.children(0)
-    tensors.lengths(3, 1)
-    (sizes, owners), ranks = tensors.numbers(0), tensors.lengths(0, 4)
+    tensors.lengths(3, 1)  # checks the bounds of the names
+    sizes, owners = tensors.numbers(0)
+    ranks = tensors.lengths(0, 4)
     declared = tensors.lengths(7, 4)
     _require(sizes >= 0, "a tensor has a negative size")
     _require((ranks <= _MOST_AXES) & ((declared == 0) | (declared == ranks)), "a tensor has the wrong number of axes")
     elements = np.ones(len(tensors))
     np.multiply.at(elements, owners, sizes.astype(float))
 
-    types, buffers = tensors.scalars(1, "u1"), tensors.scalars(2, "<u4")
+    types = tensors.scalars(1, "u1")
+    buffers = tensors.scalars(2, "<u4")
     _require(np.isin(types, list(TYPE_NAMES)), "a tensor has an unknown type")
     _require(buffers < len(buffer_sizes), "a tensor's buffer does not exist")
     stored = buffer_sizes[buffers]
@@ -135,43 +153,51 @@ def _verify_tensors(graphs: _Tables, buffer_sizes: Numbers) -> None:
     _require((stored == 0) | (8 * stored >= elements * _BITS[types]), "a weight has fewer bytes than its shape needs")
 
     scaling = tensors.child(4)
-    scales, axes, scaled = scaling.lengths(2, 4), scaling.scalars(6, "<i4"), scaling.parents
+    scales = scaling.lengths(2, 4)
+    axes = scaling.scalars(6, "<i4")
+    scaled = scaling.parents
     several = scales > 1
-    scaling.lengths(3, 8)
+    scaling.lengths(3, 8)  # checks the bounds of the zero points
     _require(~several | ((axes >= 0) & (axes < ranks[scaled])), "a weight's scales lie along an axis that it lacks")
     _require(scales[several] == sizes[(_firsts(ranks)[scaled] + axes)[several]], "a weight has too few or many scales")
     _verify_blocks(graphs, tensors, scaling, elements, stored)
 
 
 def _verify_blocks(graphs: _Tables, tensors: _Tables, scaling: _Tables, elements: Any, stored: Numbers) -> None:
-    details, counts = scaling.child(5), graphs.lengths(0, 4)
+    """Check that each weight with blockwise scales has a tensor of scales, and that this is large enough."""
+    details = scaling.child(5)
+    counts = graphs.lengths(0, 4)
     blockwise = scaling.scalars(4, "u1")[details.parents] == BLOCKWISE
     weights = scaling.parents[details.parents][blockwise]
-    tables, size = details.scalars(0, "<i4")[blockwise], details.scalars(2, "<i4")[blockwise]
+    tables = details.scalars(0, "<i4")[blockwise]
+    size = details.scalars(2, "<i4")[blockwise]
     graph = tensors.parents[weights]
     _require((tables >= 0) & (tables < counts[graph]) & (size > 0), "a weight's block scales do not exist")
     _require(stored[_firsts(counts)[graph] + tables] * size >= 2 * elements[weights], "a weight has too few scales")
 
 
 def _verify_wiring(model: _Tables, graphs: _Tables) -> None:
-    counts, ops, signatures = graphs.lengths(0, 4), graphs.children(3), model.children(7)
+    """Check that the subgraphs, the ops and the signatures refer only to things that exist."""
+    counts = graphs.lengths(0, 4)
+    ops = graphs.children(3)
+    signatures = model.children(7)
 
     def require_tensors(indices: Numbers, graph: Numbers, least: int = 0) -> None:
         _require((indices >= least) & (indices < counts[graph]), "it names a tensor that does not exist")
 
-    for side in (1, 2):
+    for side in (1, 2):  # inputs and outputs
         require_tensors(*graphs.numbers(side))
     _require(ops.scalars(0, "<u4") < len(model.children(1)), "an op's code does not exist")
     for field, least in ((1, -1), (2, 0), (8, 0)):  # inputs, of which some are optional; outputs; intermediates
         indices, owners = ops.numbers(field)
         require_tensors(indices, ops.parents[owners], least)
     _verify_operands(model.children(1), ops)
-    ops.child(4)
-    ops.lengths(5, 1)
+    ops.child(4)  # checks the bounds of the built-in options
+    ops.lengths(5, 1)  # and of the custom ones
 
     entered = signatures.scalars(4, "<u4")
     _require(entered < len(graphs), "a signature's graph does not exist")
-    for side in (0, 1):
+    for side in (0, 1):  # inputs and outputs
         entries = signatures.children(side)
         _require(entries.lengths(0, 1) > 0, "a signature has a tensor with no name")
         require_tensors(entries.scalars(1, "<u4"), entered[entries.parents])
@@ -179,8 +205,10 @@ def _verify_wiring(model: _Tables, graphs: _Tables) -> None:
 
 def _verify_operands(codes: _Tables, ops: _Tables) -> None:
     kinds = np.maximum(codes.scalars(0, "i1"), codes.scalars(3, "<i4")).tolist()
-    least = np.array([_LEAST_INPUTS.get(OP_NAMES.get(kind, ""), 0) for kind in kinds], np.int64)[ops.scalars(0, "<u4")]
-    counts, (inputs, owners) = ops.lengths(1, 4), ops.numbers(1)
+    least_by_code = np.array([_LEAST_INPUTS.get(OP_NAMES.get(kind, ""), 0) for kind in kinds], np.int64)
+    least = least_by_code[ops.scalars(0, "<u4")]
+    counts = ops.lengths(1, 4)
+    inputs, owners = ops.numbers(1)
     places = np.arange(len(inputs)) - _firsts(counts)[owners]
     _require((counts >= least) & ((ops.lengths(2, 4) > 0) | (least == 0)), "an op has too few operands")
     _require((inputs >= 0) | (places >= least[owners]), "an op lacks an input that is not optional")

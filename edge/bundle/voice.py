@@ -17,12 +17,16 @@ from edge.errors import CheckpointError, EdgeError
 from edge.storage.pickles import read_pickle
 
 _SECTION = "edge-lm voice"
-_TOKENS_A_SECOND, _MOST_TOKENS = 25, 1500  # the makers keep ten seconds
+_TOKENS_A_SECOND = 25
+_MOST_TOKENS = 1500  # Chatterbox itself keeps ten seconds
 
 
 @dataclass(frozen=True, eq=False)
 class Voice:
-    """The first two steer the speech-token model, and the others the flow that turns its tokens into a spectrogram."""
+    """What Chatterbox derives from a recording of a speaker.
+
+    The first two fields steer the speech-token model, and the others the flow that turns its tokens into a spectrogram.
+    """
 
     speaker: NDArray[np.float32]  # [width]
     tokens: NDArray[np.int32]  # [count]
@@ -31,7 +35,7 @@ class Voice:
     flow_mel: NDArray[np.float32]  # [frames, bins], two frames for each of those tokens
 
 
-# Each field's place in the makers' file, its number of axes, and its type.
+# Each field's place in Chatterbox's file, its number of axes, and its type.
 _FIELDS = {
     "speaker": ("t3", "speaker_emb", 1, np.float32),
     "tokens": ("t3", "cond_prompt_speech_tokens", 1, np.int32),
@@ -42,13 +46,14 @@ _FIELDS = {
 
 
 def read_voice(path: Path, model: SynthesisConfig) -> Voice:
-    """From a file such as conds.pt."""
-    found, arrays = read_pickle(path), {}
+    """Read a voice from a file such as conds.pt."""
+    found = read_pickle(path)
+    arrays = {}
     for name, (group, key, _, _) in _FIELDS.items():
         part = found.get(group) if isinstance(found, dict) else None
         arrays[name] = part.get(key) if isinstance(part, dict) else None
     cure = "save one with chatterbox's `model.prepare_conditionals(recording)` and `model.conds.save(path)`"
-    return _checked(arrays, model, lambda problem: CheckpointError(f"{path} is not a voice, as {problem}: {cure}"))
+    return _build_voice(arrays, model, lambda problem: CheckpointError(f"{path} is not a voice, as {problem}: {cure}"))
 
 
 def voice_part(voice: Voice) -> Part:
@@ -61,25 +66,32 @@ def built_in_voice(bundle: Bundle, model: SynthesisConfig) -> Voice:
         arrays = safetensors.numpy.load(bytes(bundle.view(bundle.require(Kind.DATA, _SECTION))))
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise damaged from error
-    return _checked(arrays, model, lambda _: damaged)
+    return _build_voice(arrays, model, lambda _: damaged)
 
 
-def _checked(arrays: Mapping[str, Any], model: SynthesisConfig, refusal: Callable[[str], EdgeError]) -> Voice:
+def _build_voice(arrays: Mapping[str, Any], model: SynthesisConfig, refusal: Callable[[str], EdgeError]) -> Voice:
+    """Check that the arrays suit the model, and copy them into a Voice."""
     fields: dict[str, Any] = {}
     widths = {"speaker": model.speaker_width, "flow_speaker": model.flow_speaker_width, "flow_mel": model.mel_bins}
     for name, (group, key, axes, dtype) in _FIELDS.items():
-        array, label = arrays.get(name), f"{group}.{key}"
+        array = arrays.get(name)
+        label = f"{group}.{key}"
         if not isinstance(array, np.ndarray):
             raise refusal(f"it has no tensor {label}")
-        shape, width = array.shape[-axes:], widths.get(name)
+        shape = array.shape[-axes:]
+        width = widths.get(name)
         if len(shape) != axes or not 0 < array.size == math.prod(shape) or width not in (None, shape[-1]):
             raise refusal(f"its {label} has the shape {list(array.shape)}")
-        if shape[0] > (width if axes == 1 and width else axes * min(_MOST_TOKENS, model.speech_positions)):
+        most_tokens = min(_MOST_TOKENS, model.speech_positions)
+        longest = width if axes == 1 and width else axes * most_tokens  # the spectrogram has two frames for each token
+        if shape[0] > longest:
             raise refusal(f"its {label} is from more than {_MOST_TOKENS // _TOKENS_A_SECOND} s of sound")
         with np.errstate(over="ignore", invalid="ignore"):
-            fields[name] = values = np.array(array.reshape(shape), dtype, order="C")
-        if not (np.isfinite(values) if width else (values == array) & (values >= 0) & (values < model.codes)).all():
+            values = np.array(array.reshape(shape), dtype, order="C")
+        valid = np.isfinite(values) if width else (values == array) & (values >= 0) & (values < model.codes)
+        if not valid.all():
             raise refusal(f"its {label} holds values that the model cannot take")
+        fields[name] = values
     if abs(len(fields["flow_mel"]) - 2 * len(fields["flow_tokens"])) > 1:
         raise refusal("its gen.prompt_feat does not have two frames for each of gen.prompt_token")
     return Voice(**fields)

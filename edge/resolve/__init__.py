@@ -1,4 +1,8 @@
-"""From what the user calls a model to a bundle on disk."""
+"""Turns what the user calls a model (a bundle, a checkpoint folder or a Hub id) into a bundle on disk.
+
+`convert`, `adapt_chat` and `open_adapter` are the runtime's ways into the converter. Each imports it when called, so
+that a warm start never does.
+"""
 
 import contextlib
 import importlib.metadata
@@ -27,9 +31,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def resolve_model(model: str | os.PathLike[str], progress: Progress | None = None, lora: str | None = None) -> Path:
-    """A bundle is itself. A checkpoint folder or a Hub id is converted into the cache, unless it is there, unchanged.
+    """Return the path of the model's bundle.
 
-    With `lora`, that conversion has inputs for adapters of its rank.
+    A checkpoint folder or a Hub id is converted into the cache, unless it is there and has not changed. With `lora`,
+    that conversion has inputs for adapters of its rank.
     """
     if not isinstance(model, str | os.PathLike) or model == "":
         raise UsageError(f"{model!r} names no model: {_FORMS}")
@@ -72,6 +77,7 @@ def _update_from_folder(entry: disk_cache.CacheEntry, convert_into_cache: _Conve
 
 
 def _update_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converter) -> None:
+    """Convert a Hub model unless the cache holds its latest commit. A cached bundle waits only briefly for the Hub."""
     recorded = entry.recorded_origin()
     if not isinstance(recorded, dict):
         recorded = {}
@@ -92,7 +98,7 @@ def _update_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converte
 
 
 def _catch_up_with_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converter, files: Any, head: str) -> None:
-    """The bundle is known to be of an earlier commit, so it runs only if the model's own files are the same."""
+    """Handle a bundle of an earlier commit than `head`. It is converted again unless the model's files are the same."""
     if files and files == hub.model_files(entry.source, head):
         with contextlib.suppress(StorageError):  # a cache that cannot be written still holds the right bundle
             entry.record(_origin(commit=head, files=files))
@@ -105,7 +111,7 @@ def _catch_up_with_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Conver
 
 
 def _catch_up_with_hub_cache(entry: disk_cache.CacheEntry, convert_into_cache: _Converter, files: Any) -> None:
-    """The Hub does not answer, but a later commit has been downloaded, perhaps only in part."""
+    """Try to convert a later commit that has been downloaded, perhaps only in part, while the Hub does not answer."""
     commit = hub.cached_commit(entry.source)
     if files and commit and files == hub.cached_model_files(entry.source, commit):
         return
@@ -118,7 +124,7 @@ def _catch_up_with_hub_cache(entry: disk_cache.CacheEntry, convert_into_cache: _
 
 
 def _convert_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converter, head: str | None) -> None:
-    """Without a `head`, the Hub has just failed to answer, so its cache serves if it can."""
+    """Convert, and record the commit. With no `head` the Hub has just failed, so its cache serves if it can."""
     repository = entry.source
     commit = head or hub.cached_commit(repository)
     snapshot = None if head else hub.cached_snapshot(repository)
@@ -131,7 +137,7 @@ def _convert_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Convert
 
 
 def _require_cache(entry: disk_cache.CacheEntry) -> None:
-    """Before any download."""
+    """Raise StorageError if the cache cannot be written, so that this shows before any download."""
     try:
         require_writable(entry.path)
     except StorageError as error:
@@ -140,7 +146,7 @@ def _require_cache(entry: disk_cache.CacheEntry) -> None:
 
 
 def convert(*arguments: Any, **options: Any) -> Path:
-    """This and the functions below are the runtime's ways into the converter, which a warm start never imports."""
+    """Call `converters.convert`."""
     import converters
 
     return converters.convert(*arguments, **options)
@@ -153,7 +159,7 @@ def adapt_chat(adapter: Any, metadata: Metadata, tokenizer: str) -> tuple[Metada
 
 
 def open_adapter(source: str | os.PathLike[str]) -> Any:
-    """An adapter that the Hub's cache holds whole waits for the Hub no longer than a converted model does."""
+    """Open a LoRA adapter. If the Hub's cache holds it whole, it waits for the Hub no longer than a cached model."""
     from converters.sources import lora
 
     snapshot = hub.cached_snapshot(str(source)) if _is_hub_id(source) else None

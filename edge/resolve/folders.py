@@ -19,35 +19,35 @@ def is_model_file(name: str) -> bool:
 
 
 def checkpoint_files(folder: Path) -> dict[str, Any]:
-    """What changes when the folder's model does. Other subfolders, such as a Trainer's checkpoints, do not count."""
+    """Fingerprint each file of the folder's model. Other subfolders, such as a Trainer's checkpoints, do not count."""
     try:
         names = {path.name for path in folder.iterdir()}
         for subfolder in _SUBFOLDERS:
             names.update(f"{subfolder}/{path.name}" for path in (folder / subfolder).glob("*"))
         names.update(_named_weights(folder))
-        return {name: _state(folder / name) for name in sorted(names) if is_model_file(name)}
+        return {name: _file_fingerprint(folder / name) for name in sorted(names) if is_model_file(name)}
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def _state(path: Path) -> list[int] | None:
-    """That of the file that a link leads to, or None if there is none."""
+def _file_fingerprint(path: Path) -> list[int] | None:
+    """The fingerprint of a file, or of the file that a link leads to. None if there is no such file."""
     return fingerprint(path.stat()) if path.is_file() else None
 
 
 def _named_weights(folder: Path) -> Iterator[str]:
     """The files that config.json and the index name, which may lie in subfolders."""
-    name = _setting(folder / "config.json", "transformers_weights")
+    name = _read_json_key(folder / "config.json", "transformers_weights")
     if not isinstance(name, str):
         name = "model.safetensors.index.json"
     yield name
-    shards = _setting(folder / name, "weight_map") if name.endswith(".json") else None
+    shards = _read_json_key(folder / name, "weight_map") if name.endswith(".json") else None
     if isinstance(shards, dict):
         yield from map(str, shards.values())
 
 
-def _setting(path: Path, key: str) -> object:
-    """None also if the file is missing or damaged, which is for the converter to report."""
+def _read_json_key(path: Path, key: str) -> object:
+    """Read one key of a JSON file. A missing or damaged file gives None, and is left for the converter to report."""
     try:
         return json.loads(path.read_bytes()).get(key) if path.is_file() else None
     except (AttributeError, OSError, RecursionError, ValueError):

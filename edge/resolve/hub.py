@@ -14,7 +14,7 @@ from edge.resolve.folders import is_model_file
 T = TypeVar("T")
 
 BRIEF_S = 1.0  # how long to wait for the Hub when there is a model that could run at once
-PATIENT_S = 10.0  # and when there is none, or the Hub has just answered
+PATIENT_S = 10.0  # how long to wait when there is no such model, or the Hub has just answered
 
 _LOG = logging.getLogger("edge")
 _WITHHELD = (401, 403, 404)
@@ -37,7 +37,7 @@ def head_commit(repository: str, seconds: float) -> str | None:
 
     try:
         get_session()  # it loads the certificates, which on a slow machine would use up the Hub's time
-        return _within(seconds, ask)
+        return _call_with_timeout(seconds, ask)
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
         is_withheld = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in _WITHHELD
         if is_withheld and cached_commit(repository):
@@ -56,13 +56,13 @@ def model_files(repository: str, commit: str) -> str | None:
         return _digest(HfApi().list_repo_tree(repository, revision=commit, recursive=True))
 
     try:
-        return _within(PATIENT_S, ask)
+        return _call_with_timeout(PATIENT_S, ask)
     except Exception:  # the conversion that follows will say what is wrong
         return None
 
 
 def cached_model_files(repository: str, commit: str) -> str | None:
-    """The same digest, if the Hub's cache has the commit's listing."""
+    """The digest of `model_files` from the Hub's cache, or None if that lacks the commit's listing."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:
@@ -81,7 +81,7 @@ def cached_commit(repository: str, since: float = 0) -> str | None:
 
 
 def cached_snapshot(repository: str) -> Path | None:
-    """The folder of that commit, if any of its files has been downloaded."""
+    """The folder of the `cached_commit`, if any of its files has been downloaded."""
     commit = cached_commit(repository)
     if not commit:
         return None
@@ -100,8 +100,11 @@ def _digest(listing: Iterable[Any]) -> str:
     return hashlib.sha256(json.dumps(blobs, sort_keys=True).encode()).hexdigest()
 
 
-def _within(seconds: float, request: Callable[[], T]) -> T:
-    """Gives up on `request` after that time. The client's timeouts cover neither DNS nor a reply that trickles in."""
+def _call_with_timeout(seconds: float, request: Callable[[], T]) -> T:
+    """Call `request`, and raise TimeoutError after `seconds`.
+
+    The Hub client's own timeouts cover neither DNS nor a reply that trickles in.
+    """
     outcomes: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
 
     def run() -> None:

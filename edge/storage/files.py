@@ -35,6 +35,7 @@ class FileKind:
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
+    """Expand a leading `~`. Raises UsageError if the home folder is not known."""
     try:
         return Path(path).expanduser()
     except RuntimeError as error:
@@ -42,7 +43,7 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 
 
 def user_path(name: str, value: str | os.PathLike[str]) -> Path:
-    """The argument `name` as a path that can be looked up, whether or not anything is there."""
+    """Check that the argument `name` is a path that can be looked up, whether or not anything is there."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text or "\0" in text:
         raise UsageError(f"{name} must be a path, not {value!r}")
@@ -58,8 +59,9 @@ def user_path(name: str, value: str | os.PathLike[str]) -> Path:
 def require_writable(path: Path, kind: FileKind | None = None, inputs: Inputs | None = None) -> None:
     """Raise now what `replacing` would, so that a wrong path shows before minutes of work. It makes no folder."""
     missing = [folder for folder in path.parents if not os.path.lexists(folder)]
-    with contextlib.suppress(StopIteration), replacing(missing[-1] if missing else path, kind, inputs):
-        raise StopIteration
+    first_to_create = missing[-1] if missing else path
+    with contextlib.suppress(StopIteration), replacing(first_to_create, kind, inputs):
+        raise StopIteration  # abandons the draft, so that nothing is replaced
 
 
 @contextlib.contextmanager
@@ -142,7 +144,7 @@ def sweep_drafts(folder: Path) -> None:
 
 
 def _lock(descriptor: int) -> None:
-    """Raises OSError if another holds the file. Windows needs no lock, as it will not remove a file that is open."""
+    """Lock an open file. Raises OSError if another holds it. Windows needs no lock, as it removes no open file."""
     if sys.platform != "win32":
         import fcntl
 
@@ -150,5 +152,5 @@ def _lock(descriptor: int) -> None:
 
 
 def fingerprint(status: os.stat_result) -> list[int]:
-    """Differs after any write to the file, and after another file takes its name."""
+    """A value that differs after any write to the file, and after another file takes its name."""
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]

@@ -1,4 +1,4 @@
-"""Where the cache lies and what its files are called, which `files` must know as well as `edge.cache`."""
+"""Where the disk cache lies and what its files are called. Both `files` and `edge.disk_cache` need to know."""
 
 import contextlib
 import hashlib
@@ -40,7 +40,10 @@ def _default_home() -> Path:
 
 @contextlib.contextmanager
 def cache_in(folder: str) -> Iterator[None]:
-    """For a bundle that this thread runs and then throws away, so that its packed weights go with the folder."""
+    """Make `folder` this thread's cache inside the block.
+
+    This is for a bundle that is run and then thrown away, so that its packed weights go with the folder.
+    """
     token = _SCRATCH.set(folder)
     try:
         yield
@@ -49,12 +52,15 @@ def cache_in(folder: str) -> Iterator[None]:
 
 
 def cache_path(kind: str, source: str, part: str) -> Path:
-    """The digest tells apart sources that differ only in case. With no dot, no name is a device's on Windows."""
+    """The path of a cached file: a readable name, a digest, and `kind` as the suffix.
+
+    The digest tells apart sources that differ only in case. The name has no dot, so it is never a device's on Windows.
+    """
     name = "-".join(re.findall(r"\w+", Path(source).name, re.ASCII))[:40] or "model"
     digest = hashlib.sha256(os.fsencode(f"{source}\0{part}")).hexdigest()[:12]
     return home() / f"{name}-{digest}.{kind}"
 
 
 def is_cache_file(path: Path) -> bool:
-    """The name counts too, because EDGE_HOME may be a folder that also holds the user's own files."""
+    """Whether a path belongs to the cache. Its name counts too, as EDGE_HOME may also hold the user's own files."""
     return _CACHE_NAME.fullmatch(path.name) is not None and path.parent == home()

@@ -33,22 +33,26 @@ _STORAGES: dict[str, Any] = {
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE", "NONE"}
 _EMPTY: dict[str, Callable[[], Any]] = {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": tuple}
 _ZIP_ENTRY = struct.Struct("<4s22xHH")  # its mark, and the lengths of the two fields that precede its bytes
-_ZIP_MARK, _PICKLE_MARK = b"PK\x03\x04", b"\x80"
+_ZIP_MARK = b"PK\x03\x04"
+_PICKLE_MARK = b"\x80"
 _DAMAGE = (zipfile.BadZipFile, struct.error, ArithmeticError, LookupError, NotImplementedError, TypeError, ValueError)
 
 
 class _Unsupported(Exception):
-    """Well-formed, but more than plain data."""
+    """The file is well-formed, but holds more than plain data."""
 
 
 def read_pickle(path: Path) -> Any:
-    """Nested dicts, lists and tuples of None, numbers, strings and tensors. A tensor is a read-only map of the file."""
+    """Read nested dicts, lists and tuples of None, numbers, strings and tensors.
+
+    A tensor is a read-only map of the file.
+    """
     try:
         with path.open("rb") as file:
             if file.read(1) == _PICKLE_MARK:
                 raise _Unsupported("is a bare pickle, or from before torch 1.6")
             archive = _Archive(file)
-        return _Machine(archive).run(bytes(archive.record("data.pkl")))
+        return _Unpickler(archive).run(bytes(archive.record("data.pkl")))
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
     except _Unsupported as error:
@@ -59,6 +63,8 @@ def read_pickle(path: Path) -> Any:
 
 
 class _Archive:
+    """The zip archive, mapped into memory so that its records need no copy."""
+
     def __init__(self, file: BinaryIO) -> None:
         with zipfile.ZipFile(file) as archive:
             self._entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
@@ -67,7 +73,8 @@ class _Archive:
             raise _Unsupported("is big-endian")
 
     def record(self, name: str) -> memoryview:
-        if (entry := self._entries.get(name)) is None:
+        entry = self._entries.get(name)
+        if entry is None:
             raise ValueError(f"it lacks {name}")
         if entry.compress_type != zipfile.ZIP_STORED:
             raise _Unsupported("has been compressed")
@@ -79,8 +86,8 @@ class _Archive:
 
 
 @dataclass(frozen=True)
-class _Name:
-    """Stands for a class or a function, which is never imported."""
+class _GlobalRef:
+    """The name of a class or a function in the pickle. It is never imported."""
 
     text: str
 
@@ -91,8 +98,10 @@ class _Storage:
     dtype: np.dtype[Any]
 
 
-def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any, _hooks: Any, flags: Any = None) -> Any:
-    """The offset and the strides count elements."""
+def _rebuild_tensor(
+    storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any, _hooks: Any, flags: Any = None
+) -> Any:
+    """Stands in for torch's `_rebuild_tensor_v2`. The offset and the strides count elements."""
     if flags:
         raise _Unsupported("holds a negated or conjugated view")
     if not (isinstance(storage, _Storage) and type(shape) is type(strides) is tuple and len(shape) == len(strides)):
@@ -109,18 +118,18 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any, _ho
     return np.ndarray(shape, storage.dtype, memory, offset * size, [stride * size for stride in strides])
 
 
-def _parameter(tensor: NDArray[Any], _grad: Any, _hooks: Any) -> NDArray[Any]:
+def _rebuild_parameter(tensor: NDArray[Any], _grad: Any, _hooks: Any) -> NDArray[Any]:
     return tensor
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": lambda: {},  # noqa: PIE807 (`dict` would take arguments)
-    "torch._utils._rebuild_tensor_v2": _tensor,
-    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_tensor_v2": _rebuild_tensor,
+    "torch._utils._rebuild_parameter": _rebuild_parameter,
 }
 
 
-class _Machine:
+class _Unpickler:
     """The part of pickle's stack machine that protocols 2 to 5 use for plain data."""
 
     def __init__(self, archive: _Archive) -> None:
@@ -131,11 +140,11 @@ class _Machine:
 
     def run(self, program: bytes) -> Any:
         for opcode, argument, _ in pickletools.genops(program):
-            self._follow(opcode.name, argument)
+            self._execute(opcode.name, argument)
         (result,) = self._stack
         return result
 
-    def _follow(self, code: str, argument: Any) -> None:
+    def _execute(self, code: str, argument: Any) -> None:
         match code:
             case "PROTO" | "FRAME" | "STOP":
                 pass
@@ -145,53 +154,57 @@ class _Machine:
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self._memo[len(self._memo) if argument is None else argument] = self._stack[-1]
             case "APPEND" | "APPENDS":
-                items = self._take(1 if code == "APPEND" else None)
+                items = self._pop(1 if code == "APPEND" else None)
                 list.extend(self._stack[-1], items)
             case "SETITEM" | "SETITEMS":
-                items = self._take(2 if code == "SETITEM" else None)
+                items = self._pop(2 if code == "SETITEM" else None)
                 if not all(isinstance(key, str | int) for key in items[::2]):
                     raise _Unsupported("has a key that is neither a string nor an integer")
                 dict.update(self._stack[-1], zip(items[::2], items[1::2], strict=True))
             case "BUILD":  # a state dict's `_metadata`, which holds only its modules' versions
-                self._take(1)
+                self._pop(1)
             case _:
                 value = self._value(code, argument)  # this may change which list the stack is
                 self._stack.append(value)
 
     def _value(self, code: str, argument: Any) -> Any:
+        """The value that an instruction pushes."""
         match code:
             case "NEWTRUE" | "NEWFALSE":
                 return code == "NEWTRUE"
             case "BINGET" | "LONG_BINGET":
                 return self._memo[argument]
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                return tuple(self._take(None if code == "TUPLE" else int(code[-1])))
+                return tuple(self._pop(None if code == "TUPLE" else int(code[-1])))
             case "GLOBAL" | "STACK_GLOBAL":
-                name = ".".join(argument.split() if code == "GLOBAL" else self._take(2))
+                name = ".".join(argument.split() if code == "GLOBAL" else self._pop(2))
                 if name not in _BUILDERS and name not in _STORAGES:
                     raise _Unsupported(f"calls for {name[:80]!r}")
-                return _Name(name)
+                return _GlobalRef(name)
             case "REDUCE":
-                builder, arguments = self._take(2)
-                if not isinstance(builder, _Name) or type(arguments) is not tuple:
+                builder, arguments = self._pop(2)
+                if not isinstance(builder, _GlobalRef) or type(arguments) is not tuple:
                     raise ValueError("a call is malformed")
                 return _BUILDERS[builder.text](*arguments)
             case "BINPERSID":
-                return self._storage(*self._take(1))
-        if code not in _LITERALS and code not in _EMPTY:
-            raise _Unsupported(f"uses pickle's {code} instruction")
-        return argument if code in _LITERALS else _EMPTY[code]()
+                return self._storage(*self._pop(1))
+        if code in _LITERALS:
+            return argument
+        if code in _EMPTY:
+            return _EMPTY[code]()
+        raise _Unsupported(f"uses pickle's {code} instruction")
 
-    def _take(self, count: int | None) -> list[Any]:
-        """So many from the top, or all that lies above the last mark."""
+    def _pop(self, count: int | None) -> list[Any]:
+        """Remove and return the top `count` items or, for None, all that lie above the last mark."""
         if count is None:
-            items, self._stack = self._stack, self._beneath.pop()
+            items = self._stack
+            self._stack = self._beneath.pop()
             return items
         return [self._stack.pop() for _ in range(count)][::-1]
 
     def _storage(self, reference: Any) -> _Storage:
         match reference:
-            case ("storage", _Name(kind), str(key), str(), int(count)) if kind in _STORAGES:
+            case ("storage", _GlobalRef(kind), str(key), str(), int(count)) if kind in _STORAGES:
                 storage = _Storage(self._archive.record(f"data/{key}"), np.dtype(_STORAGES[kind]))
                 if count * storage.dtype.itemsize == len(storage.data):
                     return storage

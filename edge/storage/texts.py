@@ -1,4 +1,4 @@
-"""Text files as editors save them."""
+"""Decodes text files in the encodings that editors save."""
 
 import json
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from edge.errors import EdgeError
 
 
 def decoded(data: bytes, name: object, refusal: Callable[[str], EdgeError]) -> str:
-    """From UTF-8, -16 or -32, without a byte-order mark or the carriage return before a line break."""
+    """Decode UTF-8, -16 or -32. A byte-order mark is dropped, as is a carriage return before a line break."""
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:

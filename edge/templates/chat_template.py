@@ -17,9 +17,9 @@ from edge.templates import sandbox
 
 Message = Mapping[str, Any]
 
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # the names by which chat templates know that variable
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn thinking on
 
-_PROBE = "7130258"
+_PROBE = "7130258"  # a message's text that no template writes itself
 _WIDEST_INDENT = 64
 
 
@@ -38,10 +38,11 @@ def _tojson(
 ) -> str:
     if indent is None and separators is None:
         return json.dumps(value, ensure_ascii=ensure_ascii, sort_keys=sort_keys)
-    if (indent if isinstance(indent, int) else len(indent or "")) > _WIDEST_INDENT:
+    width = indent if isinstance(indent, int) else len(indent or "")
+    if width > _WIDEST_INDENT:
         raise TemplateError(f"the chat template indents JSON by more than {_WIDEST_INDENT}")
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    return "".join(map(sandbox.charged, encoder.iterencode(value)))
+    return "".join(map(sandbox.charge, encoder.iterencode(value)))
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -66,7 +67,7 @@ class ChatTemplate:
         if len(source) > sandbox.MOST_SOURCE:
             raise TemplateError(f"the chat template has more than the limit of {sandbox.MOST_SOURCE:,} characters")
         try:
-            self._compiled = _environment().bounded(source)
+            self._compiled = _environment().compile_metered(source)
         except (MemoryError, RecursionError, SyntaxError, ValueError) as error:  # from Python's own compiler
             raise TemplateError("the chat template is nested too deeply, or has a huge number") from error
         except jinja2.TemplateSyntaxError as error:
@@ -84,19 +85,27 @@ class ChatTemplate:
         thinking: bool | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """A message's content may be a string or a list of typed parts: the template gets the form that it reads."""
+        """Render a chat as a prompt.
+
+        A message's content may be a string or a list of typed parts: the template gets the form that it reads.
+        """
         switches = {} if thinking is None else dict.fromkeys(THINKING_SWITCHES, thinking)
-        adapted = [self._adapted(message) for message in messages]
+        adapted = [self._adapt_content(message) for message in messages]
         return self._render(adapted, add_generation_prompt, {**(variables or {}), **switches, "tools": tools or None})
 
     @functools.cached_property
     def reads_strings(self) -> bool:
+        """Whether the template accepts a message's content as a string."""
         return _PROBE in self._probe(_PROBE)
 
     @functools.cached_property
     def reads_parts(self) -> bool:
+        """Whether the template accepts a message's content as a list of typed parts."""
         text = self._probe([{"type": "text", "text": _PROBE}])
-        return _PROBE in text and not re.search(f"text['\"]: ['\"]{_PROBE}", text)  # which is the list, printed whole
+        if _PROBE not in text:
+            return False
+        prints_whole_list = re.search(f"text['\"]: ['\"]{_PROBE}", text)
+        return not prints_whole_list
 
     def _probe(self, content: Any) -> str:
         try:
@@ -104,16 +113,15 @@ class ChatTemplate:
         except TemplateError:
             return ""
 
-    def _adapted(self, message: Message) -> Message:
+    def _adapt_content(self, message: Message) -> Message:
         content = message.get("content")
         if isinstance(content, str) and not self.reads_strings and self.reads_parts:
             return {**message, "content": [{"type": "text", "text": content}]}
         if isinstance(content, list) and not self.reads_parts:
             texts = [part.get("text", part.get("placeholder")) for part in content]
             if None in texts:
-                raise TemplateError(
-                    f"the chat template has no place for a message's {content[texts.index(None)]['type']}"
-                )
+                part = content[texts.index(None)]
+                raise TemplateError(f"the chat template has no place for a message's {part['type']}")
             return {**message, "content": "".join(texts)}
         return message
 

@@ -9,12 +9,16 @@ from edge.templates.chat_template import ChatTemplate, Message
 
 
 class Thought(NamedTuple):
+    """The markers around a model's reasoning."""
+
     start: str
     end: str
     around_answer: tuple[str, ...] = ()  # the opening and the closing of the answer that follows
 
 
 class CallFormat(NamedTuple):
+    """How a family of models writes its tool calls."""
+
     clues: tuple[str, ...]  # all are in the template's text for a sample chat with a call
     start: str
     end: str = ""  # without one, a call runs up to the next or to the end of the reply
@@ -27,9 +31,14 @@ class CallFormat(NamedTuple):
     kinds: tuple[str, ...] = ()  # the model types under which LiteRT-LM reads such calls
 
 
+# Texts that no template writes itself. Sample chats hold them, to show where the template puts each thing.
 _REPLY = "a5820417"
 _NEXT = "q6604829"
-_TOOL, _KEY, _VALUE, _RESULT, _THOUGHT = "f4417093", "k2865130", "v9530271", "r6178402", "t3092754"
+_TOOL = "f4417093"
+_KEY = "k2865130"
+_VALUE = "v9530271"
+_RESULT = "r6178402"
+_THOUGHT = "t3092754"
 
 THOUGHTS = (
     Thought("<|channel>thought", "<channel|>"),  # Gemma 4
@@ -69,11 +78,14 @@ _TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": ".", "
 
 
 class Markup:
-    """What `template` shows. `tokens` are the tokenizer's added ones, and `channel` is what the bundle declares."""
+    """Finds how a template marks thoughts and tool calls, by rendering sample chats.
+
+    `tokens` are the tokenizer's added tokens, and `channel` is the thought that the bundle declares.
+    """
 
     def __init__(self, template: ChatTemplate, tokens: Collection[str], channel: Thought | None = None) -> None:
         self.template = template
-        declared = next((form for form in THOUGHTS if _shows(template.source, form)), channel)
+        declared = next((form for form in THOUGHTS if _has_markers(template.source, form)), channel)
         self.thinks = declared is not None
         # Many tokenizers keep such tokens for a later model, so they say how a thought looks, not that one will come.
         possible = (form for form in THOUGHTS if all(text in tokens for text in (form.end, *form.around_answer)))
@@ -81,39 +93,39 @@ class Markup:
 
     @cached_property
     def has_switch(self) -> bool:
-        """Without one, a model that thinks does so always."""
-        return self._rendered([_QUESTION], thinking=True) != self._rendered([_QUESTION], thinking=False)
+        """Whether the template can turn thinking on and off. Without a switch, a model that thinks does so always."""
+        return self._try_render([_QUESTION], thinking=True) != self._try_render([_QUESTION], thinking=False)
 
     @cached_property
     def calls(self) -> CallFormat | None:
-        """None unless the template shows the model its tools and their results, in a format that is known."""
-        sample = self._sample(1)
+        """The format of tool calls. None if it is unknown, or the template hides the tools or their results."""
+        sample = self._render_tool_chat(1)
         if not (self.reads_tools or self.reads_system_tools) or _RESULT not in sample:
             return None
         return next((form for form in CALL_FORMATS if all(clue in sample for clue in form.clues)), None)
 
     @cached_property
     def reads_tools(self) -> bool:
-        return _TOOL in self._rendered([_QUESTION], tools=_TOOLS)
+        return _TOOL in self._try_render([_QUESTION], tools=_TOOLS)
 
     @cached_property
     def reads_system_tools(self) -> bool:
         """Whether the template looks for the tools in the system message, as text, and not in its variable."""
-        return not self.reads_tools and _TOOL in self._rendered([_system(_TOOL), _QUESTION])
+        return not self.reads_tools and _TOOL in self._try_render([_system_message(_TOOL), _QUESTION])
 
     @cached_property
     def writes_a_call(self) -> bool:
-        return _VALUE in self._sample(1)
+        return _VALUE in self._render_tool_chat(1)
 
     @cached_property
     def writes_several_calls(self) -> bool:
-        return self._sample(2).count(_VALUE) == 2
+        return self._render_tool_chat(2).count(_VALUE) == 2
 
     @cached_property
     def reads_thinking_parts(self) -> bool:
         """Whether reasoning belongs in a message's content, as a typed part."""
         reply = {"role": "assistant", "content": [{"type": "thinking", "thinking": _THOUGHT}]}
-        return self.template.reads_parts and _THOUGHT in self._rendered([_QUESTION, reply])
+        return self.template.reads_parts and _THOUGHT in self._try_render([_QUESTION, reply])
 
     @cached_property
     def after_reply(self) -> str:
@@ -126,42 +138,49 @@ class Markup:
 
         SmolVLM's prompt ends with "Assistant:", and its finished turns begin with "Assistant: ".
         """
-        prompt = self._rendered([_QUESTION])
+        prompt = self._try_render([_QUESTION])
         before_reply = self._second_turn.partition(_REPLY)[0]
         opening = before_reply.removeprefix(prompt)
         closing = self.after_reply.removesuffix(self.after_reply.lstrip())
-        return opening if opening.isspace() else "", closing
+        if not opening.isspace():
+            opening = ""
+        return opening, closing
 
     @cached_property
     def written_text(self) -> str:
         """What the template writes around the messages of each role, without any system prompt of its own."""
-        opening = self._rendered([{"role": "system", "content": "."}, _QUESTION])
-        later_turns = [text.partition("?")[2] for text in (self._second_turn, self._sample(1))]
+        opening = self._try_render([{"role": "system", "content": "."}, _QUESTION])
+        later_turns = [text.partition("?")[2] for text in (self._second_turn, self._render_tool_chat(1))]
         return "\n".join([opening or self._second_turn, *later_turns])
 
     @cached_property
     def _second_turn(self) -> str:
-        return self._rendered([_QUESTION, _ANSWER, {"role": "user", "content": _NEXT}])
+        return self._try_render([_QUESTION, _ANSWER, {"role": "user", "content": _NEXT}])
 
-    def _sample(self, count: int) -> str:
+    def _render_tool_chat(self, count: int) -> str:
+        """Render a sample chat in which the model makes `count` calls and gets their results."""
         function = {"name": _TOOL, "arguments": {_KEY: _VALUE}}
         calls = [{"id": f"{index:09}", "type": "function", "function": function} for index in range(count)]
         results = [{"role": "tool", "tool_call_id": call["id"], "name": _TOOL, "content": _RESULT} for call in calls]
-        opening = [_system(_TOOL)] if self.reads_system_tools else []
+        opening = [_system_message(_TOOL)] if self.reads_system_tools else []
         reply = {"role": "assistant", "content": "", "tool_calls": calls}
-        return self._rendered([*opening, _QUESTION, reply, *results], tools=_TOOLS)
+        return self._try_render([*opening, _QUESTION, reply, *results], tools=_TOOLS)
 
-    def _rendered(self, messages: Sequence[Message], **variables: Any) -> str:
+    def _try_render(self, messages: Sequence[Message], **variables: Any) -> str:
+        """Render messages, or return "" if the template refuses them."""
         try:
             return self.template.render(messages, **variables)
         except TemplateError:
             return ""
 
 
-def _shows(source: str, form: Thought) -> bool:
-    """A template that only opens the thought, or only cuts it out of earlier replies, may lack one of its markers."""
+def _has_markers(source: str, form: Thought) -> bool:
+    """Whether a template's source has these markers.
+
+    A template that only opens the thought, or only cuts it out of earlier replies, may lack one of them.
+    """
     return (form.start in source or form.end in source) and all(text in source for text in form.around_answer)
 
 
-def _system(tools: str) -> Message:
+def _system_message(tools: str) -> Message:
     return {"role": "system", "content": "", "tools": tools}

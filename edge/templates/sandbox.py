@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 MOST_SOURCE = 200_000  # characters; real templates have up to 20,000
 _ROOM = 32 << 20  # characters in all, for a short chat
-_LARGEST = 1 << 20  # and in one value
-_SECONDS = 5.0  # of the processor
+_LARGEST = 1 << 20  # characters in one value
+_SECONDS = 5.0  # of processor time
 _ITEM = 32  # what a list, or an entry of one, counts for beside its text
 _INTEGER_BITS = 256
 _CHARGE = "edge_lm_charge"
@@ -38,6 +38,8 @@ _UNBOUNDED_FILTERS = ("pprint", "striptags", "urlize", "wordwrap")
 
 @dataclass
 class _Budget:
+    """What one rendering may still use: characters in all, characters in one value, and processor time."""
+
     room: int
     largest: int
     deadline: float
@@ -47,6 +49,7 @@ _budget = contextvars.ContextVar[_Budget]("budget")
 
 
 def _spend(amount: int) -> None:
+    """Take `amount` from the budget. Raises TemplateError if the room or the time has run out."""
     budget = _budget.get()
     budget.room -= max(amount, 0)
     if amount > budget.largest or budget.room < 0:
@@ -56,8 +59,12 @@ def _spend(amount: int) -> None:
 
 
 def _size(value: object, limit: float) -> int:
-    """It stops counting past `limit`, since a list that holds one thing many times costs nothing to make."""
-    total, waiting = 0, [value]
+    """Estimate the size at which a value would print.
+
+    It stops counting past `limit`, since a list that holds one thing many times costs nothing to make.
+    """
+    total = 0
+    waiting = [value]
     while waiting and total <= limit:
         item = waiting.pop()
         if isinstance(item, str):
@@ -70,20 +77,22 @@ def _size(value: object, limit: float) -> int:
     return total
 
 
-def charged(value: T) -> T:
+def charge(value: T) -> T:
+    """Spend a value's size from the budget, and return the value."""
     _spend(len(value) if isinstance(value, str) else _size(value, _budget.get().largest))
     return value
 
 
-def _formatted(pattern: str, specifications: Iterable[str], arguments: object) -> int:
+def _format_size(pattern: str, specifications: Iterable[str], arguments: object) -> int:
+    """An upper bound on the size of a formatted string. Raises TemplateError for a width that cannot be bounded."""
     specifications = list(specifications)
     if any(re.search(r"\d{4}|[*{(]", each) for each in specifications):
         raise TemplateError("the chat template formats a value to a huge or computed width, or by name after a %")
     return len(pattern) + len(specifications) * _size(arguments, _budget.get().largest)
 
 
-def _percent(pattern: object, arguments: object) -> int:
-    return _formatted(str(pattern), re.findall(r"%([^a-zA-Z%]*)", str(pattern)), arguments)
+def _percent_format_size(pattern: object, arguments: object) -> int:
+    return _format_size(str(pattern), re.findall(r"%([^a-zA-Z%]*)", str(pattern)), arguments)
 
 
 def _growth(name: str, subject: Any, given: Sequence[Any]) -> int:
@@ -108,31 +117,33 @@ def _growth(name: str, subject: Any, given: Sequence[Any]) -> int:
     return 0
 
 
-def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A filter or a test. Jinja gives some a context before their subject."""
-    at = int(hasattr(function, "jinja_pass_arg"))
+def _meter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a filter or a test so that it charges for its work."""
+    at = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja passes some a context before their subject
 
     @functools.wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
         subject, *rest = arguments[at:]
         if name in ("join", "sum"):
-            subject = charged(list(subject))
-        given = [*rest, *named.values(), *([None] if named else [])]
-        _spend(_percent(subject, given) if name == "format" else _growth(name, subject, given))
-        return charged(function(*arguments[:at], subject, *rest, **named))
+            subject = charge(list(subject))
+        given = [*rest, *named.values()]
+        if named:
+            given.append(None)  # so that `_growth` does not take two operands to be in their positional order
+        _spend(_percent_format_size(subject, given) if name == "format" else _growth(name, subject, given))
+        return charge(function(*arguments[:at], subject, *rest, **named))
 
     return call
 
 
 class _Namespace(utils.Namespace):
-    """It is the one thing that a template can change, so its size is not known, and it must not print its contents."""
+    """A namespace that does not print its contents. A template can change it, so its size is not known."""
 
     def __repr__(self) -> str:
         return "<Namespace>"
 
 
 class _Charging(NodeTransformer):
-    """Has the expressions and loops that Jinja compiles to plain Python charge for what they make."""
+    """Rewrites a template so that the expressions and loops that compile to plain Python charge for what they make."""
 
     def generic_visit(self, node: nodes.Node, *_: Any, **__: Any) -> nodes.Node:
         node = super().generic_visit(node)
@@ -151,64 +162,78 @@ class _Charging(NodeTransformer):
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's immutable sandbox, with every call, operator, filter and test charged to the budget."""
+
     intercepted_binops = frozenset(("+", "*", "**", "%"))
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **settings: Any) -> None:
         super().__init__(optimized=False, **settings)
         kept = {name: each for name, each in {**self.filters, **filters}.items() if name not in _UNBOUNDED_FILTERS}
-        self.filters = {name: _metered(name, each) for name, each in kept.items()} | {_CHARGE: charged}
-        self.tests = {name: _metered(name, each) for name, each in self.tests.items()}  # type: ignore[arg-type]
+        self.filters = {name: _meter(name, each) for name, each in kept.items()} | {_CHARGE: charge}
+        self.tests = {name: _meter(name, each) for name, each in self.tests.items()}  # type: ignore[arg-type]
         self.globals["namespace"] = _Namespace
         del self.globals["lipsum"]
 
-    def bounded(self, source: str) -> jinja2.Template:
-        """For `render`."""
+    def compile_metered(self, source: str) -> jinja2.Template:
+        """Compile a template that charges for its work. Only this module's `render` can run it."""
         return self.from_string(_Charging().visit(self.parse(source)).set_environment(self))
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        plain = attr in _TEXT_METHODS if isinstance(obj, str) else isinstance(obj, _PLAIN) and attr != "fromkeys"
-        return plain and super().is_safe_attribute(obj, attr, value)
+        if isinstance(obj, str):
+            return attr in _TEXT_METHODS and super().is_safe_attribute(obj, attr, value)
+        return isinstance(obj, _PLAIN) and attr != "fromkeys" and super().is_safe_attribute(obj, attr, value)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
-        if getattr(value, "__name__", None) != "format" or not (safe := super().wrap_str_format(value)):
+        if getattr(value, "__name__", None) != "format":
+            return None
+        safe = super().wrap_str_format(value)
+        if safe is None:
             return None
 
-        def bounded(*arguments: Any, **named: Any) -> str:
+        def metered_format(*arguments: Any, **named: Any) -> str:
             fields = [each or "" for _, name, each, _ in string.Formatter().parse(value.__self__) if name is not None]
-            _spend(_formatted(value.__self__, fields, (arguments, named)))
+            _spend(_format_size(value.__self__, fields, (arguments, named)))
             return safe(*arguments, **named)
 
-        return bounded
+        return metered_format
 
     def call(self, context: runtime.Context, callee: Any, /, *arguments: Any, **named: Any) -> Any:
         given = [*arguments, *(value for key, value in named.items() if key not in ("_loop_vars", "_block_vars"))]
-        charged(given)
-        if isinstance(text := getattr(callee, "__self__", None), str):
+        charge(given)
+        text = getattr(callee, "__self__", None)
+        if isinstance(text, str):
             if callee.__name__ == "join" and len(arguments) == 1:
-                arguments = (charged(list(arguments[0])),)
+                arguments = (charge(list(arguments[0])),)
                 _spend(_growth("join", arguments[0], [text]))
             else:
                 _spend(_growth(callee.__name__, text, given[:2]))
-        return charged(super().call(context, callee, *arguments, **named))
+        return charge(super().call(context, callee, *arguments, **named))
 
     def call_binop(self, context: runtime.Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%" and isinstance(left, str):
-            _spend(_percent(left, right))
+            _spend(_percent_format_size(left, right))
         elif operator == "**" and isinstance(right, int):
-            charged(1 << min(max(right, 0), _INTEGER_BITS + 1))
-            charged(left)
+            charge(1 << min(max(right, 0), _INTEGER_BITS + 1))
+            charge(left)
         elif operator == "*":
             for count, repeated in ((left, right), (right, left)):
                 _spend(count * _size(repeated, _budget.get().largest) if isinstance(count, int) else 0)
-        return charged(super().call_binop(context, operator, left, right))
+        return charge(super().call_binop(context, operator, left, right))
 
 
-def render(template: jinja2.Template, variables: Mapping[str, Any], turns: int) -> str:
-    """The budget grows with the input. Many templates add each turn to a text that holds those before it."""
+def render(template: jinja2.Template, variables: Mapping[str, Any], message_count: int) -> str:
+    """Render a template within a budget.
+
+    The budget grows with the input, since many templates add each message to a text that holds those before it.
+    """
     size = _size(dict(variables), float("inf"))
-    budget = _Budget(_ROOM + 16 * size * (4 + turns), _LARGEST + 16 * size, time.thread_time() + _SECONDS + size / 1e5)
+    budget = _Budget(
+        room=_ROOM + 16 * size * (4 + message_count),
+        largest=_LARGEST + 16 * size,
+        deadline=time.thread_time() + _SECONDS + size / 1e5,
+    )
     token = _budget.set(budget)
     try:
-        return charged(template.render(variables))
+        return charge(template.render(variables))
     finally:
         _budget.reset(token)

@@ -1,7 +1,7 @@
-"""A bundle's graph as a file of its own, which is the only kind that the Interpreter can map.
+"""Extracts a bundle's graph to a file of its own, since the Interpreter cannot map a part of a file.
 
-On the way, each output that is an input with a slice written into it, as a KV cache is, gives way to two small ones:
-the slice, and its place.
+An output that is an input with a slice written into it, as a KV cache is, is replaced by two small outputs: the slice,
+and where it starts.
 """
 
 import logging
@@ -18,15 +18,21 @@ from edge.bundle.tflite import op_codes, reading, schema, vector
 from edge.errors import BundleError, StorageError
 from edge.storage.files import replacing
 
-UPDATE, START = ":update", ":start"  # after the output's name
+# The suffixes that name those two outputs
+UPDATE = ":update"
+START = ":start"
 
-_REVISION = 1  # of what `rewritten` does, so that older files are made again
-_INPUTS_FIELD, _NAME_FIELD = 1, 4  # of a subgraph
+_REVISION = 1  # raise it when `rewritten` changes, so that older files are made again
+_SUBGRAPH_INPUTS_FIELD = 1
+_SUBGRAPH_NAME_FIELD = 4
 _LOG = logging.getLogger("edge")
 
 
-def extracted(bundle: Bundle, section: Section, *, legacy: bool) -> Path | bytes:
-    """The file in the cache or, if that cannot be written, its contents. `legacy` makes it for tflite-runtime."""
+def extract_graph(bundle: Bundle, section: Section, *, legacy: bool) -> Path | bytes:
+    """Return the graph's file in the cache or, if that cannot be written, its contents.
+
+    `legacy` makes the graph right for tflite-runtime.
+    """
     entry = disk_cache.CacheEntry.of(
         disk_cache.GRAPH, str(bundle.path.resolve()), f"{section.name} {legacy} {bundle.edits}"
     )
@@ -54,25 +60,28 @@ def extracted(bundle: Bundle, section: Section, *, legacy: bool) -> Path | bytes
 
 
 def rewritten(data: memoryview, *, legacy: bool) -> Iterator[bytes]:
+    """Return the contents of the new file, in pieces."""
     overlay = Overlay(data)
-    model, repair = overlay.model, Repair(overlay) if legacy else None
-    graphs, codes = vector(model, "Subgraphs"), vector(model, "OperatorCodes")
+    model = overlay.model
+    repair = Repair(overlay) if legacy else None
+    graphs = vector(model, "Subgraphs")
+    codes = vector(model, "OperatorCodes")
     updating = {i for i, code in enumerate(op_codes(model)) if code == schema.BuiltinOperator.DYNAMIC_UPDATE_SLICE}
     signatures: list[int] = []
     results: dict[int, list[int]] = {}
     for signature in vector(model, "SignatureDefs"):
         outputs = _outputs(signature, graphs[signature.SubgraphIndex()], updating)
         results.setdefault(signature.SubgraphIndex(), []).extend(outputs.values())
-        signatures.append(_signature(overlay, signature, outputs))
-    tables = [_subgraph(overlay, graph, results.get(index), repair) for index, graph in enumerate(graphs)]
-    return overlay.finish(repair.codes if repair else [overlay.kept(code) for code in codes], tables, signatures)
+        signatures.append(_write_signature(overlay, signature, outputs))
+    tables = [_write_subgraph(overlay, graph, results.get(index), repair) for index, graph in enumerate(graphs)]
+    new_codes = repair.codes if repair else [overlay.kept(code) for code in codes]
+    return overlay.finish(new_codes, tables, signatures)
 
 
 def _outputs(signature: Any, graph: Any, updating: set[int]) -> dict[str, int]:
-    inputs, outputs = (
-        {entry.Name().decode(): entry.TensorIndex() for entry in vector(signature, side)}
-        for side in ("Inputs", "Outputs")
-    )
+    """A signature's new outputs, with the index of each one's tensor. `updating` are DYNAMIC_UPDATE_SLICE's codes."""
+    inputs = _tensor_indices(signature, "Inputs")
+    outputs = _tensor_indices(signature, "Outputs")
     writes = {op.Outputs(0): vector(op, "Inputs") for op in vector(graph, "Operators") if op.OpcodeIndex() in updating}
     for name, tensor in list(outputs.items()):
         if tensor in writes and writes[tensor][0] == inputs.get(name):
@@ -81,7 +90,11 @@ def _outputs(signature: Any, graph: Any, updating: set[int]) -> dict[str, int]:
     return outputs
 
 
-def _signature(overlay: Overlay, signature: Any, outputs: dict[str, int]) -> int:
+def _tensor_indices(signature: Any, side: str) -> dict[str, int]:
+    return {entry.Name().decode(): entry.TensorIndex() for entry in vector(signature, side)}
+
+
+def _write_signature(overlay: Overlay, signature: Any, outputs: dict[str, int]) -> int:
     entries = [overlay.table("TensorMap", Name=overlay.string(name), TensorIndex=i) for name, i in outputs.items()]
     return overlay.table(
         "SignatureDef",
@@ -92,16 +105,17 @@ def _signature(overlay: Overlay, signature: Any, outputs: dict[str, int]) -> int
     )
 
 
-def _subgraph(overlay: Overlay, graph: Any, outputs: list[int] | None, repair: Repair | None) -> int:
+def _write_subgraph(overlay: Overlay, graph: Any, outputs: list[int] | None, repair: Repair | None) -> int:
     if repair:
         tensors, ops = repair.subgraph(graph)
     else:
-        tensors, ops = ([overlay.kept(table) for table in vector(graph, name)] for name in ("Tensors", "Operators"))
+        tensors = [overlay.kept(tensor) for tensor in vector(graph, "Tensors")]
+        ops = [overlay.kept(op) for op in vector(graph, "Operators")]
     return overlay.table(
         "SubGraph",
         Tensors=overlay.tables(tensors),
-        Inputs=overlay.kept_field(graph, _INPUTS_FIELD),
+        Inputs=overlay.kept_field(graph, _SUBGRAPH_INPUTS_FIELD),
         Outputs=overlay.numbers(list(dict.fromkeys(outputs)) if outputs else vector(graph, "Outputs")),
         Operators=overlay.tables(ops),
-        Name=overlay.kept_field(graph, _NAME_FIELD),
+        Name=overlay.kept_field(graph, _SUBGRAPH_NAME_FIELD),
     )

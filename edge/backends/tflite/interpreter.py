@@ -20,7 +20,7 @@ import numpy as np
 
 from edge.backends import native
 from edge.backends.memory import Arrays
-from edge.backends.tflite.extraction import START, UPDATE, extracted
+from edge.backends.tflite.extraction import START, UPDATE, extract_graph
 from edge.bundle.container import Bundle, Section
 from edge.bundle.signatures import SignatureInfo, read_signatures
 from edge.errors import BackendError
@@ -44,7 +44,8 @@ def _runtime() -> Any:
 
 
 @contextlib.contextmanager
-def _reported() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
+    """Raise the Interpreter's errors as BackendError."""
     try:
         yield
     except (ValueError, RuntimeError) as error:
@@ -54,30 +55,31 @@ def _reported() -> Iterator[None]:
 
 
 class InterpreterBinding:
-    """Some arrays, each with the index of its tensor in one signature's subgraph."""
+    """The arrays of one call, each with the index of its tensor in the signature's subgraph."""
 
     def __init__(self, subgraph: int, tensors: Mapping[str, Mapping[str, int]], inputs: Arrays, outputs: Arrays):
-        taken, given = tensors["inputs"], tensors["outputs"]
+        input_indices = tensors["inputs"]
+        output_indices = tensors["outputs"]
         self.subgraph = subgraph
-        self.shapes = {taken[name]: array.shape for name, array in inputs.items()}
-        self.outputs = {given[name]: array for name, array in outputs.items() if name in given}
+        self.shapes = {input_indices[name]: array.shape for name, array in inputs.items()}
+        self.outputs = {output_indices[name]: array for name, array in outputs.items() if name in output_indices}
         # For each output that the graph gives as a change to an input: that input, the slice, its start, the array.
         self.updates = [
-            (taken[name], given[name + UPDATE], given[name + START], array)
+            (input_indices[name], output_indices[name + UPDATE], output_indices[name + START], array)
             for name, array in outputs.items()
-            if name not in given
+            if name not in output_indices
         ]
-        in_place = {name for name, array in outputs.items() if name not in given and array is inputs[name]}
-        self.states = {taken[name]: inputs[name] for name in in_place}
-        self.inputs = {taken[name]: array for name, array in inputs.items() if name not in in_place}
+        in_place = {name for name, array in outputs.items() if name not in output_indices and array is inputs[name]}
+        self.states = {input_indices[name]: inputs[name] for name in in_place}
+        self.inputs = {input_indices[name]: array for name, array in inputs.items() if name not in in_place}
 
 
 class InterpretedModel:
-    """Has the interface of CompiledModel. A signature gets its memory when it first runs."""
+    """A graph on the Interpreter, with the interface of CompiledModel. A signature gets its memory at its first run."""
 
     def __init__(self, bundle: Bundle, section: Section, threads: int) -> None:
         runtime = _runtime()
-        model = extracted(bundle, section, legacy=is_legacy())
+        model = extract_graph(bundle, section, legacy=is_legacy())
         options: dict[str, Any] = (
             {"model_path": native.encoded(model)} if isinstance(model, Path) else {"model_content": model}
         )
@@ -86,13 +88,14 @@ class InterpretedModel:
             options["experimental_op_resolver_type"] = runtime.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         else:
             options["experimental_default_delegate_latest_features"] = True
-        with _reported():
+        with _translate_errors():
             self._interpreter = runtime.Interpreter(num_threads=threads, **options)
         self._native = self._interpreter._interpreter
         self._signatures = self._native.GetSignatureDefs()
         self._names = list(read_signatures(bundle, section))
         self._shapes: dict[int, dict[int, tuple[int, ...]]] = {}
-        self._mirrored: weakref.ref[InterpreterBinding] | None = None  # whose states equal its subgraph's inputs
+        # The binding whose states the Interpreter already holds, so that they need not be copied in.
+        self._mirrored: weakref.ref[InterpreterBinding] | None = None
 
     def bind(self, signature: SignatureInfo, inputs: Arrays, outputs: Arrays) -> InterpreterBinding:
         name = self._names[signature.index]
@@ -101,14 +104,16 @@ class InterpretedModel:
         )
 
     def run(self, signature: SignatureInfo, binding: InterpreterBinding) -> None:
-        """Resizes the signature first, if it last ran on other shapes."""
-        mirrored, self._mirrored = self._mirrored and self._mirrored(), None
+        """Run a signature. It is resized first if it last ran on other shapes."""
+        mirrored = self._mirrored() if self._mirrored else None
+        self._mirrored = None  # until the run has succeeded
         self._resize(binding)
-        with _reported():
-            for index, array in {**binding.inputs, **({} if mirrored is binding else binding.states)}.items():
+        to_copy = binding.inputs if mirrored is binding else {**binding.inputs, **binding.states}
+        with _translate_errors():
+            for index, array in to_copy.items():
                 self._native.SetTensor(index, array, binding.subgraph)
             self._native.Invoke(binding.subgraph)
-            self._collect(binding)
+            self._copy_outputs(binding)
         self._mirrored = weakref.ref(binding)
 
     def forget(self) -> None:
@@ -122,13 +127,13 @@ class InterpretedModel:
         if self._shapes.get(binding.subgraph) == binding.shapes:
             return
         self._shapes.pop(binding.subgraph, None)
-        with _reported():
+        with _translate_errors():
             for index, shape in binding.shapes.items():
                 self._native.ResizeInputTensor(index, np.array(shape, np.int32), False, binding.subgraph)
             self._native.AllocateTensors(binding.subgraph)
         self._shapes[binding.subgraph] = binding.shapes
 
-    def _collect(self, binding: InterpreterBinding) -> None:
+    def _copy_outputs(self, binding: InterpreterBinding) -> None:
         def view(index: int) -> Any:
             return self._native.tensor(self._native, index, binding.subgraph)
 

@@ -13,24 +13,25 @@ from typing import Any
 from edge.backends.tflite.overlay import Overlay, target
 from edge.bundle.tflite import OP_NAMES, block_size, op_codes, schema, vector
 
-_Op, _Type = schema.BuiltinOperator, schema.TensorType
-_NEWEST_OP = _Op.RIGHT_SHIFT
+_BuiltinOp = schema.BuiltinOperator
+_DataType = schema.TensorType
+_NEWEST_OP = _BuiltinOp.RIGHT_SHIFT
 _FULLY_CONNECTED_VERSION = 9  # later ones announce the scales and types that are dealt with here
 _SCALE_FIELD = 2
-_WEIGHT = 1  # the input at which both ops take it
+_WEIGHT = 1  # the index of the weight among the inputs of both ops
 
 
 class UnsupportedError(Exception):
-    """Says what the graph has."""
+    """A graph cannot be repaired. The message names what it has, such as "int4 weights"."""
 
 
 class Repair:
-    """Gives the tensors and ops of each subgraph in turn. After the last, `codes` lists the ops that they use."""
+    """Rewrites one subgraph after another. After the last, `codes` lists the ops that they use."""
 
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
         self._kinds = op_codes(overlay.model)
-        self.codes = list(map(self._known, self._kinds, vector(overlay.model, "OperatorCodes")))
+        self.codes = list(map(self._supported_code, self._kinds, vector(overlay.model, "OperatorCodes")))
         self._added: dict[int, int] = {}
         self._scale_buffers: dict[int, int] = {}
         self._unit = overlay.table(
@@ -39,31 +40,38 @@ class Repair:
         self._tensors: list[int] = []
 
     def subgraph(self, graph: Any) -> tuple[list[int], list[int]]:
+        """Return references to the subgraph's new tensors and ops."""
         tensors = vector(graph, "Tensors")
         self._tensors = [self._overlay.kept(tensor) for tensor in tensors]
         quantised = {index for index, tensor in enumerate(tensors) if _is_quantised(tensor)}
         ops = []
         for op in vector(graph, "Operators"):
-            kind, inputs, outputs = self._kinds[op.OpcodeIndex()], vector(op, "Inputs"), vector(op, "Outputs")
+            kind = self._kinds[op.OpcodeIndex()]
+            inputs = vector(op, "Inputs")
+            outputs = vector(op, "Outputs")
             if found := quantised.intersection(inputs + outputs):
-                if kind not in (_Op.FULLY_CONNECTED, _Op.EMBEDDING_LOOKUP) or found != {inputs[_WEIGHT]}:
+                if kind not in (_BuiltinOp.FULLY_CONNECTED, _BuiltinOp.EMBEDDING_LOOKUP) or found != {inputs[_WEIGHT]}:
                     raise UnsupportedError(f"a quantised {OP_NAMES[kind]}")
-                if _has_row_scales(weight := tensors[inputs[_WEIGHT]]):
+                weight = tensors[inputs[_WEIGHT]]
+                if _has_row_scales(weight):
                     self._tensors[inputs[_WEIGHT]] = self._tensor(
-                        vector(weight, "Shape"), _Type.INT8, weight.Buffer(), self._unit
+                        vector(weight, "Shape"), _DataType.INT8, weight.Buffer(), self._unit
                     )
-                    repair = self._product if kind == _Op.FULLY_CONNECTED else self._lookup
+                    repair = self._product if kind == _BuiltinOp.FULLY_CONNECTED else self._lookup
                     ops += repair(op, inputs, weight, tensors[outputs[0]])
                     continue
-            if kind == _Op.SLICE:
-                self._tensors[outputs[0]] = self._opened(tensors[outputs[0]])
+            if kind == _BuiltinOp.SLICE:
+                self._tensors[outputs[0]] = self._with_open_shape(tensors[outputs[0]])
             ops.append(self._overlay.kept(op))
         return self._tensors, ops
 
     def _product(self, op: Any, inputs: Sequence[int], weight: Any, result: Any) -> list[int]:
-        """The bias and the activation move behind the scales."""
-        table, old, bias = self._overlay.table, schema.FullyConnectedOptions(), [i for i in inputs[2:] if i >= 0]
-        activation, options = 0, table("FullyConnectedOptions")
+        """Replace a FULLY_CONNECTED. Its bias and its activation move behind the MUL that applies the scales."""
+        table = self._overlay.table
+        old = schema.FullyConnectedOptions()
+        bias = [i for i in inputs[2:] if i >= 0]
+        activation = 0
+        options = table("FullyConnectedOptions")
         if stored := op.BuiltinOptions():
             old.Init(stored.Bytes, stored.Pos)
             activation = old.FusedActivationFunction()
@@ -73,47 +81,62 @@ class Repair:
                 KeepNumDims=old.KeepNumDims(),
                 AsymmetricQuantizeInputs=old.AsymmetricQuantizeInputs(),
             )
-        shape, scales = vector(result, "Shape"), self._scales(weight, [weight.Shape(0)])
-        unscaled, scaled = self._add(shape), self._add(shape) if bias else op.Outputs(0)
+        shape = vector(result, "Shape")
+        scales = self._scales(weight, [weight.Shape(0)])
+        unscaled = self._add_tensor(shape)
+        scaled = self._add_tensor(shape) if bias else op.Outputs(0)
         scaling = table("MulOptions", FusedActivationFunction=0 if bias else activation)
         ops = [
             self._op(op.OpcodeIndex(), [*inputs[:2], -1], unscaled, "FullyConnectedOptions", options),
-            self._op(self._index(_Op.MUL), [unscaled, scales], scaled, "MulOptions", scaling),
+            self._op(self._code_index(_BuiltinOp.MUL), [unscaled, scales], scaled, "MulOptions", scaling),
         ]
         if bias:
             adding = table("AddOptions", FusedActivationFunction=activation)
-            ops.append(self._op(self._index(_Op.ADD), [scaled, *bias], op.Outputs(0), "AddOptions", adding))
+            ops.append(self._op(self._code_index(_BuiltinOp.ADD), [scaled, *bias], op.Outputs(0), "AddOptions", adding))
         return ops
 
     def _lookup(self, op: Any, inputs: Sequence[int], weight: Any, result: Any) -> list[int]:
-        table, shape = self._overlay.table, vector(result, "Shape")
+        """Replace an EMBEDDING_LOOKUP. A GATHER picks the scales of the same rows, and a MUL applies them."""
+        table = self._overlay.table
+        shape = vector(result, "Shape")
         ones = [1] * (weight.ShapeLength() - 1)
         scales = self._scales(weight, [weight.Shape(0), *ones])
-        unscaled, chosen = self._add(shape), self._add([*shape[:1], *ones])
+        unscaled = self._add_tensor(shape)
+        chosen = self._add_tensor([*shape[:1], *ones])
         return [
             self._op(op.OpcodeIndex(), inputs, unscaled, "NONE", None),
-            self._op(self._index(_Op.GATHER), [scales, inputs[0]], chosen, "GatherOptions", table("GatherOptions")),
-            self._op(self._index(_Op.MUL), [unscaled, chosen], op.Outputs(0), "MulOptions", table("MulOptions")),
+            self._op(
+                self._code_index(_BuiltinOp.GATHER),
+                [scales, inputs[0]],
+                chosen,
+                "GatherOptions",
+                table("GatherOptions"),
+            ),
+            self._op(
+                self._code_index(_BuiltinOp.MUL), [unscaled, chosen], op.Outputs(0), "MulOptions", table("MulOptions")
+            ),
         ]
 
     def _scales(self, weight: Any, shape: Sequence[int]) -> int:
-        """A constant that reads the weight's scales where they lie, after their vector's length."""
+        """Add a constant that reads the weight's scales where they lie, after their vector's length."""
         start = (target(weight.Quantization(), _SCALE_FIELD) or 0) + 4
         if start not in self._scale_buffers:
             self._scale_buffers[start] = self._overlay.buffer(start, 4 * weight.Shape(0))
-        return self._add(shape, self._scale_buffers[start])
+        return self._add_tensor(shape, self._scale_buffers[start])
 
-    def _add(self, shape: Sequence[int], buffer: int = 0) -> int:
-        self._tensors.append(self._tensor(shape, _Type.FLOAT32, buffer, None))
+    def _add_tensor(self, shape: Sequence[int], buffer: int = 0) -> int:
+        """Add a float tensor to the subgraph, and return its index."""
+        self._tensors.append(self._tensor(shape, _DataType.FLOAT32, buffer, None))
         return len(self._tensors) - 1
 
     def _tensor(self, shape: Sequence[int], dtype: int, buffer: int, quantization: int | None) -> int:
         sizes = self._overlay.numbers(shape)
         return self._overlay.table("Tensor", Shape=sizes, Type=dtype, Buffer=buffer, Quantization=quantization)
 
-    def _opened(self, tensor: Any) -> int:
+    def _with_open_shape(self, tensor: Any) -> int:
         shape = vector(tensor, "Shape")
-        sizes, unknown = self._overlay.numbers(shape), self._overlay.numbers([-1] * len(shape))
+        sizes = self._overlay.numbers(shape)
+        unknown = self._overlay.numbers([-1] * len(shape))
         return self._overlay.table("Tensor", Shape=sizes, Type=tensor.Type(), ShapeSignature=unknown)
 
     def _op(self, index: int, inputs: Sequence[int], output: int, kind: str, options: int | None) -> int:
@@ -126,14 +149,16 @@ class Repair:
             BuiltinOptions=options,
         )
 
-    def _known(self, kind: int, entry: Any) -> int:
+    def _supported_code(self, kind: int, entry: Any) -> int:
+        """An operator code as tflite-runtime knows it. Raises UnsupportedError for a later op."""
         if kind > _NEWEST_OP:
             raise UnsupportedError(f"the op {OP_NAMES.get(kind, f'number {kind}')}")
-        if kind == _Op.FULLY_CONNECTED:
+        if kind == _BuiltinOp.FULLY_CONNECTED:
             return self._code(kind, min(entry.Version(), _FULLY_CONNECTED_VERSION))
         return self._overlay.kept(entry)
 
-    def _index(self, kind: int) -> int:
+    def _code_index(self, kind: int) -> int:
+        """The index of an op that the repair adds. Its code is listed on first use."""
         if kind not in self._added:
             self._added[kind] = len(self.codes)
             self.codes.append(self._code(kind, 1))
@@ -147,15 +172,17 @@ def _is_quantised(tensor: Any) -> bool:
     parameters = tensor.Quantization()
     if parameters and block_size(parameters):
         raise UnsupportedError("weights with a scale for each block, as int4 has")
-    if tensor.Type() >= _Type.INT4:
-        raise UnsupportedError("int4 weights" if tensor.Type() == _Type.INT4 else "a type of tensor that came later")
-    return bool(parameters and parameters.ScaleLength() and tensor.Type() != _Type.FLOAT32)
+    if tensor.Type() >= _DataType.INT4:
+        raise UnsupportedError(
+            "int4 weights" if tensor.Type() == _DataType.INT4 else "a type of tensor that came later"
+        )
+    return bool(parameters and parameters.ScaleLength() and tensor.Type() != _DataType.FLOAT32)
 
 
 def _has_row_scales(weight: Any) -> bool:
-    """Otherwise it has a single scale, which the runtime applies rightly."""
+    """Whether a weight has a scale for each row. Otherwise it has a single one, which the runtime applies rightly."""
     parameters = weight.Quantization()
-    if weight.Type() != _Type.INT8 or weight.Sparsity():
+    if weight.Type() != _DataType.INT8 or weight.Sparsity():
         raise UnsupportedError("quantised weights that are not dense int8")
     if parameters.ZeroPointLength() and parameters.ZeroPointAsNumpy().any():
         raise UnsupportedError("int8 weights with zero points")

@@ -30,7 +30,10 @@ def target(table: Any, field: int) -> int | None:
 
 
 class Overlay:
-    """Its methods take and give references. The builder counts back from its end, so those into `data` are negative."""
+    """Builds the new root in front of `data`.
+
+    Its methods take and return references. The builder counts back from its end, so those into `data` are negative.
+    """
 
     def __init__(self, data: memoryview) -> None:
         self._data = data
@@ -40,9 +43,11 @@ class Overlay:
         self._new_offsets: list[int] = []
 
     def kept(self, table: Any) -> int:
+        """A reference to a table of the old file."""
         return -int(table._tab.Pos)
 
     def kept_field(self, table: Any, field: int) -> int | None:
+        """A reference to what a field of an old table refers to, or None if the field is absent."""
         at = target(table, field)
         return None if at is None else -at
 
@@ -66,7 +71,7 @@ class Overlay:
         return int(self._builder.CreateString(text))
 
     def buffer(self, start: int, size: int) -> int:
-        """The index of a new buffer that holds those bytes of `data`."""
+        """Add a buffer that holds those bytes of `data`, and return its index."""
         schema.BufferStart(self._builder)
         schema.BufferAddOffset(self._builder, start)
         self._new_offsets.append(self._builder.Offset())
@@ -75,7 +80,7 @@ class Overlay:
         return len(self._buffers) - 1
 
     def finish(self, codes: Sequence[int], graphs: Sequence[int], signatures: Sequence[int]) -> Iterator[bytes]:
-        """The new file, in pieces."""
+        """Yield the new file, in pieces."""
         root = self.table(
             "Model",
             Version=self.model.Version(),
@@ -90,12 +95,13 @@ class Overlay:
         head = bytearray(self._builder.Output())
         for distance in self._new_offsets:
             at = len(head) - distance
-            struct.pack_into("<Q", head, at, struct.unpack_from("<Q", head, at)[0] + len(head))
+            (old_offset,) = struct.unpack_from("<Q", head, at)
+            struct.pack_into("<Q", head, at, old_offset + len(head))
         yield bytes(head)
-        yield from self._moved(len(head))
+        yield from self._relocate(len(head))
 
-    def _moved(self, distance: int) -> Iterator[bytes]:
-        """`data`, for a place further into the file. Weights outside the flatbuffer are found by absolute offsets."""
+    def _relocate(self, distance: int) -> Iterator[bytes]:
+        """Yield `data` as it must be `distance` bytes into the file, where weights' absolute offsets differ."""
         outside = [buffer for buffer in vector(self.model, "Buffers") if buffer.Offset() > 1]
         offsets = {_field_at(buffer, _BUFFER_OFFSET_FIELD) or 0: buffer.Offset() for buffer in outside}
         done = 0

@@ -52,9 +52,9 @@ def test_a_bundle_of_fixed_sizes_does_too():
 def test_a_graph_that_was_patched_in_memory_has_a_file_of_its_own(bundle, home):
     opened = Bundle(bundle)
     section = opened.require(Kind.GRAPH, names.DECODER)
-    before = extraction.extracted(opened, section, legacy=False)
+    before = extraction.extract_graph(opened, section, legacy=False)
     opened.patch(section, {len(opened.view(section)) - 1: b"!"})
-    after = extraction.extracted(opened, section, legacy=False)
+    after = extraction.extract_graph(opened, section, legacy=False)
     assert (before.read_bytes()[-1:], after.read_bytes()[-1:]) == (b"\0", b"!")
 
 
