@@ -13,6 +13,8 @@ TOKENIZER = byte_level_tokenizer()
 END, START, EN, DE, FR, TRANSLATE, TRANSCRIBE, NO_SPEECH, NO_TIMESTAMPS, ZERO = (
     TOKENIZER.get_vocab_size() + index for index in range(len(CONTROLS) + 1)
 )
+TOKENIZER.add_special_tokens([f"<|{name}|>" for name in CONTROLS])
+TOKENIZER.add_tokens([f"<|{tick / 50:.2f}|>" for tick in range(TICKS + 1)])
 VOCABULARY = TOKENIZER.get_vocab_size()
 
 

@@ -24,7 +24,6 @@ from tests.support.command import edge_command, edge_json
 from tests.support.paths import ROOT
 from tests.support.whisper import (
     CONTEXT,
-    CONTROLS,
     DE,
     EN,
     END,
@@ -32,7 +31,6 @@ from tests.support.whisper import (
     NO_SPEECH,
     RATE,
     START,
-    TICKS,
     TOKENIZER,
     TRANSCRIBE,
     VOCABULARY,
@@ -45,8 +43,6 @@ from tests.support.whisper import (
     sound,
 )
 
-TOKENIZER.add_special_tokens([f"<|{name}|>" for name in CONTROLS])
-TOKENIZER.add_tokens([f"<|{tick / 50:.2f}|>" for tick in range(TICKS + 1)])
 NOISES = ["white", "pink", "hum", "offset"]
 
 
