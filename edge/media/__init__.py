@@ -1,1 +1,1 @@
-"""Pictures and clips: reading them, and preparing them for an encoder."""
+"""Decodes pictures and clips, prepares them for an encoder, and writes sound files."""

@@ -2,7 +2,7 @@
 
 import array
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,24 @@ from numpy.typing import NDArray
 from edge.errors import MediaError, UsageError
 from edge.media import containers
 from edge.media.downmix import Downmix
-from edge.media.inputs import Watch, damaged, opened
+from edge.media.files import damaged, open_source
 
 MAX_HOURS = 6
-MAX_SAMPLES = 1 << 30  # 4 GiB, which those hours reach just above 48 kHz
+MAX_SAMPLES = 1 << 30  # 4 GiB; a clip of MAX_HOURS reaches this just above 48 kHz
 MIN_RATE = 1_000
 MAX_RATE = 768_000
-MAX_CHANNELS = 64  # of an array, where more means that it is not a waveform
+MAX_CHANNELS = 64  # an array with more is not a waveform
 
 _BLOCK = 2**18
 _UNKNOWN_LENGTH = 2**63 - 1
 _UNRECOGNISED = 1  # libsndfile's SF_ERR_UNRECOGNISED_FORMAT
 
 Samples = NDArray[np.float32]
+LengthCheck = Callable[[float, int], object]  # gets a number of samples and their rate, and raises if that is too long
 
 
-def read(source: object, rate: int | None, watch: Watch | None = None) -> tuple[str, Samples, int]:
-    """A name for messages, samples that share nothing with `source`, and their rate."""
+def read(source: object, rate: int | None, check_length: LengthCheck | None = None) -> tuple[str, Samples, int]:
+    """Decode a file or an array. Returns a name for messages, a copy of the samples, and their rate."""
     if isinstance(source, np.ndarray):
         if rate is None:
             raise UsageError("an array does not say its rate; give sample_rate")
@@ -38,36 +39,41 @@ def read(source: object, rate: int | None, watch: Watch | None = None) -> tuple[
         return "the clip", _from_array("the clip", source, rate), rate
     if rate is not None:
         raise UsageError("sample_rate is only for NumPy arrays; a file says its own rate")
-    with opened(source, "clip") as (name, file):
+    with open_source(source, "clip") as (name, file):
         parts = containers.whole_parts(name, file)
         if kind := containers.ffmpeg_format(file):
-            return name, *_from_ffmpeg(name, parts[0], kind, watch)
-        return name, *_from_libsndfile(name, parts, watch)
+            samples, rate = _from_ffmpeg(name, parts[0], kind, check_length)
+        else:
+            samples, rate = _from_libsndfile(name, parts, check_length)
+        return name, samples, rate
 
 
-def resample(samples: Samples, rate: int, wanted: int) -> Samples:
-    if rate == wanted or not len(samples):
+def resample(samples: Samples, rate: int, target_rate: int) -> Samples:
+    if rate == target_rate or not len(samples):
         return samples.view()
-    return np.asarray(soxr.resample(samples, rate, wanted), dtype=np.float32)
+    return np.asarray(soxr.resample(samples, rate, target_rate), dtype=np.float32)
 
 
-def _check(name: str, rate: int, frames: float, watch: Watch | None = None) -> None:
+def _check_limits(name: str, rate: int, frames: float, check_length: LengthCheck | None = None) -> None:
     if not MIN_RATE <= rate <= MAX_RATE:
         raise MediaError(f"{name} has a sample rate of {rate} Hz; save it at {MIN_RATE} to {MAX_RATE} Hz")
     if frames > MAX_HOURS * 3600 * rate:
         raise MediaError(f"{name} is longer than the limit of {MAX_HOURS} hours; split it")
     if frames > MAX_SAMPLES:
         raise MediaError(f"{name} has more than the limit of {MAX_SAMPLES:,} samples; split it, or lower its rate")
-    if watch:
-        watch(frames, rate)
+    if check_length:
+        check_length(frames, rate)
 
 
-def _mixed(name: str, blocks: Iterable[NDArray[Any]], rate: int, watch: Watch | None = None) -> Samples:
-    """Join blocks of [samples, channels]. The result grows in place, as a header's length cannot be trusted."""
+def _mixed(name: str, blocks: Iterable[NDArray[Any]], rate: int, check_length: LengthCheck | None = None) -> Samples:
+    """Mix blocks of [samples, channels] down to mono, and join them.
+
+    The result grows as the blocks come, because the length in a header cannot be trusted.
+    """
     samples = array.array("f")
     downmix = Downmix(1, rate)
     for block in blocks:
-        _check(name, rate, len(samples) + len(block), watch)
+        _check_limits(name, rate, len(samples) + len(block), check_length)
         if block.shape[1] != downmix.channels:
             downmix = Downmix(block.shape[1], rate)
         with np.errstate(all="ignore"):
@@ -90,36 +96,41 @@ def _from_array(name: str, values: NDArray[Any], rate: int) -> Samples:
     elif shape[0] < shape[1] and shape != [1, 2]:  # channels are the shorter side, but for one stereo sample
         values = values.T
     frames = len(values) if values.size else 0
-    _check(name, rate, frames)
-    return _mixed(name, (values[start : start + _BLOCK] for start in range(0, frames, _BLOCK)), rate)
+    _check_limits(name, rate, frames)
+    blocks = (values[start : start + _BLOCK] for start in range(0, frames, _BLOCK))
+    return _mixed(name, blocks, rate)
 
 
-class _Sequential(soundfile.SoundFile):  # type: ignore[misc]
+class _SequentialSoundFile(soundfile.SoundFile):  # type: ignore[misc]
+    """A sound file that is only read forwards.
+
+    soundfile seeks after every read of a seekable file, which garbles MP3 and fails at the end of a streamed FLAC.
+    """
+
     def seekable(self) -> bool:
-        # Else soundfile seeks after every read, which garbles MP3 and fails at the end of a streamed FLAC.
         return False
 
 
-def _from_libsndfile(name: str, parts: list[containers.View], watch: Watch | None) -> tuple[Samples, int]:
-    """The parts are joined at the rate of the first."""
+def _from_libsndfile(name: str, parts: list[containers.View], check_length: LengthCheck | None) -> tuple[Samples, int]:
+    """Decode the recordings of a file, and join them at the rate of the first."""
     seconds = 0.0
     rates = []
     for part in parts:
         with _open_sound(name, part) as sound:
-            _check(name, sound.samplerate, 0)
+            _check_limits(name, sound.samplerate, 0)
             rates.append(int(sound.samplerate))
             seconds += _declared_frames(part, sound) / sound.samplerate
     rate = rates[0]
-    _check(name, rate, round(seconds * rate), watch)
+    _check_limits(name, rate, round(seconds * rate), check_length)
     blocks = itertools.chain.from_iterable(_sound_blocks(name, part, rate) for part in parts)
-    return _mixed(name, blocks, rate, watch), rate
+    return _mixed(name, blocks, rate, check_length), rate
 
 
-def _open_sound(name: str, part: containers.View) -> _Sequential:
+def _open_sound(name: str, part: containers.View) -> _SequentialSoundFile:
     unknown = MediaError(f"{name} is not a clip that can be read; save it as WAV, FLAC, OGG, MP3 or AIFF")
     part.seek(0)
     try:
-        sound = _Sequential(part)
+        sound = _SequentialSoundFile(part)
     except soundfile.LibsndfileError as error:
         if error.code != _UNRECOGNISED:
             raise
@@ -130,12 +141,13 @@ def _open_sound(name: str, part: containers.View) -> _Sequential:
     return sound
 
 
-def _declared_frames(part: containers.View, sound: _Sequential) -> int:
+def _declared_frames(part: containers.View, sound: _SequentialSoundFile) -> int:
+    """The number of samples that the header states, or 0 if it states none that can be trusted."""
     return int(sound.frames) if part.has_length and sound.frames != _UNKNOWN_LENGTH else 0
 
 
 def _sound_blocks(name: str, part: containers.View, rate: int) -> Iterator[Samples]:
-    """Blocks of [samples, channels] at `rate`."""
+    """Yield one recording as blocks of [samples, channels] at `rate`. Raises if it is shorter than it declares."""
     with _open_sound(name, part) as sound:
         resampler = None if sound.samplerate == rate else soxr.ResampleStream(sound.samplerate, rate, sound.channels)
         frames = 0
@@ -144,11 +156,12 @@ def _sound_blocks(name: str, part: containers.View, rate: int) -> Iterator[Sampl
             yield resampler.resample_chunk(block) if resampler else block
         if resampler:
             yield resampler.resample_chunk(block, last=True)
-        if frames < (declared := _declared_frames(part, sound)):
+        declared = _declared_frames(part, sound)
+        if frames < declared:
             raise damaged(name, f"it has {frames} of its {declared} samples")
 
 
-def _from_ffmpeg(name: str, file: containers.View, kind: str, watch: Watch | None) -> tuple[Samples, int]:
+def _from_ffmpeg(name: str, file: containers.View, kind: str, check_length: LengthCheck | None) -> tuple[Samples, int]:
     try:
         import av
     except ImportError as error:
@@ -162,11 +175,12 @@ def _from_ffmpeg(name: str, file: containers.View, kind: str, watch: Watch | Non
         stream = container.streams.audio[0]
         if stream.codec_context is None:
             raise MediaError(f"{name} has a sound track that cannot be decoded; save it as WAV or FLAC")
-        if not (rate := stream.rate):
+        rate = stream.rate
+        if not rate:
             raise damaged(name, "it has no whole frame")
         # Raw AAC has no length of its own, only FFmpeg's guess from the bit rate.
         seconds = 0 if kind == "aac" else (container.duration or 0) / av.time_base
-        _check(name, rate, seconds * rate, watch)
+        _check_limits(name, rate, seconds * rate, check_length)
 
         def blocks() -> Iterator[NDArray[Any]]:
             for packet in container.demux(stream):
@@ -178,4 +192,4 @@ def _from_ffmpeg(name: str, file: containers.View, kind: str, watch: Watch | Non
                     values = frame.to_ndarray()
                     yield values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
 
-        return _mixed(name, blocks(), rate, watch), rate
+        return _mixed(name, blocks(), rate, check_length), rate

@@ -1,6 +1,8 @@
-"""Reads the structure of a sound file, to know that it is whole and to make the decoders read all of it.
+"""Parses the container of a sound file, to check that it is whole and to make the decoders read all of it.
 
-Left alone, they take a cut file for a shorter clip, pass over damage, and stop after the first of two joined files.
+On their own, libsndfile and FFmpeg take a cut file for a shorter clip, skip over damage, and stop after the first of
+two joined files. libsndfile's log (`extra_info`) notes some cuts, but it cannot replace these checks: it reports a
+streamed WAV in the same words as a cut one, and it misses cuts in other formats.
 """
 
 import os
@@ -11,7 +13,7 @@ from collections.abc import Iterator
 from typing import IO, Literal
 
 from edge.errors import MediaError
-from edge.media.inputs import damaged
+from edge.media.files import damaged
 
 # libsndfile's names for the formats that are checked. It also reads some rare ones, and notices no cut in those.
 SNDFILE_FORMATS = ("WAV", "WAVEX", "RF64", "W64", "AIFF", "CAF", "AU", "NIST", "FLAC", "OGG", "MP3")
@@ -23,7 +25,9 @@ _OGG_HEADER = struct.Struct("<5xB8xIIIB")  # flags, stream, page number, checksu
 _OGG_FIRST_PAGE = 2
 _OGG_LAST_PAGE = 4
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_MPEG_SYNC = 0xFFE00000  # the bits that are set in every frame's header
 _MPEG_1 = 3
+_MPEG_RESERVED = 1  # not a version
 _LAYER_3 = 1
 _LAYER_2 = 2
 _MPEG_RATES = {3: (44100, 48000, 32000), 2: (22050, 24000, 16000), 0: (11025, 12000, 8000)}  # by MPEG version
@@ -36,9 +40,9 @@ _LONGEST_TAG = 1 << 16  # bytes that are searched for more sound, after what see
 
 
 class View:
-    """A file made of `pieces`: ranges of another file, and bytes of its own. By default it is all of the other file.
+    """A virtual file that joins `pieces`: byte ranges of `file`, and literal bytes. By default it is all of `file`.
 
-    It has no name, so no decoder goes by the extension. `has_length` is whether the length that it states is true.
+    It has no name, so no decoder goes by the extension. `has_length` says whether the length in its header is true.
     """
 
     def __init__(self, file: IO[bytes], *pieces: range | bytes, has_length: bool = True) -> None:
@@ -52,7 +56,8 @@ class View:
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def read(self, count: int) -> bytes:
@@ -69,25 +74,26 @@ class View:
 def ffmpeg_format(file: IO[bytes]) -> str | None:
     """FFmpeg's name for the format, if it is one of those that are left to FFmpeg."""
     start = _peek(file, _after_id3(file), 8)
-    if start[4:] in (b"ftyp", b"moov", b"mdat", b"wide"):
+    if start[4:] in (b"ftyp", b"moov", b"mdat", b"rf64_length"):
         return "mp4"
     if start[:4] == _EBML:
         return "matroska"
-    return "aac" if int.from_bytes(start[:2], "big") & 0xFFF6 == 0xFFF0 else None
+    is_adts = int.from_bytes(start[:2], "big") & 0xFFF6 == 0xFFF0
+    return "aac" if is_adts else None
 
 
 def whole_parts(name: str, file: IO[bytes]) -> list[View]:
-    """The recordings that the file holds one after another, which is usually one. Raises if it is cut or damaged."""
+    """Split a file into the recordings that were joined in it; most have one. Raises if it is cut or damaged."""
     start = _peek(file, 0, 12)
     if start[:4] in (b"RIFF", b"RF64", b"RIFX") and start[8:] == b"WAVE":
-        return [_chunks(name, file, "big" if start[:4] == b"RIFX" else "little", b"data")]
+        return [_chunked_view(name, file, "big" if start[:4] == b"RIFX" else "little", b"data")]
     if start[:4] == b"FORM" and start[8:] in (b"AIFF", b"AIFC"):
-        return [_chunks(name, file, "big", b"SSND")]
+        return [_chunked_view(name, file, "big", b"SSND")]
     if start[:4] == b"OggS":
         return [View(file, link) for link in _ogg_links(name, file)]
     first = _after_id3(file)
     kind = ffmpeg_format(file)
-    if kind is None and _word(file, first) & 0xFFE00000 == 0xFFE00000:
+    if kind is None and _word(file, first) & _MPEG_SYNC == _MPEG_SYNC:
         return [_mpeg_view(name, file, part) for part in _mpeg_parts(name, file, first)]
     if kind == "mp4":
         declared = _mp4_size(name, file, first)
@@ -114,37 +120,45 @@ def _declared_size(file: IO[bytes]) -> int:
         return length if length < 2**62 else 0
     if start[:4] == b"caff":
         at = 8
-        while len(chunk := _peek(file, at, 12)) == 12 and (length := int.from_bytes(chunk[4:], "big")) < 2**63:
+        while len(chunk := _peek(file, at, 12)) == 12:
+            length = int.from_bytes(chunk[4:], "big")
+            if length >= 2**63:  # negative, which stands for the rest of the file
+                break
             at += 12 + length
             if chunk[:4] == b"data":
                 break
         return at
-    if start[:8] == b"NIST_1A\n" and b"embedded-" not in (header := _peek(file, 0, 1024)):  # or else it is compressed
+    if start[:8] == b"NIST_1A\n":
+        header = _peek(file, 0, 1024)
+        if b"embedded-" in header:  # the samples are compressed
+            return 0
         fields = {key: int(value) for key, value in re.findall(rb"(\w+) -i (\d+)", header)}
         frame = fields.get(b"channel_count", 1) * fields.get(b"sample_n_bytes", 1)
         return int(start[8:16]) + fields.get(b"sample_count", 0) * frame
     return 0
 
 
-def _chunks(name: str, file: IO[bytes], order: Literal["big", "little"], wanted: bytes) -> View:
-    """A WAV or AIFF file, whose samples are in the `wanted` chunk."""
+def _chunked_view(name: str, file: IO[bytes], order: Literal["big", "little"], wanted: bytes) -> View:
+    """Check a WAV or AIFF file, whose samples are in the `wanted` chunk. Mends a length that was never filled in."""
     size = _size(file)
     at = 12
-    wide = 0  # the length that RF64 gives in place of the chunk's own
+    rf64_length = 0  # the length that RF64 gives in place of the chunk's own
     while len(chunk := _peek(file, at, 8)) == 8:
         length = int.from_bytes(chunk[4:], order)
         left = size - at - 8
         if chunk[:4] == b"ds64":
-            wide = int.from_bytes(_peek(file, at + 16, 8), order)
+            rf64_length = int.from_bytes(_peek(file, at + 16, 8), order)
         if chunk[:4] == wanted:
             finished = int.from_bytes(_peek(file, 4, 4), order) == size - 8
             streamed = length > left and _is_placeholder(length)
             # A recorder that dies leaves the length that it last wrote, with more samples after those.
             stale = not finished and (length == 0 or _samples_follow(file, at + 8 + length))
-            if (streamed or stale) and not wide:
-                return View(file, range(at + 4), min(left, 0xFFFFFFFF).to_bytes(4, order), range(at + 8, size))
-            if (wide or length) > left:
-                raise damaged(name, f"it has {left} of its {wide or length} bytes of samples")
+            if (streamed or stale) and not rf64_length:
+                true_length = min(left, 0xFFFFFFFF).to_bytes(4, order)
+                return View(file, range(at + 4), true_length, range(at + 8, size))
+            declared = rf64_length or length
+            if declared > left:
+                raise damaged(name, f"it has {left} of its {declared} bytes of samples")
             return View(file)
         at += 8 + length + length % 2
     if at < size:
@@ -159,7 +173,7 @@ def _samples_follow(file: IO[bytes], at: int) -> bool:
 
 
 def _is_placeholder(length: int) -> bool:
-    """Programs that write to a pipe declare about 2 or 4 GiB, each rounded in its own way."""
+    """Whether a length stands for "unknown". Programs that write to a pipe declare about 2 or 4 GiB."""
     return 0x7EFF0000 <= length <= 0x80010000 or length >= 0xFFFF0000
 
 
@@ -167,10 +181,11 @@ def _is_placeholder(length: int) -> bool:
 
 
 def _mp4_size(name: str, file: IO[bytes], at: int) -> int:
-    """Where the last box ends."""
+    """The size that an MP4 file declares, which is where its last box ends."""
     movies = 0
     while len(box := _peek(file, at, 16)) >= 8 and box[4:8].isalnum():
-        movies += box[4:8] == b"moov"
+        if box[4:8] == b"moov":
+            movies += 1
         if movies > 1:
             raise MediaError(f"{name} is several MP4 files joined end to end; give them one at a time")
         length = int.from_bytes(box[:4], "big")
@@ -185,7 +200,10 @@ def _mp4_size(name: str, file: IO[bytes], at: int) -> int:
 
 
 def _matroska_size(name: str, file: IO[bytes], at: int) -> int:
-    """Where the last element ends. A live recording gives no size for its segment and clusters, only for blocks."""
+    """The size that a Matroska file declares, which is where its last element ends.
+
+    A live recording gives no size for its segment and clusters, only for blocks.
+    """
     segment_end = None
     while at != segment_end and (header := _peek(file, at, 12)):
         header = header.ljust(12, b"\xff")
@@ -209,13 +227,17 @@ def _matroska_size(name: str, file: IO[bytes], at: int) -> int:
 
 
 def _ogg_links(name: str, file: IO[bytes]) -> Iterator[range]:
-    """The links of a chain. Each holds one or more streams, whose pages are numbered and whose last page is marked."""
-    next_pages: dict[int, int] = {}  # of the streams that have not ended
+    """Yield the byte range of each link in a chained Ogg file, and check every page on the way.
+
+    A link holds one or more streams. A stream's pages are numbered, and its last page is marked.
+    """
+    next_pages: dict[int, int] = {}  # the page number that is due in each stream that has not ended
     start = 0
     at = 0
     while (header := _peek(file, at, _OGG_HEADER.size + 255)) and b"OggS".startswith(header[:4]):
         flags, stream, number, checksum, segments = _OGG_HEADER.unpack_from(header.ljust(_OGG_HEADER.size, b"\0"))
-        length = _OGG_HEADER.size + segments + sum(header[_OGG_HEADER.size :][:segments])
+        segment_lengths = header[_OGG_HEADER.size :][:segments]
+        length = _OGG_HEADER.size + segments + sum(segment_lengths)
         page = _peek(file, at, length)
         if len(page) < length:
             raise damaged(name, "its last page is incomplete")
@@ -251,7 +273,10 @@ def _ogg_checksum(page: bytes) -> int:
 
 
 def _mpeg_parts(name: str, file: IO[bytes], first: int) -> Iterator[range]:
-    """The files that were joined into this one. A decoder stops where the first ends, or where the rate changes."""
+    """Yield the byte range of each MP3 file that was joined into this one.
+
+    They are decoded one by one, because a decoder stops where the first ends, or where the rate changes.
+    """
     size = _size(file)
     start: int | None = first
     while start is not None:
@@ -267,17 +292,20 @@ def _mpeg_parts(name: str, file: IO[bytes], first: int) -> Iterator[range]:
 
 
 def _mpeg_run(file: IO[bytes], start: int) -> tuple[int, bool]:
-    """Where the frames of one format end, and whether that is after as many as the first one states."""
+    """Walk the frames of one format. Returns where they end, and whether the count in the Xing frame was reached."""
     stated = _xing_frames(file, start)
     wanted = _mpeg_format(_word(file, start))
     at = start
     frames = 0
-    while (length := _mpeg_frame_size(header := _word(file, at))) and _mpeg_format(header) == wanted:
+    while True:
+        header = _word(file, at)
+        length = _mpeg_frame_size(header)
+        if not length or _mpeg_format(header) != wanted:
+            return at, False
         at += length
         if frames == stated:
             return at, True
         frames += 1
-    return at, False
 
 
 def _mpeg_format(header: int) -> tuple[int, int]:
@@ -286,7 +314,7 @@ def _mpeg_format(header: int) -> tuple[int, int]:
 
 
 def _next_mpeg_frame(file: IO[bytes], at: int) -> int | None:
-    """Where frames go on after any tags. It takes three in a row, as a cover picture may look like one."""
+    """Find where frames go on after any tags. Three must come in a row, as a cover picture may look like one."""
     if _peek(file, at, 3) == b"TAG":
         at += 128
     at = _after_id3(file, at)
@@ -302,14 +330,17 @@ def _next_mpeg_frame(file: IO[bytes], at: int) -> int | None:
 
 
 def _mpeg_frame_size(header: int) -> int:
-    """0 unless it is the header of a frame of layer 2 or 3 that states its bit rate."""
+    """A frame's size in bytes, or 0 unless `header` starts a frame of layer 2 or 3 that states its bit rate."""
     version = header >> 19 & 3
     layer = header >> 17 & 3
     bit_rate = header >> 12 & 15
     rate = header >> 10 & 3
-    if header >> 21 != 0x7FF or version == 1 or layer not in _MPEG_1_KBPS or bit_rate in (0, 15) or rate == 3:
+    if header & _MPEG_SYNC != _MPEG_SYNC or version == _MPEG_RESERVED or layer not in _MPEG_1_KBPS:
         return 0
-    kbps = (_MPEG_1_KBPS[layer] if version == _MPEG_1 else _MPEG_2_KBPS)[bit_rate - 1]
+    if bit_rate in (0, 15) or rate == 3:  # free or reserved values
+        return 0
+    kbps_table = _MPEG_1_KBPS[layer] if version == _MPEG_1 else _MPEG_2_KBPS
+    kbps = kbps_table[bit_rate - 1]
     samples = 576 if layer == _LAYER_3 and version != _MPEG_1 else 1152
     padding = header >> 9 & 1
     return samples * kbps * 125 // _MPEG_RATES[version][rate] + padding
@@ -331,8 +362,12 @@ def _xing_frames(file: IO[bytes], at: int) -> int | None:
 
 
 def _mpeg_view(name: str, file: IO[bytes], part: range) -> View:
+    """A view of one MP3 recording that libsndfile will read to its end."""
     header = _word(file, part.start)
-    if header >> 17 & 3 != _LAYER_3 or header >> 19 & 3 == 1 or header >> 10 & 3 == 3:
+    version = header >> 19 & 3
+    layer = header >> 17 & 3
+    rate = header >> 10 & 3
+    if layer != _LAYER_3 or version == _MPEG_RESERVED or rate == 3:
         return View(file, part, has_length=False)
     side = _side_info_size(header)
     tag, flags, _, length = struct.unpack(">4sIII", _peek(file, part.start + 4 + side, 16))
@@ -354,7 +389,9 @@ def _mpeg_view(name: str, file: IO[bytes], part: range) -> View:
 
 def _after_id3(file: IO[bytes], at: int = 0) -> int:
     while len(tag := _peek(file, at, 10)) == 10 and tag[:3] == b"ID3":
-        at += (20 if tag[5] & 0x10 else 10) + (tag[6] << 21 | tag[7] << 14 | tag[8] << 7 | tag[9])
+        has_footer = tag[5] & 0x10
+        length = tag[6] << 21 | tag[7] << 14 | tag[8] << 7 | tag[9]
+        at += length + (20 if has_footer else 10)
     return at
 
 

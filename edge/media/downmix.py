@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_STEP = 4096  # samples between two looks at the polarities
+_STEP = 4096  # the channels' polarities are judged again after this many samples
 _MEMORY_S = 2.0  # how long a sound counts towards the channels' covariance
-_INVERTED = -0.5  # a correlation below this
+_INVERTED = -0.5  # a channel whose correlation with the others is below this counts as inverted
 
 
 class Downmix:
-    """The mean of the channels, a block at a time.
+    """Takes the mean of the channels, a block at a time.
 
     A miswired cable or an editor can invert one channel, which would cancel another in a plain mean. So a channel that
     mirrors those before it is inverted back, until it agrees with them again.
@@ -25,11 +25,12 @@ class Downmix:
         self._covariance = np.zeros((channels, channels))
 
     def mix(self, block: NDArray[Any]) -> NDArray[np.float32]:
-        """From [samples, channels], of floats or of integers over the range of their type."""
+        """Mix a block of [samples, channels], which holds floats, or integers over the range of their type."""
         values = block.astype(np.float64)
         if block.dtype.kind != "f":
             values /= 2.0 ** (8 * block.dtype.itemsize - 1)
-            values -= block.dtype.kind == "u"
+        if block.dtype.kind == "u":
+            values -= 1
         if self.channels > 1:
             for start in range(0, len(values), _STEP):
                 step = values[start : start + _STEP]

@@ -12,64 +12,60 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, ImageFile
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 
 from edge.errors import MediaError, UsageError
-from edge.media.inputs import decoding, opened
+from edge.media.files import decoder_errors, open_source
 
 MAX_PIXELS = 250_000_000
 
 # Raster formats only: Pillow opens others by starting a program, as it does Ghostscript for EPS.
 _PLUGINS = {"JPEG": "Jpeg", "PNG": "Png", "WEBP": "WebP", "GIF": "Gif", "BMP": "Bmp", "TIFF": "Tiff", "AVIF": "Avif"}
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_pillow_settings = threading.RLock()
+_ORIENTATION = ExifTags.Base.Orientation
+_PILLOW_LOCK = threading.RLock()
 
 
 def read(source: object) -> tuple[str, Image.Image]:
-    """A name for messages, and RGB pixels that share nothing with `source`."""
+    """Decode a file, a PIL image or an array. Returns a name for messages, and a copy of the pixels in RGB."""
     if isinstance(source, np.ndarray):
-        return "the picture", _shown("the picture", _from_array(source))
+        return "the picture", _render("the picture", _from_array(source))
     if isinstance(source, Image.Image):
         name = str(getattr(source, "filename", None) or "the picture")
         if isinstance(source, ImageFile.ImageFile) and source.tile and source.fp is None:
             raise UsageError(f"{name} was closed before it was loaded; give its path, or keep it open")
-        with decoding(name), _quietly(name):
-            return name, _shown(name, source)
-    with opened(source, "picture") as (name, file), _quietly(name):
-        return name, _shown(name, _open(name, file))
+        with decoder_errors(name), _strict_pillow(name):
+            return name, _render(name, source)
+    with open_source(source, "picture") as (name, file), _strict_pillow(name):
+        return name, _render(name, _open(name, file))
 
 
 def size_of(source: object) -> tuple[int, int]:
     """A file's width and height as they are stored, from its header alone."""
-    with opened(source, "picture") as (name, file), _quietly(name):
-        _check_size(name, *(size := _open(name, file).size))
+    with open_source(source, "picture") as (name, file), _strict_pillow(name):
+        size = _open(name, file).size
+        _check_size(name, *size)
         return size
 
 
 def digest(pixels: Image.Image) -> bytes:
+    """Hash a picture's size and pixels, a strip at a time so that it is never copied whole."""
     width, height = pixels.size
     result = hashlib.sha256(f"picture {width} {height}\0".encode())
     rows = max(1, 2**20 // width)
     for top in range(0, height, rows):
-        result.update(pixels.crop((0, top, width, min(height, top + rows))).tobytes())
+        strip = pixels.crop((0, top, width, min(height, top + rows)))
+        result.update(strip.tobytes())
     return result.digest()
 
 
 @contextlib.contextmanager
-def _quietly(name: str) -> Iterator[None]:
+def _strict_pillow(name: str) -> Iterator[None]:
+    """Make Pillow refuse cut files and keep its warnings to itself, inside the block."""
     # These settings belong to the process, so two threads must not save and restore them across each other.
-    with _pillow_settings, warnings.catch_warnings():
+    with _PILLOW_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
-        lenient = ImageFile.LOAD_TRUNCATED_IMAGES  # which some libraries turn on as they are imported
+        lenient = ImageFile.LOAD_TRUNCATED_IMAGES  # some libraries turn this on as they are imported
         ImageFile.LOAD_TRUNCATED_IMAGES = False
         try:
             yield
@@ -124,39 +120,48 @@ def _check_size(name: str, width: int, height: int) -> None:
         raise MediaError(f"{name} is {width}x{height}, more than the limit of {MAX_PIXELS:,} pixels; scale it down")
 
 
-def _shown(name: str, source: Image.Image) -> Image.Image:
+def _render(name: str, source: Image.Image) -> Image.Image:
+    """A copy of the picture as a viewer shows it: in sRGB, with transparency on white, and upright."""
     _check_size(name, *source.size)
     key = _colour_key(source)
     source.load()
-    pixels, alpha = _split(source, key)
-    pixels = _in_srgb(pixels, source.info.get("icc_profile"))
+    pixels, alpha = _split_alpha(source, key)
+    pixels = _to_srgb(pixels, source.info.get("icc_profile"))
     if alpha is not None:
-        pixels = _on_white(pixels, alpha)
-    if (turn := _turn(source)) is not None:
-        pixels = pixels.transpose(turn)
-    if pixels is source:
-        pixels = pixels.copy()
+        pixels = _flatten_on_white(pixels, alpha)
+    pixels = _turn_upright(pixels, source)
     pixels.info = {}
     return pixels
 
 
-def _on_white(pixels: Image.Image, alpha: Image.Image) -> Image.Image:
+def _flatten_on_white(pixels: Image.Image, alpha: Image.Image) -> Image.Image:
     page = Image.new("RGB", pixels.size, "white")
     page.paste(pixels, mask=alpha)  # Image.composite would copy the page
     return page
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # a viewer shows the picture whatever is wrong with its EXIF
-        return None
+def _turn_upright(pixels: Image.Image, source: Image.Image) -> Image.Image:
+    """Apply the EXIF orientation of `source` to `pixels`. The result is never `source` itself.
+
+    Errors in the EXIF data are ignored, since a viewer shows the picture whatever is wrong with it.
+    """
+    if pixels is source:
+        with contextlib.suppress(Exception):
+            return ImageOps.exif_transpose(source)  # this copies and turns in one pass, which spares memory
+        pixels = source.copy()
+    # Flattening transparency drops the EXIF data, so the tag is taken from the source.
+    pixels.info = {}
+    with contextlib.suppress(Exception):
+        pixels.getexif()[_ORIENTATION] = source.getexif()[_ORIENTATION]
+    ImageOps.exif_transpose(pixels, in_place=True)
+    return pixels
 
 
 def _colour_key(image: Image.Image) -> Any:
     """The colour that stands for transparent. Pillow brings a PNG's pixels to 8 bits, but leaves this as stored."""
     key = image.info.get("transparency")
-    if key is None or image.format != "PNG" or not (tiles := getattr(image, "tile", None)):
+    tiles = getattr(image, "tile", None)
+    if key is None or image.format != "PNG" or not tiles:
         return key
     stored = tiles[0].args
     if stored == "RGB;16B":
@@ -165,16 +170,19 @@ def _colour_key(image: Image.Image) -> Any:
     return key * 255 // top if top < 255 and key <= top else key
 
 
-def _split(image: Image.Image, key: Any) -> tuple[Image.Image, Image.Image | None]:
-    """The colours as L, RGB, CMYK or LAB, and the opacity if there is one."""
+def _split_alpha(image: Image.Image, key: Any) -> tuple[Image.Image, Image.Image | None]:
+    """Split a picture into its colours, as L, RGB, CMYK or LAB, and its opacity if it has one."""
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         values = np.asarray(image)
-        return _grey(values, image.mode), None if key is None else Image.fromarray(values != key)
+        grey = _to_grey(values, image.mode)
+        alpha = None if key is None else Image.fromarray(values != key)
+        return grey, alpha
     if image.mode in ("CMYK", "LAB"):
         return image, None
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if not image.has_transparency_data:
-        return image if image.mode == mode else image.convert(mode), None
+        colours = image if image.mode == mode else image.convert(mode)
+        return colours, None
     if key is not None:
         image = image.copy()
         image.info["transparency"] = key
@@ -182,18 +190,25 @@ def _split(image: Image.Image, key: Any) -> tuple[Image.Image, Image.Image | Non
     return image.convert(mode), image.getchannel("A")
 
 
-def _grey(values: NDArray[Any], mode: str) -> Image.Image:
-    """I and F do not say which value is white, so it is the first of the usual ones that no pixel passes."""
+def _to_grey(values: NDArray[Any], mode: str) -> Image.Image:
+    """Scale 16-bit, integer or float pixels to 8 bits.
+
+    The modes I and F do not say which value is white, so white is the first of the usual values that no pixel exceeds.
+    """
     levels = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
-    # Filters overshoot white a little, which must not turn the picture black.
-    usual, slack = {"F": ((1, 255, 65535), 1.5), "I": ((255, 65535), 1)}.get(mode, ((65535,), 1))
-    top = float(levels.max())
-    levels *= 255 / next((white for white in usual if top <= white * slack), top)
+    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(mode, (65535,))
+    slack = 1.5 if mode == "F" else 1  # filters overshoot white a little, which must not turn the picture black
+    brightest = float(levels.max())
+    white = next((white for white in whites if brightest <= white * slack), brightest)
+    levels *= 255 / white
     levels[np.isposinf(values)] = 255
-    return Image.fromarray(levels.clip(0, 255, out=levels).round(out=levels).astype(np.uint8))
+    levels.clip(0, 255, out=levels)
+    levels.round(out=levels)
+    return Image.fromarray(levels.astype(np.uint8))
 
 
-def _in_srgb(image: Image.Image, embedded: bytes | None) -> Image.Image:
+def _to_srgb(image: Image.Image, embedded: bytes | None) -> Image.Image:
+    """Convert to sRGB by the `embedded` ICC profile. A profile that cannot be used is ignored."""
     srgb = ImageCms.createProfile("sRGB")
     if image.mode == "LAB":
         exact = ImageCms.Flags.NOOPTIMIZE  # the faster table is up to 10 levels off in strong colours
@@ -210,4 +225,5 @@ def _changes_nothing(transform: ImageCms.ImageCmsTransform) -> bool:
     """Whether the profile is one of the many copies of sRGB, which differ only by rounding."""
     steps = np.arange(0, 256, 17, dtype=np.uint8)
     grid = np.stack(np.meshgrid(steps, steps, steps), axis=-1).reshape(1, -1, 3)
-    return bool(np.abs(np.asarray(transform.apply(Image.fromarray(grid)), dtype=int) - grid).max() <= 2)
+    converted = np.asarray(transform.apply(Image.fromarray(grid)), dtype=int)
+    return bool(np.abs(converted - grid).max() <= 2)

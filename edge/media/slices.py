@@ -1,4 +1,4 @@
-"""How a picture is cut into slices of about one area, each in its own proportions. Sizes are (width, height)."""
+"""The geometry of cutting a picture into slices of about one area. Sizes are (width, height)."""
 
 import math
 
@@ -10,29 +10,39 @@ from edge.media.views import Size
 
 
 def grid(size: Size, side: int, most: int) -> Size:
-    """The columns and rows: about as many slices as the area asks for, as square as can be. (0, 0) for none."""
-    wanted = min(math.ceil(size[0] * size[1] / side**2), most)
+    """Choose the columns and rows of slices, or (0, 0) if the picture needs none.
+
+    There are about as many slices as squares of `side` would cover the picture, and each is as square as can be.
+    """
+    width, height = size
+    wanted = min(math.ceil(width * height / side**2), most)
     if wanted < 2:
         return 0, 0
-    counts = range(max(2, wanted - 1), min(wanted + 1, most) + 1)
-    grids = [(columns, count // columns) for count in counts for columns in range(1, count + 1) if not count % columns]
-    return min(grids, key=lambda grid: abs(math.log(size[0] / size[1]) - math.log(grid[0] / grid[1])))
+    grids = []
+    for count in range(max(2, wanted - 1), min(wanted + 1, most) + 1):
+        grids += [(columns, count // columns) for columns in range(1, count + 1) if count % columns == 0]
+    log_ratio = math.log(width / height)
+    return min(grids, key=lambda grid: abs(log_ratio - math.log(grid[0] / grid[1])))
 
 
-def view_size(size: Size, settings: Slicing, parts: Size = (1, 1)) -> Size:
-    """In whole patches, of one of so many columns and rows of a picture."""
-    width, height = (_units(edge, count) for edge, count in zip(size, parts, strict=True))
-    ratio = width / height
-    height = int(settings.side / math.sqrt(ratio))
-    columns, rows = _units(int(height * ratio), settings.patch), _units(height, settings.patch)
+def view_size(size: Size, config: Slicing, parts: Size = (1, 1)) -> Size:
+    """The size at which the encoder sees one slice, when a picture is cut into `parts` columns and rows.
+
+    It is in pixels, and holds a whole number of patches.
+    """
+    ratio = _divide_rounding(size[0], parts[0]) / _divide_rounding(size[1], parts[1])
+    height = int(config.side / math.sqrt(ratio))
+    width = int(height * ratio)
+    columns = _divide_rounding(width, config.patch)
+    rows = _divide_rounding(height, config.patch)
     if columns >= rows:
-        columns = min(columns, settings.most_patches // rows)
+        columns = min(columns, config.most_patches // rows)
     else:
-        rows = min(rows, settings.most_patches // columns)
-    return columns * settings.patch, rows * settings.patch
+        rows = min(rows, config.most_patches // columns)
+    return columns * config.patch, rows * config.patch
 
 
-def _units(length: int, unit: int) -> int:
+def _divide_rounding(length: int, unit: int) -> int:
     return max(1, round(length / unit))
 
 

@@ -1,4 +1,4 @@
-"""The sizes at which an encoder sees a picture, and the pixels that it gets. Sizes are (width, height)."""
+"""Resizes a picture for a vision encoder, and cuts it into tiles or patches. Sizes are (width, height)."""
 
 import math
 
@@ -11,12 +11,12 @@ from edge.bundle.media import Levels, Patches, Resampling
 Size = tuple[int, int]
 
 
-def resized(picture: Image.Image, size: Size, filter_name: Resampling) -> Image.Image:
+def resize(picture: Image.Image, size: Size, filter_name: Resampling) -> Image.Image:
     return picture.resize(size, Image.Resampling[filter_name.upper()])
 
 
-def colours(picture: Image.Image, levels: Levels | None = None) -> NDArray[np.float32]:
-    """[height, width, 3], from 0 to 1 unless there are `levels`."""
+def pixel_values(picture: Image.Image, levels: Levels | None = None) -> NDArray[np.float32]:
+    """The pixels as [height, width, 3], standardised by `levels`, or else from 0 to 1."""
     values = np.asarray(picture, np.float32)
     if levels is None:
         return values / np.float32(255)
@@ -24,16 +24,16 @@ def colours(picture: Image.Image, levels: Levels | None = None) -> NDArray[np.fl
     return np.asarray((values * np.float32(levels.scale) - mean) / deviation)
 
 
-def fitted(size: Size, longest_edge: int) -> Size:
-    """In proportion, with that longest edge and an even shorter one."""
+def fit_size(size: Size, longest_edge: int) -> Size:
+    """Scale a size in proportion to that longest edge, and round its shorter edge up to an even number."""
     short = _shorter_edge(size, longest_edge)
-    return _oriented(size, longest_edge, max(1, short + short % 2))
+    return _orient_like(size, longest_edge, max(1, short + short % 2))
 
 
 def tile_grid(size: Size, side: int) -> Size:
     """The columns and rows of tiles that cover a picture."""
     along = math.ceil(max(size) / side)
-    return _oriented(size, along, max(1, math.ceil(_shorter_edge(size, along * side) / side)))
+    return _orient_like(size, along, max(1, math.ceil(_shorter_edge(size, along * side) / side)))
 
 
 def _shorter_edge(size: Size, longest_edge: int) -> int:
@@ -41,25 +41,32 @@ def _shorter_edge(size: Size, longest_edge: int) -> int:
     return int(longest_edge / ratio) if size[0] >= size[1] else int(longest_edge * ratio)
 
 
-def _oriented(size: Size, longer: int, shorter: int) -> Size:
+def _orient_like(size: Size, longer: int, shorter: int) -> Size:
+    """Order two edges as a width and a height, so that they are landscape if `size` is."""
     return (longer, shorter) if size[0] >= size[1] else (shorter, longer)
 
 
-def pooled_grid(size: Size, settings: Patches, budget: int) -> Size:
-    """The columns and rows of pooled squares: the most within the budget, nearly in proportion."""
-    side = settings.size * settings.pooling
+def pooled_grid(size: Size, config: Patches, budget: int) -> Size:
+    """The columns and rows of pooled squares, each one token: the most that fit the budget, nearly in proportion."""
+    side = config.size * config.pooling
     scale = math.sqrt(budget * side**2 / (size[0] * size[1]))
-    longer, shorter = (math.floor(scale * edge / side) for edge in (max(size), min(size)))
+    longer = math.floor(scale * max(size) / side)
+    shorter = math.floor(scale * min(size) / side)
     if shorter == 0:
-        longer, shorter = min(max(size) // min(size), budget), 1
-    return _oriented(size, longer, shorter)
+        longer = min(max(size) // min(size), budget)
+        shorter = 1
+    return _orient_like(size, longer, shorter)
 
 
-def patches(
+def patchify(
     values: NDArray[np.float32], patch: Size, *, planar: bool = False
 ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-    """Row by row: each patch's colours, and its column and row. A `planar` patch has one colour after another."""
-    columns, rows = values.shape[1] // patch[0], values.shape[0] // patch[1]
+    """Cut pixel values into patches, row by row. Returns each patch's values, and its column and row.
+
+    A `planar` patch holds one colour after another, and any other holds one pixel after another.
+    """
+    columns = values.shape[1] // patch[0]
+    rows = values.shape[0] // patch[1]
     values = values.reshape(rows, patch[1], columns, patch[0], 3)
     values = values.transpose((0, 2, 4, 1, 3) if planar else (0, 2, 1, 3, 4))
     row, column = np.divmod(np.arange(rows * columns, dtype=np.int32), columns)
