@@ -1,1 +1,1 @@
-"""From what users write, with its pictures and clips, to one sequence of ids and slots."""
+"""Turns messages, with their pictures and clips, into one sequence of token ids and slots for embeddings."""

@@ -1,4 +1,4 @@
-"""A clip's place in a prompt. One that is longer than the encoder's window is encoded a window at a time."""
+"""Turns a clip into slots in a prompt. A clip that is longer than the encoder's window takes several windows."""
 
 import functools
 
@@ -14,33 +14,42 @@ from edge.prompt.processor import Expansion, MediaProcessor
 
 
 class AudioProcessor:
-    def __init__(self, settings: Hearing, sense: MediaProcessor) -> None:
-        self._mel, self._sense = settings.mel, sense
-        self._windows = windows = Windows(sense.tower, settings.frame_step)
-        # Gemma 4's conformer marks just the rows that the length predicts. Of any other encoder, we cannot know.
-        self._measured = windows.marks_rows and not (windows.independent and self._mel.style == "usm")
+    """Counts a clip's rows from its length where it can, so that encoding waits until the rows are needed."""
+
+    def __init__(self, config: Hearing, media: MediaProcessor) -> None:
+        self._mel = config.mel
+        self._media = media
+        self._windows = Windows(media.tower, config.frame_step)
+        # Gemma 4's conformer marks just the rows that the length predicts. Any other that marks rows must be run.
+        is_predictable = self._windows.independent and self._mel.style == "usm"
+        self._encoder_counts_rows = self._windows.marks_rows and not is_predictable
         self._features = functools.lru_cache(maxsize=1)(_features)
 
-    def expand(self, audio: Audio) -> Expansion:
-        windows = self._windows.cut(mel.frame_count(self._mel, _samples(audio, self._mel)))
+    def process(self, audio: Audio) -> Expansion:
+        frames = mel.frame_count(self._mel, _sample_count(audio, self._mel))
+        windows = self._windows.cut(frames)
+        # A run is encoded and cached as one, so windows that depend on each other share a run.
         runs = [[window] for window in windows] if self._windows.independent or not windows else [windows]
-        return self._sense.expansion([self._slots(audio, run) for run in runs], runs=len(runs))
+        slots = [self._slots(audio, run) for run in runs]
+        return self._media.expansion(slots, runs=len(runs))
 
     def _slots(self, audio: Audio, windows: list[range]) -> list[Slot]:
         def encode() -> Embeddings:
-            return self._windows.encode(self._features(audio, self._mel), windows, marked=self._measured)
+            return self._windows.encode(self._features(audio, self._mel), windows, marked=self._encoder_counts_rows)
 
-        key = audio._digest, windows[0].start
-        if self._measured:
-            return self._sense.measured_slots(key, encode)
-        return self._sense.slots(key, sum(map(self._windows.count, windows)), encode)
-
-
-def _samples(audio: Audio, settings: Mel) -> int:
-    return round(audio.seconds * settings.rate)
+        key = (audio._digest, windows[0].start)
+        if self._encoder_counts_rows:
+            return self._media.measured_slots(key, encode)
+        count = sum(self._windows.count(window) for window in windows)
+        return self._media.slots(key, count, encode)
 
 
-def _features(audio: Audio, settings: Mel) -> mel.Floats:
-    """From exactly `_samples` samples, whichever way the resampler rounds."""
-    waveform, wanted = audio.waveform(settings.rate), _samples(audio, settings)
-    return mel.log_mel(settings, np.pad(waveform[:wanted], (0, max(0, wanted - len(waveform)))))
+def _sample_count(audio: Audio, config: Mel) -> int:
+    return round(audio.seconds * config.rate)
+
+
+def _features(audio: Audio, config: Mel) -> mel.Floats:
+    """The clip's spectrogram. It is made from exactly `_sample_count` samples, whichever way the resampler rounds."""
+    count = _sample_count(audio, config)
+    waveform = audio.waveform(config.rate)[:count]
+    return mel.log_mel(config, np.pad(waveform, (0, count - len(waveform))))

@@ -1,4 +1,4 @@
-"""A message's content, in the one form that the history keeps: a string, or a list of typed parts."""
+"""Brings a message's content into the form that the history keeps: a string, or a list of typed parts."""
 
 import itertools
 import numbers
@@ -18,7 +18,8 @@ def items_of(content: Any) -> list[Item]:
     single = isinstance(content, str | bytes | Mapping) or not isinstance(content, Iterable)
     if single and isinstance(content, numbers.Number):
         raise UsageError(f"a prompt is text or a list, not {type(content).__name__}: put a token id in a list")
-    return [item for part in ([content] if single else content) for item in _items(part)]
+    parts = [content] if single else content
+    return [item for part in parts for item in _items(part)]
 
 
 def _items(part: Any) -> list[Item]:
@@ -33,28 +34,42 @@ def _items(part: Any) -> list[Item]:
         if kind == "token_ids" and isinstance(value, list) and all(type(token) is int for token in value):
             return list(value)
         if kind in ("image", "audio") and value is not None:
-            medium = Image if kind == "image" else Audio
-            return [value if isinstance(value, Image | Audio) else medium(value)]
+            if isinstance(value, Image | Audio):
+                return [value]
+            return [Image(value) if kind == "image" else Audio(value)]
         raise UsageError(f"a part of type {kind!r} cannot be read: give text, token_ids, image or audio under that key")
-    if (pillow := sys.modules.get("PIL.Image")) and isinstance(part, pillow.Image):
+    pillow = sys.modules.get("PIL.Image")  # nobody can have a PIL image before it is imported
+    if pillow and isinstance(part, pillow.Image):
         return [Image(part)]
     raise UsageError(f"a prompt holds text, token ids, edge.Image and edge.Audio, not {type(part).__name__}")
 
 
 def normalised(content: Any) -> str | list[dict[str, Any]]:
+    """Convert content to typed parts, joining adjacent texts and token ids. Text alone becomes a string."""
     parts: list[dict[str, Any]] = []
     for kind, group in itertools.groupby(items_of(content), _kind):
         items: list[Any] = list(group)
-        values = ["".join(items)] if kind == "text" else [items] if kind == "token_ids" else items
-        parts += [{"type": kind, kind: value} for value in values]
-    return text_of(parts) if all(part["type"] == "text" for part in parts) else parts
+        if kind == "text":
+            parts.append({"type": kind, kind: "".join(items)})
+        elif kind == "token_ids":
+            parts.append({"type": kind, kind: items})
+        else:
+            parts += [{"type": kind, kind: item} for item in items]
+    if all(part["type"] == "text" for part in parts):
+        return text_of(parts)
+    return parts
 
 
 def _kind(item: Item) -> str:
-    if isinstance(item, str | int):
-        return "text" if isinstance(item, str) else "token_ids"
+    if isinstance(item, str):
+        return "text"
+    if isinstance(item, int):
+        return "token_ids"
     return "image" if isinstance(item, Image) else "audio"
 
 
 def text_of(content: str | list[dict[str, Any]]) -> str:
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    """The text of a message's content, without its media and token ids."""
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "") for part in content)

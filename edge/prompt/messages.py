@@ -1,4 +1,4 @@
-"""Messages in the one form that the history keeps, which is the form that transformers' templates read."""
+"""Checks messages, and brings them into the form that the history keeps and transformers' chat templates read."""
 
 import bisect
 import copy
@@ -18,27 +18,28 @@ from edge.text.history import short_id
 ChatMessage = dict[str, Any]
 
 _PART_TYPES = ("text", "token_ids", "image", "audio")
-_MOST_CALLS = 1000  # in one message
+_MAX_CALLS = 1000  # in one message
 
 
 def history_of(messages: Any) -> list[ChatMessage]:
-    """A checked copy of messages in transformers' form or in OpenAI's."""
+    """Check and copy messages in transformers' form or in OpenAI's. Tools' results are linked to their calls."""
     if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
         raise UsageError(f"messages must be a list of messages, not {reprlib.repr(messages)}")
     history: list[ChatMessage] = []
     waiting: list[ChatMessage] = []
     for message in messages:
-        entry = _entry(message, len(history))
+        entry = _parse_message(message, len(history))
         if entry["role"] != "tool":
             waiting = entry.get("tool_calls", [])
-        elif call := _answered(entry, waiting):
-            entry, waiting = _linked(entry, call), [other for other in waiting if other["id"] != call["id"]]
+        elif call := _find_call(entry, waiting):
+            entry = _link_result(entry, call)
+            waiting = [other for other in waiting if other["id"] != call["id"]]
         history.append(entry)
     return history
 
 
 def extended(history: Sequence[ChatMessage], content: Any) -> list[ChatMessage]:
-    """The history with what the user sends: the content of one message, or whole messages such as tools' results."""
+    """A new history that ends with `content`: that of one user's message, or whole messages such as tools' results."""
     if isinstance(content, Iterable) and not isinstance(content, str | bytes | Mapping):
         content = list(content)
     items = content if isinstance(content, list) else [content]
@@ -46,7 +47,7 @@ def extended(history: Sequence[ChatMessage], content: Any) -> list[ChatMessage]:
         return [*history, {"role": "user", "content": normalised(content)}]
     result = list(history)
     for item in items:
-        entry = _entry(item, len(result))
+        entry = _parse_message(item, len(result))
         if entry["role"] == "tool":
             add_result(result, entry)
         elif entry["role"] == "user":
@@ -62,7 +63,7 @@ def instructions(history: Sequence[ChatMessage]) -> list[ChatMessage]:
 
 
 def latest_turns(history: Sequence[ChatMessage], fits: Callable[[list[ChatMessage]], bool]) -> list[ChatMessage]:
-    """The instructions, and as many whole turns as fit but at least the last."""
+    """Shorten a history to its system messages and as many of its latest turns as fit, but at least one."""
     system = instructions(history)
     starts = [index for index, entry in enumerate(history) if entry["role"] == "user"] or [len(system)]
     first = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits([*system, *history[start:]]))
@@ -70,56 +71,66 @@ def latest_turns(history: Sequence[ChatMessage], fits: Callable[[list[ChatMessag
 
 
 def asking_instead(history: Sequence[ChatMessage], text: str) -> list[ChatMessage]:
-    """With `text` in place of the user's last message."""
+    """A copy of the history with `text` as the content of the user's last message."""
     last = max((index for index, entry in enumerate(history) if entry["role"] == "user"), default=None)
     return [{**entry, "content": text} if index == last else entry for index, entry in enumerate(history)]
 
 
 def add_result(history: list[ChatMessage], entry: ChatMessage) -> None:
-    """Results are kept in the order of their calls, as most templates show the model no ids."""
+    """Add a tool's result. Results are kept in the order of their calls, as most templates show the model no ids."""
     waiting = _open_calls(history)
-    if (call := _answered(entry, waiting)) is None:
+    call = _find_call(entry, waiting)
+    if call is None:
         ids = ", ".join(f"{call['id']} ({call['function']['name']})" for call in waiting)
         cure = f"give tool_call_id as one of {ids}" if ids else "the last reply has none without a result"
         raise UsageError(f"this result answers no tool call: {cure}")
     start = _start_of_results(history)
     order = {call["id"]: index for index, call in enumerate(history[start - 1]["tool_calls"])}
-    results = [*history[start:], _linked(entry, call)]
+    results = [*history[start:], _link_result(entry, call)]
     history[start:] = sorted(results, key=lambda result: order.get(result.get("tool_call_id"), len(order)))
 
 
 def call_entry(call_id: str, name: str, arguments: Mapping[str, Any]) -> ChatMessage:
+    """One item of a message's `tool_calls`."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": copy.deepcopy(arguments)}}
 
 
 def result_text(value: Any) -> str:
-    """Text stays as it is. Anything else becomes JSON, in which an object that has no such form is its `str`."""
+    """Write a tool's result as text. Anything but a string becomes JSON, with `str` for objects that JSON lacks."""
     text = value if isinstance(value, str) else json.dumps(msgspec.to_builtins(value, enc_hook=str), ensure_ascii=False)
     return text.encode(errors="replace").decode()
 
 
 def _start_of_results(history: Sequence[ChatMessage]) -> int:
-    return next((index + 1 for index in reversed(range(len(history))) if history[index]["role"] != "tool"), 0)
+    """The index at which the tools' results at the end of the history begin."""
+    start = len(history)
+    while start and history[start - 1]["role"] == "tool":
+        start -= 1
+    return start
 
 
 def _open_calls(history: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """The calls of the last reply that have no result yet."""
     start = _start_of_results(history)
+    if not start:
+        return []
     answered = {result.get("tool_call_id") for result in history[start:]}
-    return [call for call in history[start - 1].get("tool_calls", ()) if call["id"] not in answered] if start else []
+    return [call for call in history[start - 1].get("tool_calls", ()) if call["id"] not in answered]
 
 
-def _answered(result: ChatMessage, waiting: Sequence[ChatMessage]) -> ChatMessage | None:
-    """The call with the result's id or, if it gives none, the first with its name or the first of all."""
+def _find_call(result: ChatMessage, waiting: Sequence[ChatMessage]) -> ChatMessage | None:
+    """Find the call that a result answers: by its id, or else the first with its name, or else the first of all."""
     if "tool_call_id" in result:
         return next((call for call in waiting if call["id"] == result["tool_call_id"]), None)
     return next((call for call in waiting if result.get("name") in (None, call["function"]["name"])), None)
 
 
-def _linked(result: ChatMessage, call: ChatMessage) -> ChatMessage:
+def _link_result(result: ChatMessage, call: ChatMessage) -> ChatMessage:
     return {**result, "tool_call_id": call["id"], "name": call["function"]["name"]}
 
 
-def _entry(message: Any, place: int) -> ChatMessage:
+def _parse_message(message: Any, place: int) -> ChatMessage:
+    """Check and copy one message. `place` is its index in the history, from which calls without ids get theirs."""
     if (
         not isinstance(message, Mapping)
         or not isinstance(message.get("role"), str)
@@ -131,26 +142,28 @@ def _entry(message: Any, place: int) -> ChatMessage:
         raise UsageError(f"a message has more than {DEEPEST} levels of lists and objects: flatten it")
     # OpenAI's clients write null for all that a message lacks, and templates ask only whether a key is there.
     entry = {key: value for key, value in message.items() if value is not None}
-    entry["content"] = _content(message["role"], message.get("content"))
+    entry["content"] = _parse_content(message["role"], message.get("content"))
     if "reasoning" in entry:
         entry.setdefault("reasoning_content", entry.pop("reasoning"))
     for key in ("reasoning_content", "tool_call_id"):
         if not isinstance(entry.get(key, ""), str):
             raise UsageError(f"a message's {key} must be a string, not {entry[key]!r}")
     if calls := entry.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple) or len(calls) > _MOST_CALLS:
-            raise UsageError(f"tool_calls must be a list of at most {_MOST_CALLS:,}, not {reprlib.repr(calls)}")
-        entry["tool_calls"] = [_call(call, f"{place}.{index}") for index, call in enumerate(calls)]
+        if not isinstance(calls, list | tuple) or len(calls) > _MAX_CALLS:
+            raise UsageError(f"tool_calls must be a list of at most {_MAX_CALLS:,}, not {reprlib.repr(calls)}")
+        entry["tool_calls"] = [_parse_call(call, f"{place}.{index}") for index, call in enumerate(calls)]
     return copy.deepcopy(entry)
 
 
-def _content(role: str, content: Any) -> str | list[ChatMessage]:
+def _parse_content(role: str, content: Any) -> str | list[ChatMessage]:
     if role == "tool" and not _is_parts(content):
         try:
             return result_text(content)
         except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(f"a tool's result cannot be written as JSON ({error}): give it as text") from error
-    return "" if role == "assistant" and content is None else normalised(content)
+    if role == "assistant" and content is None:
+        return ""
+    return normalised(content)
 
 
 def _is_parts(content: Any) -> bool:
@@ -160,7 +173,7 @@ def _is_parts(content: Any) -> bool:
     return isinstance(content, list) and bool(content) and all(map(is_part, content))
 
 
-def _call(call: Any, place: str) -> ChatMessage:
+def _parse_call(call: Any, place: str) -> ChatMessage:
     from edge.text.tool_parser import arguments_of
 
     function = call.get("function", call) if isinstance(call, Mapping) else None
@@ -170,4 +183,5 @@ def _call(call: Any, place: str) -> ChatMessage:
         arguments = arguments_of(msgspec.to_builtins(function.get("arguments")))
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"the call of {function['name']} needs a JSON object as its arguments: {error}") from error
-    return call_entry(str(call.get("id") or short_id(place)), function["name"], arguments)
+    call_id = str(call.get("id") or short_id(place))
+    return call_entry(call_id, function["name"], arguments)
