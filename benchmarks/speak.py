@@ -17,7 +17,7 @@ TOKENS = 150  # six seconds
 
 
 def write(folder: str) -> None:
-    """The voice has the lengths of a real one."""
+    """Write a full-size checkpoint with random weights, and a voice with the lengths of a real one."""
     from tests.speech import checkpoint, reference
 
     checkpoint.save(Path(folder), checkpoint.t3(full=True), reference.s3gen(full=True), checkpoint.voice(1, 150, 250))
@@ -29,10 +29,10 @@ def ours(folder: str, whole: bool) -> Figures:
 
     with edge.Engine(f"{folder}/model.litertlm", threads=THREADS) as engine:
         for count in (2, TOKENS):
-            speaker = Synthesizer(engine._open(), engine._options, {"max_tokens": count, "seed": 0})
+            synthesizer = Synthesizer(engine._open(), engine._options, {"max_tokens": count, "seed": 0})
             started = time.perf_counter()
             if not whole:
-                tokens = speaker._tokens(TEXT, speaker.voice(None), 0.5, 0.5, (), 0)[0]
+                tokens = synthesizer._generate_tokens(TEXT, synthesizer.voice(None), 0.5, 0.5, (), 0)[0]
                 figures = {"Tokens/s": len(tokens) / (time.perf_counter() - started)}
                 continue
             speech = engine.speak(TEXT, max_tokens=count, seed=0)
@@ -46,7 +46,7 @@ def chain(total: float, sound: float, seconds: float) -> Figures:
 
 
 def theirs(folder: str, whole: bool) -> Figures:
-    """Their loader's steps. Weights are assigned and not copied, which spares their peak memory a second copy."""
+    """Time the makers' code, loaded as their loader does. Weights are assigned, so its peak has no second copy."""
     import torch
     from chatterbox.models.s3gen import S3Gen
     from chatterbox.models.t3 import T3
@@ -56,7 +56,9 @@ def theirs(folder: str, whole: bool) -> Figures:
 
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
-    t3, s3gen, voice = T3().eval(), S3Gen().eval() if whole else None, Conditionals.load(f"{folder}/conds.pt")
+    t3 = T3().eval()
+    s3gen = S3Gen().eval() if whole else None
+    voice = Conditionals.load(f"{folder}/conds.pt")
     t3.load_state_dict(load_file(f"{folder}/t3_cfg.safetensors"), assign=True)
     if s3gen:
         s3gen.load_state_dict(load_file(f"{folder}/s3gen.safetensors"), assign=True)
@@ -74,7 +76,7 @@ def theirs(folder: str, whole: bool) -> Figures:
 
 
 def measure(side: Callable[[str, bool], Figures], folder: Path, whole: bool) -> Figures:
-    """Only the reference's side can import it, so ours loads neither torch nor the watermarker."""
+    """Run one side in a process. Only theirs can import the reference, so ours loads no torch or watermarker."""
     done = in_a_process(side, folder, whole, path=[ROOT] if side is ours else WITH_REFERENCE)
     return done.result | {"Peak memory, MB": done.peak_mb}
 

@@ -35,7 +35,7 @@ class Stretch(NamedTuple):
 
 
 def active_stretches(waveform: Floats, rate: int) -> list[Stretch]:
-    """The stretches that may hold speech, in order. Only long pauses are left out, also at the two ends."""
+    """Find the stretches that may hold speech, in order. Only long pauses are left out, even at the two ends."""
     hop = round(_HOP_S * rate)
     margin = round(MARGIN_S * rate)
     peaks = _peak_heights(_band_levels(waveform, rate))
@@ -44,9 +44,8 @@ def active_stretches(waveform: Floats, rate: int) -> list[Stretch]:
     stretches = []
     for frames in np.split(active, after_pauses):
         if peaks[frames].max(initial=0) > _PEAK_DB:
-            start = int(frames[0]) * hop - margin
-            if start + margin <= _LONG_LEAD_S * rate:
-                start = 0
+            first_active = int(frames[0]) * hop
+            start = 0 if first_active <= _LONG_LEAD_S * rate else first_active - margin
             end = int(frames[-1]) * hop + margin
             if len(waveform) - end < _LONG_PAUSE_S * rate:
                 end = len(waveform)
@@ -65,15 +64,16 @@ def quietest_middle(waveform: Floats, rate: int) -> int:
 def _band_levels(waveform: Floats, rate: int) -> NDArray[np.float64]:
     """Smoothed power in decibels, as [frames, bands]. There is a frame for each hop."""
     size = round(_FRAME_S * rate)
+    hop = round(_HOP_S * rate)
     taper = np.hanning(size + 1)[:-1]
-    frames = sliding_window_view(waveform, size)[:: round(_HOP_S * rate)]
+    frames = sliding_window_view(waveform, size)[::hop]
     power = np.abs(np.fft.rfft(frames * taper)) ** 2
     power += _SILENCE**2 * np.sum(taper**2)
     edges = [round(hertz * _FRAME_S) for hertz in _BAND_EDGES_HZ if hertz < rate / 2]
     bands = np.add.reduceat(power, edges, axis=1)[:, :-1]
     smoothing = min(_SMOOTHING_FRAMES, len(bands))
     smoothed = sliding_window_view(bands, smoothing, axis=0).mean(axis=2)
-    missing = len(waveform) // round(_HOP_S * rate) - len(smoothed)
+    missing = len(waveform) // hop - len(smoothed)
     centred = np.pad(smoothed, ((missing // 2, missing - missing // 2), (0, 0)), "edge")
     levels: NDArray[np.float64] = 10 * np.log10(centred)
     return levels

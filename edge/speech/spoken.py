@@ -1,4 +1,4 @@
-"""What speech synthesis returns."""
+"""The results of speech synthesis: `Speech`, its timings, and the kind of file that it is saved as."""
 
 import dataclasses
 import functools
@@ -18,9 +18,9 @@ from edge.storage.files import FileKind, replacing, user_path
 
 @dataclass(frozen=True)
 class SpeechStats:
-    """Times are in seconds. No two overlap, and the first use of a graph includes its loading."""
+    """Where the time of a synthesis went, in seconds. No two overlap, and a graph's first use includes loading."""
 
-    cached_tokens: int  # of the voice's conditioning, already in the prefix cache
+    cached_tokens: int  # how much of the voice's conditioning was already in the prefix cache
     prefix_s: float
     prefill_tokens: int
     prefill_s: float
@@ -34,6 +34,7 @@ class SpeechStats:
 
 
 def token_stats(stats: Stats, cached_tokens: int, prefix_s: float) -> SpeechStats:
+    """The timings of the first stage, which generates speech tokens, from those of the decode loop."""
     prefill_s = stats.prefill_tokens / stats.prefill_tok_s if stats.prefill_tokens else 0.0
     steps_s = stats.decode_tokens / stats.decode_tok_s if stats.decode_tokens else 0.0
     decode_s = max(0.0, stats.first_token_s - prefill_s + steps_s - stats.sampling_s)
@@ -44,7 +45,10 @@ def token_stats(stats: Stats, cached_tokens: int, prefix_s: float) -> SpeechStat
 
 @dataclass(frozen=True, eq=False)
 class Speech:
-    """Mono sound, from -1 to 1. `token_ids` are its speech tokens, and `watermarked` is for the makers' mark."""
+    """Synthesized speech, as mono samples from -1 to 1.
+
+    `token_ids` are its speech tokens. `watermarked` says whether it carries the watermark of the model's makers.
+    """
 
     samples: NDArray[np.float32] = field(repr=False)
     sample_rate: int
@@ -59,7 +63,7 @@ class Speech:
         return len(self.samples) / self.sample_rate
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As WAV, FLAC, MP3 or Opus, by the suffix. It may replace earlier speech, but no recording or other file."""
+        """Write a WAV, FLAC, MP3 or Opus file, by the suffix. It may replace earlier speech, but no other file."""
         file = user_path("path", path)
         data = recording.encoded(self.samples, self.sample_rate, recording.format_of(file))
         with replacing(file, speech_file(self.sample_rate)) as draft:
@@ -73,7 +77,10 @@ def speech_file(sample_rate: int) -> FileKind:
 
 
 def _is_speech(path: Path, sample_rate: int) -> bool:
-    """Mono, untagged, and in a rate and an encoding of ours. A recorder's files differ in at least one of these."""
+    """Whether a file looks like ours: mono, untagged, and in our rate and one of our encodings.
+
+    A recorder's files differ in at least one of these.
+    """
     encodings = {(container, encoding) for container, encoding, _ in recording.FORMATS.values()}
     try:
         with path.open("rb") as file, soundfile.SoundFile(file.fileno(), closefd=False) as sound:
@@ -85,13 +92,14 @@ def _is_speech(path: Path, sample_rate: int) -> bool:
 
 
 def joined(parts: Sequence[Speech]) -> Speech:
-    """If any part was cut off, so is the whole."""
+    """Join passages into one `Speech`, and add up their stats. If any part was cut off, so is the whole."""
+    values_by_field = zip(*(dataclasses.astuple(part.stats) for part in parts), strict=True)
     return Speech(
-        np.concatenate([part.samples for part in parts]),
-        parts[0].sample_rate,
-        " ".join(part.text for part in parts),
-        [token for part in parts for token in part.token_ids],
-        next((part.finish_reason for part in parts if part.finish_reason != "stop"), "stop"),
-        all(part.watermarked for part in parts),
-        SpeechStats(*map(sum, zip(*(dataclasses.astuple(part.stats) for part in parts), strict=True))),
+        samples=np.concatenate([part.samples for part in parts]),
+        sample_rate=parts[0].sample_rate,
+        text=" ".join(part.text for part in parts),
+        token_ids=[token for part in parts for token in part.token_ids],
+        finish_reason=next((part.finish_reason for part in parts if part.finish_reason != "stop"), "stop"),
+        watermarked=all(part.watermarked for part in parts),
+        stats=SpeechStats(*map(sum, values_by_field)),
     )

@@ -1,4 +1,4 @@
-"""A text to sound, a passage at a time: speech tokens, then a spectrogram, then a waveform."""
+"""Speech synthesis. Each passage of a text becomes speech tokens, then a spectrogram, and then a waveform."""
 
 import dataclasses
 import logging
@@ -23,12 +23,15 @@ from edge.speech.token_to_wave import RATE, TokenToWave
 from edge.storage.files import user_path
 
 _LOG = logging.getLogger("edge")
-_AMOUNT = real("from 0 to 10", lambda value: 0 <= value <= 10)
-_SHOWN = 10  # characters that a warning names
+_check_amount = real("from 0 to 10", lambda value: 0 <= value <= 10)
+_SHOWN_CHARACTERS = 10  # the most that a warning lists
 
 
 class Synthesizer:
-    """`options` override the `defaults`. `check` is called between steps, and may raise to end the work."""
+    """Speaks texts with one model and one set of sampling options.
+
+    `options` override the `defaults`. `check` is called between steps, and may raise to end the work.
+    """
 
     def __init__(
         self,
@@ -41,77 +44,98 @@ class Synthesizer:
             raise UsageError(f"{model.path} cannot speak: use a Chatterbox model, such as ResembleAI/chatterbox")
         if others := sorted(options.keys() - set(SAMPLING)):
             raise UsageError(f"{others[0]} is not an option for speech, which takes {', '.join(SAMPLING)}")
-        self._model, self._settings, self._check = model, model.synthesis, check
-        self._own_limit = options.get("max_tokens") is not None
+        self._model = model
+        self._config = model.synthesis
+        self._check = check
+        self._caller_set_limit = options.get("max_tokens") is not None
         chosen = defaults.overridden(options)
         self._options = Options(**{name: getattr(chosen, name) for name in SAMPLING})
-        self._script, self._sound = TextToToken(model, model.synthesis), TokenToWave(model.graphs.open)
+        self._text_to_token = TextToToken(model, model.synthesis)
+        self._token_to_wave = TokenToWave(model.graphs.open)
 
     def voice(self, file: str | os.PathLike[str] | None) -> Voice:
+        """Read a voice from a file, or else the bundle's own."""
         if file is None:
-            return built_in_voice(self._model.bundle, self._settings)
-        return read_voice(user_path("voice", file), self._settings)
+            return built_in_voice(self._model.bundle, self._config)
+        return read_voice(user_path("voice", file), self._config)
 
     def speak(
-        self, text: str, voice: Voice, exaggeration: float, weight: float, given: Iterable[int] = ()
+        self, text: str, voice: Voice, exaggeration: float, guidance_weight: float, speech_tokens: Iterable[int] = ()
     ) -> Iterator[Speech]:
-        """A mistake is raised here, before any of the work."""
-        emotion, weight = _AMOUNT("exaggeration", exaggeration), _AMOUNT("guidance_weight", weight)
-        passages, opening = self._passages(text), self._opening(given)
-        seed = secrets.randbits(64) if self._options.seed is None else self._options.seed
-        return (
-            self._say(passage, voice, emotion, weight, () if index else opening, seed + (index << 64))
-            for index, passage in enumerate(passages)
-        )
+        """Return an iterator that synthesizes the text, a passage at a time. Bad arguments raise before any work.
 
-    def _passages(self, text: str) -> Iterator[str]:
+        The first passage goes on from `speech_tokens`.
+        """
+        emotion = _check_amount("exaggeration", exaggeration)
+        weight = _check_amount("guidance_weight", guidance_weight)
+        self._check_text(text)
+        opening = self._check_speech_tokens(speech_tokens)
+        seed = secrets.randbits(64) if self._options.seed is None else self._options.seed
+
+        def speak_passages() -> Iterator[Speech]:
+            for index, passage in enumerate(wording.passages(text)):
+                given = opening if index == 0 else []
+                passage_seed = seed + (index << 64)
+                yield self._speak_passage(passage, voice, emotion, weight, given, passage_seed)
+
+        return speak_passages()
+
+    def _check_text(self, text: str) -> None:
         wording.require_words(text)
         if unknown := wording.unknown_characters(text, self._model.tokenizer):
-            _LOG.warning("the model reads only English, and cannot say %r", "".join(unknown[:_SHOWN]))
-        return wording.passages(text)
+            _LOG.warning("the model reads only English, and cannot say %r", "".join(unknown[:_SHOWN_CHARACTERS]))
 
-    def _opening(self, given: Iterable[int]) -> list[int]:
+    def _check_speech_tokens(self, given: Iterable[int]) -> list[int]:
         if isinstance(given, str | bytes) or not isinstance(given, Iterable):
             raise UsageError(f"speech_tokens must be a list of whole numbers, not {type(given).__name__}")
-        check, limit = integer(0, self._model.decoder.vocabulary_size - 1), self._settings.speech_positions
-        if len(ids := [check("each of speech_tokens", token) for token in given]) >= limit:
+        check_id = integer(0, self._model.decoder.vocabulary_size - 1)
+        ids = [check_id("each of speech_tokens", token) for token in given]
+        limit = self._config.speech_positions
+        if len(ids) >= limit:
             raise UsageError(f"there are {len(ids):,} speech_tokens, but a passage has fewer than {limit:,}: cut them")
         return ids
 
-    def _say(self, text: str, voice: Voice, emotion: float, weight: float, given: Sequence[int], seed: int) -> Speech:
-        tokens, reason, stats = self._tokens(text, voice, emotion, weight, given, seed)
-        if reason != "stop" and not self._own_limit:
+    def _speak_passage(
+        self, text: str, voice: Voice, emotion: float, weight: float, given: Sequence[int], seed: int
+    ) -> Speech:
+        tokens, reason, stats = self._generate_tokens(text, voice, emotion, weight, given, seed)
+        if reason != "stop" and not self._caller_set_limit:
             _LOG.warning("the speech of a passage was cut off after %d tokens", len(tokens))
-        codes, random = [token for token in tokens if token < self._settings.codes], np.random.default_rng(seed)
+        codes = [token for token in tokens if token < self._config.codes]
+        random = np.random.default_rng(seed)
         if not codes:
             return Speech(np.zeros(0, np.float32), RATE, text, tokens, reason, watermark.is_ready(), stats)
         times: dict[str, Any] = {}
 
         def timed(name: str, stage: Callable[..., Any], *arguments: Any) -> Any:
-            started, result = time.perf_counter(), stage(*arguments)
+            started = time.perf_counter()
+            result = stage(*arguments)
             times[name] = time.perf_counter() - started
             return result
 
-        rows = timed("encoder_s", self._sound.encode, voice, codes)
-        mel = timed("flow_s", self._sound.mel, voice, rows, random, self._check)
-        samples = timed("vocoder_s", self._sound.waveform, mel, random, self._check)
+        rows = timed("encoder_s", self._token_to_wave.encode, voice, codes)
+        mel = timed("flow_s", self._token_to_wave.generate_mel, voice, rows, random, self._check)
+        samples = timed("vocoder_s", self._token_to_wave.vocode, mel, random, self._check)
         if not np.isfinite(samples).all():
             raise BackendError("the sound holds values that are not numbers: the voice or the weights may be damaged")
-        samples = timed("watermark_s", watermark.applied, samples, RATE)
+        samples = timed("watermark_s", watermark.apply, samples, RATE)
         return Speech(samples, RATE, text, tokens, reason, watermark.is_ready(), dataclasses.replace(stats, **times))
 
-    def _tokens(
+    def _generate_tokens(
         self, text: str, voice: Voice, emotion: float, weight: float, given: Sequence[int], seed: int
     ) -> tuple[list[int], FinishReason, SpeechStats]:
-        """Apart from the later stages, so that its KV caches are gone before they run."""
-        ids, settings = wording.token_ids(text, self._model.tokenizer, self._settings), self._settings
-        if max(ids) >= settings.text_tokens or len(ids) > settings.text_positions:
+        """Generate a passage's speech tokens. This is a method of its own so that its KV caches are freed on return."""
+        config = self._config
+        ids = wording.token_ids(text, self._model.tokenizer, config)
+        if max(ids) >= config.text_tokens or len(ids) > config.text_positions:
             raise self._model.bundle.damaged("tokenizer section", "it gives tokens that the model lacks")
-        self._model.check_fits(settings.conditioning_rows + len(ids), replying=True)
-        prefix, tokens = self._script.prefix(voice, emotion), list(given)
-        request = self._script.request(prefix, ids, given, dataclasses.replace(self._options, seed=seed))
-        scheduler = Scheduler(self._script.source(prefix, ids, weight))
+        self._model.check_fits(config.conditioning_rows + len(ids), replying=True)
+        prefix = self._text_to_token.prefill_voice(voice, emotion)
+        options = dataclasses.replace(self._options, seed=seed)
+        request = self._text_to_token.build_request(prefix, ids, given, options)
+        scheduler = Scheduler(self._text_to_token.logits_source(prefix, ids, weight))
         generation = scheduler.add(request)
+        tokens = list(given)
         for piece in scheduler.pieces(generation):
             self._check()
             tokens += piece.token_ids

@@ -1,4 +1,4 @@
-"""What transcription returns."""
+"""The results of transcription: a `Transcript` and its segments."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,10 @@ class Segment:
 
 @dataclass(frozen=True)
 class Transcript:
-    """`language` is the code of the spoken language, or None if it was left to detect and nobody spoke."""
+    """The text of a clip, whole and in timed segments.
+
+    `language` is the code of the spoken language, or None if it was to be detected and nobody spoke.
+    """
 
     text: str
     language: str | None
@@ -23,11 +26,13 @@ class Transcript:
     def srt(self) -> str:
         """The contents of a SubRip subtitle file, with a cue for each segment."""
         return "".join(
-            f"{number}\n{_clock(segment.start)} --> {_clock(segment.end)}\n{segment.text}\n\n"
+            f"{number}\n{_srt_time(segment.start)} --> {_srt_time(segment.end)}\n{segment.text}\n\n"
             for number, segment in enumerate(self.segments, 1)
         )
 
 
-def _clock(seconds: float) -> str:
-    whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02},{milliseconds:03}"
+def _srt_time(seconds: float) -> str:
+    whole_seconds, milliseconds = divmod(round(seconds * 1000), 1000)
+    whole_minutes, second = divmod(whole_seconds, 60)
+    hour, minute = divmod(whole_minutes, 60)
+    return f"{hour:02}:{minute:02}:{second:02},{milliseconds:03}"

@@ -18,16 +18,17 @@ _LOCK = threading.Lock()
 
 
 def is_ready() -> bool:
-    """If not, the first call says why."""
+    """Whether speech can be watermarked. If it cannot, the first call logs why."""
     with _LOCK:
         return _watermarker() is not None
 
 
-def applied(samples: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
-    """The watermarker drops what does not fill its last frame, so it gets some silence more."""
+def apply(samples: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
+    """Return the samples with the watermark, or unchanged if there is no watermarker."""
     if not is_ready():
         return samples
-    marked = _watermarker().apply_watermark(np.pad(samples, (0, rate // 10)), sample_rate=rate)
+    padded = np.pad(samples, (0, rate // 10))  # the watermarker drops what does not fill its last frame
+    marked = _watermarker().apply_watermark(padded, sample_rate=rate)
     return np.asarray(marked[: len(samples)], np.float32).clip(-1, 1)
 
 

@@ -1,4 +1,4 @@
-"""One stretch of sound as long as the encoder takes, and the decoder's readings of it."""
+"""Encodes and decodes one of Whisper's windows, which is as much sound as its encoder takes at a time."""
 
 import math
 import statistics
@@ -22,25 +22,25 @@ from edge.model import LoadedModel
 from edge.speech.timestamps import TimestampRules, log_sum_exp
 
 # These four are the values of the Whisper paper.
-_NO_SPEECH = 0.6
-_LEAST_LOGPROB = -1.0
-_MOST_COMPRESSION = 2.4
+_NO_SPEECH_THRESHOLD = 0.6
+_MIN_LOGPROB = -1.0
+_MAX_COMPRESSION = 2.4
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # What the model invents for silence is a loop, or is brief ("you", "Thank you."). Both pass the paper's bar.
 _BRIEF_TOKENS = 12
-_LEAST_BRIEF_LOGPROB = -0.5
+_MIN_BRIEF_LOGPROB = -0.5
 
 
 class WhisperEncoder:
-    """From samples to the keys and values of the decoder's cross-attention."""
+    """Turns up to `samples` samples into the keys and values of the decoder's cross-attention."""
 
-    def __init__(self, model: LoadedModel, settings: Transcription) -> None:
-        self._mel = settings.mel
+    def __init__(self, model: LoadedModel, config: Transcription) -> None:
+        self._mel = config.mel
         self._graph = model.graphs.open(names.AUDIO_ENCODER)
         self._name, signature = self._graph.first_signature()
         if names.MEL not in signature.inputs:
             raise self._graph.refusal(f"lacks the input {names.MEL}")
-        self.samples = signature.inputs[names.MEL].shape[1] * settings.mel.hop
+        self.samples = signature.inputs[names.MEL].shape[1] * config.mel.hop
 
     def encode(self, waveform: mel.Floats) -> dict[str, NDArray[Any]]:
         features = mel.log_mel(self._mel, np.pad(waveform, (0, self.samples - len(waveform))))
@@ -49,28 +49,33 @@ class WhisperEncoder:
 
 @dataclass(frozen=True)
 class Hypothesis:
+    """The tokens from one attempt at a window, and the measures by which the attempt is judged."""
+
     tokens: list[int]
-    finished: bool  # by the model, before the context was full
-    logprob: float  # the mean for a token
+    finished: bool  # whether the model ended it before the context was full
+    logprob: float  # the mean over its tokens
     compression: float  # how many times zlib shrinks the text
     temperature: float = 0.0
-    no_speech: float = 0.0  # its probability
+    no_speech: float = 0.0  # the probability that the window holds no speech
 
     @property
     def repeats(self) -> bool:
-        return self.compression > _MOST_COMPRESSION
+        return self.compression > _MAX_COMPRESSION
 
 
 class Window:
-    def __init__(self, model: LoadedModel, settings: Transcription, encoded: dict[str, NDArray[Any]]) -> None:
-        self._model, self._settings = model, settings
-        self._executor = Executor(model.decoder, encoded)
-        logits = self._executor.decode(settings.start)
-        self._no_speech = math.exp(float(logits[settings.no_timestamps - 1]) - log_sum_exp(logits))
-        self.language = max(settings.languages, key=lambda code: logits[settings.languages[code]], default="en")
+    """An encoded window. One step of the decoder, made at once, tells its language and whether it holds speech."""
 
-    def read(self, prompt: Sequence[int]) -> Hypothesis | None:
-        """The greedy reading, or one that is drawn in its place if it loops. None if there is no speech."""
+    def __init__(self, model: LoadedModel, config: Transcription, encoded: dict[str, NDArray[Any]]) -> None:
+        self._model = model
+        self._config = config
+        self._executor = Executor(model.decoder, encoded)
+        logits = self._executor.decode(config.start)
+        self._no_speech = math.exp(float(logits[config.no_timestamps - 1]) - log_sum_exp(logits))
+        self.language = max(config.languages, key=lambda code: logits[config.languages[code]], default="en")
+
+    def decode(self, prompt: Sequence[int]) -> Hypothesis | None:
+        """Decode greedily, and fall back on sampling if the text loops. Returns None if there is no speech."""
         options = replace(self._model.options, temperature=0.0)  # Whisper samples only to get out of a loop
         greedy = self.attempt(prompt, options)
         if self._is_silent(greedy):
@@ -78,25 +83,33 @@ class Window:
         if not greedy.repeats:
             return greedy
         for seed, temperature in enumerate(_RETRY_TEMPERATURES):
-            drawn = self.attempt(prompt, replace(options, temperature=temperature, seed=seed))
-            if not drawn.repeats and (drawn.logprob >= _LEAST_LOGPROB or not greedy.finished):
-                return drawn
+            sampled = self.attempt(prompt, replace(options, temperature=temperature, seed=seed))
+            if not sampled.repeats and (sampled.logprob >= _MIN_LOGPROB or not greedy.finished):
+                return sampled
         return greedy  # the speaker may really repeat
 
-    def _is_silent(self, reading: Hypothesis) -> bool:
-        if self._settings.silence_thresholds:
-            no_speech, least = self._settings.silence_thresholds
-            return self._no_speech > no_speech and reading.logprob < least
-        least = _LEAST_BRIEF_LOGPROB if len(reading.tokens) <= _BRIEF_TOKENS else _LEAST_LOGPROB
-        return self._no_speech > _NO_SPEECH and (reading.repeats or reading.logprob < least)
+    def _is_silent(self, hypothesis: Hypothesis) -> bool:
+        if self._config.silence_thresholds:
+            no_speech, min_logprob = self._config.silence_thresholds
+            return self._no_speech > no_speech and hypothesis.logprob < min_logprob
+        min_logprob = _MIN_BRIEF_LOGPROB if len(hypothesis.tokens) <= _BRIEF_TOKENS else _MIN_LOGPROB
+        return self._no_speech > _NO_SPEECH_THRESHOLD and (hypothesis.repeats or hypothesis.logprob < min_logprob)
 
     def attempt(self, prompt: Sequence[int], options: Options) -> Hypothesis:
-        rules, room = TimestampRules(self._settings), self._model.decoder.context - len(prompt)
-        request = Request(prompt, options, self._settings.end_tokens, room, constraint=rules)
+        """Decode the window once, with these options."""
+        rules = TimestampRules(self._config)
+        room = self._model.decoder.context - len(prompt)
+        request = Request(prompt, options, self._config.end_tokens, room, constraint=rules)
         scheduler = Scheduler(LogitsSource(self._executor))
         generation = scheduler.add(request)
         tokens = [token for piece in scheduler.pieces(generation) for token in piece.token_ids]
-        text = self._model.tokenizer.decode([token for token in tokens if token < self._settings.end]).encode()
-        finished, logprob = generation.finish_reason == "stop", statistics.fmean(rules.logprobs)
-        compression = len(text) / len(zlib.compress(text))
-        return Hypothesis(tokens, finished, logprob, compression, options.temperature, self._no_speech)
+        text_ids = [token for token in tokens if token < self._config.end]
+        text = self._model.tokenizer.decode(text_ids).encode()
+        return Hypothesis(
+            tokens,
+            finished=generation.finish_reason == "stop",
+            logprob=statistics.fmean(rules.logprobs),
+            compression=len(text) / len(zlib.compress(text)),
+            temperature=options.temperature,
+            no_speech=self._no_speech,
+        )

@@ -118,7 +118,7 @@ def their_waveform(model, mel):
 
 def our_mel(sound, conditioning, tokens):
     voice = voice_of(conditioning)
-    return sound.mel(voice, sound.encode(voice, tokens), seeded(), go_on)
+    return sound.generate_mel(voice, sound.encode(voice, tokens), seeded(), go_on)
 
 
 @pytest.mark.parametrize("count", [9, 150, 1])
@@ -137,7 +137,7 @@ def test_the_mel_agrees(model, sounds, count, prompt_frames):
 def test_the_waveform_agrees(model, sounds, frames):
     """The sines' phases add up the pitch's rounding errors, so the closest comparison gives both sides one pitch."""
     mel = spectrogram(frames)
-    pitch, ours = sounds().pitch(mel), sounds().waveform(mel, seeded(), go_on)
+    pitch, ours = sounds().predict_pitch(mel), sounds().vocode(mel, seeded(), go_on)
     assert 0.01 < np.abs(ours).max() < 0.9
     assert error(pitch, their_pitch(model, mel)) < 2e-5
     assert error(ours, their_waveform(model, mel)) < 1e-3
@@ -152,40 +152,40 @@ def test_that_comparison_has_voiced_and_unvoiced_frames(model):
 def test_a_loud_waveform_is_limited_as_theirs_is(model, sounds):
     theirs = their_waveform(model, loud := 60 * spectrogram(6))
     assert 0.01 < np.mean(np.abs(theirs) == np.float32(0.99)) < 0.9
-    assert error(sounds().waveform(loud, seeded(), go_on), theirs) < 1e-3
+    assert error(sounds().vocode(loud, seeded(), go_on), theirs) < 1e-3
 
 
 def test_chunks_equal_the_whole(sounds, monkeypatch):
-    whole = sounds().waveform(spectrogram(70), seeded(), go_on)
+    whole = sounds().vocode(spectrogram(70), seeded(), go_on)
     monkeypatch.setattr(sound_module, "_CHUNK", 23)
-    np.testing.assert_allclose(sounds().waveform(spectrogram(70), seeded(), go_on), whole, atol=1e-6, rtol=0)
+    np.testing.assert_allclose(sounds().vocode(spectrogram(70), seeded(), go_on), whole, atol=1e-6, rtol=0)
 
 
 def test_one_frame_is_silent(sounds):
     """The makers' fade-in fails on it."""
-    assert sounds().waveform(spectrogram(1), seeded(), go_on).tolist() == [0] * 480
+    assert sounds().vocode(spectrogram(1), seeded(), go_on).tolist() == [0] * 480
 
 
 def test_int8_stays_close(model, sounds):
     conditioning, tokens, sound = reference.flow_conditioning(1), speech_tokens(12), sounds("int8")
     assert 1e-3 < error(sound.encode(voice_of(conditioning), tokens), their_rows(model, conditioning, tokens)) < 0.04
     assert 1e-3 < error(our_mel(sound, conditioning, tokens), their_mel(model, conditioning, tokens)) < 0.04
-    assert error(sound.waveform(spectrogram(5), seeded(), go_on), their_waveform(model, spectrogram(5))) < 1e-3
+    assert error(sound.vocode(spectrogram(5), seeded(), go_on), their_waveform(model, spectrogram(5))) < 1e-3
 
 
 def test_the_interpreter_agrees(sounds):
     conditioning, tokens, interpreted = reference.flow_conditioning(2), speech_tokens(3), sounds(backend="tflite")
     mel = our_mel(sounds(), conditioning, tokens)
     assert error(our_mel(interpreted, conditioning, tokens), mel) < 2e-5
-    assert error(interpreted.waveform(mel, seeded(), go_on), sounds().waveform(mel, seeded(), go_on)) < 1e-4
+    assert error(interpreted.vocode(mel, seeded(), go_on), sounds().vocode(mel, seeded(), go_on)) < 1e-4
 
 
 def test_a_check_can_cancel(sounds):
     sound, voice = sounds(), voice_of(reference.flow_conditioning(0))
     with pytest.raises(TimeoutError):
-        sound.mel(voice, sound.encode(voice, [1]), seeded(), mock.Mock(side_effect=[None, None, TimeoutError]))
+        sound.generate_mel(voice, sound.encode(voice, [1]), seeded(), mock.Mock(side_effect=[None, None, TimeoutError]))
     with pytest.raises(TimeoutError):
-        sound.waveform(spectrogram(3), seeded(), mock.Mock(side_effect=[None, TimeoutError]))
+        sound.vocode(spectrogram(3), seeded(), mock.Mock(side_effect=[None, TimeoutError]))
 
 
 def rewritten(folder, target, rename):

@@ -88,7 +88,7 @@ def test_release_frees_graphs_and_prefixes_also_in_the_middle_of_a_text(speaking
 
 def test_the_makers_detector_finds_the_watermark(makers, speaker):
     speech, rate = soundfile.read("assets/speech.flac", dtype="float32")
-    marked = watermark.applied(speech, rate)
+    marked = watermark.apply(speech, rate)
     assert len(marked) == len(speech)
     assert [makers.watermarker.get_watermark(sound, rate) for sound in (speech, marked)] == [0, 1]
     spoken = speaker.speak("Hello.", **SHORT)
@@ -96,7 +96,7 @@ def test_the_makers_detector_finds_the_watermark(makers, speaker):
         patch.setattr(watermark, "_watermarker", lambda: None)
         bare = speaker.speak("Hello.", **SHORT)
     assert (spoken.watermarked, bare.watermarked) == (True, False)
-    np.testing.assert_array_equal(spoken.samples, watermark.applied(bare.samples, 24_000))
+    np.testing.assert_array_equal(spoken.samples, watermark.apply(bare.samples, 24_000))
 
 
 def test_a_checkpoint_speaks_without_torch_and_says_that_there_is_no_watermark(makers, home, tmp_path):

@@ -44,26 +44,29 @@ def their_run(makers, monkeypatch, steps, weight, **options):
 class Ours:
     def __init__(self, engine):
         model = engine._open()
-        self.script, self.voice = TextToToken(model, model.synthesis), built_in_voice(model.bundle, model.synthesis)
+        self.text_to_token, self.voice = (
+            TextToToken(model, model.synthesis),
+            built_in_voice(model.bundle, model.synthesis),
+        )
         self.text = wording.token_ids(TEXT, model.tokenizer, model.synthesis)
 
     def logits(self, tokens, weight):
-        prefix = self.script.prefix(self.voice, 0.7)
-        source = self.script.source(prefix, self.text, weight)
-        source.prefill(self.script.request(prefix, self.text, (), Options()), lambda: False)
+        prefix = self.text_to_token.prefill_voice(self.voice, 0.7)
+        source = self.text_to_token.logits_source(prefix, self.text, weight)
+        source.prefill(self.text_to_token.build_request(prefix, self.text, (), Options()), lambda: False)
         return np.array([source.decode([token])[0].copy() for token in [START, *tokens]])
 
     def tokens(self, weight=0.5, given=(), **options):
-        prefix = self.script.prefix(self.voice, 0.7)
-        scheduler = Scheduler(self.script.source(prefix, self.text, weight))
-        generation = scheduler.add(self.script.request(prefix, self.text, given, Options(**options)))
+        prefix = self.text_to_token.prefill_voice(self.voice, 0.7)
+        scheduler = Scheduler(self.text_to_token.logits_source(prefix, self.text, weight))
+        generation = scheduler.add(self.text_to_token.build_request(prefix, self.text, given, Options(**options)))
         return [token for piece in scheduler.pieces(generation) for token in piece.token_ids]
 
 
 @pytest.mark.parametrize("emotion", [0.5, 1.3])
 def test_the_conditioning_rows_are_the_makers(makers, speaker, emotion):
     ours = Ours(speaker)
-    rows = ours.script.conditioning(ours.voice, emotion)[0].span.rows()
+    rows = ours.text_to_token.conditioning_slots(ours.voice, emotion)[0].span.rows()
     np.testing.assert_allclose(rows, makers.t3.prepare_conditioning(conditioned(makers, emotion))[0], atol=1e-5)
 
 
@@ -115,7 +118,7 @@ def test_a_cached_prefix_equals_a_fresh_one_and_is_kept_for_each_voice_and_emoti
         ours = Ours(engine)
         other = dataclasses.replace(ours.voice, tokens=ours.voice.tokens[::-1].copy())
         wanted = [(ours.voice, 0.7), (ours.voice, 0.8), (other, 0.7)]
-        fresh, again = ([ours.script.prefix(*each) for each in wanted] for _ in range(2))
+        fresh, again = ([ours.text_to_token.prefill_voice(*each) for each in wanted] for _ in range(2))
         assert [prefix.cached_tokens for prefix in fresh + again] == [0] * 3 + [34] * 3
         for first, second in zip(fresh, again, strict=True):
             np.testing.assert_equal(first.cache.arrays, second.cache.arrays)
@@ -127,7 +130,8 @@ def test_int8_is_rotated_and_stays_close(makers, speaker, tmp_path):
     with edge.Engine(converters.convert(makers.folder, tmp_path / "int8.litertlm")) as engine:
         found, exact = Ours(engine).logits(tokens, 0.5), Ours(speaker).logits(tokens, 0.5)
         rows, plain = (
-            each.script.conditioning(each.voice, 0.5)[0].span.rows() for each in map(Ours, (engine, speaker))
+            each.text_to_token.conditioning_slots(each.voice, 0.5)[0].span.rows()
+            for each in map(Ours, (engine, speaker))
         )
     assert np.linalg.norm(found - exact) < 0.06 * np.linalg.norm(exact)
     assert np.linalg.norm(rows - plain) > np.linalg.norm(plain)
