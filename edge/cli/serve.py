@@ -1,4 +1,4 @@
-"""edge serve"""
+"""`edge serve` runs the OpenAI-compatible server."""
 
 import importlib.util
 import logging
@@ -17,11 +17,11 @@ from edge.engine import Engine
 from edge.errors import UsageError
 
 _LOG = logging.getLogger("edge")
-_EXTRA = ("fastapi", "uvicorn", "python_multipart")
+_EXTRA = ("fastapi", "uvicorn", "python_multipart")  # the modules that edge-lm[server] installs
 _KEY_VARIABLE = "EDGE_API_KEY"
 
 
-def _key(_context: click.Context, _flag: click.Parameter, key: str | None) -> str | None:
+def _parse_key(_context: click.Context, _flag: click.Parameter, key: str | None) -> str | None:
     if key is None:
         key = os.environ.get(_KEY_VARIABLE)  # click takes an empty variable for one that is not set
     if key is not None and not re.fullmatch(r"[!-~]+", key):
@@ -29,20 +29,20 @@ def _key(_context: click.Context, _flag: click.Parameter, key: str | None) -> st
     return key
 
 
-def _address(_context: click.Context, _flag: click.Parameter, host: str) -> str:
+def _parse_address(_context: click.Context, _flag: click.Parameter, host: str) -> str:
     if not host.strip():  # some systems take that for every address
         raise click.BadParameter("it is empty: give 127.0.0.1, or 0.0.0.0 to let other machines in.")
     return host
 
 
-def _origins(_context: click.Context, _flag: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+def _parse_origins(_context: click.Context, _flag: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
     origins = tuple(origin.lower().removesuffix("/") for origin in given)
     if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin) for origin in origins):
         raise click.BadParameter("write each as a scheme and a host, as in http://localhost:3000, or as *.")
     return origins
 
 
-def _hosts(_context: click.Context, _flag: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+def _parse_hosts(_context: click.Context, _flag: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
     if not all(re.fullmatch(r"\*|[\w.-]+|[0-9a-f]*(:[0-9a-f]*){2,}", host.lower()) for host in given):
         raise click.BadParameter("write each as a name with no scheme or port, as in box.local, or as *.")
     return tuple(host.lower() for host in given)
@@ -51,13 +51,25 @@ def _hosts(_context: click.Context, _flag: click.Parameter, given: tuple[str, ..
 @click.command("serve", context_settings={"show_default": True})
 @common.model_argument
 @click.option(
-    "--host", default="127.0.0.1", callback=_address, help="The address to listen on. 0.0.0.0 lets other machines in."
+    "--host",
+    default="127.0.0.1",
+    callback=_parse_address,
+    help="The address to listen on. 0.0.0.0 lets other machines in.",
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any free one.")
-@click.option("--api-key", envvar=_KEY_VARIABLE, show_envvar=True, callback=_key, help="Demand this key of clients.")
-@click.option("--allow-host", "hosts", multiple=True, metavar="NAME", callback=_hosts, help="Answer to this name too.")
 @click.option(
-    "--allow-origin", "origins", multiple=True, metavar="URL", callback=_origins, help="Let this site's pages call."
+    "--api-key", envvar=_KEY_VARIABLE, show_envvar=True, callback=_parse_key, help="Demand this key of clients."
+)
+@click.option(
+    "--allow-host", "hosts", multiple=True, metavar="NAME", callback=_parse_hosts, help="Answer to this name too."
+)
+@click.option(
+    "--allow-origin",
+    "origins",
+    multiple=True,
+    metavar="URL",
+    callback=_parse_origins,
+    help="Let this site's pages call.",
 )
 @click.option("--max-request-mb", type=click.IntRange(1), default=32, help="The largest request.")
 @click.option(
@@ -70,35 +82,55 @@ def _hosts(_context: click.Context, _flag: click.Parameter, given: tuple[str, ..
 @generation_flags
 @common.engine_options()
 @common.verbose_flag
-def command(model: str, host: str, port: int, parallel: int, queue: int, **settings: Any) -> None:
+def command(
+    *,
+    model: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    hosts: tuple[str, ...],
+    origins: tuple[str, ...],
+    max_request_mb: int,
+    max_media_mb: int,
+    parallel: int,
+    queue: int,
+    prefix_cache_mb: float,
+    voices: tuple[str, ...],
+    engine_args: dict[str, Any],
+    **options: Any,
+) -> None:
     """Serve OpenAI's API and a chat page.
 
     The generation flags are the defaults for requests.
     """
     if not all(map(importlib.util.find_spec, _EXTRA)):
         raise UsageError("the server needs FastAPI and uvicorn: pip install 'edge-lm[server]'")
-    from edge.server import listening, middleware, served
+    from edge.server import launcher
+    from edge.server.middleware import AccessPolicy
     from edge.server.queue import RequestQueue
+    from edge.server.served import ServedModel
 
-    key, hosts, origins, megabytes = map(settings.pop, ("api_key", "hosts", "origins", "max_request_mb"))
-    voices, media_bytes = settings.pop("voices"), settings.pop("max_media_mb") * 1_000_000
-    setup = settings.pop("setup") | {"prefix_cache_mb": settings.pop("prefix_cache_mb")}
-    Options().overridden(settings)  # a mistake, or a port in use, shows before a download begins
-    with listening.listen(host, port) as listener, Engine(common.bundle_path(model), **setup, **settings) as engine:
+    Options().overridden(options)  # a mistake, or a port in use, shows before a download begins
+    with (
+        launcher.listen(host, port) as listener,
+        Engine(common.bundle_path(model), prefix_cache_mb=prefix_cache_mb, **engine_args, **options) as engine,
+    ):
         engine.warm_up()
-        loopback, url, name = listening.is_loopback(listener), listening.url_of(listener), _name_of(model)
-        if key is None and (not loopback or "*" in (*hosts, *origins)):
+        loopback = launcher.is_loopback(listener)
+        url = launcher.url_of(listener)
+        name = _name_of(model)
+        is_exposed = not loopback or "*" in hosts or "*" in origins
+        if api_key is None and is_exposed:
             who = "any web page that you open" if loopback else "anyone who can reach this machine"
             _LOG.warning("%s can use the model, and test guesses at prompts with no cache_salt: give --api-key", who)
-        access = middleware.Access(loopback, (*hosts, host.lower()), origins, key, megabytes * 1_000_000)
-        server = listening.Server(
-            served.Served(engine, name, RequestQueue(parallel, queue), voices, media_bytes), access
-        )
+        policy = AccessPolicy(loopback, (*hosts, host.lower()), origins, api_key, max_request_mb * 1_000_000)
+        served = ServedModel(engine, name, RequestQueue(parallel, queue), voices, max_media_mb * 1_000_000)
+        server = launcher.Server(served, policy)
         note(f"Serving {name} at {url} with the API under {url}/v1")
         server.run([listener])
 
 
 def _name_of(model: str) -> str:
-    """A Hub id as it is, and a path without the folders that lead to it."""
+    """The model's name in the API: a Hub id as it is, or a path without its folders and its .litertlm."""
     path = Path(model).expanduser()
     return path.absolute().name.removesuffix(".litertlm") if path.exists() else model

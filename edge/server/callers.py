@@ -10,7 +10,7 @@ _KEY_HEADERS = ("authorization", "api-key", "x-api-key")  # as OpenAI's, Azure's
 
 
 class Caller(msgspec.Struct, kw_only=True):
-    """The fields with which a request says whose it is."""
+    """The fields of a request that identify who sent it."""
 
     cache_salt: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     user: Any = None
@@ -20,7 +20,7 @@ class Caller(msgspec.Struct, kw_only=True):
 
 
 def salt_of(request: Request, caller: Caller) -> str:
-    """The same only for requests that agree in their key and in each of those fields."""
+    """The request's cache salt. Two requests share one only if their API keys and all `Caller` fields agree."""
     keys = [request.headers.get(name) for name in _KEY_HEADERS]
     names = [getattr(caller, name) for name in Caller.__struct_fields__]
     return hashlib.sha256(msgspec.json.encode([keys, names], order="sorted")).hexdigest()

@@ -1,4 +1,4 @@
-"""Generates the choices of a completion of either kind, and answers with them whole or as a stream."""
+"""Generates the choices of a chat or text completion, and answers with one JSON body or with a stream."""
 
 import dataclasses
 import secrets
@@ -10,134 +10,167 @@ from starlette.responses import Response
 
 from edge.chat.conversation import Conversation
 from edge.decoding.results import Piece, Reply
-from edge.server.errors import interrupted
-from edge.server.fields import Body, checked
+from edge.server.errors import server_stopping
+from edge.server.fields import GenerationRequest, resolve_options
 from edge.server.queue import Job
-from edge.server.served import Served
+from edge.server.served import ServedModel
 from edge.server.wire import DONE, event, json_response
 from edge.session import Session
 
 Json = dict[str, Any]
 
-_BATCH = 8  # each row has a KV cache of its own
+_BATCH = 8  # the most choices that are generated together; each has a KV cache of its own
 _LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot come, as JSON has no infinity
 
 
-class Form(Protocol):
-    """How one kind of completion asks for a choice and spells it. `opening` comes first for each streamed one."""
+class CompletionHandler(Protocol):
+    """What differs between chat and text completions: the prompts of one request, and the format of its choices."""
 
     id_prefix: str
-    whole_object: str
-    chunk_object: str
-    speaker: Conversation | Session
+    response_object: str  # the `object` field of a whole response
+    chunk_object: str  # the `object` field of a streamed chunk
+    session: Conversation | Session  # generates the replies
     prompts: Sequence[Any]
 
     def rewind(self) -> None:
         """Take the last prompt and its reply back."""
 
-    def opening(self, prompt: Any) -> Json | None: ...
+    def first_chunk(self, prompt: Any) -> Json | None:
+        """The chunk that opens a streamed choice."""
 
-    def delta(self, piece: Piece) -> Json | None: ...
+    def chunk(self, piece: Piece) -> Json | None:
+        """The chunk for a piece of the reply, or None if the piece has nothing to show."""
 
-    def closing(self, reply: Reply) -> list[Json]: ...
+    def last_chunks(self, reply: Reply) -> list[Json]:
+        """The chunks that close a streamed choice. The last has the finish reason."""
 
-    def whole(self, prompt: Any, reply: Reply) -> Json: ...
+    def full_choice(self, prompt: Any, reply: Reply) -> Json:
+        """A choice of a response that is not streamed."""
 
 
 def finish_reason(reply: Reply) -> str:
     return "stop" if reply.finish_reason == "stop" else "length"
 
 
-def finite(logprob: float) -> float:
+def clamp_logprob(logprob: float) -> float:
     return max(logprob, _LEAST_LOGPROB)
 
 
-class Choices:
-    """`n` for each prompt, of which the one at index i is drawn with seed + i."""
+class ChoiceGenerator:
+    """Generates `n` choices for each prompt of a request. Given a seed, choice i is sampled with seed + i."""
 
-    def __init__(self, job: Job, served: Served, body: Body, options: Json, form: Form) -> None:
-        self._job, self._served, self._body, self._given, self._form = job, served, body, options, form
-        self._options = checked(served.options, options)
-        self._head = {"id": form.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": served.name}
+    def __init__(
+        self, job: Job, served: ServedModel, body: GenerationRequest, options: Json, handler: CompletionHandler
+    ) -> None:
+        self._job = job
+        self._served = served
+        self._body = body
+        self._handler = handler
+        self._request_options = options
+        self._options = resolve_options(served.options, options)
+        completion_id = handler.id_prefix + secrets.token_hex(12)
+        self._envelope = {"id": completion_id, "created": int(time.time()), "model": served.name}
         self._replies: list[Reply] = []
 
-    def answer(self) -> Response | None:
-        speaker = self._form.speaker
-        self._job.interrupt = speaker.cancel
+    def respond(self) -> Response | None:
+        """Return the whole response, or send it as events and return None."""
+        session = self._handler.session
+        self._job.interrupt = session.cancel
         try:
             if self._body.stream:
                 self._stream()
                 return None
-            return self._whole()
+            return self._full_response()
         finally:
-            if speaker.position:  # a refused request has nothing worth keeping
-                self._served.latest = speaker
+            if session.position:  # a refused request has nothing worth keeping
+                self._served.latest = session
 
-    def _whole(self) -> Response:
+    def _full_response(self) -> Response:
+        handler = self._handler
         choices: list[Json] = []
-        for prompt in self._form.prompts:
-            for reply in self._replies_to(prompt):
-                self._add(reply)
-                choices.append({"index": len(choices), **self._form.whole(prompt, reply)})
-        return json_response({**self._head, "object": self._form.whole_object, "choices": choices, **self._totals()})
+        for prompt in handler.prompts:
+            for reply in self._generate(prompt):
+                self._record(reply)
+                choices.append({"index": len(choices), **handler.full_choice(prompt, reply)})
+        totals = self._totals()
+        return json_response({**self._envelope, "object": handler.response_object, "choices": choices, **totals})
 
-    def _replies_to(self, prompt: Any) -> Iterator[Reply]:
-        speaker, n = self._form.speaker, self._body.n
-        batch = 1 if self._options.guided else _BATCH
-        for start in range(0, n, batch):
-            options, count = self._begin(start), min(batch, n - start)
+    def _generate(self, prompt: Any) -> Iterator[Reply]:
+        """Generate the `n` replies to a prompt, in batches."""
+        session = self._handler.session
+        n = self._body.n
+        batch_size = 1 if self._options.guided else _BATCH
+        for start in range(0, n, batch_size):
+            options = self._begin_choice(start)
+            count = min(batch_size, n - start)
             if count > 1:
-                yield from speaker.candidates(prompt, count, **options)
+                yield from session.candidates(prompt, count, **options)
             else:
-                yield speaker.stream(prompt, **options).reply
+                yield session.stream(prompt, **options).reply
 
     def _stream(self) -> None:
-        form, wanted = self._form, self._body.stream_options
-        for prompt in form.prompts:
-            for draw in range(self._body.n):
-                stream = form.speaker.stream(prompt, **self._begin(draw))
-                length = form.speaker.position
-                self._send(form.opening(prompt), length)
-                for piece in stream:
-                    self._send(form.delta(piece), length)
-                if stream.reply.finish_reason != "cancelled":
-                    for choice in form.closing(stream.reply):
-                        self._send(choice, length)
-                self._add(stream.reply)
-        if wanted.include_usage:
-            self._job.send(event({**self._head, "object": form.chunk_object, "choices": [], **self._totals()}))
+        for prompt in self._handler.prompts:
+            for index in range(self._body.n):
+                self._stream_choice(prompt, index)
+        if self._body.stream_options.include_usage:
+            chunk = {**self._envelope, "object": self._handler.chunk_object, "choices": [], **self._totals()}
+            self._job.send(event(chunk))
         self._job.send(DONE)
+
+    def _stream_choice(self, prompt: Any, index: int) -> None:
+        handler = self._handler
+        options = self._begin_choice(index)
+        stream = handler.session.stream(prompt, **options)
+        prompt_length = handler.session.position
+        self._send(handler.first_chunk(prompt), prompt_length)
+        for piece in stream:
+            self._send(handler.chunk(piece), prompt_length)
+        if stream.reply.finish_reason != "cancelled":
+            for choice in handler.last_chunks(stream.reply):
+                self._send(choice, prompt_length)
+        self._record(stream.reply)
 
     def _send(self, choice: Json | None, prompt_length: int) -> None:
         if choice is None:
             return
         choice = {"index": len(self._replies), "logprobs": None, "finish_reason": None, **choice}
-        chunk: Json = {**self._head, "object": self._form.chunk_object, "choices": [choice]}
+        chunk: Json = {**self._envelope, "object": self._handler.chunk_object, "choices": [choice]}
         if self._body.stream_options.continuous_usage_stats:
-            chunk["usage"] = _usage(prompt_length, self._form.speaker.position - prompt_length)
+            chunk["usage"] = _usage(prompt_length, self._handler.session.position - prompt_length)
         elif self._body.stream_options.include_usage:
             chunk["usage"] = None
         self._job.send(event(chunk))
 
-    def _begin(self, draw: int) -> Json:
-        """Makes ready for that choice of a prompt, and gives its options."""
-        self._job.check()
-        self._form.rewind()
-        return self._given if self._options.seed is None else self._given | {"seed": self._options.seed + draw}
+    def _begin_choice(self, index: int) -> Json:
+        """Rewind for a prompt's choice with this index, and return the options to generate it with."""
+        self._job.raise_if_cancelled()
+        self._handler.rewind()
+        if self._options.seed is None:
+            return self._request_options
+        return self._request_options | {"seed": self._options.seed + index}
 
-    def _add(self, reply: Reply) -> None:
+    def _record(self, reply: Reply) -> None:
         if reply.finish_reason == "cancelled":
-            raise interrupted()
+            raise server_stopping()
         self._replies.append(reply)
 
     def _totals(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        replies, firsts = self._replies, self._replies[:: self._body.n]
-        usage = _usage(sum(len(reply.prompt_ids) for reply in firsts), sum(len(reply.token_ids) for reply in replies))
-        thought = sum(min(len(self._served.engine.tokenize(r.reasoning)), len(r.token_ids)) for r in replies)
-        usage["prompt_tokens_details"] = {"cached_tokens": sum(reply.stats.cached_tokens for reply in firsts)}
-        usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        """The response's `usage` and `stats`. A prompt counts once, however many choices it has."""
+        replies = self._replies
+        first_replies = replies[:: self._body.n]
+        prompt_tokens = sum(len(reply.prompt_ids) for reply in first_replies)
+        cached_tokens = sum(reply.stats.cached_tokens for reply in first_replies)
+        completion_tokens = sum(len(reply.token_ids) for reply in replies)
+        reasoning_tokens = sum(self._count_reasoning_tokens(reply) for reply in replies)
+
+        usage = _usage(prompt_tokens, completion_tokens)
+        usage["prompt_tokens_details"] = {"cached_tokens": cached_tokens}
+        usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
         return {"usage": usage, "stats": dataclasses.asdict(replies[0].stats)}
+
+    def _count_reasoning_tokens(self, reply: Reply) -> int:
+        reasoning_ids = self._served.engine.tokenize(reply.reasoning)
+        return min(len(reasoning_ids), len(reply.token_ids))
 
 
 def _usage(prompt: int, completion: int) -> Json:

@@ -1,4 +1,4 @@
-"""A request's JSON: the fields that a route declares, and the generation options among the rest."""
+"""Parses a request's JSON into the fields that its route declares, and the generation options among the rest."""
 
 import dataclasses
 import difflib
@@ -13,20 +13,21 @@ import msgspec
 from edge.decoding.options import Options
 from edge.errors import UsageError
 from edge.server.callers import Caller
-from edge.server.errors import Failure
-from edge.server.spellings import FieldRules, respelled
+from edge.server.errors import APIError
+from edge.server.spellings import FieldRules, translate_fields
 from edge.server.wire import check_shape
 
 MOST_CHOICES = 128
 MOST_TOP_LOGPROBS = 20
 
 _LOG = logging.getLogger("edge")
-_MOST_UNKNOWN, _LONGEST_NAME = 100, 80
+_MOST_UNKNOWN = 100
+_LONGEST_NAME = 80
 _MOST_STOPS = 256  # each is sought after every token
-_LONGEST_OPTION = 1_000_000  # characters; some options are JSON within a string
+_LONGEST_OPTION = 1_000_000  # characters in any option, as some are JSON within a string
 _OPTIONS = frozenset(option.name for option in dataclasses.fields(Options))
 # OpenAI's fields for its own records, billing and speed, none of which changes what is asked.
-_IDLE = frozenset(
+_IGNORED = frozenset(
     {"metadata", "model", "prediction", "service_tier", "store", "verbosity"}
     | {"prompt_cache_options", "prompt_cache_retention"}
 )
@@ -37,18 +38,18 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class _Schema(msgspec.Struct):
+class _JsonSchemaFormat(msgspec.Struct):
     schema: dict[str, Any] | None = None
 
 
 class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
+    json_schema: _JsonSchemaFormat | None = None
     schema: dict[str, Any] | None = None  # where llama.cpp has it
 
 
-class Body(Caller, kw_only=True):
-    """What both kinds of completion take."""
+class GenerationRequest(Caller, kw_only=True):
+    """The fields that chat and text completions share."""
 
     n: Annotated[int, msgspec.Meta(ge=1, le=MOST_CHOICES)] = 1
     stream: bool = False
@@ -60,71 +61,93 @@ class Body(Caller, kw_only=True):
 B = TypeVar("B", bound=msgspec.Struct)
 
 
-def read(data: bytes, kind: type[B], rules: FieldRules) -> tuple[B, dict[str, Any]]:
-    """The declared fields, and the generation options, after the `rules` have respelled other servers' fields."""
+def parse_request(data: bytes, request_type: type[B], rules: FieldRules) -> tuple[B, dict[str, Any]]:
+    """Return the declared fields and the generation options. `rules` first translate other servers' fields."""
     check_shape(data)
     try:
-        given = respelled(msgspec.json.decode(data, type=dict[str, Any]), rules)
-        body = msgspec.convert(given, kind)
+        raw_fields = msgspec.json.decode(data, type=dict[str, Any])
+        given = translate_fields(raw_fields, rules)
+        body = msgspec.convert(given, request_type)
     except msgspec.ValidationError as error:
-        raise _invalid(str(error)) from None
+        raise _validation_error(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Failure(f"the request is not JSON in UTF-8: {error}") from None
-    rest = {name: value for name, value in given.items() if name not in kind.__struct_fields__}
-    _check_unknown({name: value for name, value in rest.items() if name not in _OPTIONS and name not in _IDLE}, kind)
-    options = {name: value for name, value in rest.items() if name in _OPTIONS}
-    if isinstance(body, Body) and body.max_completion_tokens is not None:
-        options["max_tokens"] = body.max_completion_tokens
-    if isinstance(body, Body) and body.response_format and (schema := _schema(body.response_format)) is not None:
-        if "json_schema" in options:
-            raise Failure("response_format and json_schema cannot go together: give one", param="response_format")
-        options["json_schema"] = schema
+        raise APIError(f"the request is not JSON in UTF-8: {error}") from None
+
+    undeclared = {name: value for name, value in given.items() if name not in request_type.__struct_fields__}
+    unknown = [name for name in undeclared if name not in _OPTIONS and name not in _IGNORED]
+    _check_unknown(unknown, request_type)
+    options = {name: value for name, value in undeclared.items() if name in _OPTIONS}
+    if isinstance(body, GenerationRequest):
+        _add_openai_options(body, options)
     _check_sizes(options)
     return body, options
 
 
-def checked(defaults: Options, options: Mapping[str, Any]) -> Options:
-    """Apart from `read`, as a grammar takes a while to check and must not hold up the event loop."""
+def _add_openai_options(body: GenerationRequest, options: dict[str, Any]) -> None:
+    """Add the generation options that OpenAI's API has under other names."""
+    if body.max_completion_tokens is not None:
+        options["max_tokens"] = body.max_completion_tokens
+    schema = _schema_of(body.response_format) if body.response_format else None
+    if schema is not None:
+        if "json_schema" in options:
+            raise APIError("response_format and json_schema cannot go together: give one", param="response_format")
+        options["json_schema"] = schema
+
+
+def resolve_options(defaults: Options, options: Mapping[str, Any]) -> Options:
+    """Check a request's options, and put them over the server's defaults.
+
+    This is not part of `parse_request`, as a grammar takes a while to check and must not hold up the event loop.
+    """
     try:
         return defaults.overridden(options)
     except UsageError as error:
-        named = (word for word in re.findall(r"\w+", str(error)[:_LONGEST_NAME]) if word in options)
-        raise Failure(str(error), param=next(named, None)) from None
+        first_words = re.findall(r"\w+", str(error)[:_LONGEST_NAME])
+        param = next((word for word in first_words if word in options), None)
+        raise APIError(str(error), param=param) from None
 
 
-def chosen(name: str, value: str, known: Collection[str]) -> str:
+def require_one_of(name: str, value: str, known: Collection[str]) -> str:
     if value not in known:
-        raise Failure(f"{name} must be one of {', '.join(known)}, not {value!r}", param=name)
+        raise APIError(f"{name} must be one of {', '.join(known)}, not {value!r}", param=name)
     return value
 
 
-def _invalid(report: str) -> Failure:
-    """From msgspec's words, which end with the place."""
-    match = re.fullmatch(r"(.*) - at `\$\.(.*)`", report, re.DOTALL)
-    problem, place = match.groups() if match else (report, None)
-    missing = re.fullmatch(r"Object missing required field `(\w+)`", problem)
-    param = ".".join(filter(None, [place, missing and missing[1]])) or None
-    return Failure(f"{place or 'the request'} is not valid: {problem}", param=param)
+def _validation_error(report: str) -> APIError:
+    """Reword msgspec's message, which ends with the path of the field at fault unless that is the whole request."""
+    problem = report
+    place = ""
+    if match := re.fullmatch(r"(.*) - at `\$\.(.*)`", report, re.DOTALL):
+        problem, place = match.groups()
+    path = [place] if place else []
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+        path.append(missing[1])
+    return APIError(f"{place or 'the request'} is not valid: {problem}", param=".".join(path) or None)
 
 
 def _check_sizes(options: Mapping[str, Any]) -> None:
+    """Enforce the limits that the server sets on options, beyond the library's own."""
     for name, value in options.items():
         if isinstance(value, str) and len(value) > _LONGEST_OPTION:
-            raise Failure(f"{name} has more than the limit of {_LONGEST_OPTION:,} characters: shorten it", param=name)
-    if isinstance(stops := options.get("stop"), list | dict) and len(stops) > _MOST_STOPS:
-        raise Failure(f"stop has {len(stops):,} strings: give at most {_MOST_STOPS}", param="stop")
-    if isinstance(count := options.get("top_logprobs"), int) and count > MOST_TOP_LOGPROBS:
-        raise Failure(f"top_logprobs must be at most {MOST_TOP_LOGPROBS}, not {count}", param="top_logprobs")
+            raise APIError(f"{name} has more than the limit of {_LONGEST_OPTION:,} characters: shorten it", param=name)
+    stops = options.get("stop")
+    if isinstance(stops, list | dict) and len(stops) > _MOST_STOPS:
+        raise APIError(f"stop has {len(stops):,} strings: give at most {_MOST_STOPS}", param="stop")
+    count = options.get("top_logprobs")
+    if isinstance(count, int) and count > MOST_TOP_LOGPROBS:
+        raise APIError(f"top_logprobs must be at most {MOST_TOP_LOGPROBS}, not {count}", param="top_logprobs")
 
 
-def _check_unknown(fields: Mapping[str, Any], kind: type[msgspec.Struct]) -> None:
-    """Apps send what other servers take, so only a misspelling is refused."""
-    if len(fields) > _MOST_UNKNOWN:
-        raise Failure(f"the request has {len(fields):,} fields that mean nothing here: leave them out")
-    for whole in fields:
-        name = whole[:_LONGEST_NAME]
-        if close := difflib.get_close_matches(name, [*_OPTIONS, *kind.__struct_fields__], n=1, cutoff=0.85):
-            raise Failure(f"{name} is not a field: did you mean {close[0]}?", code="unknown_parameter", param=name)
+def _check_unknown(names: Collection[str], request_type: type[msgspec.Struct]) -> None:
+    """Refuse an unknown field if it looks like a misspelling. Others only get a warning, as apps send what other
+    servers take.
+    """
+    if len(names) > _MOST_UNKNOWN:
+        raise APIError(f"the request has {len(names):,} fields that mean nothing here: leave them out")
+    for full_name in names:
+        name = full_name[:_LONGEST_NAME]
+        if close := difflib.get_close_matches(name, [*_OPTIONS, *request_type.__struct_fields__], n=1, cutoff=0.85):
+            raise APIError(f"{name} is not a field: did you mean {close[0]}?", code="unknown_parameter", param=name)
         _warn_once(name)
 
 
@@ -133,13 +156,14 @@ def _warn_once(name: str) -> None:
     _LOG.warning("a request has the field %r, which means nothing here", name)
 
 
-def _schema(form: ResponseFormat) -> dict[str, Any] | None:
-    if form.type == "text":
+def _schema_of(response_format: ResponseFormat) -> dict[str, Any] | None:
+    """The JSON schema that a `response_format` asks for, or None for plain text."""
+    if response_format.type == "text":
         return None
-    if form.schema is not None:
-        return form.schema
-    if form.type == "json_object":
+    if response_format.schema is not None:
+        return response_format.schema
+    if response_format.type == "json_object":
         return {"type": "object"}
-    if form.json_schema is None:
-        raise Failure("this response_format needs json_schema, as in {'schema': {...}}", param="response_format")
-    return form.json_schema.schema or {}
+    if response_format.json_schema is None:
+        raise APIError("this response_format needs json_schema, as in {'schema': {...}}", param="response_format")
+    return response_format.json_schema.schema or {}

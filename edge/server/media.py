@@ -6,69 +6,82 @@ from collections.abc import Iterator, Sequence
 from edge.errors import MediaError
 from edge.media.inputs import Audio, Image, watched_audio
 from edge.prompt.messages import ChatMessage
-from edge.server.errors import Failure
+from edge.server.errors import APIError
 from edge.server.queue import Job
-from edge.server.served import Served
+from edge.server.served import ServedModel
 
 _MOST_FILES = 256  # however small, each can become a thousand tokens before the prompt is measured
-_BYTES = 4  # of a pixel in Pillow, and of a sample
+_BYTES_PER_VALUE = 4  # the size of a pixel in Pillow, and of an audio sample
 _LEAST_SIDE = 16  # resizing takes a table in proportion to the longer side, however thin the picture is
 _LEAST_RATE = 16_000  # a slower clip is brought up to the model's rate
 
 
 class MediaLoader:
-    def __init__(self, served: Served, job: Job) -> None:
-        self._served, self._job, self._taken = served, job, 0.0
+    """Decodes media, and counts their memory. A `place` is the path of a field in the request, for errors."""
+
+    def __init__(self, served: ServedModel, job: Job) -> None:
+        self._served = served
+        self._job = job
+        self._total_bytes = 0.0
 
     def decode(self, parts: Sequence[tuple[str, ChatMessage]]) -> None:
-        """Puts a picture or a clip in place of the bytes in each part, which comes with its place in the request."""
+        """Replace the bytes in each part with an `Image` or an `Audio`. Each part comes with its place."""
         if len(parts) > _MOST_FILES:
             message = f"the request has {len(parts):,} pictures and clips: send at most {_MOST_FILES}"
-            raise Failure(message, param="messages")
+            raise APIError(message, param="messages")
         for place, part in parts:
-            if (kind := part["type"]) not in self._served.modalities:
+            kind = part["type"]
+            if kind not in self._served.modalities:
                 message = f"{self._served.name} takes no {kind} input: leave out {place}, or serve another model"
-                raise Failure(message, code="model_not_supported", param=place)
+                raise APIError(message, code="model_not_supported", param=place)
             if kind == "image":
-                self._reserve(part[kind], place)
-        for place, part in sorted(parts, key=lambda pair: pair[1]["type"] == "image"):  # a clip may yet be too long
+                self._reserve_image(part[kind], place)
+
+        # Clips go first: one may yet prove too long, and then no picture has been decoded in vain.
+        clips_first = sorted(parts, key=lambda pair: pair[1]["type"] == "image")
+        for place, part in clips_first:
             if part["type"] == "audio":
-                part["audio"] = self.clip(part["audio"], place)
+                part["audio"] = self.decode_audio(part["audio"], place)
                 continue
-            self._job.check()
-            with _at(place):
+            self._job.raise_if_cancelled()
+            with _errors_at(place):
                 part["image"] = Image(part["image"])
 
-    def clip(self, data: bytes, place: str) -> Audio:
-        before = self._taken
+    def decode_audio(self, data: bytes, place: str) -> Audio:
+        before = self._total_bytes
 
         def watch(samples: float, rate: int) -> None:
-            self._job.check()
-            self._take(before + _BYTES * samples * max(1, _LEAST_RATE / rate), place)
+            self._job.raise_if_cancelled()
+            upsampling = max(1, _LEAST_RATE / rate)
+            self._set_total(before + _BYTES_PER_VALUE * samples * upsampling, place)
 
-        with _at(place):
+        with _errors_at(place):
             return watched_audio(data, watch)
 
-    def _reserve(self, picture: bytes, place: str) -> None:
-        from edge.media import image  # with Pillow, which text does not wait for
+    def _reserve_image(self, picture: bytes, place: str) -> None:
+        """Count the memory that a picture will take, without decoding it."""
+        from edge.media import image  # deferred, so that text requests do not wait for Pillow
 
-        with _at(place):
+        with _errors_at(place):
             width, height = image.size_of(picture)
-        self._take(self._taken + _BYTES * max(width, _LEAST_SIDE) * max(height, _LEAST_SIDE), place)
+        pixels = max(width, _LEAST_SIDE) * max(height, _LEAST_SIDE)
+        self._set_total(self._total_bytes + _BYTES_PER_VALUE * pixels, place)
 
-    def _take(self, total: float, place: str) -> None:
-        if total > (limit := self._served.media_bytes):
+    def _set_total(self, total: float, place: str) -> None:
+        limit = self._served.media_bytes
+        if total > limit:
             message = (
                 f"the request's pictures and clips take over {limit / 1e6:g} MB once decoded: "
                 "send fewer, smaller or shorter ones, or raise the server's --max-media-mb"
             )
-            raise Failure(message, 413, code="request_too_large", param=place)
-        self._taken = total
+            raise APIError(message, 413, code="request_too_large", param=place)
+        self._total_bytes = total
 
 
 @contextlib.contextmanager
-def _at(place: str) -> Iterator[None]:
+def _errors_at(place: str) -> Iterator[None]:
+    """Report a `MediaError` as the fault of this place in the request."""
     try:
         yield
     except MediaError as error:
-        raise Failure(f"{place}: {error}", param=place) from None
+        raise APIError(f"{place}: {error}", param=place) from None

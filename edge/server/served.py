@@ -1,4 +1,4 @@
-"""The one model that a server has, and the queue for it."""
+"""The state that all routes share: the server's one model, and the queue for it."""
 
 import time
 from collections.abc import Sequence
@@ -10,18 +10,25 @@ from edge.bundle.summary import modalities
 from edge.chat.conversation import Conversation
 from edge.engine import Engine
 from edge.errors import UsageError
-from edge.server.errors import Failure
+from edge.server.errors import APIError
 from edge.server.queue import RequestQueue
 from edge.session import Session
 from edge.speech.synthesizer import Synthesizer
 
 
-class Served:
-    """`media_bytes` is the most that one request's pictures and clips may take once they are decoded."""
+class ServedModel:
+    """A model as the routes see it: its engine, name, default options, voices and request queue.
 
-    def __init__(self, engine: Engine, name: str, jobs: RequestQueue, voices: Sequence[str], media_bytes: int) -> None:
-        self.engine, self.name, self.jobs, self.media_bytes = engine, name, jobs, media_bytes
-        self.model, self.options = engine._open(), engine._options
+    `media_bytes` is the most that one request's pictures and clips may take once they are decoded.
+    """
+
+    def __init__(self, engine: Engine, name: str, queue: RequestQueue, voices: Sequence[str], media_bytes: int) -> None:
+        self.engine = engine
+        self.name = name
+        self.queue = queue
+        self.media_bytes = media_bytes
+        self.model = engine._open()
+        self.options = engine._options
         self.created = int(time.time())
         self.modalities = modalities(self.model.bundle, self.model.metadata)
         self.tasks = list(self.model.tasks)
@@ -32,13 +39,13 @@ class Served:
         self.latest: Conversation | Session | None = None
 
     @staticmethod
-    def of(request: Request, task: str | None = None) -> "Served":
-        """The request's server, if its model can do the task."""
-        served: Served = request.app.state.served
+    def of(request: Request, task: str | None = None) -> "ServedModel":
+        """The model that serves this request. With `task`, the request is refused if the model cannot do it."""
+        served: ServedModel = request.app.state.served
         if task and task not in served.tasks:
             message = (
                 f"{request.url.path} needs a model for {task}, and {served.name} is one for "
                 f"{' and '.join(served.tasks)}: serve another model for it"
             )
-            raise Failure(message, code="model_not_supported", param="model")
+            raise APIError(message, code="model_not_supported", param="model")
         return served

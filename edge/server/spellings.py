@@ -1,14 +1,14 @@
 """The request fields of other servers: vLLM, SGLang, llama.cpp, Ollama, OpenRouter, DashScope, DeepSeek and Anthropic.
 
-A field that would change the answer there has a rule here, which respells it as fields of ours or refuses it. One that
-changes nothing needs no rule. A name with a dot is a member of an object.
+A field that would change the answer there has a rule here, which translates it into our fields or refuses it. A field
+that changes nothing needs no rule. A name with a dot is a member of an object.
 """
 
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from edge.server.errors import Failure, unsupported
+from edge.server.errors import APIError, unsupported
 
 Fields = dict[str, Any]
 FieldRule = Callable[[str, Any], Fields]  # from a field's name and value to our fields
@@ -18,23 +18,26 @@ _NO_LIMIT = 2**31  # tokens; the context ends first
 _THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
 
 
-def respelled(given: Mapping[str, Any], rules: FieldRules) -> Fields:
-    """The request in our own fields. Two that say different things are refused. A null is as good as nothing."""
+def translate_fields(given: Mapping[str, Any], rules: FieldRules) -> Fields:
+    """Rewrite a request in our own fields. Two that contradict each other are refused, and a null is left out."""
     fields: Fields = {}
-    sources: dict[str, str] = {}
-    for source, value in _flattened(given, rules):
-        rule = rules.get(source, _named(source.removeprefix("options.")))
+    sources: dict[str, str] = {}  # for each of our fields, the request's field that first set it
+    for source, value in _flatten(given, rules):
+        rule = rules.get(source, _rename(source.removeprefix("options.")))
         for name, meaning in rule(source, value).items():
             if fields.setdefault(name, meaning) != meaning:
-                raise Failure(f"{sources[name]} and {source} contradict each other: give one of them", param=source)
+                raise APIError(f"{sources[name]} and {source} contradict each other: give one of them", param=source)
             sources.setdefault(name, source)
-    if variables := {name: fields.pop(name) for name in list(fields) if name.startswith("chat_template_kwargs.")}:
+
+    variable_names = [name for name in fields if name.startswith("chat_template_kwargs.")]
+    variables = {name: fields.pop(name) for name in variable_names}
+    if variables:
         fields["chat_template_kwargs"] = {name.partition(".")[2]: value for name, value in variables.items()}
     return fields
 
 
-def _flattened(given: Mapping[str, Any], rules: FieldRules) -> Iterator[tuple[str, Any]]:
-    """Each field, or in its place each of its members, if there are rules for some of those."""
+def _flatten(given: Mapping[str, Any], rules: FieldRules) -> Iterator[tuple[str, Any]]:
+    """Yield each field's name and value. An object whose members have rules is replaced by its members."""
     objects = {name.partition(".")[0] for name in rules if "." in name}
     for name, value in given.items():
         if name in objects and isinstance(value, dict):
@@ -45,34 +48,38 @@ def _flattened(given: Mapping[str, Any], rules: FieldRules) -> Iterator[tuple[st
             yield name, value
 
 
-def _invalid(name: str, wanted: str, value: Any) -> Failure:
-    return Failure(f"{name} must be {wanted}, not {value!r:.80}", param=name)
+def _invalid(name: str, wanted: str, value: Any) -> APIError:
+    return APIError(f"{name} must be {wanted}, not {value!r:.80}", param=name)
 
 
-def _named(ours: str) -> FieldRule:
+def _rename(ours: str) -> FieldRule:
+    """A rule for a field that we have under another name."""
     return lambda _, value: {ours: value}
 
 
-def _refused(cure: str, *neutral: Any) -> FieldRule:
-    """For what we cannot do. With a `neutral` value, the field asks for nothing."""
+def _refuse(advice: str, *neutral: Any) -> FieldRule:
+    """A rule for a field that we cannot honour. It passes only with a `neutral` value, which asks for nothing."""
 
     def rule(name: str, value: Any) -> Fields:
         if value not in neutral:
-            raise unsupported(name, cure)
+            raise unsupported(name, advice)
         return {}
 
     return rule
 
 
 def _token_limit(_: str, value: Any) -> Fields:
+    """Other servers write -1 or -2 for no limit."""
     return {"max_tokens": _NO_LIMIT if value in (-1, -2) else value}
 
 
 def _seed(_: str, value: Any) -> Fields:
-    """-1 asks for a random one."""
+    """A seed of -1 asks for a random one. Other negative seeds wrap around to unsigned 64-bit numbers."""
     if value == -1:
         return {}
-    return {"seed": value % 2**64 if isinstance(value, int) and value < 0 else value}
+    if isinstance(value, int) and value < 0:
+        return {"seed": value % 2**64}
+    return {"seed": value}
 
 
 def _logit_bias(name: str, value: Any) -> Fields:
@@ -81,7 +88,7 @@ def _logit_bias(name: str, value: Any) -> Fields:
     try:
         return {"logit_bias": {int(token): bias for token, bias in value.items()}}
     except ValueError:
-        raise Failure(f"the keys of {name} must be token ids", param=name) from None
+        raise APIError(f"the keys of {name} must be token ids", param=name) from None
 
 
 def _any_object(name: str, value: Any) -> Fields:
@@ -119,7 +126,7 @@ def _thinking_type(name: str, value: Any) -> Fields:
 
 
 def _effort(_: str, value: Any) -> Fields:
-    """The switch has the last word, as clients send their effort whether it is on or off."""
+    """An effort does not override the thinking switch, as clients send one whether thinking is on or off."""
     return {"reasoning_effort": value}
 
 
@@ -127,8 +134,8 @@ def _thinking_or_effort(name: str, value: Any) -> Fields:
     return _effort(name, value) if isinstance(value, str) else _thinking(name, value)
 
 
-def _their_budget(_: str, value: Any) -> Fields:
-    """Their -1 is the default, where ours turns thinking on."""
+def _thinking_budget(_: str, value: Any) -> Fields:
+    """For other servers -1 means the default. Ours would turn thinking on, so it is left out."""
     return {} if value == -1 else {"thinking_budget": value}
 
 
@@ -136,6 +143,7 @@ def _exclude_reasoning(name: str, value: Any) -> Fields:
     return {"include_reasoning": not _boolean(name, value)}
 
 
+# The advice that goes with a refusal
 _SAMPLER = "sample with temperature, top_k, top_p and min_p"
 _PENALTY = "use repetition_penalty, which covers the whole context"
 _BEAMS = "there is no beam search, so leave it out"
@@ -147,93 +155,93 @@ _LOGPROBS = "use logprobs, and for a prompt's, echo in /v1/completions"
 _PARTS = "send pictures as image_url parts of a chat message"
 _NOTHING: tuple[Any, ...] = (False, "", [], {})
 
-# Ollama has these in `options`, and the others at the top.
+# Ollama has these fields inside `options`. Other servers have them at the top level.
 _SAMPLING: FieldRules = {
     "seed": _seed,
     "logit_bias": _logit_bias,
     "n_predict": _token_limit,
     "num_predict": _token_limit,
-    "max_new_tokens": _named("max_tokens"),
-    "max_output_tokens": _named("max_tokens"),
-    "min_new_tokens": _named("min_tokens"),
-    "repeat_penalty": _named("repetition_penalty"),
-    "dry_multiplier": _refused(_PENALTY, 0),
-    "repetition_detection": _refused(_PENALTY, {}),
-    "mirostat": _refused(_SAMPLER, 0),
-    "mirostat_mode": _refused(_SAMPLER, 0),
-    "dynatemp_range": _refused(_SAMPLER, 0),
-    "xtc_probability": _refused(_SAMPLER, 0),
-    "top_n_sigma": _refused(_SAMPLER, -1, 0),
-    "top_a": _refused(_SAMPLER, 0),
-    "tfs_z": _refused(_SAMPLER, 1),
-    "typical_p": _refused(_SAMPLER, 1),
-    "adaptive_target": _refused(_SAMPLER, -1),
-    "logits_processors": _refused(_SAMPLER, []),
-    "custom_logit_processor": _refused(_SAMPLER, ""),
-    "use_beam_search": _refused(_BEAMS, False),
-    "length_penalty": _refused(_BEAMS, 1),
-    "bad_words": _refused(_BAN, []),
-    "allowed_token_ids": _refused(_BAN),
+    "max_new_tokens": _rename("max_tokens"),
+    "max_output_tokens": _rename("max_tokens"),
+    "min_new_tokens": _rename("min_tokens"),
+    "repeat_penalty": _rename("repetition_penalty"),
+    "dry_multiplier": _refuse(_PENALTY, 0),
+    "repetition_detection": _refuse(_PENALTY, {}),
+    "mirostat": _refuse(_SAMPLER, 0),
+    "mirostat_mode": _refuse(_SAMPLER, 0),
+    "dynatemp_range": _refuse(_SAMPLER, 0),
+    "xtc_probability": _refuse(_SAMPLER, 0),
+    "top_n_sigma": _refuse(_SAMPLER, -1, 0),
+    "top_a": _refuse(_SAMPLER, 0),
+    "tfs_z": _refuse(_SAMPLER, 1),
+    "typical_p": _refuse(_SAMPLER, 1),
+    "adaptive_target": _refuse(_SAMPLER, -1),
+    "logits_processors": _refuse(_SAMPLER, []),
+    "custom_logit_processor": _refuse(_SAMPLER, ""),
+    "use_beam_search": _refuse(_BEAMS, False),
+    "length_penalty": _refuse(_BEAMS, 1),
+    "bad_words": _refuse(_BAN, []),
+    "allowed_token_ids": _refuse(_BAN),
 }
 
 _TEXT: FieldRules = {
     **_SAMPLING,
     **{f"options.{name}": rule for name, rule in _SAMPLING.items()},
-    "n_cmpl": _named("n"),
+    "n_cmpl": _rename("n"),
     # The form of the answer
     "format": _format,
-    "guided_json": _named("json_schema"),
-    "guided_regex": _named("regex"),
+    "guided_json": _rename("json_schema"),
+    "guided_regex": _rename("regex"),
     "guided_choice": _choice,
-    "guided_grammar": _named("grammar"),
-    "structured_outputs.json": _named("json_schema"),
+    "guided_grammar": _rename("grammar"),
+    "structured_outputs.json": _rename("json_schema"),
     "structured_outputs.json_object": _any_object,
-    "structured_outputs.regex": _named("regex"),
+    "structured_outputs.regex": _rename("regex"),
     "structured_outputs.choice": _choice,
-    "structured_outputs.grammar": _named("grammar"),
-    "structured_outputs.structural_tag": _refused("give a Lark grammar"),
-    "structured_outputs.whitespace_pattern": _refused("JSON stays on one line"),
-    "structured_outputs.disable_additional_properties": _refused("say so in the schema", False),
-    "guided_whitespace_pattern": _refused("JSON stays on one line"),
-    "structural_tag": _refused("give a Lark grammar"),
-    "ebnf": _refused("give a Lark grammar", ""),
-    "grammar_lazy": _refused("a grammar holds the whole answer", False),
-    # Its end
-    "include_stop_str_in_output": _refused("a reply ends before its stop string", False),
-    "no_stop_trim": _refused("a reply ends before its stop string", False),
-    "stop_regex": _refused("use stop", "", []),
-    "n_indent": _refused("use stop", 0),
-    "t_max_predict_ms": _refused("use max_tokens", 0, -1),
+    "structured_outputs.grammar": _rename("grammar"),
+    "structured_outputs.structural_tag": _refuse("give a Lark grammar"),
+    "structured_outputs.whitespace_pattern": _refuse("JSON stays on one line"),
+    "structured_outputs.disable_additional_properties": _refuse("say so in the schema", False),
+    "guided_whitespace_pattern": _refuse("JSON stays on one line"),
+    "structural_tag": _refuse("give a Lark grammar"),
+    "ebnf": _refuse("give a Lark grammar", ""),
+    "grammar_lazy": _refuse("a grammar holds the whole answer", False),
+    # The end of the answer
+    "include_stop_str_in_output": _refuse("a reply ends before its stop string", False),
+    "no_stop_trim": _refuse("a reply ends before its stop string", False),
+    "stop_regex": _refuse("use stop", "", []),
+    "n_indent": _refuse("use stop", 0),
+    "t_max_predict_ms": _refuse("use max_tokens", 0, -1),
     # The prompt and the model
-    "truncate_prompt_tokens": _refused(_SHORTEN),
-    "chat_template": _refused(_TEMPLATE, ""),
-    "template": _refused(_TEMPLATE, ""),
-    "system": _refused("send a chat message with the role system", *_NOTHING),
-    "context": _refused("send the whole prompt or all the messages", []),
-    "suffix": _refused("a prompt can only be continued", *_NOTHING),
-    "prompt_embeds": _refused("send text or token ids"),
-    "images": _refused(_PARTS, []),
-    "image_data": _refused(_PARTS, []),
-    "mm_processor_kwargs": _refused("media are prepared as the bundle says", {}),
-    "lora": _refused(_ADAPTER, []),
-    "lora_path": _refused(_ADAPTER, ""),
-    # Further figures
-    "n_probs": _refused(_LOGPROBS, 0),
-    "prompt_logprobs": _refused(_LOGPROBS),
-    "logprob_token_ids": _refused(_LOGPROBS, []),
-    "post_sampling_probs": _refused(_LOGPROBS, False),
-    "return_tokens_as_token_ids": _refused("tokens are given as text", False),
+    "truncate_prompt_tokens": _refuse(_SHORTEN),
+    "chat_template": _refuse(_TEMPLATE, ""),
+    "template": _refuse(_TEMPLATE, ""),
+    "system": _refuse("send a chat message with the role system", *_NOTHING),
+    "context": _refuse("send the whole prompt or all the messages", []),
+    "suffix": _refuse("a prompt can only be continued", *_NOTHING),
+    "prompt_embeds": _refuse("send text or token ids"),
+    "images": _refuse(_PARTS, []),
+    "image_data": _refuse(_PARTS, []),
+    "mm_processor_kwargs": _refuse("media are prepared as the bundle says", {}),
+    "lora": _refuse(_ADAPTER, []),
+    "lora_path": _refuse(_ADAPTER, ""),
+    # Log-probabilities and token ids
+    "n_probs": _refuse(_LOGPROBS, 0),
+    "prompt_logprobs": _refuse(_LOGPROBS),
+    "logprob_token_ids": _refuse(_LOGPROBS, []),
+    "post_sampling_probs": _refuse(_LOGPROBS, False),
+    "return_tokens_as_token_ids": _refuse("tokens are given as text", False),
     # OpenAI's own
-    "audio": _refused("a reply is text", *_NOTHING),
-    "function_call": _refused("use tool_choice", *_NOTHING),
-    "functions": _refused("use tools", *_NOTHING),
-    "moderation": _refused("leave it out", *_NOTHING),
-    "web_search_options": _refused("the server opens no URL", False, "", []),
+    "audio": _refuse("a reply is text", *_NOTHING),
+    "function_call": _refuse("use tool_choice", *_NOTHING),
+    "functions": _refuse("use tools", *_NOTHING),
+    "moderation": _refuse("leave it out", *_NOTHING),
+    "web_search_options": _refuse("the server opens no URL", False, "", []),
 }
 
 COMPLETION: FieldRules = {
     **_TEXT,
-    "add_special_tokens": _refused("send token ids to leave the start token out", True),
+    "add_special_tokens": _refuse("send token ids to leave the start token out", True),
 }
 
 CHAT: FieldRules = {
@@ -244,52 +252,52 @@ CHAT: FieldRules = {
     "think": _thinking_or_effort,
     "thinking": _thinking,
     "thinking.type": _thinking_type,
-    "thinking.budget_tokens": _their_budget,
+    "thinking.budget_tokens": _thinking_budget,
     "reasoning": _thinking_or_effort,
     "reasoning.enabled": _thinking,
     "reasoning.effort": _effort,
-    "reasoning.max_tokens": _their_budget,
+    "reasoning.max_tokens": _thinking_budget,
     "reasoning.exclude": _exclude_reasoning,
-    "thinking_budget_tokens": _their_budget,
-    "thinking_token_budget": _their_budget,
-    "reasoning_budget": _their_budget,
-    "reasoning_budget_tokens": _their_budget,
-    "reasoning_format": _refused("a thought is in reasoning_content", "auto", "deepseek", "parsed"),
-    "separate_reasoning": _refused("a thought is in reasoning_content", True),
-    "documents": _named("chat_template_kwargs.documents"),
-    "add_generation_prompt": _refused(_TEMPLATE, True),
-    "continue_final_message": _refused(_TEMPLATE, False),
-    "add_special_tokens": _refused(_TEMPLATE, False),
-    "raw": _refused(_TEMPLATE, False),
-    "best_of": _refused("ask for n choices with logprobs", 1),
+    "thinking_budget_tokens": _thinking_budget,
+    "thinking_token_budget": _thinking_budget,
+    "reasoning_budget": _thinking_budget,
+    "reasoning_budget_tokens": _thinking_budget,
+    "reasoning_format": _refuse("a thought is in reasoning_content", "auto", "deepseek", "parsed"),
+    "separate_reasoning": _refuse("a thought is in reasoning_content", True),
+    "documents": _rename("chat_template_kwargs.documents"),
+    "add_generation_prompt": _refuse(_TEMPLATE, True),
+    "continue_final_message": _refuse(_TEMPLATE, False),
+    "add_special_tokens": _refuse(_TEMPLATE, False),
+    "raw": _refuse(_TEMPLATE, False),
+    "best_of": _refuse("ask for n choices with logprobs", 1),
 }
 
 SPEECH: FieldRules = {
     **_SAMPLING,
-    "cfg_weight": _named("guidance_weight"),
-    "ref_audio": _refused("serve a voice with --voice", ""),
+    "cfg_weight": _rename("guidance_weight"),
+    "ref_audio": _refuse("serve a voice with --voice", ""),
 }
 
 _OWN_SAMPLING = "a transcript is decoded greedily, and sampled only where that fails, so leave it out"
 
 # OpenAI's `prompt`, `keywords` and `temperature` are hints that a transcript need not follow, so they have no rule.
-_LISTENING: FieldRules = {
-    "repetition_penalty": _refused(_OWN_SAMPLING, 1),
-    "frequency_penalty": _refused(_OWN_SAMPLING, 0),
-    "presence_penalty": _refused(_OWN_SAMPLING, 0),
-    "max_completion_tokens": _refused("the whole clip is transcribed, so cut it first"),
-    "use_beam_search": _refused(_BEAMS, False),
-    "beam_size": _refused(_BEAMS, 1, -1),
-    "include": _refused("a transcript has no logprobs"),
-    "known_speaker_names": _refused("speakers are not told apart"),
-    "known_speaker_references": _refused("speakers are not told apart"),
-    "timestamp_granularities": _refused("there are times for segments, but not for words", "segment"),
+_AUDIO_INPUT: FieldRules = {
+    "repetition_penalty": _refuse(_OWN_SAMPLING, 1),
+    "frequency_penalty": _refuse(_OWN_SAMPLING, 0),
+    "presence_penalty": _refuse(_OWN_SAMPLING, 0),
+    "max_completion_tokens": _refuse("the whole clip is transcribed, so cut it first"),
+    "use_beam_search": _refuse(_BEAMS, False),
+    "beam_size": _refuse(_BEAMS, 1, -1),
+    "include": _refuse("a transcript has no logprobs"),
+    "known_speaker_names": _refuse("speakers are not told apart"),
+    "known_speaker_references": _refuse("speakers are not told apart"),
+    "timestamp_granularities": _refuse("there are times for segments, but not for words", "segment"),
 }
 
 TRANSCRIPTION: FieldRules = {
-    **_LISTENING,
-    "to_language": _refused("use /v1/audio/translations, which gives English"),
-    "translate": _refused("use /v1/audio/translations", False),
+    **_AUDIO_INPUT,
+    "to_language": _refuse("use /v1/audio/translations, which gives English"),
+    "translate": _refuse("use /v1/audio/translations", False),
 }
 
-TRANSLATION: FieldRules = {**_LISTENING, "to_language": _refused("a translation is English", "en")}
+TRANSLATION: FieldRules = {**_AUDIO_INPUT, "to_language": _refuse("a translation is English", "en")}

@@ -1,4 +1,4 @@
-"""/v1/chat/completions"""
+"""The route /v1/chat/completions, which answers a list of messages."""
 
 import json
 from collections.abc import Sequence
@@ -9,47 +9,56 @@ from fastapi import APIRouter, Request, Response
 
 from edge.chat.conversation import Conversation
 from edge.decoding.results import Logprob, Piece, Reply
+from edge.prompt.messages import ChatMessage
 from edge.server import fields, spellings
 from edge.server.callers import salt_of
-from edge.server.choices import Choices, Json, finish_reason, finite
-from edge.server.errors import Failure
+from edge.server.choices import ChoiceGenerator, Json, clamp_logprob, finish_reason
+from edge.server.errors import APIError
 from edge.server.media import MediaLoader
-from edge.server.messages import MOST_MESSAGES, MOST_TOOLS, RequestMessage, characters, entries, files
+from edge.server.messages import (
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    RequestMessage,
+    count_characters,
+    media_parts,
+    to_chat_messages,
+)
 from edge.server.queue import Job
-from edge.server.served import Served
+from edge.server.served import ServedModel
 from edge.session import Session
 
 router = APIRouter()
 
-_BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": -1, "xhigh": -1, "max": -1}
+# The tokens of reasoning for each `reasoning_effort`. -1 is no limit.
+_THINKING_BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": -1, "xhigh": -1, "max": -1}
 
 
-class _Tool(msgspec.Struct):
+class _ToolDefinition(msgspec.Struct):
     function: dict[str, Any]
     type: Literal["function"] = "function"
 
 
-class _Name(msgspec.Struct):
+class _FunctionName(msgspec.Struct):
     name: str
 
 
-class _Named(msgspec.Struct, tag="function"):
-    function: _Name
+class _NamedToolChoice(msgspec.Struct, tag="function"):
+    function: _FunctionName
 
 
-class _Subset(msgspec.Struct):
+class _AllowedTools(msgspec.Struct):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[_Named], msgspec.Meta(max_length=MOST_TOOLS)]
+    tools: Annotated[list[_NamedToolChoice], msgspec.Meta(max_length=MOST_TOOLS)]
 
 
-class _Allowed(msgspec.Struct, tag="allowed_tools"):
-    allowed_tools: _Subset
+class _AllowedToolsChoice(msgspec.Struct, tag="allowed_tools"):
+    allowed_tools: _AllowedTools
 
 
-class _Body(fields.Body):
+class ChatCompletionRequest(fields.GenerationRequest):
     messages: Annotated[list[RequestMessage], msgspec.Meta(min_length=1, max_length=MOST_MESSAGES)]
-    tools: Annotated[list[_Tool], msgspec.Meta(max_length=MOST_TOOLS)] = msgspec.field(default_factory=list)
-    tool_choice: str | _Named | _Allowed | None = None
+    tools: Annotated[list[_ToolDefinition], msgspec.Meta(max_length=MOST_TOOLS)] = msgspec.field(default_factory=list)
+    tool_choice: str | _NamedToolChoice | _AllowedToolsChoice | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     include_reasoning: bool = True
@@ -58,106 +67,149 @@ class _Body(fields.Body):
 
 @router.post("/v1/chat/completions")
 async def create(request: Request) -> Response:
-    served = Served.of(request, "chat")
-    body, options = fields.read(await request.body(), _Body, spellings.CHAT)
-    tools, choice = _tools(body)
-    options = {"tool_choice": choice, **_effort(body.reasoning_effort), **options}
+    served = ServedModel.of(request, "chat")
+    body, options = fields.parse_request(await request.body(), ChatCompletionRequest, spellings.CHAT)
+    tools, tool_choice = _select_tools(body)
+    options = {"tool_choice": tool_choice, **_effort_options(body.reasoning_effort), **options}
     salt = salt_of(request, body)
 
     def work(job: Job) -> Response | None:
-        form = _Chat(job, served, body, tools, bool(options.get("logprobs")), salt)
-        return Choices(job, served, body, options, form).answer()
+        handler = _ChatHandler(job, served, body, tools, bool(options.get("logprobs")), salt)
+        return ChoiceGenerator(job, served, body, options, handler).respond()
 
-    return await served.jobs.run(request, work)
+    return await served.queue.run(request, work)
 
 
-def _tools(body: _Body) -> tuple[list[Json], str | None]:
-    """The schemas that the model sees, and our `tool_choice`."""
-    tools, choice = [tool.function for tool in body.tools], body.tool_choice
-    if isinstance(choice, _Named):
-        if (name := choice.function.name) in ("auto", "none", "required"):
-            raise Failure(f"tool_choice cannot name a tool {name}, which is a mode: rename it", param="tool_choice")
+def _select_tools(body: ChatCompletionRequest) -> tuple[list[Json], str | None]:
+    """Return the schemas of the tools that the model sees, and the library's `tool_choice`."""
+    tools = [tool.function for tool in body.tools]
+    choice = body.tool_choice
+    if isinstance(choice, _NamedToolChoice):
+        name = choice.function.name
+        if name in ("auto", "none", "required"):
+            raise APIError(f"tool_choice cannot name a tool {name}, which is a mode: rename it", param="tool_choice")
         return tools, name
-    if not isinstance(choice, _Allowed):
+    if not isinstance(choice, _AllowedToolsChoice):
         return tools, choice
-    allowed, known = [tool.function.name for tool in choice.allowed_tools.tools], [tool.get("name") for tool in tools]
+
+    allowed = [tool.function.name for tool in choice.allowed_tools.tools]
+    known = [tool.get("name") for tool in tools]
     if missing := [name for name in allowed if name not in known]:
-        raise Failure(f"tool_choice allows {missing[0]}, which is not among the tools", param="tool_choice")
-    return [tool for tool in tools if tool.get("name") in allowed], choice.allowed_tools.mode
+        raise APIError(f"tool_choice allows {missing[0]}, which is not among the tools", param="tool_choice")
+    allowed_tools = [tool for tool in tools if tool.get("name") in allowed]
+    return allowed_tools, choice.allowed_tools.mode
 
 
-def _effort(effort: str | None) -> Json:
-    return {} if effort is None else {"thinking_budget": _BUDGETS[fields.chosen("reasoning_effort", effort, _BUDGETS)]}
+def _effort_options(effort: str | None) -> Json:
+    if effort is None:
+        return {}
+    fields.require_one_of("reasoning_effort", effort, _THINKING_BUDGETS)
+    return {"thinking_budget": _THINKING_BUDGETS[effort]}
 
 
-class _Chat:
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+class _ChatHandler:
+    """The `CompletionHandler` of a chat. The last message is its prompt, and the earlier ones are its history."""
 
-    def __init__(self, job: Job, served: Served, body: _Body, tools: list[Json], logprobs: bool, salt: str) -> None:
-        messages = entries(body.messages)
-        served.model.text.check_length(sum(map(characters, messages)) + sum(len(str(tool)) for tool in tools))
-        MediaLoader(served, job).decode(files(messages))
-        # Results are put in the order of their calls, so those at the end are sent, and taken back, together.
-        last = max((index for index, entry in enumerate(messages) if entry["role"] != "tool"), default=-1)
-        self._kept, self._model = min(last + 1, len(messages) - 1), served.model
-        self._most_calls, self._wants_logprobs = None if body.parallel_tool_calls else 1, logprobs
+    id_prefix = "chatcmpl-"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(
+        self, job: Job, served: ServedModel, body: ChatCompletionRequest, tools: list[Json], logprobs: bool, salt: str
+    ) -> None:
+        messages = to_chat_messages(body.messages)
+        # The library checks the length too, but only after the media have been decoded.
+        message_characters = sum(count_characters(message) for message in messages)
+        tool_characters = sum(len(str(tool)) for tool in tools)
+        served.model.text.check_length(message_characters + tool_characters)
+        MediaLoader(served, job).decode(media_parts(messages))
+
+        self._model = served.model
+        self._most_calls = None if body.parallel_tool_calls else 1
+        self._wants_logprobs = logprobs
         self._shows_reasoning = body.include_reasoning
+        self._history_length = _history_length(messages)
+        history = messages[: self._history_length]
         self._chat = served.engine.conversation(
-            messages=messages[: self._kept], tools=tools or None, automatic_tool_calling=False, cache_salt=salt
+            messages=history, tools=tools or None, automatic_tool_calling=False, cache_salt=salt
         )
-        self.speaker: Conversation | Session = self._chat
-        self.prompts: Sequence[Any] = [messages[self._kept :]]
+        self.session: Conversation | Session = self._chat
+        self.prompts: Sequence[Any] = [messages[self._history_length :]]
 
     def rewind(self) -> None:
-        self._chat.rewind(self._kept)
+        self._chat.rewind(self._history_length)
 
-    def opening(self, prompt: Any) -> Json:
+    def first_chunk(self, prompt: Any) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def delta(self, piece: Piece) -> Json | None:
-        reasoning = piece.reasoning if self._shows_reasoning else ""
-        delta = {key: text for key, text in (("content", piece.text), ("reasoning_content", reasoning)) if text}
-        return {"delta": delta, "logprobs": self._logprobs(piece.logprobs)} if delta or piece.logprobs else None
+    def chunk(self, piece: Piece) -> Json | None:
+        delta = {}
+        if piece.text:
+            delta["content"] = piece.text
+        if piece.reasoning and self._shows_reasoning:
+            delta["reasoning_content"] = piece.reasoning
+        if not delta and not piece.logprobs:
+            return None
+        return {"delta": delta, "logprobs": self._logprobs(piece.logprobs)}
 
-    def closing(self, reply: Reply) -> list[Json]:
-        deltas: list[Json] = [{"content": rest}] if (rest := _content(reply)[len(reply.text) :]) else []
-        deltas += [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(self._calls(reply))]
-        return [*({"delta": delta} for delta in deltas), {"delta": {}, "finish_reason": self._reason(reply)}]
+    def last_chunks(self, reply: Reply) -> list[Json]:
+        chunks: list[Json] = []
+        if unsent := _content(reply)[len(reply.text) :]:
+            chunks.append({"delta": {"content": unsent}})
+        for index, call in enumerate(self._tool_calls(reply)):
+            chunks.append({"delta": {"tool_calls": [{"index": index, **call}]}})
+        chunks.append({"delta": {}, "finish_reason": self._finish_reason(reply)})
+        return chunks
 
-    def whole(self, prompt: Any, reply: Reply) -> Json:
+    def full_choice(self, prompt: Any, reply: Reply) -> Json:
         message: Json = {"role": "assistant", "content": _content(reply), "refusal": None}
         if reply.reasoning and self._shows_reasoning:
             message["reasoning_content"] = reply.reasoning
-        if calls := self._calls(reply):
-            message |= {"content": message["content"] or None, "tool_calls": calls}
-        return {"message": message, "logprobs": self._logprobs(reply.logprobs), "finish_reason": self._reason(reply)}
+        if calls := self._tool_calls(reply):
+            message["content"] = message["content"] or None
+            message["tool_calls"] = calls
+        return {
+            "message": message,
+            "logprobs": self._logprobs(reply.logprobs),
+            "finish_reason": self._finish_reason(reply),
+        }
 
-    def _reason(self, reply: Reply) -> str:
-        return "tool_calls" if reply.finish_reason == "stop" and self._calls(reply) else finish_reason(reply)
+    def _finish_reason(self, reply: Reply) -> str:
+        return "tool_calls" if reply.finish_reason == "stop" and self._tool_calls(reply) else finish_reason(reply)
 
-    def _calls(self, reply: Reply) -> list[Json]:
-        return [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
-            }
-            for call in reply.tool_calls
-            if not call.error
-        ][: self._most_calls]
+    def _tool_calls(self, reply: Reply) -> list[Json]:
+        """The reply's valid tool calls, in OpenAI's format."""
+        calls = []
+        for call in reply.tool_calls:
+            if not call.error:
+                function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+                calls.append({"id": call.id, "type": "function", "function": function})
+        return calls[: self._most_calls]
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Json | None:
-        def spelled(token: int, logprob: float) -> Json:
-            data = self._model.vocabulary.bytes_of(token)
-            return {"token": data.decode(errors="replace"), "bytes": list(data), "logprob": finite(logprob)}
+        if not logprobs and not self._wants_logprobs:
+            return None
+        content = []
+        for entry in logprobs:
+            top = [self._token_logprob(token, logprob) for token, logprob in entry.top.items()]
+            content.append({**self._token_logprob(entry.token_id, entry.logprob), "top_logprobs": top})
+        return {"content": content, "refusal": None}
 
-        content = [
-            spelled(entry.token_id, entry.logprob) | {"top_logprobs": [spelled(*pair) for pair in entry.top.items()]}
-            for entry in logprobs
-        ]
-        return {"content": content, "refusal": None} if content or self._wants_logprobs else None
+    def _token_logprob(self, token: int, logprob: float) -> Json:
+        data = self._model.vocabulary.bytes_of(token)
+        return {"token": data.decode(errors="replace"), "bytes": list(data), "logprob": clamp_logprob(logprob)}
+
+
+def _history_length(messages: list[ChatMessage]) -> int:
+    """How many messages come before the prompt, which is the last message or all the tool results at the end.
+
+    Results are put in the order of their calls, so those at the end are sent, and taken back, together.
+    """
+    last_other = max((index for index, message in enumerate(messages) if message["role"] != "tool"), default=-1)
+    return min(last_other + 1, len(messages) - 1)
 
 
 def _content(reply: Reply) -> str:
-    """A call that cannot be read, or breaks its schema, stays the text that it is."""
-    return "\n".join(filter(None, [reply.text, *(call.raw for call in reply.tool_calls if call.error)]))
+    """The reply's text, followed by the raw text of each tool call that cannot be read or breaks its schema."""
+    invalid_calls = [call.raw for call in reply.tool_calls if call.error]
+    return "\n".join(text for text in [reply.text, *invalid_calls] if text)

@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""The route /v1/completions, which continues plain text or token ids."""
 
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any
@@ -12,10 +12,10 @@ from edge.decoding.results import Logprob, Piece, Reply
 from edge.decoding.sampler import log_probability
 from edge.server import fields, spellings
 from edge.server.callers import salt_of
-from edge.server.choices import Choices, Json, finish_reason, finite
-from edge.server.errors import Failure, unsupported
+from edge.server.choices import ChoiceGenerator, Json, clamp_logprob, finish_reason
+from edge.server.errors import APIError, unsupported
 from edge.server.queue import Job
-from edge.server.served import Served
+from edge.server.served import ServedModel
 from edge.session import Session
 
 router = APIRouter()
@@ -26,7 +26,7 @@ _MAX_TOKENS = 16  # OpenAI's default, as plain text has no turn to end
 _SCORED_AT_ONCE = 64  # rows of logits
 
 
-class _Body(fields.Body):
+class CompletionRequest(fields.GenerationRequest):
     prompt: str | list[str | int | list[int]]
     logprobs: Annotated[int, msgspec.Meta(ge=0, le=fields.MOST_TOP_LOGPROBS)] | None = None
     echo: bool = False
@@ -35,8 +35,8 @@ class _Body(fields.Body):
 
 @router.post("/v1/completions")
 async def create(request: Request) -> Response:
-    served = Served.of(request, "completion")
-    body, options = fields.read(await request.body(), _Body, spellings.COMPLETION)
+    served = ServedModel.of(request, "completion")
+    body, options = fields.parse_request(await request.body(), CompletionRequest, spellings.COMPLETION)
     prompts = _prompts(body)
     if body.best_of not in (None, 1, body.n):
         raise unsupported("best_of", "ask for n choices with logprobs")
@@ -46,112 +46,154 @@ async def create(request: Request) -> Response:
     salt = salt_of(request, body)
 
     def work(job: Job) -> Response | None:
-        skips = options.get("skip_special_tokens", served.options.skip_special_tokens)
-        form = _Completion(job, served, body, prompts, salt, served.model.text.hidden_tokens(bool(skips)))
-        return Choices(job, served, body, options, form).answer()
+        skip_special_tokens = options.get("skip_special_tokens", served.options.skip_special_tokens)
+        hidden = served.model.text.hidden_tokens(bool(skip_special_tokens))
+        handler = _TextCompletionHandler(job, served, body, prompts, salt, hidden)
+        return ChoiceGenerator(job, served, body, options, handler).respond()
 
-    return await served.jobs.run(request, work)
+    return await served.queue.run(request, work)
 
 
-def _prompts(body: _Body) -> list[Prompt]:
+def _prompts(body: CompletionRequest) -> list[Prompt]:
+    """The request's prompts as a list. A flat list of token ids is one prompt."""
     if isinstance(body.prompt, str):
         return [body.prompt]
     ids = [item for item in body.prompt if isinstance(item, int)]
     prompts: list[Prompt] = [ids] if ids else [item for item in body.prompt if not isinstance(item, int)]
-    if not prompts or 0 < len(ids) < len(body.prompt):
-        raise Failure("prompt must be a text, a list of token ids, or a list of either", param="prompt")
+    is_mixed = 0 < len(ids) < len(body.prompt)
+    if not prompts or is_mixed:
+        raise APIError("prompt must be a text, a list of token ids, or a list of either", param="prompt")
     if len(prompts) * body.n > fields.MOST_CHOICES:
-        raise Failure(f"the prompts times n must be at most {fields.MOST_CHOICES}: send fewer", param="prompt")
+        raise APIError(f"the prompts times n must be at most {fields.MOST_CHOICES}: send fewer", param="prompt")
     return prompts
 
 
-class _Completion:
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+class _TextCompletionHandler:
+    """The `CompletionHandler` of a text completion, which can also echo and score its prompts."""
+
+    id_prefix = "cmpl-"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(
-        self, job: Job, served: Served, body: _Body, prompts: Sequence[Prompt], salt: str, hidden: Collection[int]
+        self,
+        job: Job,
+        served: ServedModel,
+        body: CompletionRequest,
+        prompts: Sequence[Prompt],
+        salt: str,
+        hidden: Collection[int],
     ) -> None:
         self._hidden = hidden  # the tokens that have no text in a reply
-        self._job, self._served, self._body, self._model = job, served, body, served.model
-        served.model.text.check_length(max(map(len, prompts)))
-        for ids in map(self._ids, prompts):  # a stream can no longer be refused once it has begun
+        self._job = job
+        self._served = served
+        self._body = body
+        self._model = served.model
+        # Every prompt is checked now, since a stream can no longer be refused once it has begun.
+        served.model.text.check_length(max(len(prompt) for prompt in prompts))
+        for prompt in prompts:
+            ids = self._encode(prompt)
             if not ids:
-                raise Failure("a prompt is empty: give it at least one token", param="prompt")
+                raise APIError("a prompt is empty: give it at least one token", param="prompt")
             self._model.check_ids(ids, "the prompt")
             self._model.check_fits(len(ids), replying=True)
         self._salt = salt
         self._session = served.engine.session(cache_salt=salt)
-        self.speaker: Conversation | Session = self._session
+        self.session: Conversation | Session = self._session
         self.prompts: Sequence[Any] = prompts
-        self._scored: tuple[Prompt | None, list[Logprob]] = None, []
-        self._detokenizer, self._offset = Detokenizer(self._model.tokenizer), 0
+        # The scores of the latest prompt are kept, as each of its choices echoes them.
+        self._scored_prompt: Prompt | None = None
+        self._prompt_scores: list[Logprob] = []
+        # These two follow the text of the current choice, to give each token's `text_offset`.
+        self._detokenizer = Detokenizer(self._model.tokenizer)
+        self._offset = 0
 
     def rewind(self) -> None:
         self._session.rewind(0)
 
-    def opening(self, prompt: Prompt) -> Json:
-        tokenizer, ids = self._model.tokenizer, self._ids(prompt)
-        text = "" if not self._body.echo else prompt if isinstance(prompt, str) else self._served.engine.detokenize(ids)
-        logprobs = self._echoed(prompt) if self._body.echo and self._body.logprobs is not None else self._listed([])
-        self._detokenizer, self._offset = Detokenizer(tokenizer, ids), len(text)
+    def first_chunk(self, prompt: Prompt) -> Json:
+        ids = self._encode(prompt)
+        text = ""
+        if self._body.echo:
+            text = prompt if isinstance(prompt, str) else self._served.engine.detokenize(ids)
+        if self._body.echo and self._body.logprobs is not None:
+            logprobs = self._prompt_logprobs(prompt)
+        else:
+            logprobs = self._format_logprobs([])
+        self._detokenizer = Detokenizer(self._model.tokenizer, ids)
+        self._offset = len(text)
         return {"text": text, "logprobs": logprobs}
 
-    def delta(self, piece: Piece) -> Json | None:
+    def chunk(self, piece: Piece) -> Json | None:
         if not (piece.text or piece.logprobs):
             return None
-        return {"text": piece.text, "logprobs": self._listed(piece.logprobs, self._hidden)}
+        return {"text": piece.text, "logprobs": self._format_logprobs(piece.logprobs, self._hidden)}
 
-    def closing(self, reply: Reply) -> list[Json]:
+    def last_chunks(self, reply: Reply) -> list[Json]:
         return [{"text": "", "finish_reason": finish_reason(reply)}]
 
-    def whole(self, prompt: Prompt, reply: Reply) -> Json:
-        head, tail = self.opening(prompt), self._listed(reply.logprobs, self._hidden)
-        logprobs = tail and {key: head["logprobs"][key] + values for key, values in tail.items()}
-        return {"text": head["text"] + reply.text, "logprobs": logprobs, "finish_reason": finish_reason(reply)}
+    def full_choice(self, prompt: Prompt, reply: Reply) -> Json:
+        echoed = self.first_chunk(prompt)
+        logprobs = self._format_logprobs(reply.logprobs, self._hidden)
+        if logprobs is not None:
+            logprobs = {key: echoed["logprobs"][key] + values for key, values in logprobs.items()}
+        return {"text": echoed["text"] + reply.text, "logprobs": logprobs, "finish_reason": finish_reason(reply)}
 
-    def _ids(self, prompt: Prompt) -> list[int]:
+    def _encode(self, prompt: Prompt) -> list[int]:
         return self._model.text.encode_start(prompt) if isinstance(prompt, str) else prompt
 
-    def _echoed(self, prompt: Prompt) -> Json | None:
-        """The prompt's own tokens, without a start token that was added to it. The very first has no probability."""
-        tokenizer, ids = self._model.tokenizer, self._ids(prompt)
-        if self._scored[0] is not prompt:
-            self._scored = prompt, [Logprob(ids[0], 0.0, {}), *self._scores(ids)]
-        added = len(ids) - len(tokenizer.encode(prompt)) if isinstance(prompt, str) else 0
-        self._detokenizer, self._offset = Detokenizer(tokenizer), 0
-        listed = self._listed(self._scored[1][added:])
-        if listed and not added:
-            listed["token_logprobs"][0] = listed["top_logprobs"][0] = None
-        return listed
+    def _prompt_logprobs(self, prompt: Prompt) -> Json | None:
+        """The log-probabilities of the prompt's own tokens, without a start token that was added to it.
 
-    def _scores(self, ids: list[int]) -> list[Logprob]:
+        A token with nothing before it has no probability, and gets a null.
+        """
+        tokenizer = self._model.tokenizer
+        ids = self._encode(prompt)
+        if self._scored_prompt is not prompt:
+            self._prompt_scores = [Logprob(ids[0], 0.0, {}), *self._score_prompt(ids)]
+            self._scored_prompt = prompt
+        added = len(ids) - len(tokenizer.encode(prompt)) if isinstance(prompt, str) else 0
+        self._detokenizer = Detokenizer(tokenizer)
+        self._offset = 0
+        logprobs = self._format_logprobs(self._prompt_scores[added:])
+        if logprobs and not added:
+            logprobs["token_logprobs"][0] = None
+            logprobs["top_logprobs"][0] = None
+        return logprobs
+
+    def _score_prompt(self, ids: list[int]) -> list[Logprob]:
+        """The log-probability of each token after the first."""
         session = self._served.engine.session(cache_salt=self._salt)
         scores: list[Logprob] = []
         for start in range(0, len(ids) - 1, _SCORED_AT_ONCE):
-            self._job.check()
+            self._job.raise_if_cancelled()
             following = ids[start + 1 : start + 1 + _SCORED_AT_ONCE]
-            rows = zip(session.logits(ids[start : start + len(following)]), following, strict=True)
-            scores += [log_probability(row, token, self._body.logprobs or 0) for row, token in rows]
+            logits = session.logits(ids[start : start + len(following)])
+            for row, token in zip(logits, following, strict=True):
+                scores.append(log_probability(row, token, self._body.logprobs or 0))
         return scores
 
-    def _listed(self, logprobs: Sequence[Logprob], hidden: Collection[int] = ()) -> Json | None:
+    def _format_logprobs(self, logprobs: Sequence[Logprob], hidden: Collection[int] = ()) -> Json | None:
+        """Put log-probabilities in OpenAI's parallel lists, and move the text offset past their tokens."""
         if self._body.logprobs is None:
             return None
         offsets = []
+        top_logprobs = []
         for entry in logprobs:
             offsets.append(self._offset)
             if entry.token_id not in hidden:
                 self._offset += len(self._detokenizer.push(entry.token_id))
-        tops = ({**entry.top, entry.token_id: entry.logprob} for entry in logprobs)
+            top = {**entry.top, entry.token_id: entry.logprob}
+            top_logprobs.append({self._token_text(token): clamp_logprob(value) for token, value in top.items()})
         return {
-            "tokens": [self._spelled(entry.token_id) for entry in logprobs],
-            "token_logprobs": [finite(entry.logprob) for entry in logprobs],
-            "top_logprobs": [{self._spelled(token): finite(value) for token, value in top.items()} for top in tops],
+            "tokens": [self._token_text(entry.token_id) for entry in logprobs],
+            "token_logprobs": [clamp_logprob(entry.logprob) for entry in logprobs],
+            "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }
 
-    def _spelled(self, token: int) -> str:
-        """Parts of characters are written out, or they would all be the same key."""
+    def _token_text(self, token: int) -> str:
+        """A token as text. Part of a character is written as its bytes, or all such tokens would be the same key."""
         data = self._model.vocabulary.bytes_of(token)
         try:
             return data.decode()

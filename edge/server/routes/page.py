@@ -1,4 +1,4 @@
-"""The chat page's files."""
+"""Serves the files of the chat page."""
 
 import functools
 from importlib import resources
@@ -23,7 +23,11 @@ _HEADERS = {
 @functools.cache
 def _files() -> dict[str, bytes]:
     folder = resources.files("edge.server") / "page"
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.rpartition(".")[2] in _TYPES}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if _extension(file.name) in _TYPES}
+
+
+def _extension(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
@@ -35,4 +39,4 @@ async def index() -> Response:
 async def file(name: str) -> Response:
     if name not in _files():
         raise HTTPException(404)
-    return Response(_files()[name], headers=_HEADERS, media_type=_TYPES[name.rpartition(".")[2]])
+    return Response(_files()[name], headers=_HEADERS, media_type=_TYPES[_extension(name)])

@@ -1,4 +1,4 @@
-"""/v1/audio/transcriptions and /v1/audio/translations"""
+"""The routes /v1/audio/transcriptions and /v1/audio/translations, which turn an uploaded clip into text."""
 
 import dataclasses
 import html
@@ -12,10 +12,10 @@ from fastapi.responses import PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
 
 from edge.server import fields, languages, spellings
-from edge.server.errors import Failure
+from edge.server.errors import APIError
 from edge.server.media import MediaLoader
 from edge.server.queue import Job
-from edge.server.served import Served
+from edge.server.served import ServedModel
 from edge.server.wire import event, json_response
 from edge.speech.transcriber import SegmentOrigin, transcribe
 from edge.speech.transcript import Segment, Transcript
@@ -27,13 +27,17 @@ _FORMATS = (*_STREAMED, "verbose_json", "srt", "vtt")
 _MOST_FIELDS = 256
 
 
-def _response(transcript: Transcript, origins: list[SegmentOrigin], form: str, seconds: float, task: str) -> Response:
-    if not form.endswith("json"):
-        return PlainTextResponse(
-            transcript.text + "\n" if form == "text" else transcript.srt() if form == "srt" else _vtt(transcript)
-        )
+def _response(
+    transcript: Transcript, origins: list[SegmentOrigin], response_format: str, seconds: float, task: str
+) -> Response:
+    if response_format == "text":
+        return PlainTextResponse(transcript.text + "\n")
+    if response_format == "srt":
+        return PlainTextResponse(transcript.srt())
+    if response_format == "vtt":
+        return PlainTextResponse(_vtt(transcript))
     body: dict[str, Any] = {"text": transcript.text, "usage": {"type": "duration", "seconds": seconds}}
-    if form == "verbose_json":
+    if response_format == "verbose_json":
         segments = list(map(_segment, itertools.count(), transcript.segments, origins))
         code = "en" if task == "translate" else transcript.language or ""
         language = languages.NAMES.get(code, code)
@@ -55,7 +59,7 @@ def _segment(index: int, segment: Segment, origin: SegmentOrigin) -> dict[str, A
 
 
 def _vtt(transcript: Transcript) -> str:
-    """SubRip's cues, with a point before the milliseconds and with text that cannot pass for tags."""
+    """The transcript as WebVTT: SubRip's cues, with a point before the milliseconds and with tags escaped."""
     segments = tuple(dataclasses.replace(cue, text=html.escape(cue.text, quote=False)) for cue in transcript.segments)
     cues = dataclasses.replace(transcript, segments=segments).srt()
     return "WEBVTT\n\n" + re.sub(r"(?m)^.* --> .*$", lambda times: times[0].replace(",", "."), cues)
@@ -72,21 +76,25 @@ async def translations(request: Request) -> Response:
 
 
 async def _create(request: Request, task: str) -> Response:
-    served = Served.of(request, "transcription")
+    served = ServedModel.of(request, "transcription")
     async with request.form(max_files=1, max_fields=_MOST_FIELDS) as form:
-        if not isinstance(file := form.get("file"), UploadFile):
+        file = form.get("file")
+        if not isinstance(file, UploadFile):
             message = "file must be an upload in multipart/form-data: the server opens no URL or path"
-            raise Failure(message, param="file")
+            raise APIError(message, param="file")
         data = await file.read()
     _check_supported(form, spellings.TRANSLATION if task == "translate" else spellings.TRANSCRIPTION)
-    (response_format, streamed), language = _format(form), _language(form)
+    response_format, streamed = _format(form)
+    language = _language(form)
 
     def work(job: Job) -> Response | None:
-        audio, sent = MediaLoader(served, job).clip(data, "file"), 0
+        audio = MediaLoader(served, job).decode_audio(data, "file")
+        sent = 0  # characters of the transcript
 
         def watch(text: str) -> None:
+            """Stop if the client has left, and otherwise stream what is new in the transcript so far."""
             nonlocal sent
-            job.check()
+            job.raise_if_cancelled()
             if streamed and text[sent:]:
                 job.send(event({"type": "transcript.text.delta", "delta": text[sent:]}))
                 sent = len(text)
@@ -101,7 +109,7 @@ async def _create(request: Request, task: str) -> Response:
         job.send(event({"type": "transcript.text.done", "text": transcript.text}))
         return None
 
-    return await served.jobs.run(request, work)
+    return await served.queue.run(request, work)
 
 
 def _check_supported(form: FormData, rules: spellings.FieldRules) -> None:
@@ -111,7 +119,7 @@ def _check_supported(form: FormData, rules: spellings.FieldRules) -> None:
 
 
 def _value(text: str) -> Any:
-    """A form has only text, in which clients write numbers and switches too."""
+    """Parse a field that holds a number or a boolean. A form carries those as text, like everything else."""
     try:
         return msgspec.convert(text, bool | float, strict=False)
     except msgspec.ValidationError:
@@ -120,23 +128,27 @@ def _value(text: str) -> Any:
 
 def _format(form: FormData) -> tuple[str, bool]:
     """The response's format, and whether it is streamed."""
-    name = fields.chosen("response_format", _last(form, "response_format", "json"), _FORMATS)
-    streamed = fields.chosen("stream", _last(form, "stream", "false").lower(), ("true", "false")) == "true"
+    name = fields.require_one_of("response_format", _last(form, "response_format", "json"), _FORMATS)
+    stream = _last(form, "stream", "false").lower()
+    streamed = fields.require_one_of("stream", stream, ("true", "false")) == "true"
     if streamed and name not in _STREAMED:
-        raise Failure(f"a stream has only the text, so it cannot be {name}: leave out one of the two", param="stream")
+        raise APIError(f"a stream has only the text, so it cannot be {name}: leave out one of the two", param="stream")
     return name, streamed
 
 
 def _language(form: FormData) -> str | None:
-    if len(given := {*_texts(form, "language"), *_texts(form, "languages")}) > 1:
-        raise Failure("the request names several languages: give one, or none to detect it", param="languages")
+    given = {*_texts(form, "language"), *_texts(form, "languages")}
+    if len(given) > 1:
+        raise APIError("the request names several languages: give one, or none to detect it", param="languages")
     return next(iter(given), None)
 
 
 def _last(form: FormData, name: str, default: str) -> str:
-    return [default, *_texts(form, name)][-1]
+    values = _texts(form, name)
+    return values[-1] if values else default
 
 
 def _texts(form: FormData, name: str) -> list[str]:
-    """Clients write a list's name with brackets or without."""
-    return [value for key in (name, f"{name}[]") for value in form.getlist(key) if isinstance(value, str) and value]
+    """A field's texts that are not empty. Clients write a list's name with brackets or without, so both are read."""
+    values = [*form.getlist(name), *form.getlist(f"{name}[]")]
+    return [value for value in values if isinstance(value, str) and value]

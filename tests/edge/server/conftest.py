@@ -12,7 +12,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import converters
 import edge
-from edge.server import listening, middleware, served
+from edge.server import launcher, middleware, served
 from edge.server.queue import RequestQueue
 from tests.support.multimodal import OMNI
 from tests.support.whisper import save_whisper
@@ -33,10 +33,10 @@ def user(content):
 
 class Running:
     def __init__(self, engine, parallel=4, queue=32, voices=(), media_bytes=10**9, **access):
-        listener = listening.listen("127.0.0.1", 0)
-        self.engine, self.url, self.port = engine, listening.url_of(listener), listener.getsockname()[1]
-        self.served = served.Served(engine, "org/tiny", RequestQueue(parallel, queue), voices, media_bytes)
-        self.server = listening.Server(self.served, middleware.Access(**access))
+        listener = launcher.listen("127.0.0.1", 0)
+        self.engine, self.url, self.port = engine, launcher.url_of(listener), listener.getsockname()[1]
+        self.served = served.ServedModel(engine, "org/tiny", RequestQueue(parallel, queue), voices, media_bytes)
+        self.server = launcher.Server(self.served, middleware.AccessPolicy(**access))
         self._thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
         self._thread.start()
         http_client = openai.DefaultHttpxClient(trust_env=False, verify=False)  # loading certificates takes a while
@@ -74,7 +74,7 @@ class Running:
         until(lambda: self.request("/health")[1] == {"status": "ok", "running": running, "waiting": waiting})
 
     def wait_for_hang_up(self):
-        until(lambda: any(job._cancelled for job in list(self.served.jobs._jobs)))
+        until(lambda: any(job._cancelled for job in list(self.served.queue._jobs)))
 
     def close(self):
         self.client.close()

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from edge.cli.serve import command
-from edge.server import listening
+from edge.server import launcher
 from tests.edge.server.conftest import PATIENCE_S, user
 from tests.support.command import EDGE, edge_command
 from tests.support.server_access import BRIEF, CHAT, serving
@@ -123,8 +123,8 @@ def test_the_command_serves_on_loopback_with_its_flags_until_ctrl_c(bundle, engi
 
 def test_the_command_passes_its_limits_on(bundle, monkeypatch):
     seen = []
-    monkeypatch.setattr(listening.Server, "__init__", lambda _, *settings: seen.extend(settings))
-    monkeypatch.setattr(listening.Server, "run", lambda *_: None)
+    monkeypatch.setattr(launcher.Server, "__init__", lambda _, *settings: seen.extend(settings))
+    monkeypatch.setattr(launcher.Server, "run", lambda *_: None)
     flags = ["--port", "0", "--threads", "1", "--max-request-mb", "2", "--max-media-mb", "3"]
     command.main([str(bundle), *flags], standalone_mode=False)
     assert (seen[1].max_bytes, seen[0].media_bytes) == (2_000_000, 3_000_000)
@@ -134,7 +134,7 @@ def test_the_command_passes_its_limits_on(bundle, monkeypatch):
 def start(bundle, monkeypatch):
     """Runs the command up to where it would serve."""
     monkeypatch.delenv("EDGE_API_KEY", raising=False)
-    monkeypatch.setattr(listening.Server, "run", lambda *_: None)
+    monkeypatch.setattr(launcher.Server, "run", lambda *_: None)
     return lambda *flags: command.main([str(bundle), "--port", "0", "--threads", "1", *flags], standalone_mode=False)
 
 

@@ -1,4 +1,4 @@
-"""The socket, and uvicorn on it."""
+"""Opens the listening socket, and runs uvicorn on it."""
 
 import ipaddress
 import socket
@@ -7,10 +7,10 @@ import uvicorn
 
 from edge.errors import UsageError
 from edge.server.app import create_app
-from edge.server.middleware import Access
-from edge.server.served import Served
+from edge.server.middleware import AccessPolicy
+from edge.server.served import ServedModel
 
-_LAST_WRITES_S = 2
+_LAST_WRITES_S = 2  # how long a server that is stopping waits for its responses to be sent
 _IDLE_CONNECTION_S = 75  # longer than clients keep one, so that none is closed as it is being used again
 
 
@@ -19,7 +19,8 @@ def listen(host: str, port: int) -> socket.socket:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
-        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        cause = getattr(error, "strerror", None) or error
+        reason = str(cause).partition(" (while")[0]
         raise UsageError(f"cannot listen on {host}, port {port} ({reason}): give another --port or --host") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
@@ -30,18 +31,18 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def url_of(listener: socket.socket) -> str:
-    """One that works on this machine."""
+    """A URL at which a client on this machine reaches the socket."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class Server(uvicorn.Server):
-    """Ends the replies when it stops, where uvicorn would wait for them."""
+    """A uvicorn server that cancels the running replies when it stops. uvicorn alone would wait for them."""
 
-    def __init__(self, served: Served, access: Access) -> None:
+    def __init__(self, served: ServedModel, policy: AccessPolicy) -> None:
         config = uvicorn.Config(
-            create_app(served, access),
+            create_app(served, policy),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -51,8 +52,8 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=_LAST_WRITES_S,
         )
         super().__init__(config)
-        self._jobs = served.jobs
+        self._queue = served.queue
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._jobs.stop()
+        await self._queue.stop()
         await super().shutdown(sockets)
