@@ -1,4 +1,8 @@
-"""A conversation in a file, with the filled part of its KV cache. docs/state.md describes the format."""
+"""Writes a conversation to a file with the filled part of its KV cache, and reads it back.
+
+docs/run/branching-and-saving.md describes the format. The field names of `Computed` and of the records are keys in the
+file, so renaming or reordering them changes the format.
+"""
 
 import io
 import zlib
@@ -21,22 +25,26 @@ from edge.storage.files import FileKind, Inputs, replacing
 
 FORMAT_VERSION = 1
 _FORMAT = "edge-lm chat"
-_CACHE, _MEDIA, _ACTIVATIONS = "cache/", "media/", "activations"
+_CACHE = "cache/"
+_MEDIA = "media/"
+_ACTIVATIONS = "activations"
 
 Tensors = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class Computed:
-    """What the cache was computed with."""
+    """Identifies the bundle and the adapter that a saved KV cache was computed with."""
 
-    bundle: str  # its digest
+    bundle: str  # the bundle's digest
     converted: str | None  # a digest of its source's name, if edge-lm converted it into its own cache folder
     adapter: str | None
 
 
 @dataclass(frozen=True)
 class SavedChat:
+    """A conversation as `write` takes it and `read` returns it."""
+
     computed: Computed
     messages: list[ChatMessage]
     position: int
@@ -46,6 +54,8 @@ class SavedChat:
 
 @dataclass(frozen=True)
 class _MediaRecord:
+    """Says which part of which message a stored picture or clip belongs in."""
+
     message: int
     part: int
     token_budget: int | None = None
@@ -54,6 +64,8 @@ class _MediaRecord:
 
 @dataclass(frozen=True)
 class _ChatRecord:
+    """The JSON in the file's header, which holds everything but the tensors."""
+
     computed: Computed
     messages: list[dict[str, Any]]
     position: int
@@ -65,7 +77,7 @@ class _ChatRecord:
 
 
 def _is_chat(path: Path) -> bool:
-    """Weights are safetensors too, so the metadata decides."""
+    """Whether a file is a saved chat. Weights are safetensors too, so the metadata decides."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -78,19 +90,21 @@ CHAT_FILE = FileKind("a saved chat", _is_chat, private=True)
 
 
 def write(path: Path, chat: SavedChat, inputs: Inputs) -> None:
+    """Write a chat to `path`, unless that would replace one of `inputs` or another kind of file."""
     tensors = {_CACHE + name: array for name, array in chat.snapshot.arrays.items()}
     if chat.snapshot.activations is not None:
         tensors[_ACTIVATIONS] = chat.snapshot.activations
-    messages, media = _without_media(chat.messages, tensors)
-    spans: dict[Span, int] = {}
-    tokens = [
-        (token.token, spans.setdefault(token.span, len(spans)), token.row) if isinstance(token, Slot) else token
-        for token in chat.snapshot.tokens
-    ]
-    described = [(span.key, span.count, span.bidirectional, span.per_layer_token) for span in spans]
-    contents = _ChatRecord(
-        chat.computed, messages, chat.position, chat.tools, media, described, tokens, chat.snapshot.long
-    )
+    messages, media = _extract_media(chat.messages, tensors)
+    span_indices: dict[Span, int] = {}
+    tokens: list[int | tuple[int, int, int]] = []
+    for token in chat.snapshot.tokens:
+        if isinstance(token, Slot):
+            span_index = span_indices.setdefault(token.span, len(span_indices))
+            tokens.append((token.token, span_index, token.row))
+        else:
+            tokens.append(token)
+    spans = [(span.key, span.count, span.bidirectional, span.per_layer_token) for span in span_indices]
+    contents = _ChatRecord(chat.computed, messages, chat.position, chat.tools, media, spans, tokens, chat.snapshot.long)
     try:
         text = msgspec.json.encode(contents).decode()
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -101,11 +115,17 @@ def write(path: Path, chat: SavedChat, inputs: Inputs) -> None:
 
 
 def _write_safetensors(file: BinaryIO, metadata: Mapping[str, str], tensors: Tensors) -> None:
-    """The library either copies every tensor or writes a temporary file of its own, which a kill would leave."""
-    entries, end = {}, 0
+    """Write the safetensors format straight to a file.
+
+    The safetensors library either copies every tensor or writes a temporary file of its own, which a kill would leave.
+    """
+    entries = {}
+    end = 0
     for name, array in tensors.items():
-        start, end, kind = end, end + array.nbytes, f"{array.dtype.kind.upper()}{8 * array.itemsize}"
-        entries[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (start, end)}
+        start = end
+        end = start + array.nbytes
+        dtype = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        entries[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (start, end)}
     header = msgspec.json.encode({"__metadata__": metadata, **entries})
     file.write(len(header).to_bytes(8, "little") + header)
     for array in tensors.values():
@@ -124,45 +144,59 @@ def read(path: Path) -> SavedChat:
             header = file.metadata() or {}
             if header.get("format") != _FORMAT:
                 raise SavedChatError(f"{path} is not a saved chat: give a file that Conversation.save wrote")
-            if (version := int(header["version"])) > FORMAT_VERSION:
+            version = int(header["version"])
+            if version > FORMAT_VERSION:
                 raise SavedChatError(
                     f"{path} has format version {version}, and this edge-lm reads up to {FORMAT_VERSION}: upgrade it"
                 )
             tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
         if _checksum(header["chat"], tensors) != header["crc32"]:
             raise ValueError("its checksum is wrong")
-        return _chat(msgspec.json.decode(header["chat"], type=_ChatRecord), tensors)
+        contents = msgspec.json.decode(header["chat"], type=_ChatRecord)
+        return _from_record(contents, tensors)
     except OSError as error:
         raise SavedChatError(f"cannot read {path}: {error.strerror or error}") from error
     except (safetensors.SafetensorError, msgspec.MsgspecError, MediaError, LookupError, TypeError, ValueError) as error:
         raise SavedChatError(f"{path} is damaged, or is not a saved chat ({error}): use another copy") from error
 
 
-def _chat(contents: _ChatRecord, tensors: Tensors) -> SavedChat:
+def _from_record(contents: _ChatRecord, tensors: Tensors) -> SavedChat:
     for index, medium in enumerate(contents.media):
-        part, data = contents.messages[medium.message]["content"][medium.part], tensors[f"{_MEDIA}{index}"]
-        part[part["type"]] = (
-            Audio(data, sample_rate=medium.sample_rate)
-            if medium.sample_rate
-            else Image(data.tobytes(), token_budget=medium.token_budget)
-        )
-    spans = [Span(key, count, no_rows, both_ways, token) for key, count, both_ways, token in contents.spans]
-    tokens: list[Token] = [
-        token if isinstance(token, int) else Slot(token[0], spans[token[1]], token[2]) for token in contents.tokens
+        part = contents.messages[medium.message]["content"][medium.part]
+        data = tensors[f"{_MEDIA}{index}"]
+        if medium.sample_rate:
+            part[part["type"]] = Audio(data, sample_rate=medium.sample_rate)
+        else:
+            part[part["type"]] = Image(data.tobytes(), token_budget=medium.token_budget)
+
+    spans = [
+        Span(key, count, no_rows, bidirectional, per_layer_token)
+        for key, count, bidirectional, per_layer_token in contents.spans
     ]
+    tokens: list[Token] = []
+    for token in contents.tokens:
+        if isinstance(token, int):
+            tokens.append(token)
+        else:
+            token_id, span_index, row = token
+            tokens.append(Slot(token_id, spans[span_index], row))
     arrays = {name.removeprefix(_CACHE): array for name, array in tensors.items() if name.startswith(_CACHE)}
     snapshot = Snapshot(tokens, arrays, contents.long, tensors.get(_ACTIVATIONS))
     return SavedChat(contents.computed, contents.messages, contents.position, contents.tools, snapshot)
 
 
-def _without_media(messages: list[ChatMessage], tensors: Tensors) -> tuple[list[ChatMessage], list[_MediaRecord]]:
-    """Adds each picture to `tensors` as a PNG file, and each clip as its samples."""
+def _extract_media(messages: list[ChatMessage], tensors: Tensors) -> tuple[list[ChatMessage], list[_MediaRecord]]:
+    """Return the messages without their media, and a record of where each belongs.
+
+    Each picture is added to `tensors` as a PNG file, and each clip as its samples.
+    """
     plain: list[ChatMessage] = []
     media: list[_MediaRecord] = []
     for place, message in enumerate(messages):
         parts = list(message["content"]) if isinstance(message["content"], list) else []
         for index, part in enumerate(parts):
-            medium, name = part[part["type"]], f"{_MEDIA}{len(media)}"
+            medium = part[part["type"]]
+            name = f"{_MEDIA}{len(media)}"
             if isinstance(medium, Image):
                 file = io.BytesIO()
                 medium._pixels.save(file, "PNG", compress_level=1, icc_profile=None)

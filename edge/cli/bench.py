@@ -1,4 +1,4 @@
-"""edge bench"""
+"""`edge bench` times a model's prefill and decoding."""
 
 import random
 import statistics
@@ -12,7 +12,7 @@ from edge.engine import Engine
 from edge.errors import ContextError
 from edge.evaluation import benchmark
 
-_LEAST_SHARE = 0.005  # of a phase's time, for an operator to be shown
+_LEAST_SHARE = 0.005  # an operator that takes less of a phase's time is not shown
 
 
 @click.command("bench")
@@ -24,37 +24,50 @@ _LEAST_SHARE = 0.005  # of a phase's time, for an operator to be shown
 @common.engine_options(without=("vision_backend", "audio_backend", "draft_model"))
 @common.json_flag
 @common.verbose_flag
-def command(model: str, prefill_tokens: int, decode_tokens: int, runs: int, setup: Any, **flags: bool) -> None:
+def command(
+    model: str,
+    prefill_tokens: int,
+    decode_tokens: int,
+    runs: int,
+    profile: bool,
+    as_json: bool,
+    engine_args: dict[str, Any],
+) -> None:
     """Time a prefill, and the greedy decoding that follows it."""
-    with Engine(common.bundle_path(model), prefix_cache_mb=0, **setup) as engine:
+    with Engine(common.bundle_path(model), prefix_cache_mb=0, **engine_args) as engine:
         needed = prefill_tokens + decode_tokens + 1  # the prefill gives one token of its own
         if needed > engine.context:
             message = f"the run needs {needed:,} tokens, but the context holds {engine.context:,}: lower -p or -d"
             raise ContextError(message, needed, engine.context)
         prompt = random.Random(0).choices(range(engine.vocabulary_size), k=prefill_tokens)
-        result = _rates(engine, prompt, decode_tokens, runs)
-        if flags["profile"]:
+        result = _measure(engine, prompt, decode_tokens, runs)
+        if profile:
             result["profile"] = benchmark.operator_times(engine._open(), prompt, decode_tokens)
             result["bandwidth_limit_gb_s"] = benchmark.memory_bandwidth(engine.threads) / 1e9
-    (common.print_json if flags["as_json"] else _show)(result)
+    if as_json:
+        common.print_json(result)
+    else:
+        _show(result)
 
 
-def _rates(engine: Engine, prompt: list[int], steps: int, runs: int) -> dict[str, Any]:
+def _measure(engine: Engine, prompt: list[int], steps: int, runs: int) -> dict[str, Any]:
     engine.warm_up()
     options: dict[str, Any] = {"max_tokens": steps + 1, "temperature": 0, "ignore_eos": True, "speculate": "off"}
     options["stop"] = ()  # a bundle's own stop strings would end a run early
     samples = [engine.session().generate(prompt, **options).stats for _ in range(runs)]
     timings = ("prefill_tok_s", "decode_tok_s", "first_token_s", "sampling_s", "load_s")
     result = {name: statistics.median(getattr(sample, name) for sample in samples) for name in timings}
-    result["bandwidth_gb_s"] = (
-        benchmark.step_bytes(engine._open(), len(prompt) + steps / 2) * result["decode_tok_s"] / 1e9
-    )
+    mean_length = len(prompt) + steps / 2
+    step_bytes = benchmark.step_bytes(engine._open(), mean_length)
+    result["bandwidth_gb_s"] = step_bytes * result["decode_tok_s"] / 1e9
     counts = {name: getattr(samples[-1], name) for name in ("prefill_tokens", "decode_tokens", "peak_memory_bytes")}
     return result | counts | {"threads": engine.threads}
 
 
 def _show(result: dict[str, Any]) -> None:
-    reached, limit, peak = result["bandwidth_gb_s"], result.get("bandwidth_limit_gb_s"), result["peak_memory_bytes"]
+    reached = result["bandwidth_gb_s"]
+    limit = result.get("bandwidth_limit_gb_s")
+    peak = result["peak_memory_bytes"]
     share = f", {reached / limit:.0%} of the {limit:.1f} GB/s at which the threads can read" if limit else ""
     common.print_table(
         [

@@ -1,4 +1,4 @@
-"""edge cache"""
+"""`edge cache` lists and removes what edge-lm keeps on disk."""
 
 import click
 
@@ -22,11 +22,15 @@ def _list(as_json: bool) -> None:
     """Show what the cache holds."""
     found = [(entry, entry.path.stat().st_size) for entry in disk_cache.entries() if entry.path.exists()]
     if as_json:
-        rows = [{"kind": _KINDS[e.kind], "source": e.source, "path": str(e.path), "bytes": size} for e, size in found]
+        rows = [
+            {"kind": _KINDS[entry.kind], "source": entry.source, "path": str(entry.path), "bytes": size}
+            for entry, size in found
+        ]
         common.print_json({"home": str(disk_cache.home()), "entries": rows})
         return
     common.print_table([[_KINDS[entry.kind], common.size_text(size), entry.source] for entry, size in found])
-    echo(f"{common.size_text(sum(size for _, size in found))} in {disk_cache.home()}")
+    total = sum(size for _, size in found)
+    echo(f"{common.size_text(total)} in {disk_cache.home()}")
 
 
 @command.command("remove")
@@ -37,7 +41,9 @@ def _remove(models: tuple[str, ...], everything: bool) -> None:
     if bool(models) == everything:
         raise UsageError("name the models to remove, or give --all")
     entries = list(disk_cache.entries(disk_cache.ALL_KINDS))
-    chosen = entries if everything else [entry for model in models for entry in _made_from(model, entries)]
+    chosen = entries
+    if not everything:
+        chosen = [entry for model in models for entry in _made_from(model, entries)]
     sweep_drafts(disk_cache.home())
     for entry in dict.fromkeys(chosen):
         entry.remove()
@@ -46,6 +52,7 @@ def _remove(models: tuple[str, ...], everything: bool) -> None:
 
 
 def _made_from(model: str, entries: list[disk_cache.CacheEntry]) -> list[disk_cache.CacheEntry]:
+    """The entries that were made from a model, and those that were made from them in turn."""
     sources = {model, str(user_path("MODEL", model).resolve())}
     sources |= {str(entry.path.resolve()) for entry in entries if entry.source in sources}
     if found := [entry for entry in entries if entry.source in sources]:

@@ -1,4 +1,4 @@
-"""edge check"""
+"""`edge check` compares a bundle with the checkpoint that it was converted from."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from converters.check import Agreement, Report, Scores
 
 _FAILED = 1
+# For each row of the table, the field of `Scores` that it shows and the format of its cells.
 _ROWS = {
     "Quantization": ("quantization", "s"),
     "Positions": ("positions", ","),
@@ -59,10 +60,11 @@ def command(bundle: str, against: str, as_json: bool, **options: Any) -> None:
 
 
 def _as_json(report: "Report") -> dict[str, Any]:
-    """The text's figures are at the top level."""
+    """The report as one object, with the scores for text at the top level."""
     facts = dataclasses.asdict(report)
     scores = facts.pop("scores")
-    text = scores.pop("text", dict.fromkeys(key for key, _ in _ROWS.values()))
+    no_scores = dict.fromkeys(key for key, _ in _ROWS.values())
+    text = scores.pop("text", no_scores)
     return {"passed": not report.failures, **text, "image": None, "audio": None, **scores, **facts}
 
 
@@ -72,17 +74,23 @@ def _show(report: "Report") -> None:
     common.print_table([["Reference", report.reference], *verdicts])
     if report.scores:
         echo()
-        rows = [[label, *(_cell(scores, *row) for scores in report.scores.values())] for label, row in _ROWS.items()]
-        common.print_table([["", *report.scores], *rows])
+        rows = [["", *report.scores]]
+        for label, (key, format_spec) in _ROWS.items():
+            cells = [_cell(scores, key, format_spec) for scores in report.scores.values()]
+            rows.append([label, *cells])
+        common.print_table(rows)
     echo()
     for note in report.notes:
         echo(f"Note: {note}")
     echo(f"Failed: {'; '.join(report.failures)}." if report.failures else "Passed.")
 
 
-def _cell(scores: "Scores", key: str, form: str) -> str:
-    return "not finite" if (value := getattr(scores, key)) is None else format(value, form)
+def _cell(scores: "Scores", key: str, format_spec: str) -> str:
+    value = getattr(scores, key)
+    return "not finite" if value is None else format(value, format_spec)
 
 
 def _verdict(agreement: "Agreement") -> str:
-    return {True: "agrees", False: f"differs: {agreement.difference}", None: "nothing to compare"}[agreement.agrees]
+    if agreement.agrees is None:
+        return "nothing to compare"
+    return "agrees" if agreement.agrees else f"differs: {agreement.difference}"

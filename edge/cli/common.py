@@ -56,34 +56,39 @@ _ENGINE_OPTIONS = {
 
 
 def engine_options(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Flags for the arguments of `Engine`, which the command gets together as `setup`."""
+    """Add flags for the arguments of `Engine`. The command gets them in one dict, `engine_args`."""
     options = {name: option for name, option in _ENGINE_OPTIONS.items() if name not in without}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def gathered(**given: Any) -> None:
-            setup = {name: given.pop(name) for name in options}
-            if setup.get("draft_model") is not None:
-                setup["draft_model"] = bundle_path(setup["draft_model"])
-            command(setup=setup, **given)
+        def with_engine_args(**given: Any) -> None:
+            engine_args = {name: given.pop(name) for name in options}
+            if engine_args.get("draft_model") is not None:
+                engine_args["draft_model"] = bundle_path(engine_args["draft_model"])
+            command(engine_args=engine_args, **given)
 
-        return functools.reduce(lambda inner, option: option(inner), reversed(options.values()), gathered)
+        decorated: Command = with_engine_args
+        for option in reversed(options.values()):
+            decorated = option(decorated)
+        return decorated
 
     return decorate
 
 
-def text_in(file: BinaryIO, name: str) -> str:
-    if len(data := file.read(_LONGEST_TEXT + 1)) > _LONGEST_TEXT:
+def read_text(file: BinaryIO, name: str) -> str:
+    data = file.read(_LONGEST_TEXT + 1)
+    if len(data) > _LONGEST_TEXT:
         raise UsageError(f"{name} has more than the limit of {_LONGEST_TEXT >> 20} MiB: give a shorter text")
     return decoded(data, name, UsageError)
 
 
 def piped_text(flag: str) -> str:
-    """In place of that flag, and without the last line break, which editors and shells add."""
+    """Read standard input in place of `--flag`, without the last line break, which editors and shells add."""
     if sys.stdin is None or sys.stdin.isatty():
-        raise UsageError(f"standard input is {'a terminal' if sys.stdin else 'closed'}: give the {flag} with --{flag}")
+        state = "a terminal" if sys.stdin else "closed"
+        raise UsageError(f"standard input is {state}: give the {flag} with --{flag}")
     try:
-        text = text_in(sys.stdin.buffer, "the piped input")
+        text = read_text(sys.stdin.buffer, "the piped input")
     except OSError as error:
         raise UsageError(f"cannot read standard input ({error.strerror}): give the {flag} with --{flag}") from error
     if not text.strip():
@@ -96,33 +101,42 @@ def print_json(value: Any) -> None:
 
 
 def size_text(count: float) -> str:
-    unit, scale = next((unit for unit in (("GB", 1e9), ("MB", 1e6)) if count >= unit[1]), ("kB", 1e3))
-    return f"{count / scale:,.1f} {unit}"
+    """A number of bytes in kB, MB or GB."""
+    if count >= 1e9:
+        return f"{count / 1e9:,.1f} GB"
+    if count >= 1e6:
+        return f"{count / 1e6:,.1f} MB"
+    return f"{count / 1e3:,.1f} kB"
 
 
 def print_table(rows: list[list[str]]) -> None:
     rows = [[printable_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        echo("  ".join(padded).rstrip())
 
 
 @contextlib.contextmanager
 def conversion_progress(source: str) -> Iterator[Progress]:
-    """A bar at a terminal and a line elsewhere, on standard error, from the first report on."""
+    """Yield a callback that shows progress on standard error: a bar at a terminal, and a line elsewhere.
+
+    Nothing is shown before its first call, so a model that needs no conversion prints nothing.
+    """
     with contextlib.ExitStack() as stack:
-        bars: list[Any] = []
+        bar: Any = None
 
         def report(done: int, total: int) -> None:
-            if not bars:
+            nonlocal bar
+            if bar is None:
                 label = printable_line(f"Converting {source}")
-                bar = click.progressbar(length=total, label=label, file=sys.stderr)
-                bars.append(stack.enter_context(bar))
-            bars[0].update(done - bars[0].pos)
+                bar = stack.enter_context(click.progressbar(length=total, label=label, file=sys.stderr))
+            bar.update(done - bar.pos)
 
         yield report
 
 
 def bundle_path(model: str, lora: str | None = None) -> Path:
+    """The bundle for a MODEL argument. A checkpoint is converted first if need be, with its progress shown."""
     with conversion_progress(model) as progress:
         return resolve_model(model, progress, lora)

@@ -1,4 +1,4 @@
-"""edge convert"""
+"""`edge convert` turns a checkpoint into a bundle."""
 
 import time
 from typing import Any
@@ -41,7 +41,10 @@ def command(source: str, output: str, calibration: str | None, no_calibration: b
     """Convert a checkpoint folder or a Hugging Face id to a bundle."""
     if no_calibration and calibration is not None:
         raise UsageError("--calibration and --no-calibration contradict each other: give one of them")
-    options["calibration"] = not no_calibration if calibration is None else calibration
+    if calibration is None:
+        options["calibration"] = not no_calibration
+    else:
+        options["calibration"] = calibration
     started = time.perf_counter()
     with conversion_progress(source) as progress:
         path = convert(source, output, progress=progress, **options)

@@ -1,4 +1,4 @@
-"""edge inspect"""
+"""`edge inspect` describes a bundle without running it."""
 
 import json
 import logging
@@ -50,8 +50,11 @@ def command(model: str, verify: bool, as_json: bool) -> None:
 
 
 def _show(facts: dict[str, Any], states: set[str]) -> None:
-    memory, sections, _ = (facts.pop(key) for key in ("memory", "sections", "gpu_rejected_ops"))
-    facts |= {"bytes": f"{facts['bytes']:,}", "chat_template": "yes" if facts["chat_template"] else "no"}
+    memory = facts.pop("memory")
+    sections = facts.pop("sections")
+    del facts["gpu_rejected_ops"]  # these become warnings
+    facts["bytes"] = f"{facts['bytes']:,}"
+    facts["chat_template"] = "yes" if facts["chat_template"] else "no"
     facts["modalities"] = ", ".join(facts["modalities"]) or None
     common.print_table([[key.replace("_", " ").capitalize(), _text(value)] for key, value in facts.items()])
     echo()
@@ -62,17 +65,23 @@ def _show(facts: dict[str, Any], states: set[str]) -> None:
     echo()
     echo("Sections")
     for section in sections:
-        weights = "" if section.get("quantization", "none") == "none" else f", {section['quantization']}"
+        quantization = section.get("quantization", "none")
+        weights = "" if quantization == "none" else f", {quantization}"
         echo(f"{common.size_text(section['bytes']):>10}  {section['name']}{weights}")
         for name, sides in section.get("signatures", {}).items():
-            echo(f"{'':14}{name}: {_summary(sides['inputs'], states)} -> {_summary(sides['outputs'], states)}")
+            inputs = _summary(sides["inputs"], states)
+            outputs = _summary(sides["outputs"], states)
+            echo(f"{'':14}{name}: {inputs} -> {outputs}")
 
 
 def _text(value: Any) -> str:
-    return "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _summary(tensors: Mapping[str, Any], states: set[str]) -> str:
+    """List a signature's tensors with their shapes. Those in `states` are only counted."""
     parts = [f"{name} {list(info['shape'])}" for name, info in tensors.items() if name not in states]
     caches = Counter(info["dtype"] for name, info in tensors.items() if name in states)
     return ", ".join(parts + [f"{count} {dtype} cache tensors" for dtype, count in caches.items()])

@@ -16,10 +16,10 @@ from edge.cli.output import guard_diagnostics, print_error
 from edge.errors import EdgeError
 
 _COMMANDS = ("run", "serve", "transcribe", "speak", "convert", "check", "inspect", "bench", "cache")
-_MISTAKE = 2
+_ERROR_STATUS = 2
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     """Imports a command's module only when it is needed, so each starts with the least delay."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -29,7 +29,7 @@ class _Commands(click.Group):
         return importlib.import_module(f"edge.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="edge-lm", message="edge-lm %(version)s")
 def _edge() -> None:
     """Convert language models to LiteRT bundles, and run them.
@@ -47,9 +47,10 @@ def main() -> None:
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        status = _MISTAKE
+        status = _ERROR_STATUS
     except click.UsageError as error:
-        _fail(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'edge'} --help`.")
+        command_path = error.ctx.command_path if error.ctx else "edge"
+        _fail(f"{error.format_message()} See `{command_path} --help`.")
     except EdgeError as error:
         try:
             sys.stdout.flush()
@@ -63,29 +64,31 @@ def main() -> None:
         status = 1
     except OSError as error:
         _drop_output()
-        _fail(f"cannot {f'use {error.filename}' if error.filename else 'write the output'}: {error.strerror or error}")
+        action = f"use {error.filename}" if error.filename else "write the output"
+        _fail(f"cannot {action}: {error.strerror or error}")
     sys.exit(status)
 
 
 def _drop_output() -> None:
-    """Python would try again as it exits, and report the failure a second time."""
+    """Discard what could not be written. Python would try again as it exits, and report the failure twice."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(message: str) -> NoReturn:
     print_error(f"edge: {message}", color=None)
-    sys.exit(_MISTAKE)
+    sys.exit(_ERROR_STATUS)
 
 
 def _prepare_output() -> None:
+    """Set up the standard streams, logging and warnings."""
     if sys.stderr is None:  # or click would show progress on standard output
         sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     if sys.stdout is None:
         _fail(f"standard output is closed: send it to {os.devnull} instead")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A reply may hold characters that the system's encoding lacks, and a file or a pipe must not lose them.
-        chosen = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
-        sys.stdout.reconfigure(encoding=None if chosen else "utf-8", errors="replace")
+        keeps_encoding = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
+        sys.stdout.reconfigure(encoding=None if keeps_encoding else "utf-8", errors="replace")
     guard_diagnostics()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("edge: %(message)s"))
@@ -94,7 +97,11 @@ def _prepare_output() -> None:
 
 
 def _exit_on_signals() -> None:
-    """So that a half-written file is removed. Windows has no SIGHUP, and nohup asks for it to be ignored."""
+    """Turn SIGTERM and SIGHUP into an ordinary exit, so that a half-written file is removed.
+
+    Windows has no SIGHUP, and nohup asks for it to be ignored.
+    """
     for name in ("SIGTERM", "SIGHUP"):
-        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))

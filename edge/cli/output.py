@@ -13,18 +13,18 @@ from edge.printable import printable, printable_line
 
 
 def echo(line: str = "") -> None:
-    """One line of a report, on standard output."""
+    """Print one line of a report on standard output."""
     click.echo(printable_line(line))
 
 
 def print_result(text: str) -> None:
-    """What a model wrote, on standard output. A pipe or a file gets it untouched."""
+    """Print what a model wrote on standard output. A pipe or a file gets it untouched."""
     sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
 
 
 def note(text: str = "", *, newline: bool = True) -> None:
-    """A remark, dimmed, on standard error."""
+    """Print a remark, dimmed, on standard error."""
     click.secho(printable(text), dim=True, err=True, nl=newline)
 
 

@@ -1,4 +1,4 @@
-"""edge run"""
+"""`edge run` answers one prompt, or chats at a terminal."""
 
 import contextlib
 import dataclasses
@@ -52,23 +52,35 @@ _LOG = logging.getLogger("edge")
 @common.json_flag
 @click.option("--stats", is_flag=True, help="Print speed and memory to standard error.")
 @common.verbose_flag
-def command(model: str, prompt: str | None, raw: bool, system: str | None, **settings: Any) -> None:
+def command(
+    *,
+    model: str,
+    prompt: str | None,
+    raw: bool,
+    system: str | None,
+    images: tuple[str, ...],
+    clips: tuple[str, ...],
+    image_tokens: int | None,
+    lora: str | None,
+    lora_scale: float,
+    restore: str | None,
+    any_model: bool,
+    save: str | None,
+    drop_oldest: bool,
+    as_json: bool,
+    stats: bool,
+    engine_args: dict[str, Any],
+    **options: Any,
+) -> None:
     """Answer a prompt, or chat."""
-    as_json, stats = settings.pop("as_json"), settings.pop("stats")
-    setup, budget = settings.pop("setup"), settings.pop("image_tokens")
-    media: list[Image | Audio] = [Image(path, token_budget=budget) for path in settings.pop("images")]
-    media += map(Audio, settings.pop("clips"))
-    adapter = {name: settings.pop(name) for name in ("lora", "lora_scale")}
-    restore, save, drop_oldest, any_model = map(settings.pop, ("restore", "save", "drop_oldest", "any_model"))
-    Options().overridden(settings)  # a mistake shows before a download begins
-    for flag, value in {"system": system, "restore": restore, "save": save, "drop-oldest": drop_oldest or None}.items():
-        if raw and value is not None:
-            raise UsageError(f"--{flag} needs the chat template, so it cannot go with --raw")
+    media: terminal.Attachments = [Image(path, token_budget=image_tokens) for path in images]
+    media += [Audio(path) for path in clips]
+    Options().overridden(options)  # a mistake shows before a download begins
+    if raw:
+        _refuse_chat_flags(options, system=system, restore=restore, save=save, drop_oldest=drop_oldest)
     if restore is not None and system is not None:
         raise UsageError("a saved chat has its own system message, so --system cannot go with --restore")
-    if raw and (settings["thinking"] is not None or settings["thinking_budget"] is not None):
-        raise UsageError("the thinking flags need the chat template, so they cannot go with --raw")
-    if adapter["lora"] is None and adapter["lora_scale"] != 1:
+    if lora is None and lora_scale != 1:
         raise UsageError("--lora-scale needs an adapter: give one with --lora")
     if save is not None:
         from edge.chat.serialization import CHAT_FILE
@@ -79,26 +91,44 @@ def command(model: str, prompt: str | None, raw: bool, system: str | None, **set
     if prompt is None and as_json:
         raise UsageError("--json prints one reply, so it needs --prompt or piped input")
 
-    with Engine(common.bundle_path(model, adapter["lora"]), **setup, **settings) as engine:
-        _warn_of_idle_flags(settings, engine.path, as_json)
+    adapter: dict[str, Any] = {"lora": lora, "lora_scale": lora_scale}
+    with Engine(common.bundle_path(model, lora), **engine_args, **options) as engine:
+        _warn_of_unused_flags(options, engine.path, as_json)
         if raw:
-            speaker: Session | Conversation = engine.session(**adapter)
+            session: Session | Conversation = engine.session(**adapter)
         elif restore is None:
-            speaker = engine.conversation(system=system, drop_oldest=drop_oldest, **adapter)
+            session = engine.conversation(system=system, drop_oldest=drop_oldest, **adapter)
         else:
-            speaker = engine.restore(restore, any_model=any_model, drop_oldest=drop_oldest, **adapter)
+            session = engine.restore(restore, any_model=any_model, drop_oldest=drop_oldest, **adapter)
         autosave = None
-        if save is not None and isinstance(speaker, Conversation):
-            autosave = Autosave(speaker, user_path("--save", save), restored=restore is not None)
+        if save is not None and isinstance(session, Conversation):
+            autosave = Autosave(session, user_path("--save", save), restored=restore is not None)
         with autosave or contextlib.nullcontext():
             if prompt is None:
-                terminal.chat(speaker, model, engine.context, media, budget, autosave)
+                terminal.chat(session, model, engine.context, media, image_tokens, autosave)
                 return
-            stream = speaker.stream([*media, prompt] if media else prompt)
+            stream = session.stream([*media, prompt] if media else prompt)
             reply = _show(stream, as_json, saving=autosave is not None)
             _report(reply, as_json, stats)  # before the save, which may fail
     if reply.finish_reason == "cancelled":
         raise click.Abort
+
+
+def _refuse_chat_flags(
+    options: dict[str, Any], *, system: str | None, restore: str | None, save: str | None, drop_oldest: bool
+) -> None:
+    """Refuse the flags that cannot go with --raw."""
+    chat_flags = {
+        "system": system is not None,
+        "restore": restore is not None,
+        "save": save is not None,
+        "drop-oldest": drop_oldest,
+    }
+    for flag, is_given in chat_flags.items():
+        if is_given:
+            raise UsageError(f"--{flag} needs the chat template, so it cannot go with --raw")
+    if options["thinking"] is not None or options["thinking_budget"] is not None:
+        raise UsageError("the thinking flags need the chat template, so they cannot go with --raw")
 
 
 def _show(stream: Stream, as_json: bool, *, saving: bool) -> Reply:
@@ -118,16 +148,18 @@ def _report(reply: Reply, as_json: bool, stats: bool) -> None:
     elif reply.finish_reason == "length" and reply.reasoning and not reply.text:
         note("The limit came before the answer: raise --max-tokens, or give a lower --thinking-budget.")
     if stats:
-        note(terminal.describe(reply.stats))
+        note(terminal.format_stats(reply.stats))
 
 
-def _warn_of_idle_flags(settings: dict[str, Any], bundle: Path, as_json: bool) -> None:
+def _warn_of_unused_flags(options: dict[str, Any], bundle: Path, as_json: bool) -> None:
     def given(*names: str) -> str:
-        return ", ".join(f"--{name.replace('_', '-')}" for name in names if settings[name] is not None)
+        return ", ".join(f"--{name.replace('_', '-')}" for name in names if options[name] is not None)
 
     if flags := given("top_k", "top_p", "min_p", "seed"):
-        defaults = Options().overridden(read_metadata(Bundle(bundle)).extras.sampling)
-        if defaults.overridden(settings).temperature == 0:
+        metadata = read_metadata(Bundle(bundle))
+        defaults = Options().overridden(metadata.extras.sampling)
+        if defaults.overridden(options).temperature == 0:
             _LOG.warning("%s can have no effect at a temperature of 0: give a --temperature above it", flags)
-    if not as_json and (flags := given("logprobs", "top_logprobs")):
+    flags = given("logprobs", "top_logprobs")
+    if flags and not as_json:
         _LOG.warning("%s can have no effect without --json", flags)

@@ -1,4 +1,4 @@
-"""edge speak"""
+"""`edge speak` turns text into speech."""
 
 import dataclasses
 import sys
@@ -33,19 +33,22 @@ from edge.storage.files import require_writable, user_path
 @common.json_flag
 @common.engine_options(without=("vision_backend", "audio_backend", "draft_model"))
 @common.verbose_flag
-def command(model: str, text: str | None, output: str, as_json: bool, **settings: Any) -> None:
+def command(
+    model: str, text: str | None, output: str, as_json: bool, engine_args: dict[str, Any], **options: Any
+) -> None:
     """Say a text, with a Chatterbox model."""
-    text = common.piped_text("text") if text is None else text
+    if text is None:
+        text = common.piped_text("text")
     wording.require_words(text)
     path = None if output == "-" else user_path("output", output)
     if path:  # a bad path shows before the work begins
         recording.format_of(path)
-        require_writable(path, speech_file(RATE), {"the model": model, "the voice": settings["voice"]})
+        require_writable(path, speech_file(RATE), {"the model": model, "the voice": options["voice"]})
     elif as_json or sys.stdout.isatty():
         raise UsageError("-o - writes sound to standard output: pipe it into a player without --json, or name a file")
 
-    with Engine(common.bundle_path(model), **settings.pop("setup")) as engine:
-        parts = engine.stream_speech(text, **settings)
+    with Engine(common.bundle_path(model), **engine_args) as engine:
+        parts = engine.stream_speech(text, **options)
         if path is None:
             _stream(parts)
             return
@@ -59,7 +62,8 @@ def command(model: str, text: str | None, output: str, as_json: bool, **settings
 
 
 def _stream(parts: Iterable[Speech]) -> None:
+    """Write a WAV to standard output, each part as soon as it is ready."""
     for index, part in enumerate(parts):
-        header = b"" if index else recording.endless_wav_header(part.sample_rate)
+        header = recording.endless_wav_header(part.sample_rate) if index == 0 else b""
         sys.stdout.buffer.write(header + recording.encoded(part.samples, part.sample_rate, "pcm"))
         sys.stdout.buffer.flush()

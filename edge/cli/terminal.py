@@ -1,4 +1,4 @@
-"""Replies on a terminal, and the chat around them."""
+"""Prints replies as they come, and runs the interactive chat of `edge run`."""
 
 import contextlib
 import re
@@ -16,7 +16,7 @@ from edge.errors import ContextError, EdgeError
 from edge.media.inputs import Audio, Image
 from edge.session import Session
 
-Media = list[Image | Audio]
+Attachments = list[Image | Audio]
 
 _HELP = """\
 Ctrl-C stops a reply. End a line with \\ to go on to the next.
@@ -28,7 +28,7 @@ Ctrl-C stops a reply. End a line with \\ to go on to the next.
 /exit        leave (or Ctrl-D)"""
 
 
-def describe(stats: Stats) -> str:
+def format_stats(stats: Stats) -> str:
     memory = f", peak memory {size_text(stats.peak_memory_bytes)}" if stats.peak_memory_bytes else ""
     encoders = f", {stats.encoder_s:.2f} s of it in encoders" if stats.encoder_s else ""
     held = f" ({stats.constraint_s * 1e3:.1f} ms of it for the constraint)" if stats.constraint_s else ""
@@ -69,54 +69,61 @@ def _print(stream: Stream) -> None:
 
 
 def chat(
-    speaker: Conversation | Session,
+    session: Conversation | Session,
     title: str,
     context: int,
-    attached: Media,
-    budget: int | None,
+    attached: Attachments,
+    image_tokens: int | None,
     autosave: Autosave | None,
 ) -> None:
-    """`attached` goes with the first message. `budget` is for the pictures that are attached later."""
+    """Read messages and slash commands until the user leaves.
+
+    `attached` goes with the first message. `image_tokens` is the token budget of pictures that are attached later.
+    """
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
     note(f"{title}, {context:,} tokens of context. /help lists the commands.")
     reply = None
-    while (line := _read_message()) is not None and (word := line.strip()) not in ("/exit", "/quit"):
+    while (line := _read_message()) is not None:
+        word = line.strip()
+        if word in ("/exit", "/quit"):
+            break
         if word == "/help":
             note(_HELP)
         elif word == "/reset":
-            _reset(speaker, autosave)
+            _reset(session, autosave)
             attached = []
         elif word == "/stats":
-            note(describe(reply.stats) if reply else "There is no reply yet.")
+            note(format_stats(reply.stats) if reply else "There is no reply yet.")
         elif match := re.fullmatch(r"/(image|audio)(?:\s+(.+))?", word):
-            attached = [*attached, *_attachment(match[1], match[2] or "", budget)]
-        elif (match := re.fullmatch(r"/save(?:\s+(.+))?", word)) and isinstance(speaker, Conversation):
-            _save(speaker, match[1] or "")
+            attached = [*attached, *_load_attachment(match[1], match[2] or "", image_tokens)]
+        elif (match := re.fullmatch(r"/save(?:\s+(.+))?", word)) and isinstance(session, Conversation):
+            _save(session, match[1] or "")
         elif re.fullmatch(r"/[a-z]+", word):
             note(f"{word} is not a command.\n{_HELP}")
         elif word:
-            reply = _answer(speaker, [*attached, line], context, autosave) or reply
+            reply = _answer(session, [*attached, line], context, autosave) or reply
             attached = []
 
 
-def _reset(speaker: Conversation | Session, autosave: Autosave | None) -> None:
+def _reset(session: Conversation | Session, autosave: Autosave | None) -> None:
     try:
         kept = autosave.set_aside() if autosave else None
     except EdgeError as error:
         print_error(f"{error}. The chat was not reset, as its turns would be lost.")
         return
-    speaker.reset()
+    session.reset()
     note("The chat is empty again." + (f" Its earlier turns are in {kept}." if kept else ""))
 
 
-def _attachment(kind: str, typed: str, budget: int | None) -> Media:
+def _load_attachment(kind: str, typed: str, image_tokens: int | None) -> Attachments:
+    """Load the file of an /image or /audio command. If that fails, print why and return an empty list."""
     path = typed
     with contextlib.suppress(ValueError, OSError):  # a terminal quotes the name of a file that is dropped on it
         if not Path(typed).exists():
             (path,) = shlex.split(typed)
     try:
-        medium = Image(path, token_budget=budget) if kind == "image" else Audio(path)
+        medium = Image(path, token_budget=image_tokens) if kind == "image" else Audio(path)
     except EdgeError as error:
         print_error(str(error))
         return []
@@ -134,10 +141,11 @@ def _save(conversation: Conversation, path: str) -> None:
 
 
 def _answer(
-    speaker: Conversation | Session, message: list[str | Image | Audio], context: int, autosave: Autosave | None
+    session: Conversation | Session, message: list[str | Image | Audio], context: int, autosave: Autosave | None
 ) -> Reply | None:
+    """Print the reply to a message, and save the turn. Returns None if there was an error and no reply."""
     try:
-        reply = show(speaker.stream(message))
+        reply = show(session.stream(message))
     except EdgeError as error:
         advice = ". /reset clears the chat." if isinstance(error, ContextError) else ""
         print_error(f"{error}{advice}")
@@ -155,12 +163,12 @@ def _answer(
         "context": "context full (/reset clears it), ",
     }
     ending = endings.get(reply.finish_reason, "")
-    note(f"[{ending}{reply.stats.decode_tok_s:.0f} tokens/s, {speaker.position:,} of {context:,} tokens used]\n")
+    note(f"[{ending}{reply.stats.decode_tok_s:.0f} tokens/s, {session.position:,} of {context:,} tokens used]\n")
     return reply
 
 
 def _read_message() -> str | None:
-    """None at the end of input. Ctrl-C drops what has been typed."""
+    """Read a message, which may span lines. Returns None at the end of input. Ctrl-C drops what was typed."""
     try:
         lines = [input("> ")]
         while lines[-1].endswith("\\"):

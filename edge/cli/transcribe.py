@@ -1,4 +1,4 @@
-"""edge transcribe"""
+"""`edge transcribe` turns a clip into text."""
 
 import dataclasses
 import json
@@ -28,7 +28,10 @@ _SRT_CUES = re.compile(r"(\d+\n[\d:,]+ --> [\d:,]+\n.*\n\n)+")
 
 
 def _is_transcript(path: Path) -> bool:
-    """Text has no signature, so it must have the very layout of one of `_FORMATS`. Notes and documents do not."""
+    """Whether a file is a transcript, and so may be replaced.
+
+    Text has no signature, so it must have the very layout of one of `_FORMATS`. Notes and documents do not.
+    """
     if path.stat().st_size > _LONGEST_TRANSCRIPT:
         return False
     try:
@@ -51,25 +54,40 @@ _TRANSCRIPT_FILE = FileKind("a transcript as edge-lm writes it", _is_transcript,
 @click.argument("file")
 @click.option("--language", metavar="CODE", help="The spoken language, such as de. By default, saved or detected.")
 @click.option("--translate/--no-translate", default=None, help="Write English, whatever is spoken, or do not.")
-@click.option("--format", "form", type=click.Choice(list(_FORMATS)), help="By default, as OUT's suffix says, or text.")
+@click.option(
+    "--format", "output_format", type=click.Choice(list(_FORMATS)), help="By default, as OUT's suffix says, or text."
+)
 @common.json_flag
 @click.option("-o", "--output", metavar="OUT", help="Write to this file instead of standard output.")
 @common.engine_options(without=("vision_backend", "draft_model"))
 @common.verbose_flag
-def command(model: str, file: str, form: str | None, as_json: bool, output: str | None, **settings: Any) -> None:
+def command(
+    *,
+    model: str,
+    file: str,
+    output_format: str | None,
+    as_json: bool,
+    output: str | None,
+    engine_args: dict[str, Any],
+    **options: Any,
+) -> None:
     """Write down the words of a clip. A FILE of - is standard input."""
-    if as_json and form not in (None, "json"):
-        raise UsageError(f"--json cannot go with --format {form}: give one of them")
-    path = None if output in (None, "-") else user_path("output", output or "")
-    suffix = path.suffix.lower().removeprefix(".") if path else ""
-    render = _FORMATS.get("json" if as_json else form or suffix, _FORMATS["text"])
+    if as_json and output_format not in (None, "json"):
+        raise UsageError(f"--json cannot go with --format {output_format}: give one of them")
+    path = None if output is None or output == "-" else user_path("output", output)
+    if as_json:
+        output_format = "json"
+    elif output_format is None:
+        suffix = path.suffix.lower().removeprefix(".") if path else ""
+        output_format = suffix if suffix in _FORMATS else "text"
+    render = _FORMATS[output_format]
     inputs = {"the model": model, "the clip": None if file == "-" else file}
     if path:
         require_writable(path, _TRANSCRIPT_FILE, inputs)
-    audio = _clip(file)
+    audio = _load_clip(file)
 
-    with Engine(common.bundle_path(model), **settings.pop("setup")) as engine:
-        result = render(engine.transcribe(audio, **settings))
+    with Engine(common.bundle_path(model), **engine_args) as engine:
+        result = render(engine.transcribe(audio, **options))
     if path:
         with replacing(path, _TRANSCRIPT_FILE, inputs) as draft:
             draft.write_text(result, encoding="utf-8")
@@ -77,7 +95,7 @@ def command(model: str, file: str, form: str | None, as_json: bool, output: str 
         print_result(result)
 
 
-def _clip(file: str) -> Audio:
+def _load_clip(file: str) -> Audio:
     if file != "-":
         return Audio(file)
     if sys.stdin is None or sys.stdin.isatty():

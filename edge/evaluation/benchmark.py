@@ -18,7 +18,7 @@ _PROFILED_CHUNK = 128  # the profiler's buffer is emptied after each
 
 
 def step_bytes(model: LoadedModel, tokens: float) -> float:
-    """What a decode step must read with so many tokens in the cache: those, and each weight that is multiplied."""
+    """The bytes that a decode step must read: the KV cache of `tokens` tokens, and each weight that is multiplied."""
     bundle = model.bundle
     contents = read_contents(bundle)[names.DECODER]
     memory = footprint.estimate(bundle, read_metadata(bundle), {names.DECODER: contents})
@@ -26,8 +26,9 @@ def step_bytes(model: LoadedModel, tokens: float) -> float:
 
 
 def memory_bandwidth(threads: int) -> float:
-    """In bytes a second: the best of several runs in which the threads only read."""
-    parts, seconds = np.array_split(np.ones(_PROBE_BYTES // 4, np.int32), threads), []
+    """The memory's speed in bytes a second, from the best of several runs in which the threads only read."""
+    parts = np.array_split(np.ones(_PROBE_BYTES // 4, np.int32), threads)
+    seconds = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(8):
             started = time.perf_counter()
@@ -37,13 +38,15 @@ def memory_bandwidth(threads: int) -> float:
 
 
 def operator_times(model: LoadedModel, prompt: Sequence[int], steps: int) -> dict[str, dict[str, float]]:
-    """For the prefill and for decoding, the microseconds for each token, the largest first."""
-    graph, executor = model.decoder.graph, Executor(model.decoder)
+    """The microseconds a token that each kind of operator takes in prefill and in decoding, the largest first."""
+    graph = model.decoder.graph
+    executor = Executor(model.decoder)
     graph.profile()
     Executor(model.decoder).prefill(prompt[:_PROFILED_CHUNK])  # the graph has been compiled again, so it is cold
 
     def phase(calls: int, call: Callable[[int], object], tokens: int) -> dict[str, float]:
-        times, wall = Counter[str](), 0.0
+        times = Counter[str]()
+        wall = 0.0
         for index in range(calls):
             graph.profile()
             started = time.perf_counter()
@@ -56,4 +59,5 @@ def operator_times(model: LoadedModel, prompt: Sequence[int], steps: int) -> dic
     chunks = [prompt[start : start + _PROFILED_CHUNK] for start in range(0, len(prompt), _PROFILED_CHUNK)]
     prefill = phase(len(chunks), lambda index: executor.prefill(chunks[index]), len(prompt))
     executor.decode(prompt[0])
-    return {"prefill": prefill, "decode": phase(steps, lambda _: executor.decode(prompt[0]), steps)}
+    decode = phase(steps, lambda _: executor.decode(prompt[0]), steps)
+    return {"prefill": prefill, "decode": decode}
