@@ -8,7 +8,8 @@ from harness import SMOLLM2, THREADS, Figures, medians, print_machine, print_tab
 
 import edge
 
-PROMPT, DECODED = 256, 64
+PROMPT = 256
+DECODED = 64
 
 
 def measure(engine: edge.Engine, count: int, **options: object) -> Figures:
@@ -17,7 +18,8 @@ def measure(engine: edge.Engine, count: int, **options: object) -> Figures:
     options |= {"max_tokens": DECODED, "ignore_eos": True, "temperature": 1, "seed": 0}
     started = time.perf_counter()
     replies = session.candidates((), count, **options) if count > 1 else [session.generate(**options)]
-    return {"Tokens/s, in all": sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - started)}
+    tokens = sum(len(reply.token_ids) for reply in replies)
+    return {"Tokens/s, in all": tokens / (time.perf_counter() - started)}
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Conversion, prefill, decode and memory for SmolLM2, beside LiteRT-LM, llama.cpp and litert-torch.
 
-docs/performance.md describes the peers' folder. Run this on an idle machine.
+docs/reference/performance.md describes the peers' folder. Run this on an idle machine.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def litert_lm(peers: Path, bundle: Path, prompt: int, context: int) -> Figures:
 
 
 def llama_cpp(peers: Path, model: Path, prompt: int) -> Figures:
-    """With flash attention on and off, and the better speed of each phase."""
+    """Run with flash attention on and off, and take the better speed of each phase."""
     command = [peers / "llama.cpp/bin/llama-bench", "-m", model, "-t", THREADS, "-r", 2, "-fa", "0,1", "-o", "json"]
     phases = run(*command, "-p", prompt, "-n", 0), run(*command, "-p", 0, "-n", DECODED, "-d", prompt)
     prefill, decode = (max(row["avg_ts"] for row in json.loads(phase.output)) for phase in phases)
@@ -67,7 +67,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--skip-export", action="store_true", help="do not time litert-torch, which takes minutes")
     arguments = parser.parse_args()
-    peers, size = arguments.peers, arguments.size
+    peers = arguments.peers
+    size = arguments.size
     source = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
     with scratch_home() as folder:

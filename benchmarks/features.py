@@ -1,6 +1,6 @@
 """Tries the same features with SmolLM2-135M in edge-lm, LiteRT-LM and llama.cpp, and checks each result.
 
-docs/performance.md describes the peers' folder. Nothing is timed. A blank cell was not tried.
+docs/reference/performance.md describes the peers' folder. Nothing is timed. A blank cell was not tried.
 """
 
 import argparse
@@ -29,14 +29,16 @@ QUESTION = "What is the capital of France?"
 COPY = "Repeat this three times: the ferry leaves the island at seven, and the last bus meets it at the harbour."
 SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 SCHEMA |= {"additionalProperties": False}
-PATTERN, ANSWERS = "[0-9]{4}", (" Paris", " banana")
+PATTERN = "[0-9]{4}"
+ANSWERS = (" Paris", " banana")
 
 
 @contextlib.contextmanager
 def serving(*command: object, home: Path) -> Iterator[openai.OpenAI]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    words, quiet = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)], subprocess.DEVNULL
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    quiet = subprocess.DEVNULL
     direct = openai.DefaultHttpxClient(trust_env=False)
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", http_client=direct, max_retries=0)
     with subprocess.Popen(words, stdout=quiet, stderr=quiet, env=os.environ | {"HOME": str(home)}) as process:
@@ -83,11 +85,13 @@ def ours(engine: edge.Engine, folder: Path) -> Probes:
         return engine.conversation().send(text, max_tokens=48, **options)
 
     def scores() -> bool:
-        (session := engine.session()).prefill("The capital of France is")
+        session = engine.session()
+        session.prefill("The capital of France is")
         return session.score(ANSWERS[0]).logprob > session.score(ANSWERS[1]).logprob
 
     def restores() -> bool:
-        (chat := engine.conversation()).send(QUESTION)
+        chat = engine.conversation()
+        chat.send(QUESTION)
         chat.save(folder / "saved")
         return engine.restore(folder / "saved").send("And of Italy?", max_tokens=1).stats.cached_tokens > 20
 
@@ -150,13 +154,16 @@ def cells(probes: Probes) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path)
-    peers, columns = parser.parse_args().peers, {}
+    peers = parser.parse_args().peers
+    columns = {}
     with scratch_home() as folder:
-        bundle, start = folder / "smol.litertlm", functools.partial(serving, home=folder)
+        bundle = folder / "smol.litertlm"
+        start = functools.partial(serving, home=folder)
         run(EDGE, "convert", SMOLLM2, "-o", bundle, "--context", 512)
         with start(EDGE, "serve", bundle) as client, edge.Engine(bundle, prefix_cache_mb=0) as engine:
             columns["edge-lm"] = cells(served(client) | ours(engine, folder))
-        run("env", f"HOME={folder}", command := peers / "runtime/bin/litert-lm", "import", bundle, "smol")
+        command = peers / "runtime/bin/litert-lm"
+        run("env", f"HOME={folder}", command, "import", bundle, "smol")
         with start(command, "serve") as client:
             columns["LiteRT-LM"] = cells(served(client) | official(bundle))
         flags = ["-t", THREADS, "-c", 2048, "--offline", "--slot-save-path", folder, "--spec-type", "ngram-simple"]

@@ -1,6 +1,7 @@
-"""How far each way of storing a model's weights takes its predictions from float, beside llama.cpp and Google's export.
+"""How far each way of storing weights takes a model's predictions from float, beside llama.cpp and Google's export.
 
-docs/performance.md describes the method and the peers' folder. The figures do not depend on the machine being idle.
+docs/reference/performance.md describes the method and the peers' folder. The figures do not depend on the machine being
+idle.
 """
 
 import argparse
@@ -60,22 +61,23 @@ def in_our_runtime(exact: Path, bundles: Mapping[str, Path], threads: int) -> tu
             p = log_probabilities(reference, window)
             for row, engine in zip(means, engines, strict=True):
                 q = log_probabilities(engine, window)
-                row += (np.exp(p) * (p - q)).sum(axis=1).mean(), (p.argmax(axis=1) == q.argmax(axis=1)).mean()
+                mean_kl = (np.exp(p) * (p - q)).sum(axis=1).mean()
+                top1_agreement = (p.argmax(axis=1) == q.argmax(axis=1)).mean()
+                row += (mean_kl, top1_agreement)
     rows = zip(bundles.items(), (means / len(windows)).tolist(), strict=True)
     return {name: figures(path, *row) for (name, path), row in rows}, len(windows)
 
 
 def in_llama_cpp(peers: Path, scratch: Path, windows: int, threads: int) -> dict[str, Figures]:
-    """Against its own float16 model."""
+    """The figures of llama.cpp's quantisations, measured against its own float16 model."""
     command = [peers / "llama.cpp/bin/llama-perplexity", "-t", threads, "-c", WINDOW, "-b", WINDOW]
     command += ["--kl-divergence-base", scratch / "float.logits"]
     run(*command, "-m", peers / "135M-F16.gguf", "-f", TEXT, "--chunks", windows)
     rows = {}
     for kind in ("Q8_0", "Q4_0"):
         model = peers / f"135M-{kind}.gguf"
-        found = dict(
-            re.findall(r"(Mean +KLD|Same top p): +([\d.]+)", run(*command, "-m", model, "--kl-divergence").output)
-        )
+        output = run(*command, "-m", model, "--kl-divergence").output
+        found = dict(re.findall(r"(Mean +KLD|Same top p): +([\d.]+)", output))
         mean_kl, percent = map(float, found.values())
         rows[f"llama.cpp, {kind}"] = figures(model, mean_kl, percent / 100)
     return rows
@@ -89,7 +91,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=THREADS)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
-    model, peers = arguments.model, arguments.peers if arguments.model == SMOLLM2 else None
+    model = arguments.model
+    peers = arguments.peers if arguments.model == SMOLLM2 else None
 
     with scratch_home() as scratch:
         folder = arguments.bundles or scratch

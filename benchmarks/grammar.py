@@ -59,7 +59,8 @@ def contestant(bundle: str, rounds: int, with_rate: bool) -> tuple[float, dict[s
 
     def start(**options: Any) -> float:
         """Milliseconds until a reply could begin."""
-        chat, started = engine.conversation(), time.perf_counter()
+        chat = engine.conversation()
+        started = time.perf_counter()
         chat.stream(PROMPT, **options)
         return (time.perf_counter() - started) * 1e3
 
@@ -81,7 +82,8 @@ def main() -> None:
     arguments = parser.parse_args()
     print_machine()
     with scratch_home() as folder:
-        shapes.write(large := folder / "large", LARGE)
+        large = folder / "large"
+        shapes.write(large, LARGE)
         for index, (title, source) in enumerate({"SmolLM2-135M, int8": SMOLLM2, "262,144 tokens": large}.items()):
             bundle = folder / f"{index}.litertlm"
             run(EDGE, "convert", source, "-o", bundle, "--context", 1024)

@@ -36,7 +36,8 @@ import edge
 
 Job = Callable[[], object]
 
-SEEING, HEARING = "HuggingFaceTB/SmolVLM-256M-Instruct", "openai/whisper-tiny"
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
+HEARING = "openai/whisper-tiny"
 STORED = ROOT / "tests/fixtures/format-1"
 TINY = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 2, "tie_word_embeddings": True}
@@ -49,7 +50,8 @@ def warm(model: str) -> edge.Engine:
 
 
 def picture(folder: Path, scale: int) -> Job:
-    (engine := warm(SEEING)).conversation().send([edge.Image(ROOT / "assets/house.jpg", token_budget=64), "What?"])
+    engine = warm(SEEING)
+    engine.conversation().send([edge.Image(ROOT / "assets/house.jpg", token_budget=64), "What?"])
     return lambda: engine.conversation().send([edge.Image(folder / f"{scale}.jpg", token_budget=64), "What?"])
 
 
@@ -62,7 +64,8 @@ def prompt(_: Path, scale: int) -> Job:
 
 
 def schema(_: Path, scale: int) -> Job:
-    (engine := warm(SMOLLM2)).session().generate("a", regex="a")  # indexes the vocabulary
+    engine = warm(SMOLLM2)
+    engine.session().generate("a", regex="a")  # indexes the vocabulary
     value: dict[str, Any] = {"type": "string"}
     for level in range(4 * scale):
         fields = {f"field{level}_{index}": {"type": "integer"} for index in range(9)}
@@ -77,10 +80,13 @@ def tokenizer(folder: Path, scale: int) -> Job:
 
 def measured(job: Job, process: object = "self") -> Figures:
     def status(key: str) -> float:
-        return int(re.search(rf"{key}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[1]) * 1024 / 1e6
+        report = Path(f"/proc/{process}/status").read_text()
+        kibibytes = int(re.search(rf"{key}:\s+(\d+)", report)[1])
+        return kibibytes * 1024 / 1e6
 
     Path(f"/proc/{process}/clear_refs").write_text("5")  # Linux starts the peak afresh
-    before, started = status("VmRSS"), time.perf_counter()
+    before = status("VmRSS")
+    started = time.perf_counter()
     job()
     return {"ms": 1000 * (time.perf_counter() - started), "MB": status("VmHWM") - before}
 
@@ -94,7 +100,8 @@ def request(scale: int) -> Figures:
     with serving(str(STORED / "gemma4.litertlm")) as (process, client):
 
         def send(side: int) -> Job:
-            noise, file = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8), io.BytesIO()
+            noise = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
+            file = io.BytesIO()
             PIL.Image.fromarray(noise).save(file, "PNG", compress_level=0)
             url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
             messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
@@ -116,7 +123,8 @@ def write_inputs(folder: Path, scale: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds, rows = parser.parse_args().rounds, {}
+    rounds = parser.parse_args().rounds
+    rows = {}
     print_machine()
     with scratch_home() as folder:
         for scale in (1, 10):

@@ -42,16 +42,21 @@ def run(*command: object) -> Run:
         started = time.perf_counter()
         process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
+        seconds = time.perf_counter() - started
+        process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
         errors.seek(0)
         if process.returncode:
             sys.exit(f"{command[0]} failed:\n{errors.read()[-2000:]}")
-        return Run(output.read(), seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+        rss_unit = 1 if sys.platform == "darwin" else 1024  # bytes
+        return Run(output.read(), seconds, usage.ru_maxrss * rss_unit / 1e6)
 
 
 def in_a_process(function: Callable[..., object], *arguments: object, path: Sequence[Path] = ()) -> Run:
-    """Calls a function of a file in this folder. Arguments travel as JSON, and paths as strings. `path` is Python's."""
+    """Call a function of a file in this folder, in a new process whose PYTHONPATH is `path`.
+
+    Arguments travel as JSON, and paths as strings.
+    """
     environment = ["env", f"PYTHONPATH={os.pathsep.join(map(str, path))}"] if path else []
     module = Path(function.__code__.co_filename).stem
     return run(*environment, sys.executable, __file__, module, function.__name__, json.dumps(arguments, default=str))
@@ -87,7 +92,12 @@ def print_table(title: str, rows: Mapping[str, Figures]) -> None:
 def _figure(value: float) -> str:
     if math.isnan(value):
         return ""
-    decimals = 0 if value >= 200 or value == int(value) else 1 if value >= 10 else 2
+    if value >= 200 or value == int(value):
+        decimals = 0
+    elif value >= 10:
+        decimals = 1
+    else:
+        decimals = 2
     return f"{value:,.{decimals}f}"
 
 
@@ -98,5 +108,6 @@ def print_machine() -> None:
 
 
 if __name__ == "__main__":  # the other end of `in_a_process`
-    _, module, function, arguments = sys.argv
-    print(json.dumps(getattr(importlib.import_module(module), function)(*json.loads(arguments))))
+    _, module_name, function_name, arguments = sys.argv
+    function = getattr(importlib.import_module(module_name), function_name)
+    print(json.dumps(function(*json.loads(arguments))))

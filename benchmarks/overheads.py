@@ -1,6 +1,6 @@
 """What is not the model's arithmetic: starting, Python's share of a step, and memory. Run this on an idle machine.
 
-docs/performance.md describes the peers' folder.
+docs/reference/performance.md describes the peers' folder.
 """
 
 import argparse

@@ -53,7 +53,8 @@ def reference(dtype: str, tiled: bool) -> Answer:
 def contestant(side: str, setting: str, tiled: bool) -> Figures:
     import PIL.Image
 
-    answer = (ours if side == "ours" else reference)(setting, tiled)
+    load = ours if side == "ours" else reference
+    answer = load(setting, tiled)
     with tempfile.TemporaryDirectory() as folder:
         other = Path(folder, "other.png")  # so that no result is cached
         PIL.Image.new("RGB", (1024, 200), "teal").save(other)

@@ -1,4 +1,4 @@
-"""Draws the plots in docs/ from the files that chat.py and fidelity.py write with --json."""
+"""Draws the plots in docs/images/ from the files that chat.py and fidelity.py write with --json."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from harness import ROOT
 
-DOCS = ROOT / "docs"
+IMAGES = ROOT / "docs/images"
 
 
 def speed(results: dict[str, dict[str, dict[str, float]]]) -> None:
@@ -20,21 +20,23 @@ def speed(results: dict[str, dict[str, dict[str, float]]]) -> None:
         panel.set(xlabel="Tokens in the prompt", ylabel=column, xticks=lengths, ylim=(0, None))
         panel.grid(alpha=0.3)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
+    figure.savefig(IMAGES / "speed.svg", metadata={"Date": None})
 
 
 def fidelity(rows: dict[str, dict[str, float]]) -> None:
     figure, panel = plt.subplots(figsize=(7, 4.2), layout="constrained")
     for name, row in rows.items():
         point = row["megabytes"], row["mean_kl"]
-        colour, height = ("C0", 2) if name.startswith("edge-lm") else ("C1", -11)
+        is_ours = name.startswith("edge-lm")
+        colour = "C0" if is_ours else "C1"
+        height = 2 if is_ours else -11
         panel.plot(*point, "o", color=colour)
         panel.annotate(name, point, (6, height), textcoords="offset points")
     panel.set(xlabel="File, MB", ylabel="Mean KL from float (lower is better)", yscale="log")
     panel.margins(y=0.1)
     panel.set_xlim(right=1.22 * panel.get_xlim()[1])
     panel.grid(alpha=0.3)
-    figure.savefig(DOCS / "fidelity.svg", metadata={"Date": None})
+    figure.savefig(IMAGES / "fidelity.svg", metadata={"Date": None})
 
 
 def main() -> None:

@@ -43,13 +43,14 @@ def ask(client: openai.OpenAI, text: str, tokens: int, **fields: object) -> obje
 
 
 def timed(texts: Iterator[str], tokens: int, started: float) -> Figures:
-    """As the reader sees it, from the call to the last piece."""
+    """Time a reply as its reader sees it, from the call to the last piece."""
     times = [time.perf_counter() - started for text in texts if text]
     return {"Tokens/s": tokens / times[-1], "First token, ms": times[0] * 1000}
 
 
 def speed(engine: edge.Engine, client: openai.OpenAI, tokens: int, rounds: int) -> dict[str, Figures]:
-    ours, theirs = itertools.count(), itertools.count()
+    ours = itertools.count()
+    theirs = itertools.count()
 
     def library() -> Figures:
         started = time.perf_counter()
@@ -70,7 +71,8 @@ def speed(engine: edge.Engine, client: openai.OpenAI, tokens: int, rounds: int) 
 
 def one_request(client: openai.OpenAI, number: int) -> None:
     """In turn: whole, streamed, several choices, dropped part-way, and refused."""
-    text, kind = question(number, 8 + number % 57), number % 5
+    text = question(number, 8 + number % 57)
+    kind = number % 5
     if kind == 0:
         ask(client, text, 8)
     elif kind == 1:
@@ -87,10 +89,12 @@ def one_request(client: openai.OpenAI, number: int) -> None:
 
 def memory(process: psutil.Process, client: openai.OpenAI, requests: int) -> dict[str, Figures]:
     """Memory rises until the prefix cache has filled its budget, and should then stay level."""
-    rows, step = {}, max(1, requests // MEMORY_ROWS)
+    rows = {}
+    step = max(1, requests // MEMORY_ROWS)
     for start in range(0, requests, step):
         sizes = []
-        for number in range(start, end := min(start + step, requests)):
+        end = min(start + step, requests)
+        for number in range(start, end):
             one_request(client, number)
             sizes.append(process.memory_info().rss / 1e6)
         rows[f"{start + 1:,} to {end:,}"] = {"Mean MB": sum(sizes) / len(sizes), "Most MB": max(sizes)}

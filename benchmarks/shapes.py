@@ -65,7 +65,7 @@ def gemma4_e2b(layers: int = 35) -> dict[str, Any]:
 
 
 def write(target: str | Path, settings: dict[str, Any]) -> int:
-    """Returns the number of weights."""
+    """Write a checkpoint with this configuration, and return its number of weights."""
     import torch
     import transformers
 
@@ -84,9 +84,10 @@ def write(target: str | Path, settings: dict[str, Any]) -> int:
 
 
 def _enlarge_tokenizer(path: Path, size: int) -> None:
-    """To a real one's size, with two merges for each token as Gemma's has."""
+    """Grow the vocabulary to a real one's size, with two merges for each token as Gemma's has."""
     definition = json.loads(path.read_text())
-    vocabulary, merges = definition["model"]["vocab"], definition["model"]["merges"]
+    vocabulary = definition["model"]["vocab"]
+    merges = definition["model"]["merges"]
     letters = string.ascii_letters + string.digits + "_-+"
     for word in map("".join, itertools.chain(*(itertools.product(letters, repeat=length) for length in (2, 3)))):
         if len(vocabulary) < size and word not in vocabulary:
@@ -96,11 +97,14 @@ def _enlarge_tokenizer(path: Path, size: int) -> None:
 
 
 def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, shape in shapes.items():
-        start, end = end, end + 2 * int(np.prod(shape))
+        start = end
+        end = start + 2 * int(np.prod(shape))
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    random, text = np.random.default_rng(0), json.dumps(header).encode()
+    random = np.random.default_rng(0)
+    text = json.dumps(header).encode()
     pool = (random.standard_normal(_POOL, np.float32) * 0.02).astype(ml_dtypes.bfloat16)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
@@ -108,11 +112,13 @@ def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
             if len(shape) < 2:
                 file.write(_small_weight(name, shape, random).astype(ml_dtypes.bfloat16).tobytes())
                 continue
-            left, start = int(np.prod(shape)), int(random.integers(_POOL))
+            left = int(np.prod(shape))
+            start = int(random.integers(_POOL))
             while left:
                 part = pool[start : start + left]
                 file.write(part.view(np.uint16).data)
-                left, start = left - len(part), 0
+                left -= len(part)
+                start = 0
 
 
 def _small_weight(name: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
@@ -120,4 +126,6 @@ def _small_weight(name: str, shape: tuple[int, ...], random: np.random.Generator
         return np.array(20 if name.endswith("_max") else -20)
     if name.endswith("model.norm.weight"):  # with one sign, a tied head would only repeat the last token
         return random.choice([-1, 1], shape)
-    return np.full(shape, 0 if name.endswith("bias") else 0.1 if "q_norm" in name else 1)
+    if name.endswith("bias"):
+        return np.full(shape, 0)
+    return np.full(shape, 0.1 if "q_norm" in name else 1)

@@ -44,11 +44,16 @@ def resident_mb(bundle: str) -> float:
     from edge.bundle.container import Bundle, Kind
 
     section = Bundle(Path(bundle)).find(Kind.GRAPH, names.PER_LAYER_EMBEDDER)
-    page, pages = os.sysconf("SC_PAGE_SIZE"), 0
+    if not section:
+        return 0.0
+    page = os.sysconf("SC_PAGE_SIZE")
+    pages = 0
     mappings = re.findall(rf"(\w+)-(\w+) \S+ (\w+) .* {re.escape(bundle)}\n", Path("/proc/self/maps").read_text())
     with Path("/proc/self/pagemap").open("rb", buffering=0) as table:
-        for start, end, offset in ([int(field, 16) for field in mapping] for mapping in mappings if section):
-            first, last = max(start, start - offset + section.begin), min(end, start - offset + section.end)
+        for mapping in mappings:
+            start, end, offset = (int(field, 16) for field in mapping)
+            first = max(start, start - offset + section.begin)
+            last = min(end, start - offset + section.end)
             if first < last:
                 entries = os.pread(table.fileno(), (last - first) // page * 8, first // page * 8)
                 pages += sum(byte >> 7 for byte in entries[7::8])  # the top bit says "present"
@@ -82,7 +87,8 @@ def generate(runtime: Callable[[str], object], bundle: Path) -> tuple[str, Figur
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    conversions, runs = {}, {}
+    conversions = {}
+    runs = {}
     for model, (settings, depths) in MODELS.items():
         with scratch_home() as folder:
             bundle = folder.resolve() / "model.litertlm"

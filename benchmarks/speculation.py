@@ -1,6 +1,6 @@
 """Speculative against plain decoding for SmolLM2-360M, beside llama.cpp's lookup decoding. Run this on an idle machine.
 
-docs/performance.md describes the peers' folder.
+docs/reference/performance.md describes the peers' folder.
 """
 
 import argparse

@@ -15,7 +15,8 @@ import soundfile
 from harness import EDGE, ROOT, THREADS, Figures, in_a_process, medians, print_machine, print_table, run, scratch_home
 
 MODEL = "openai/whisper-tiny"
-SHORT, LONG = ROOT / "assets/speech.flac", ROOT / "tests/fixtures/speech/long.ogg"
+SHORT = ROOT / "assets/speech.flac"
+LONG = ROOT / "tests/fixtures/speech/long.ogg"
 SECONDS = 60
 
 Transcribe = Callable[[Path], str]
@@ -51,13 +52,14 @@ def reference(setting: str) -> Transcribe:
 
 
 def words_right(text: str) -> int:
-    """Shows that a side did the whole job."""
+    """Count the words that were transcribed correctly, which shows that a side did the whole job."""
     said, heard = (re.findall(r"\w+", words.lower()) for words in (LONG.with_suffix(".txt").read_text(), text))
     return sum(block.size for block in difflib.SequenceMatcher(None, said, heard, False).get_matching_blocks())
 
 
 def contestant(side: str, setting: str, clip: str) -> Figures:
-    transcribe = (ours if side == "ours" else reference)(setting)
+    load = ours if side == "ours" else reference
+    transcribe = load(setting)
     transcribe(SHORT)
     started = time.perf_counter()
     text = transcribe(Path(clip))
@@ -74,7 +76,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     with scratch_home() as folder:
-        bundle, clip = folder / "model.litertlm", folder / "minute.wav"
+        bundle = folder / "model.litertlm"
+        clip = folder / "minute.wav"
         samples, rate = soundfile.read(LONG)
         soundfile.write(clip, samples[: SECONDS * rate], rate)
         run(EDGE, "convert", MODEL, "-o", bundle)
