@@ -23,6 +23,8 @@ _MARKER = re.compile(r"<[^\s<>]+>")
 
 @dataclass(frozen=True)
 class Chat:
+    """What a bundle needs to turn a chat into tokens, and to tell where a reply ends."""
+
     tokenizer: bytes
     template: ChatTemplate | None
     portable_template: str | None
@@ -32,8 +34,13 @@ class Chat:
     tool_kinds: tuple[str, ...]  # the model types under which LiteRT-LM reads its tool calls
 
     def kind(self, usual: str, *, text_only: bool) -> str:
-        """LiteRT-LM's generic type reads no tool calls, so a model without media takes a type that reads its own."""
-        return self.tool_kinds[0] if self.tool_kinds and text_only and usual == "generic_model" else usual
+        """The model type to declare to LiteRT-LM.
+
+        Its generic type reads no tool calls, so a model without media takes a type that reads the model's calls.
+        """
+        if self.tool_kinds and text_only and usual == "generic_model":
+            return self.tool_kinds[0]
+        return usual
 
 
 def read_chat(checkpoint: Checkpoint) -> Chat:
@@ -41,17 +48,19 @@ def read_chat(checkpoint: Checkpoint) -> Chat:
     tokenizer = read_tokenizer(checkpoint, config)
     source = _template_source(checkpoint, has_processor="vision_config" in config or "audio_config" in config)
     if source is None:
-        template = markup = portable = None
-        starts = tokenizer.adds_start_token()
+        template = None
+        markup = None
+        portable = None
+        adds_start_token = tokenizer.adds_start_token()
     else:
         template = ChatTemplate(source, tokenizer.named_tokens)
         markup = Markup(template, ())
-        portable, starts = _portable(template)
+        portable, adds_start_token = _portable(template)
     return Chat(
         tokenizer=tokenizer.serialized(),
         template=template,
         portable_template=portable,
-        start_token=tokenizer.named_id("bos_token") if starts else None,
+        start_token=tokenizer.named_id("bos_token") if adds_start_token else None,
         stop_tokens=_stop_tokens(_declared_end_tokens(checkpoint), tokenizer, markup),
         thought=markup.thought if markup else None,
         tool_kinds=markup.calls.kinds if markup and markup.calls else (),
@@ -85,7 +94,10 @@ def _template_source(files: TextFiles, *, has_processor: bool) -> str | None:
     in_legacy_file = None
     if has_processor or files.is_known_to_have(LEGACY_TEMPLATE_FILE):
         in_legacy_file = files.json(LEGACY_TEMPLATE_FILE).get("chat_template")
-    saved = (has_processor and in_legacy_file) or in_file or in_tokenizer or in_legacy_file
+    if has_processor:
+        saved = in_legacy_file or in_file or in_tokenizer
+    else:
+        saved = in_file or in_tokenizer or in_legacy_file
     if isinstance(saved, list):
         by_name = {entry.get("name"): entry.get("template") for entry in saved if isinstance(entry, dict)}
     else:
@@ -96,7 +108,7 @@ def _template_source(files: TextFiles, *, has_processor: bool) -> str | None:
     for_tools = by_name.get("tool_use")
     if not isinstance(default, str) or not default:
         return None
-    return _either(for_tools, default) if isinstance(for_tools, str) else default
+    return _join_templates(for_tools, default) if isinstance(for_tools, str) else default
 
 
 def _template_file(files: TextFiles, name: str) -> str | None:
@@ -107,7 +119,7 @@ def _template_file(files: TextFiles, name: str) -> str | None:
     return text
 
 
-def _either(for_tools: str, default: str) -> str:
+def _join_templates(for_tools: str, default: str) -> str:
     """One template that is the first in a chat with tools, and the second otherwise.
 
     Jinja drops a template's last line break, and the one after a tag. A `+` keeps the spaces before a tag.
@@ -117,6 +129,7 @@ def _either(for_tools: str, default: str) -> str:
 
 
 def _portable(template: ChatTemplate) -> tuple[str, bool]:
+    """The template for LiteRT-LM, and whether a chat begins with the start token. It falls back on the original."""
     try:
         portable = make_portable(template)
     except TemplateError as error:
@@ -126,19 +139,24 @@ def _portable(template: ChatTemplate) -> tuple[str, bool]:
 
 
 def _declared_end_tokens(checkpoint: Checkpoint) -> list[int]:
+    """The ids that `eos_token_id` gives in config.json and generation_config.json."""
     config = checkpoint.json("config.json")
     generation = checkpoint.json("generation_config.json")
     values: list[Any] = [config.get("eos_token_id"), generation.get("eos_token_id")]
-    if "eos_token_id" not in generation and isinstance(text_config := config.get("text_config"), dict):
+    text_config = config.get("text_config")
+    if "eos_token_id" not in generation and isinstance(text_config, dict):
         values.append(text_config.get("eos_token_id"))
-    ids = [token for value in values for token in (value if isinstance(value, list) else [value]) if token is not None]
-    if odd := [token for token in ids if type(token) is not int]:
-        raise CheckpointError(f"{checkpoint.name} has eos_token_id = {odd[0]!r}, but it should be a token id")
+    ids = []
+    for value in values:
+        listed = value if isinstance(value, list) else [value]
+        ids += [token for token in listed if token is not None]
+    if invalid := [token for token in ids if type(token) is not int]:
+        raise CheckpointError(f"{checkpoint.name} has eos_token_id = {invalid[0]!r}, but it should be a token id")
     return [token for token in ids if token >= 0]
 
 
 def _stop_tokens(declared: Sequence[int | str], tokenizer: SourceTokenizer, markup: Markup | None) -> list[int | str]:
-    """The `declared` ones, the tokenizer's `eos_token`, and the marker with which the template closes a reply.
+    """The tokens that end a reply: the `declared` ones, the `eos_token`, and the template's closing marker.
 
     A model is trained to write that marker, but a fine-tune often keeps its base model's `eos_token_id`.
     """
@@ -156,4 +174,7 @@ def _closing_marker(text: str, added_ids: dict[str, int]) -> int | str | None:
     if marker and marker[0] not in added_ids:
         return marker[0]
     found = [token for token in added_ids if token.strip() and token in text]
-    return added_ids[min(found, key=lambda token: (text.index(token), -len(token)))] if found else None
+    if not found:
+        return None
+    first = min(found, key=lambda token: (text.index(token), -len(token)))
+    return added_ids[first]

@@ -36,6 +36,7 @@ QUANTIZED_KEYS = ("quantization_config", "quantization")  # in a config.json; th
 _LOG = logging.getLogger("edge")
 _DEFAULT_CONTEXT = 4096
 _HIGHEST_RANK = 1024
+_CALIBRATION_SHARE = 980  # thousandths of a calibrated conversion's progress; the rest is the writing
 _BIDIRECTIONAL_MASKS = {None: [], "sliding": [names.LOCAL_MASK], "all": [names.MASK]}
 
 
@@ -78,13 +79,14 @@ def convert(
             user_path(name, value)
     path = _output_path(output)
     checkpoint = Checkpoint(source, lora)
-    second = None if drafter is None else Checkpoint(drafter)
-    family, chat = _family(checkpoint), read_chat(checkpoint)
+    drafter_checkpoint = None if drafter is None else Checkpoint(drafter)
+    family = _family(checkpoint)
+    chat = read_chat(checkpoint)
     spec = FAMILIES[family](checkpoint)
     checkpoint.require_all_read(ignore_settings)
-    if second:
-        spec = with_drafter(spec, second)
-        second.require_all_read(ignore_settings, as_drafter=True)
+    if drafter_checkpoint:
+        spec = with_drafter(spec, drafter_checkpoint)
+        drafter_checkpoint.require_all_read(ignore_settings, as_drafter=True)
     if spec.synthesis and lora_rank:
         raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
     context = _context(spec.decoder, context)
@@ -95,14 +97,18 @@ def convert(
         options = _default_options(GenerationConfig(checkpoint, ignore_settings), spec, chat)
 
     recipe = RECIPES[quantize]
-    if quantize == "int8" and not lora_rank:  # an adapter at run time speaks of the original bases
+    if quantize == "int8" and not lora_rank:  # an adapter given at run time was trained on unrotated weights
         spec = rotated(spec)
     if quantize == "int4" and calibration is not False:
-        recipe, progress = _calibrate(spec, chat, None if calibration is True else calibration, progress)
+        calibration_file = None if calibration is True else calibration
+        recipe, progress = _calibrate(spec, chat, calibration_file, progress)
     graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic)
     metadata = _metadata(spec, chat, options, family, quantize, context, states)
-    parts = metadata_parts(metadata, chat.tokenizer) + ([voice_part(spec.synthesis.voice)] if spec.synthesis else [])
-    write_bundle(path, parts + _graph_parts(graphs, activation_data_type, progress))
+    parts = metadata_parts(metadata, chat.tokenizer)
+    if spec.synthesis:
+        parts.append(voice_part(spec.synthesis.voice))
+    parts += _graph_parts(graphs, activation_data_type, progress)
+    write_bundle(path, parts)
     return path
 
 
@@ -132,19 +138,21 @@ def _check_types(ignore_settings: object, progress: object) -> None:
 
 def _output_path(output: str | os.PathLike[str]) -> Path:
     path = user_path("output", output)
-    if os.path.split(output)[1] in ("", ".", ".."):  # `Path` drops the ending that says so
+    if os.path.split(output)[1] in ("", ".", ".."):  # `Path` would drop the ending that marks a folder
         raise StorageError(f"cannot write {output}: it is a folder, so name a file in it")
     require_writable(path, BUNDLE_FILE)  # before any download
     return path
 
 
 def _family(checkpoint: Checkpoint) -> str:
+    """The checkpoint's `model_type`, once it is known to be one that can be converted."""
     for key in QUANTIZED_KEYS:
         if key in checkpoint.config:
             raise CheckpointError(
                 f"{checkpoint.name} is already quantised (see its {key}): use the original checkpoint"
             )
-    if (family := checkpoint.config.get("model_type", str)) == gemma4_assistant.MODEL_TYPE:
+    family = checkpoint.config.get("model_type", str)
+    if family == gemma4_assistant.MODEL_TYPE:
         cure = f"use `edge convert MODEL --drafter {checkpoint.name}`"
         raise CheckpointError(f"{checkpoint.name} is an assistant, which only drafts for another model: {cure}")
     if family not in FAMILIES:
@@ -199,15 +207,24 @@ def _metadata(
 def _calibrate(
     spec: specs.Model, chat: Chat, file: str | os.PathLike[str] | None, progress: Progress | None
 ) -> tuple[Recipe, Progress]:
-    """The recipe, and the rest of the same progress for the writing."""
+    """Calibrate, and return the recipe with a callback that reports the writing as the rest of the progress."""
     from converters.calibration import calibrated  # it loads the runtime, which no other conversion needs
 
-    report, share, whole = progress or (lambda *_: None), 980, 1000
-    recipe = calibrated(spec, chat, file, lambda fraction: report(round(share * fraction), whole))
-    return recipe, lambda done, total: report(share + (whole - share) * done // total, whole)
+    def report(thousandths: int) -> None:
+        if progress:
+            progress(thousandths, 1000)
+
+    def report_calibration(fraction: float) -> None:
+        report(round(_CALIBRATION_SHARE * fraction))
+
+    def report_writing(done: int, total: int) -> None:
+        report(_CALIBRATION_SHARE + (1000 - _CALIBRATION_SHARE) * done // total)
+
+    return calibrated(spec, chat, file, report_calibration), report_writing
 
 
 def _context(spec: specs.Decoder, wanted: int | None) -> int:
+    """The bundle's context length: the `wanted` one if the model allows it, or else the default."""
     context = wanted or max(CONTEXTS[0], min(_DEFAULT_CONTEXT, spec.trained_context))
     if context > spec.trained_context:
         if spec.positions:
@@ -219,7 +236,9 @@ def _context(spec: specs.Decoder, wanted: int | None) -> int:
 
 
 def _graph_parts(graphs: Mapping[str, TfliteModel], precision: str, progress: Progress | None) -> list[Part]:
-    done, total = 0, sum(model.weight_bytes() for model in graphs.values())
+    """The bundle's sections for the graphs, which report progress as their weights are written."""
+    done = 0
+    total = sum(model.weight_bytes() for model in graphs.values())
 
     def advance(count: int) -> None:
         nonlocal done
@@ -228,9 +247,12 @@ def _graph_parts(graphs: Mapping[str, TfliteModel], precision: str, progress: Pr
             progress(done, total)
 
     def items(name: str) -> dict[str, str]:
-        """A GPU computes in float16 unless told otherwise, and the squares in an encoder's norms overflow that."""
-        safe = name in (names.DECODER, names.MTP_DRAFTER)
-        return {"model_type": name, ACTIVATIONS_KEY: precision if safe else "fp32"}
+        """A section's metadata.
+
+        A GPU computes in float16 unless told otherwise, and the squares in an encoder's norms overflow that.
+        """
+        may_use_fp16 = name in (names.DECODER, names.MTP_DRAFTER)
+        return {"model_type": name, ACTIVATIONS_KEY: precision if may_use_fp16 else "fp32"}
 
     return [
         Part(Kind.GRAPH, functools.partial(model.write, advance=advance), items(name)) for name, model in graphs.items()

@@ -1,4 +1,4 @@
-"""The checkpoint as transformers runs it, in float32, from safetensors and with none of the checkpoint's own code."""
+"""The reference that runs the checkpoint in transformers: in float32, from safetensors, without its own code."""
 
 import contextlib
 import functools
@@ -14,29 +14,33 @@ from converters.check.source import SourceCheckpoint
 from edge.errors import CheckpointError, EdgeError, TemplateError, UsageError
 from edge.templates.chat_template import Message
 
-_SAFELY = {"trust_remote_code": False, "local_files_only": True}
+_SAFE_LOADING = {"trust_remote_code": False, "local_files_only": True}
 _LONGEST_CLIP_S = 30  # transformers' feature extractors drop the rest
 
 
 class Transformers:
-    """`placeholders` stand for a picture and a clip where the checkpoint has no template to write them."""
+    """A `Reference` that runs the checkpoint in transformers.
+
+    `placeholders` stand for a picture and a clip where the checkpoint has no template to write them.
+    """
 
     name = "transformers"
 
     def __init__(self, source: SourceCheckpoint, placeholders: Mapping[str, str]) -> None:
-        self._source, self._placeholders = source, placeholders
+        self._source = source
+        self._placeholders = placeholders
         self._folder, self._lora = source.fetch_weights()
         tokenizer_folder = source.checkpoint.path("tokenizer.json").parent
-        with self._blamed():
+        with self._translate_errors():
             self._torch: Any = importlib.import_module("torch")
-            self._library: Any = importlib.import_module("transformers")
-            self._library.logging.set_verbosity_error()
-            self._library.logging.disable_progress_bar()
-            self._config = self._library.AutoConfig.from_pretrained(self._folder, **_SAFELY)
-            self._tokenizer = self._library.AutoTokenizer.from_pretrained(tokenizer_folder, **_SAFELY)
+            self._transformers: Any = importlib.import_module("transformers")
+            self._transformers.logging.set_verbosity_error()
+            self._transformers.logging.disable_progress_bar()
+            self._config = self._transformers.AutoConfig.from_pretrained(self._folder, **_SAFE_LOADING)
+            self._tokenizer = self._transformers.AutoTokenizer.from_pretrained(tokenizer_folder, **_SAFE_LOADING)
         if self._lora and source.template:  # the adapter may bring a template without a tokenizer, or the reverse
             self._tokenizer.chat_template = source.template.source
-        self._multimodal = type(self._config) in self._library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        self._multimodal = type(self._config) in self._transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
@@ -44,13 +48,13 @@ class Transformers:
     def render(self, messages: Sequence[Message]) -> str | None:
         if self._source.template is None and not self._tokenizer.chat_template:
             return None
-        speaker = self._tokenizer
+        renderer = self._tokenizer
         if self._source.template and not self._source.template.reads_strings:
             messages = [{**entry, "content": [{"type": "text", "text": entry["content"]}]} for entry in messages]
-        if self._multimodal and not speaker.chat_template:
-            speaker = self._processor
+        if self._multimodal and not renderer.chat_template:
+            renderer = self._processor
         try:
-            return str(speaker.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+            return str(renderer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateError(f"the chat template refuses these messages: {error}") from error
 
@@ -60,13 +64,13 @@ class Transformers:
 
     def logits(self, passages: Sequence[Passage], context: int, threads: int) -> Generator[Logits, None, None]:
         self._torch.set_num_threads(threads)
-        with self._blamed():
+        with self._translate_errors():
             model = self._load()
         try:
             for passage in passages:
                 cache = None
                 for piece in passage.pieces():
-                    with self._blamed(), self._torch.no_grad():
+                    with self._translate_errors(), self._torch.no_grad():
                         output = self._forward(model, passage, piece, cache)
                     cache = output.past_key_values
                     yield output.logits[0, piece.start - piece.stop :].numpy()
@@ -75,30 +79,33 @@ class Transformers:
             gc.collect()
 
     def _forward(self, model: Any, passage: Passage, piece: slice, cache: Any) -> Any:
-        # Past its switch a model has other rotary frequencies at every position, so the cache is out of date.
+        # Past LongRoPE's switch a model has other rotary frequencies at every position, so the cache is out of date.
         if cache is None or piece.start <= self._rotary_switch < piece.stop:
-            ids, inputs = passage.ids[: piece.stop], {}
+            ids = passage.ids[: piece.stop]
+            inputs = {}
             if passage.medium:
                 inputs = self._media_inputs(passage.kind, passage.medium, ids)
         else:
-            ids, inputs = passage.ids[piece], {"past_key_values": cache}
+            ids = passage.ids[piece]
+            inputs = {"past_key_values": cache}
         return model(
             input_ids=self._torch.tensor([ids]), use_cache=True, logits_to_keep=piece.stop - piece.start, **inputs
         )
 
     @functools.cached_property
     def _rotary_switch(self) -> int:
+        """The position at which LongRoPE changes its frequencies, or -1 for any other model."""
         rotary = getattr(self._config.get_text_config(), "rope_parameters", None) or {}
         return int(rotary.get("original_max_position_embeddings", 0)) if rotary.get("rope_type") == "longrope" else -1
 
     def _load(self) -> Any:
-        library = self._library
-        loader = library.AutoModelForImageTextToText if self._multimodal else library.AutoModelForCausalLM
+        transformers = self._transformers
+        loader = transformers.AutoModelForImageTextToText if self._multimodal else transformers.AutoModelForCausalLM
         # Even None overrides config.json, which could name a kernel on the Hub. Only "eager" caps scores.
         capped = getattr(self._config.get_text_config(), "attn_logit_softcapping", None)
         options = {"attn_implementation": "eager" if capped else None, "dtype": self._torch.float32}
         model, loading = loader.from_pretrained(
-            self._folder, use_safetensors=True, output_loading_info=True, **options, **_SAFELY
+            self._folder, use_safetensors=True, output_loading_info=True, **options, **_SAFE_LOADING
         )
         if missing := sorted(loading["missing_keys"]):
             name = self._source.checkpoint.name
@@ -111,27 +118,30 @@ class Transformers:
 
     @functools.cached_property
     def _processor(self) -> Any:
-        library = self._library
-        with self._blamed():
+        transformers = self._transformers
+        with self._translate_errors():
             if self._config.model_type != "gemma4":
-                return library.AutoProcessor.from_pretrained(self._folder, backend="pil", **_SAFELY)
+                return transformers.AutoProcessor.from_pretrained(self._folder, backend="pil", **_SAFE_LOADING)
             # Its own loader insists on a video processor, which needs torchvision.
             unchecked = {"check_argument_for_proper_class": lambda _self, _name, argument: type(argument)}
-            return type("Processor", (library.Gemma4Processor,), unchecked)(
-                feature_extractor=library.Gemma4AudioFeatureExtractor.from_pretrained(self._folder),
-                image_processor=library.Gemma4ImageProcessorPil.from_pretrained(self._folder),
+            return type("Processor", (transformers.Gemma4Processor,), unchecked)(
+                feature_extractor=transformers.Gemma4AudioFeatureExtractor.from_pretrained(self._folder),
+                image_processor=transformers.Gemma4ImageProcessorPil.from_pretrained(self._folder),
                 tokenizer=self._tokenizer,
                 video_processor=None,
                 chat_template=self._tokenizer.chat_template,
             )
 
     def _inputs(self, kind: str, medium: Medium) -> dict[str, Any]:
-        if not self._multimodal or not getattr(self._config, "vision_config" if kind == "image" else "audio_config", 0):
+        """The processor's tensors for a question about a picture or a clip."""
+        tower_key = "vision_config" if kind == "image" else "audio_config"
+        if not self._multimodal or not getattr(self._config, tower_key, None):
             raise UsageError(f"{self._source.checkpoint.name} takes no {kind}: leave out --{kind}")
         if isinstance(medium, edge.Audio) and medium.seconds > _LONGEST_CLIP_S:
             raise UsageError(f"transformers hears only the first {_LONGEST_CLIP_S} s of a clip: give a shorter one")
-        with self._blamed():
-            processor, text = self._processor, self._placeholders.get(kind, "") + QUESTIONS[kind]
+        with self._translate_errors():
+            processor = self._processor
+            text = self._placeholders.get(kind, "") + QUESTIONS[kind]
             if self._source.template:
                 content = [{"type": kind}, {"type": "text", "text": QUESTIONS[kind]}]
                 text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
@@ -152,7 +162,8 @@ class Transformers:
         return inputs
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Silence transformers' warnings, and turn its errors into a `CheckpointError`."""
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")

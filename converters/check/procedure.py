@@ -1,4 +1,4 @@
-"""The course of a check: choose a reference, compare the wording, compare the logits, and judge."""
+"""The steps of a check: choose a reference, compare the prompts, compare the logits, and list the failures."""
 
 import contextlib
 import importlib.util
@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 import edge
-from converters.check import wording
+from converters.check import prompts
 from converters.check.original import Transformers
 from converters.check.passages import Logits, Medium, Passage, engine_logits, read_text, reply_about, windows
 from converters.check.reference import FloatGraph, Reference
@@ -53,101 +53,118 @@ def check(
     ignore_settings: Collection[str] = (),
     threads: int | None = None,
 ) -> Report:
-    """The arguments are the flags of `edge check`."""
+    """Compare the bundle at `path` with the checkpoint `against`. The arguments are the flags of `edge check`."""
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise UsageError(f"--max-kl must be a number of 0 or more, not {max_kl}")
-    bundle, notes = Bundle(path), list[str]()
+    bundle = Bundle(path)
+    notes: list[str] = []
     metadata = read_metadata(bundle)
     if reason := why_no_text(metadata.tasks):
         raise UsageError(f"the logits of {path} cannot be checked, as it {reason}")
-    prose, media = read_text(text), _read_media(modalities(bundle, metadata), image, audio, notes)
+    prose = read_text(text)
+    media = _read_media(modalities(bundle, metadata), image, audio, notes)
     source = SourceCheckpoint(against, lora)
     for code in source.checkpoint.custom_code():
         notes.append(f"{code.cause}. So the reference is the stock model, and may differ from that code too.")
-    judge: Reference
-    if _uses_transformers(reference, lora, notes):
-        judge = Transformers(source, _placeholders(metadata.extras))
-    else:
-        judge = FloatGraph(source, {"ignore_settings": ignore_settings, "lora": lora})
+    baseline = _choose_reference(reference, source, metadata.extras, lora, ignore_settings, notes)
 
     with edge.Engine(path, threads=threads) as engine:
         passages = windows(source, prose, engine.context)
         definition = None if bundle.find(Kind.SENTENCEPIECE) else read_tokenizer(bundle)
-        tokenizer = wording.compare_tokenizers(engine, definition, source, judge, prose, notes)
+        tokenizer = prompts.compare_tokenizers(engine, definition, source, baseline, prose, notes)
         has_template = bool(metadata.extras.source_template or metadata.template)
-        template = wording.compare_templates(engine, judge, has_template, notes)
+        template = prompts.compare_templates(engine, baseline, has_template, notes)
         rotary = compare_rotary(bundle, source.checkpoint, engine.context)
         for kind, medium in media.items():
-            if difference := wording.media_difference(engine, judge, kind, medium):
-                template = template if template.agrees is False else Agreement(False, difference)
+            difference = prompts.media_difference(engine, baseline, kind, medium)
+            if difference and template.agrees is not False:  # only the first difference is reported
+                template = Agreement(False, difference)
             if difference or not tokenizer.agrees:
                 notes.append(f"The logits for the {kind} were not compared, because the prompts differ.")
             else:
                 passages.append(reply_about(engine, source, kind, medium))
         try:
-            tallies, failures = _tallies(engine, judge, passages), []
+            totals = _compare_logits(engine, baseline, passages)
+            failures = []
         except _OtherModelError as error:
-            tallies, failures = {}, [str(error)]
+            totals = {}
+            failures = [str(error)]
 
-    scores = _scores(bundle, tallies, passages, max_kl, ours=metadata.extras.family is not None)
+    scores = _scores(bundle, totals, passages, max_kl, ours=metadata.extras.family is not None)
     failures += _failures(scores, {"tokenizer": tokenizer, "chat template": template, "rotary table": rotary})
-    return Report(judge.name, scores, tokenizer, template, rotary, failures, notes)
+    return Report(baseline.name, scores, tokenizer, template, rotary, failures, notes)
 
 
-def _read_media(taken: Collection[str], image: str | None, audio: str | None, notes: list[str]) -> dict[str, Medium]:
+def _read_media(
+    supported: Collection[str], image: str | None, audio: str | None, notes: list[str]
+) -> dict[str, Medium]:
     media: dict[str, Medium] = {}
     for kind, file, read in (("image", image, edge.Image), ("audio", audio, edge.Audio)):
         if file is None:
-            notes += [f"The {kind} encoder was not checked: give --{kind} FILE."] if kind in taken else []
-        elif kind in taken:
+            if kind in supported:
+                notes.append(f"The {kind} encoder was not checked: give --{kind} FILE.")
+        elif kind in supported:
             media[kind] = read(file)
         else:
             raise UsageError(f"the bundle takes no {kind}: leave out --{kind}")
     return media
 
 
-def _uses_transformers(wanted: str, lora: str | None, notes: list[str]) -> bool:
-    needed = {"torch": _INSTALL, "transformers": _INSTALL, **({"peft": "pip install peft"} if lora else {})}
+def _choose_reference(
+    wanted: str,
+    source: SourceCheckpoint,
+    extras: Extras,
+    lora: str | None,
+    ignore_settings: Collection[str],
+    notes: list[str],
+) -> Reference:
+    """transformers, if it is wanted and installed, and otherwise edge-lm's own float conversion."""
+    needed = {"torch": _INSTALL, "transformers": _INSTALL}
+    if lora:
+        needed["peft"] = "pip install peft"
     missing = next((name for name in needed if importlib.util.find_spec(name) is None), None)
     if wanted == "transformers" and missing:
         raise UsageError(f"--reference transformers needs {missing}: run `{needed[missing]}`")
     if wanted != "graph" and not missing:
-        return True
+        return Transformers(source, _placeholders(extras))
     cure = f" To compare with transformers, run `{needed[missing]}`." if missing else ""
     notes.append(
         "The float graph is edge-lm's own conversion of the source. It shows rounding, damage and a wrong source, but "
         "cannot prove that edge-lm reads the model rightly. The tokenizer and the template were compared with the "
         f"source's own files.{cure}"
     )
-    return False
+    return FloatGraph(source, {"ignore_settings": ignore_settings, "lora": lora})
 
 
 def _placeholders(extras: Extras) -> dict[str, str]:
-    senses = {"image": extras.vision, "audio": extras.hearing}
-    return {kind: settings.markers.placeholder for kind, settings in senses.items() if settings}
+    encoders = {"image": extras.vision, "audio": extras.hearing}
+    return {kind: config.markers.placeholder for kind, config in encoders.items() if config}
 
 
-def _tallies(engine: edge.Engine, reference: Reference, passages: Sequence[Passage]) -> dict[str, ScoreTotals]:
-    """May close the engine, to make room for the reference."""
-    width, tallies = engine.vocabulary_size, {passage.kind: ScoreTotals() for passage in passages}
-    if (highest := max(max(passage.ids) for passage in passages)) >= width:
+def _compare_logits(engine: edge.Engine, reference: Reference, passages: Sequence[Passage]) -> dict[str, ScoreTotals]:
+    """Compare the logits of every passage, and total them by kind. It may close the engine, to save memory."""
+    width = engine.vocabulary_size
+    totals = {passage.kind: ScoreTotals() for passage in passages}
+    highest = max(max(passage.ids) for passage in passages)
+    if highest >= width:
         raise _OtherModelError(f"the text has the token id {highest:,}, but the bundle has only {width:,} tokens")
     pieces = [(passage, piece) for passage in passages for piece in passage.pieces()]
     with contextlib.ExitStack() as stack:
         theirs = stack.enter_context(contextlib.closing(reference.logits(passages, engine.context, engine.threads)))
         ours = engine_logits(engine, passages)
-        if 4 * width * sum(piece.stop - piece.start for _, piece in pieces) <= _MOST_SPOOLED:
-            ours = _spooled(ours, stack.enter_context(tempfile.TemporaryFile(buffering=0)))
+        logits_bytes = 4 * width * sum(piece.stop - piece.start for _, piece in pieces)
+        if logits_bytes <= _MOST_SPOOLED:
+            ours = _spool(ours, stack.enter_context(tempfile.TemporaryFile(buffering=0)))
             engine.close()
         for (passage, piece), actual, expected in zip(pieces, ours, theirs, strict=True):
             if expected.shape[1] != width:
                 raise _OtherModelError(f"the bundle has {width:,} tokens, and the source {expected.shape[1]:,}")
-            tallies[passage.kind].add(expected, actual, passage.ids[piece.start + 1 : piece.stop + 1])
-    return tallies
+            totals[passage.kind].add(expected, actual, passage.ids[piece.start + 1 : piece.stop + 1])
+    return totals
 
 
-def _spooled(pieces: Iterable[Logits], file: IO[bytes]) -> Iterator[Logits]:
-    """Computes them all now, and reads them back one at a time."""
+def _spool(pieces: Iterable[Logits], file: IO[bytes]) -> Iterator[Logits]:
+    """Compute all the logits now and write them to `file`. The result reads them back one piece at a time."""
     count = 0
     try:
         for piece in pieces:
@@ -161,13 +178,14 @@ def _spooled(pieces: Iterable[Logits], file: IO[bytes]) -> Iterator[Logits]:
 
 
 def _scores(
-    bundle: Bundle, tallies: Mapping[str, ScoreTotals], passages: Sequence[Passage], max_kl: float | None, *, ours: bool
+    bundle: Bundle, totals: Mapping[str, ScoreTotals], passages: Sequence[Passage], max_kl: float | None, *, ours: bool
 ) -> dict[str, Scores]:
-    graphs, scores = read_contents(bundle), {}
-    for kind, tally in tallies.items():
+    graphs = read_contents(bundle)
+    scores = {}
+    for kind, total in totals.items():
         weights = quantization(graphs, _GRAPHS[kind])
         limit = default_limit(weights, ours=ours) if max_kl is None else max_kl
-        scores[kind] = tally.scores(sum(passage.kind == kind for passage in passages), weights, limit)
+        scores[kind] = total.scores(sum(passage.kind == kind for passage in passages), weights, limit)
     return scores
 
 

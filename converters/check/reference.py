@@ -15,7 +15,7 @@ from edge.templates.chat_template import Message
 
 
 class Reference(Protocol):
-    """Holds a model only while `logits` runs."""
+    """What a bundle is compared with. It keeps a model in memory only while `logits` runs."""
 
     @property
     def name(self) -> str: ...
@@ -26,15 +26,15 @@ class Reference(Protocol):
         """The prompt for a reply, or None without a template. Raises TemplateError if the template refuses."""
 
     def media_prompt(self, kind: str, medium: Medium) -> list[int] | None:
-        """The ids of a chat that asks about the medium, or None if the reference has no view of its own."""
+        """The ids of a chat that asks about the medium, or None if the reference cannot build them itself."""
 
     def logits(self, passages: Sequence[Passage], context: int, threads: int) -> Generator[Logits, None, None]:
-        """An array for each piece of each passage."""
+        """Yield the logits for each piece of each passage."""
 
 
 @dataclass(frozen=True)
 class FloatGraph:
-    """The source, converted by edge-lm without rounding. `options` are further ones for the converter."""
+    """A `Reference` that is the source, converted by edge-lm without quantisation. `options` go to `convert`."""
 
     source: SourceCheckpoint
     options: dict[str, Any]
@@ -52,7 +52,8 @@ class FloatGraph:
     def logits(self, passages: Sequence[Passage], context: int, threads: int) -> Generator[Logits, None, None]:
         # An early end keeps the bundle mapped, and Windows then cannot remove it.
         with tempfile.TemporaryDirectory(prefix="edge-check-", ignore_cleanup_errors=True) as folder:
-            path, context = Path(folder, "reference.litertlm"), max(context, CONTEXTS[0])
+            path = Path(folder, "reference.litertlm")
+            context = max(context, CONTEXTS[0])
             convert(self.source.checkpoint.name, path, quantize="none", context=context, **self.options)
             with cache_in(folder):
                 engine = edge.Engine(path, threads=threads)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Scores:
-    """KL is in nats, from the reference to the bundle. A figure that is not finite is None."""
+    """How close the logits are. KL is in nats, from the reference to the bundle. A non-finite figure is None."""
 
     positions: int
     windows: int
@@ -24,7 +24,10 @@ class Scores:
 
 @dataclass(frozen=True)
 class Agreement:
-    """`agrees` is None where there was nothing to compare. `difference` describes the first one."""
+    """Whether a part of the bundle matches the source.
+
+    `agrees` is None where there was nothing to compare. `difference` describes the first difference found.
+    """
 
     agrees: bool | None
     difference: str | None = None

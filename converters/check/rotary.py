@@ -26,7 +26,8 @@ _ROUNDING = 1e-4  # relative; converters raise the base to its powers in float32
 
 
 def compare_rotary(bundle: Bundle, checkpoint: Checkpoint, context: int) -> Agreement:
-    stored, expected = np.abs(_stored(bundle)), _expected(checkpoint, context)
+    stored = np.abs(_bundle_frequencies(bundle))
+    expected = _source_frequencies(checkpoint, context)
     if not len(stored) or not expected:
         return Agreement(None)
     for frequency in expected:
@@ -36,10 +37,11 @@ def compare_rotary(bundle: Bundle, checkpoint: Checkpoint, context: int) -> Agre
     return Agreement(True)
 
 
-def _expected(checkpoint: Checkpoint, context: int) -> list[float]:
-    """Empty for a model that only another converter can read."""
+def _source_frequencies(checkpoint: Checkpoint, context: int) -> list[float]:
+    """The source's frequencies, highest first. There are none for a model that edge-lm cannot convert."""
     try:
-        decoder = FAMILIES[checkpoint.config.choice("model_type", FAMILIES)](checkpoint).decoder
+        family = checkpoint.config.choice("model_type", FAMILIES)
+        decoder = FAMILIES[family](checkpoint).decoder
     except CheckpointError:
         return []
     rotaries = {block.mixer.rotary for block in decoder.blocks if block.mixer.rotary}
@@ -49,40 +51,46 @@ def _expected(checkpoint: Checkpoint, context: int) -> list[float]:
     return sorted(frequencies - {0}, reverse=True)
 
 
-def _stored(bundle: Bundle) -> list[float]:
-    """The values of the constant vectors that lead into a cosine, in a bundle that is known to load."""
+def _bundle_frequencies(bundle: Bundle) -> list[float]:
+    """The bundle's frequencies: the constant vectors that lead into a cosine. The bundle is known to load."""
     section = bundle.require(Kind.GRAPH, names.DECODER)
-    data, decode = bundle.view(section), read_signatures(bundle, section)[names.DECODE]
+    data = bundle.view(section)
+    decode = read_signatures(bundle, section)[names.DECODE]
     model = schema.Model.GetRootAs(data)
     graph = model.Subgraphs(model.SignatureDefs(decode.index).SubgraphIndex())
-    makers = {}
+    producers = {}  # for each tensor, the code and the inputs of the op that produces it
     for op in map(graph.Operators, range(graph.OperatorsLength())):
         code = model.OperatorCodes(op.OpcodeIndex())
         inputs = [index for index in map(op.Inputs, range(op.InputsLength())) if index >= 0]
-        makers[op.Outputs(0)] = max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), inputs
+        producers[op.Outputs(0)] = max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), inputs
 
-    waiting, seen = [tensor for tensor, (code, _) in makers.items() if code == _OPS.COS], set()
+    waiting = [tensor for tensor, (code, _) in producers.items() if code == _OPS.COS]
+    seen = set()
     if not waiting:
-        tables = {inputs[0] for code, inputs in makers.values() if code == _OPS.GATHER}
-        return _tabled(_values(model, data, graph.Tensors(table)) for table in tables)
+        tables = {inputs[0] for code, inputs in producers.values() if code == _OPS.GATHER}
+        return _table_frequencies(_constant_values(model, data, graph.Tensors(table)) for table in tables)
     while waiting:
-        if (tensor := waiting.pop()) not in seen:
-            seen.add(tensor)
-            waiting += makers[tensor][1] if tensor in makers else []
-    if any(makers[tensor][0] in _DERIVING for tensor in seen & makers.keys()):
+        tensor = waiting.pop()
+        if tensor in seen:
+            continue
+        seen.add(tensor)
+        if tensor in producers:
+            _, inputs = producers[tensor]
+            waiting += inputs
+    if any(producers[tensor][0] in _DERIVING for tensor in seen & producers.keys()):
         return []
-    constants = (_values(model, data, graph.Tensors(tensor)) for tensor in seen - makers.keys())
+    constants = (_constant_values(model, data, graph.Tensors(tensor)) for tensor in seen - producers.keys())
     return [float(value) for values in constants for value in values.flat]
 
 
-def _tabled(tables: Iterable[NDArray[np.float32]]) -> list[float]:
-    """Our own graphs look sines up by position, so the row of position 1 has those of the frequencies."""
+def _table_frequencies(tables: Iterable[NDArray[np.float32]]) -> list[float]:
+    """The frequencies in edge-lm's own graphs, which look sines up by position: row 1 holds their sines."""
     sines = (table[1] for table in tables if table.ndim == 2 and len(table) == fp16.FINE and not table[0].any())
     return [value for row in sines for value in np.arcsin(row.clip(-1, 1)).tolist()]
 
 
-def _values(model: Any, data: memoryview, tensor: Any) -> NDArray[np.float32]:
-    """Empty for anything but a float constant with several."""
+def _constant_values(model: Any, data: memoryview, tensor: Any) -> NDArray[np.float32]:
+    """The values of a float constant. The result is empty for a scalar, and for any other kind of tensor."""
     buffer = model.Buffers(tensor.Buffer())
     raw = buffer.DataAsNumpy() if buffer.DataLength() else data[buffer.Offset() : buffer.Offset() + buffer.Size()]
     if tensor.Type() != schema.TensorType.FLOAT32 or len(raw) <= 4:

@@ -12,11 +12,14 @@ from edge.storage.files import user_path
 
 
 class SourceCheckpoint:
+    """The checkpoint and adapter that a bundle should equal, with their tokenizer and chat template."""
+
     def __init__(self, name: str, lora: str | None) -> None:
         user_path("--against", name)
         if lora is not None:
             user_path("--lora", lora)
-        self.checkpoint, self._lora = Checkpoint(name, lora), lora
+        self.checkpoint = Checkpoint(name, lora)
+        self._lora = lora
         for key in QUANTIZED_KEYS:
             if key in self.checkpoint.config:
                 raise self.checkpoint.config.refuse(
@@ -41,9 +44,9 @@ class SourceCheckpoint:
         return self.checkpoint.folders[0], adapter.folder
 
     def encode(self, text: str) -> list[int]:
-        """By tokenizer.json, with the tokens and settings that tokenizer_config.json adds."""
+        """Encode by tokenizer.json, with the tokens and settings that tokenizer_config.json adds."""
         return list(self._amended.encode(text, add_special_tokens=False).ids)
 
     def encode_as_written(self, text: str, *, wrapped: bool = False) -> list[int]:
-        """By tokenizer.json alone. `wrapped` adds the tokens that it puts around a text."""
+        """Encode by tokenizer.json alone. `wrapped` adds the tokens that it puts around a text."""
         return list(self._as_written.encode(text, add_special_tokens=wrapped).ids)

@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint: its settings and weights, and an account of which of them have been read."""
+"""A Hugging Face checkpoint: its config and its weights, with a record of which of them have been read."""
 
 import fnmatch
 import functools
@@ -15,22 +15,26 @@ from numpy.typing import NDArray
 
 from converters.sources import differences, lora, weight_files
 from converters.sources.config import Config
-from converters.sources.repository import TEMPLATE_FILES, TOKENIZER_FILES, Repository, Stored
+from converters.sources.repository import TEMPLATE_FILES, TOKENIZER_FILES, Repository, StoredTensor
 from converters.weights import Weight
 from edge.errors import CheckpointError
 
 _PICKLE = "pytorch_model.bin"
 _OTHER_FILES = ["generation_config.json", "processor_config.json", "preprocessor_config.json"]
-# Chatterbox has no config.json, so it is known by these.
-VOICE, _CHATTERBOX_WEIGHTS = "conds.pt", ["t3_cfg.safetensors", "s3gen.safetensors"]
+# Chatterbox has no config.json, so it is recognised by these files.
+VOICE = "conds.pt"
+_CHATTERBOX_WEIGHTS = ["t3_cfg.safetensors", "s3gen.safetensors"]
 
 
 class Checkpoint:
-    """A folder, or a Hub repository whose weights are downloaded only once its settings prove usable."""
+    """A checkpoint in a folder or on the Hub, with an optional LoRA adapter merged into it.
+
+    Weights are downloaded from the Hub only once the config has proved usable.
+    """
 
     def __init__(self, source: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None) -> None:
-        small = ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *_OTHER_FILES]
-        self._files = files = Repository(source, small)
+        files = Repository(source, small_files=["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *_OTHER_FILES])
+        self._files = files
         self.name = files.name
         self._is_chatterbox = not files.has("config.json") and any(map(files.has, [VOICE, *_CHATTERBOX_WEIGHTS]))
         if not (files.has("config.json") or self._is_chatterbox):
@@ -41,8 +45,9 @@ class Checkpoint:
         self._lora = None if adapter is None else lora.Lora(adapter)
         values = {"model_type": "chatterbox"} if self._is_chatterbox else files.json("config.json")
         self.config = Config(values, f"{self.name}/config.json")
+        # What error messages name as the source of the expected weights and shapes.
         self._plan = "the English Chatterbox" if self._is_chatterbox else "its config.json"
-        self._read: set[str] = set()
+        self._read: set[str] = set()  # the weights that the conversion has asked for
         self._opened: set[str] = set()  # the JSON files that the conversion has asked for
 
     @property
@@ -50,27 +55,27 @@ class Checkpoint:
         return [self._files.folder, *([self._lora.files.folder] if self._lora else [])]
 
     def path(self, name: str) -> Path:
-        """Where a file is, or would be."""
-        return self._holder(name).path(name)
+        """The path of a file, whether or not it exists."""
+        return self._repository_of(name).path(name)
 
     def text(self, name: str) -> str | None:
-        """The contents of an optional file."""
-        return self._holder(name).text(name)
+        """The contents of a file, or None if it is absent."""
+        return self._repository_of(name).text(name)
 
     def json(self, name: str) -> dict[str, Any]:
-        """The object in an optional file."""
+        """The object in a JSON file, which is empty if the file is absent."""
         self._opened.add(name)
-        values = self._holder(name).json(name)
+        values = self._repository_of(name).json(name)
         if self._lora and not self._lora.has_tokenizer and name in ("tokenizer_config.json", "special_tokens_map.json"):
             return values | self._lora.tokenizer_overrides
         return values
 
     def is_known_to_have(self, name: str) -> bool:
-        """For a file that transformers does not ask the Hub for, so that its cache may know nothing of it."""
-        return self._holder(name).is_known_to_have(name)
+        """Whether a file exists, for files that transformers never asks for and the Hub's cache may not know."""
+        return self._repository_of(name).is_known_to_have(name)
 
-    def _holder(self, name: str) -> Repository:
-        """A tokenizer or a template that was saved with the adapter is the one to use."""
+    def _repository_of(self, name: str) -> Repository:
+        """The repository to read a file from. A tokenizer or a template saved with the adapter takes precedence."""
         if self._lora and name in TOKENIZER_FILES and self._lora.has_tokenizer:
             return self._lora.files
         if self._lora and name in TEMPLATE_FILES and self._lora.has_template:
@@ -78,8 +83,9 @@ class Checkpoint:
         return self._files
 
     def processor(self, part: str) -> Config:
-        """The settings of the "image_processor" or the "feature_extractor", from the newer file or the older."""
-        if part in (values := self.json("processor_config.json")):
+        """The config of the "image_processor" or the "feature_extractor", from the newer file or the older."""
+        values = self.json("processor_config.json")
+        if part in values:
             return Config(values, f"{self.name}/processor_config.json").child(part)
         if not self._files.has("preprocessor_config.json"):
             advice = (
@@ -90,7 +96,8 @@ class Checkpoint:
 
     def token(self, key: str, default: int) -> str:
         """The spelling of the added token whose id config.json gives under `key`."""
-        if (text := self._added_tokens.get(self.config.get(key, int, default))) is None:
+        text = self._added_tokens.get(self.config.get(key, int, default))
+        if text is None:
             raise self.config.refuse(key, "tokenizer.json has no added token with that id")
         return text
 
@@ -99,7 +106,10 @@ class Checkpoint:
         return {token["id"]: token["content"] for token in self.json("tokenizer.json").get("added_tokens", ())}
 
     def allow_pickles(self) -> None:
-        """For a kind of checkpoint that is seldom published as safetensors. Call it before any weight is read."""
+        """Fall back on pytorch_model.bin, for a kind of checkpoint that is seldom published as safetensors.
+
+        Call it before any weight is read.
+        """
         if weight_files.choose(self._files, self.config) is not None:
             return
         if not self._files.has(_PICKLE):
@@ -110,14 +120,14 @@ class Checkpoint:
         return self._tensors.keys()
 
     def shape(self, name: str, axes: int) -> tuple[int, ...]:
-        """For a model whose sizes only its weights tell."""
+        """The stored shape of a weight, for a model whose config does not give its sizes."""
         shape = self._find(name).shape
         if len(shape) != axes or not all(shape):
             raise CheckpointError(f"{name} has shape {list(shape)}, but {self._plan} calls for {axes} axes")
         return shape
 
     def number(self, name: str) -> float:
-        """A weight with no axes. As a bound, it may be infinite."""
+        """The value of a scalar weight. It may be infinite, since such weights are clipping bounds."""
         self.weight(name)
         value = float(self._tensors[name].values(0, 1).item())
         if math.isnan(value):
@@ -128,36 +138,40 @@ class Checkpoint:
         return self._stored(name, (count,)).integers()
 
     def weight(self, name: str, *shape: int) -> Weight:
+        """A weight that must have this shape, with the adapter merged into it."""
         weight = self._stored(name, shape).weight()
         return self._lora.merged(weight) if self._lora else weight
 
-    def _find(self, name: str) -> Stored:
+    def _find(self, name: str) -> StoredTensor:
         if name not in self._tensors:
             raise CheckpointError(f"{self.name} lacks the weight {name}, which {self._plan} calls for")
         return self._tensors[name]
 
-    def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
-        if (stored := self._find(name)).shape != shape:
+    def _stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        stored = self._find(name)
+        if stored.shape != shape:
             plan = self._plan.removeprefix("its ")
             raise CheckpointError(f"{name} has shape {list(stored.shape)}, but {plan} calls for {list(shape)}")
         self._read.add(name)
         return stored
 
     def tied(self, name: str, to: Weight) -> Weight:
-        """A weight that is stored as another. An adapter changes each of the two on its own."""
+        """The weight `name`, which shares the stored values of `to`. An adapter changes the two separately."""
         original = self._tensors[to.name].weight()
         renamed = replace(original, name=name)
         merged = self._lora.merged(renamed) if self._lora else renamed
-        return to if merged is renamed and to.rows == original.rows else merged
+        neither_is_adapted = merged is renamed and to.rows == original.rows
+        return to if neither_is_adapted else merged
 
     def ignore_weights(self, pattern: str) -> None:
+        """Count the weights that match a glob pattern as read, because the model does not use them."""
         for name in fnmatch.filter(self._tensors, pattern):
             self._read.add(name)
             if self._lora:
                 self._lora.ignore(name)
 
     def require_all_read(self, ignored_settings: Collection[str], *, as_drafter: bool = False) -> None:
-        """Anything left over belongs to a model that differs from the one that we built."""
+        """Refuse a checkpoint with unread settings or weights: it is not the model that was built."""
         self._require_no_differences(ignored_settings, as_drafter)
         if weights := sorted(self._tensors.keys() - self._read):
             more = f" and {len(weights) - 3} more" if len(weights) > 3 else ""
@@ -170,18 +184,18 @@ class Checkpoint:
 
     def custom_code(self) -> list[differences.Difference]:
         """The code of its own that the checkpoint names, in the files that have been read so far."""
-        return differences.custom_code(self._files, self._settings_files())
+        return differences.custom_code(self._files, self._config_files())
 
-    def _settings_files(self) -> differences.SettingsFiles:
+    def _config_files(self) -> differences.ConfigFiles:
         names = ({"config.json"} | self._opened) - {"tokenizer.json"}  # that one is large, and names no code
         return {name: self.json(name) for name in sorted(names)}
 
     def _require_no_differences(self, ignored: Collection[str], as_drafter: bool) -> None:
-        """Names them all at once, so that the command in the message is the last that the user needs."""
+        """Report all differences at once, so that the command in the message is the last that the user needs."""
         found = differences.unknown_settings(self.config, self.name, ignored)
         if not as_drafter:  # the model checks each of a drafter's guesses, so its code cannot change a reply
             found += self.custom_code()
-            found += differences.other_tokenizer(self._settings_files())
+            found += differences.other_tokenizer(self._config_files())
             found += differences.adapter_beside(self._files, self._lora)
         found = [difference for difference in found if not set(difference.keys) <= set(ignored)]
         if not found:
@@ -197,7 +211,7 @@ class Checkpoint:
         raise CheckpointError(f"{causes}. If the model is the same without that, run `{shlex.join(command)}`")
 
     @functools.cached_property
-    def _tensors(self) -> dict[str, Stored]:
+    def _tensors(self) -> dict[str, StoredTensor]:
         if self._is_chatterbox:
             return self._files.tensors(_CHATTERBOX_WEIGHTS, "download it from ResembleAI/chatterbox")
         return weight_files.read_tensors(self._files, self.config)

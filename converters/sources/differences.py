@@ -1,4 +1,4 @@
-"""What may make a checkpoint another model than the stock one that its `model_type` and its weights describe."""
+"""Finds what may make a checkpoint differ from the stock model that its `model_type` and its weights describe."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -9,7 +9,7 @@ from converters.sources import lora
 from converters.sources.config import Config
 from converters.sources.repository import Repository
 
-SettingsFiles = Mapping[str, Mapping[str, Any]]  # the JSON files that a conversion has read, by name
+ConfigFiles = Mapping[str, Mapping[str, Any]]  # the JSON files that a conversion has read, by name
 
 _CUSTOM_GENERATE = "custom_generate/generate.py"
 # The `auto_map` entries for heads that write no text, which a conversion leaves out anyway.
@@ -21,7 +21,7 @@ _PHI_REPOSITORIES = "microsoft/phi-"
 
 @dataclass(frozen=True)
 class Difference:
-    """`keys` are what to give `--ignore-setting` to convert all the same."""
+    """One reason to refuse a checkpoint. Giving its `keys` to `--ignore-setting` converts it all the same."""
 
     keys: list[str]
     cause: str
@@ -34,11 +34,11 @@ def unknown_settings(config: Config, name: str, ignored: Collection[str]) -> lis
     return [Difference(keys, f"{name}/config.json has settings that edge-lm does not know: {', '.join(keys)}")]
 
 
-def custom_code(files: Repository, settings: SettingsFiles) -> list[Difference]:
-    """The code that transformers runs with `trust_remote_code`, in place of its own."""
+def custom_code(files: Repository, configs: ConfigFiles) -> list[Difference]:
+    """Find the checkpoint's own code, which transformers runs in place of its own with `trust_remote_code`."""
     found = []
-    family = settings.get("config.json", {}).get("model_type")
-    classes = [name for name in _mapped_classes(settings) if not _is_stock(name, family, files)]
+    family = configs.get("config.json", {}).get("model_type")
+    classes = [name for name in _mapped_classes(configs) if not _is_stock(name, family, files)]
     if classes:
         names = ", ".join(map(repr, dict.fromkeys(classes)))
         cause = f"{files.name} has code of its own, which edge-lm never runs: its auto_map names {names}"
@@ -49,15 +49,19 @@ def custom_code(files: Repository, settings: SettingsFiles) -> list[Difference]:
     return found
 
 
-def other_tokenizer(settings: SettingsFiles) -> list[Difference]:
+def other_tokenizer(configs: ConfigFiles) -> list[Difference]:
+    """Find whether transformers may load another file than tokenizer.json."""
     key = "fast_tokenizer_files"
-    if not settings.get("tokenizer_config.json", {}).get(key):
+    if not configs.get("tokenizer_config.json", {}).get(key):
         return []
     return [Difference([key], f"tokenizer_config.json has {key}, but edge-lm reads only tokenizer.json")]
 
 
 def adapter_beside(files: Repository, given: lora.Lora | None) -> list[Difference]:
-    """transformers applies it only where PEFT is installed, and nothing tells whether it was merged already."""
+    """Find an adapter that lies in the model's folder, and was not given as `--lora`.
+
+    transformers applies it only where PEFT is installed, and nothing tells whether it was merged already.
+    """
     has_weights = files.is_known_to_have(lora.WEIGHTS) or files.is_known_to_have("adapter_model.bin")
     if not (has_weights and files.is_known_to_have(lora.CONFIG)):
         return []
@@ -70,9 +74,9 @@ def adapter_beside(files: Repository, given: lora.Lora | None) -> list[Differenc
     return [Difference([lora.CONFIG], cause)]
 
 
-def _mapped_classes(settings: SettingsFiles) -> Iterator[str]:
+def _mapped_classes(configs: ConfigFiles) -> Iterator[str]:
     """The classes that `auto_map` gives for the model, its configuration, its tokenizer and its processors."""
-    for file, values in settings.items():
+    for file, values in configs.items():
         mapped = values.get("auto_map") or {}
         if not isinstance(mapped, dict):  # the older spelling of a tokenizer's classes
             mapped = {"": mapped}
@@ -85,7 +89,9 @@ def _mapped_classes(settings: SettingsFiles) -> Iterator[str]:
 
 
 def _is_stock(reference: str, family: object, files: Repository) -> bool:
-    """A reference is `module.Class`, after `owner/name--` if the module lies in another repository.
+    """Whether an `auto_map` entry names code that transformers has taken in.
+
+    A reference is `module.Class`, after `owner/name--` if the module lies in another repository.
 
     Names prove nothing, since people edit a copy of the module in place. So it must be the publisher's own copy, or
     there must be none, as after saving a model that the stock class loaded.

@@ -56,11 +56,12 @@ class GenerationConfig(Config):
         super().__init__(self.values, f"{checkpoint.name}/{file}")
 
     def unsupported(self, key: str, reason: str) -> CheckpointError:
-        """For a setting that would change replies. Its owner may still choose to convert without it."""
+        """The error for a setting that would change replies. It says how to convert without the setting."""
         return self.refuse(key, f"{reason}: to do without it, use `edge convert --ignore-setting {key}`")
 
 
 def _from_model_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The generation settings in a config.json. Those at the top override those of `text_config`."""
     text_config = config.get("text_config")
     values = dict(text_config) if isinstance(text_config, dict) else {}
     values |= {key: value for key, value in config.items() if value is not None}
@@ -70,90 +71,93 @@ def _from_model_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def default_options(
-    settings: GenerationConfig, vocabulary_size: int, end_tokens: Collection[int | str]
+    config: GenerationConfig, vocabulary_size: int, end_tokens: Collection[int | str]
 ) -> dict[str, Any]:
     """The settings as generation options, in the form that JSON stores. Raises for one that cannot be carried over."""
-    _refuse_unsupported(settings)
+    _refuse_unsupported(config)
     optional = {
-        "max_tokens": settings.optional_size("max_new_tokens"),
-        "max_length": settings.optional_size("max_length"),
-        "min_tokens": _count(settings, "min_new_tokens"),
-        "no_repeat_ngram_size": _count(settings, "no_repeat_ngram_size"),
-        "stop": _stop_strings(settings),
-        "suppress_tokens": _suppressed(settings, vocabulary_size, end_tokens),
-        "begin_suppress_tokens": _token_ids(settings, "begin_suppress_tokens", vocabulary_size),
-        "logit_bias": _biases(settings, vocabulary_size),
+        "max_tokens": config.optional_size("max_new_tokens"),
+        "max_length": config.optional_size("max_length"),
+        "min_tokens": _count(config, "min_new_tokens"),
+        "no_repeat_ngram_size": _count(config, "no_repeat_ngram_size"),
+        "stop": _stop_strings(config),
+        "suppress_tokens": _suppressed_tokens(config, vocabulary_size, end_tokens),
+        "begin_suppress_tokens": _token_ids(config, "begin_suppress_tokens", vocabulary_size),
+        "logit_bias": _biases(config, vocabulary_size),
     }
-    return _sampling(settings) | {name: value for name, value in optional.items() if value}
+    return _sampling(config) | {name: value for name, value in optional.items() if value}
 
 
-def _refuse_unsupported(settings: GenerationConfig) -> None:
+def _refuse_unsupported(config: GenerationConfig) -> None:
     for key, neutral in UNSUPPORTED.items():
-        if key == "min_length" and settings.values.get(key) == 1:  # every prompt has as many tokens
+        if key == "min_length" and config.values.get(key) == 1:  # every prompt has as many tokens
             continue
-        if settings.values.get(key) not in (neutral, None, [], {}):
-            raise settings.unsupported(key, "edge-lm does not implement that")
-    if settings.values.get("cache_implementation") == "quantized":
-        raise settings.unsupported("cache_implementation", "edge-lm's KV cache is not quantised")
+        if config.values.get(key) not in (neutral, None, [], {}):
+            raise config.unsupported(key, "edge-lm does not implement that")
+    if config.values.get("cache_implementation") == "quantized":
+        raise config.unsupported("cache_implementation", "edge-lm's KV cache is not quantised")
 
 
-def _sampling(settings: GenerationConfig) -> dict[str, float]:
-    """Greedy unless `do_sample` is set. The filters are kept in any case, for a caller who gives a temperature."""
-    sampling = {"temperature": 0.0, "repetition_penalty": settings.positive("repetition_penalty", 1.0)}
-    samples = settings.get("do_sample", bool, False)
+def _sampling(config: GenerationConfig) -> dict[str, float]:
+    """The sampling options, which are greedy unless `do_sample` is set.
+
+    The filters are kept in any case, for a caller who gives a temperature.
+    """
+    sampling = {"temperature": 0.0, "repetition_penalty": config.positive("repetition_penalty", 1.0)}
+    samples = config.get("do_sample", bool, False)
     if samples:
-        sampling["temperature"] = settings.get("temperature", float, 1.0)
+        sampling["temperature"] = config.get("temperature", float, 1.0)
     for name, default in {"top_k": _TOP_K, "top_p": 1.0, "min_p": 0.0}.items():
-        if samples or name in settings:
-            sampling[name] = settings.get(name, type(default), default)
+        if samples or name in config:
+            sampling[name] = config.get(name, type(default), default)
     if sampling.get("top_k") == -1:  # how vLLM spells "off"
         sampling["top_k"] = 0
     for name, value in sampling.items():
         if value < 0 or (name.endswith("_p") and value > 1):
-            raise settings.refuse(name, "that is out of range")
+            raise config.refuse(name, "that is out of range")
     return sampling
 
 
-def _count(settings: GenerationConfig, key: str) -> int:
-    return max(settings.get(key, int, 0), 0)
+def _count(config: GenerationConfig, key: str) -> int:
+    return max(config.get(key, int, 0), 0)
 
 
-def _stop_strings(settings: GenerationConfig) -> list[str]:
-    value = settings.values.get("stop_strings") or []
+def _stop_strings(config: GenerationConfig) -> list[str]:
+    value = config.values.get("stop_strings") or []
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list) or not all(isinstance(text, str) and text for text in texts):
-        raise settings.refuse("stop_strings", "it should be a list of strings, none of them empty")
+        raise config.refuse("stop_strings", "it should be a list of strings, none of them empty")
     return texts
 
 
-def _token_ids(settings: GenerationConfig, key: str, vocabulary_size: int) -> list[int]:
-    """As in transformers, an id that the model lacks has no effect."""
-    ids = settings.get(key, list, [])
+def _token_ids(config: GenerationConfig, key: str, vocabulary_size: int) -> list[int]:
+    """A list of token ids. As in transformers, an id that the model lacks has no effect."""
+    ids = config.get(key, list, [])
     if not all(type(token) is int for token in ids):
-        raise settings.refuse(key, "it should be a list of token ids")
+        raise config.refuse(key, "it should be a list of token ids")
     return [token for token in ids if 0 <= token < vocabulary_size]
 
 
-def _suppressed(settings: GenerationConfig, vocabulary_size: int, end_tokens: Collection[int | str]) -> list[int]:
-    words = settings.get("bad_words_ids", list, [])
-    bad = {_single_token(settings, "bad_words_ids", word, vocabulary_size) for word in words}
+def _suppressed_tokens(config: GenerationConfig, vocabulary_size: int, end_tokens: Collection[int | str]) -> list[int]:
+    words = config.get("bad_words_ids", list, [])
+    bad = {_single_token(config, "bad_words_ids", word, vocabulary_size) for word in words}
     bad.difference_update(end_tokens)  # transformers lets a reply end, whatever the bad words are
-    return sorted(bad.union(_token_ids(settings, "suppress_tokens", vocabulary_size)))
+    return sorted(bad.union(_token_ids(config, "suppress_tokens", vocabulary_size)))
 
 
-def _biases(settings: GenerationConfig, vocabulary_size: int) -> dict[str, float]:
+def _biases(config: GenerationConfig, vocabulary_size: int) -> dict[str, float]:
     biases = {}
-    for entry in settings.get("sequence_bias", list, []):
+    for entry in config.get("sequence_bias", list, []):
         if not isinstance(entry, list) or len(entry) != 2 or type(entry[1]) not in (int, float):
-            raise settings.refuse("sequence_bias", "it should be a list of pairs, each of token ids and a number")
-        token = _single_token(settings, "sequence_bias", entry[0], vocabulary_size)
+            raise config.refuse("sequence_bias", "it should be a list of pairs, each of token ids and a number")
+        token = _single_token(config, "sequence_bias", entry[0], vocabulary_size)
         biases[str(token)] = float(entry[1])
     return biases
 
 
-def _single_token(settings: GenerationConfig, key: str, ids: object, vocabulary_size: int) -> int:
+def _single_token(config: GenerationConfig, key: str, ids: object, vocabulary_size: int) -> int:
     if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < vocabulary_size for token in ids):
-        raise settings.refuse(key, f"{ids!r} should be a list of the model's token ids")
+        raise config.refuse(key, f"{ids!r} should be a list of the model's token ids")
     if len(ids) != 1:
-        raise settings.unsupported(key, "edge-lm implements that for single tokens only")
+        raise config.unsupported(key, "edge-lm implements that for single tokens only")
     return int(ids[0])

@@ -1,4 +1,4 @@
-"""Fetches what a conversion reads from the Hugging Face Hub, and nothing else, and knows what its cache lacks."""
+"""Downloads only the files that a conversion reads from the Hugging Face Hub, and tells what its cache lacks."""
 
 import errno
 import functools
@@ -27,7 +27,7 @@ class HubSnapshot:
 
     @classmethod
     def at(cls, folder: Path) -> "HubSnapshot | None":
-        """None for any other folder."""
+        """The snapshot that a folder is, or None if the folder is not in the Hub's cache."""
         folder = folder.resolve()
         match = _SNAPSHOT.fullmatch("/".join(folder.parts[-3:]))
         if match is None:
@@ -72,16 +72,16 @@ def download(repository: str, files: Sequence[str], commit: str | None = None) -
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
-        """The Hub client draws its count of files also where standard error is not a terminal."""
+        """A progress bar that shows only on a terminal. The Hub client would draw its count of files anywhere."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             hidden = {} if sys.stderr and sys.stderr.isatty() else {"disable": True}
             super().__init__(*arguments, **options | hidden)  # type: ignore[no-untyped-call]
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_worth_logging(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith("No files matched")  # each file here is optional
 
-    _CLIENT_LOG.addFilter(is_news)
+    _CLIENT_LOG.addFilter(is_worth_logging)
     try:
         patterns = [*map(glob.escape, files)]
         return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns, tqdm_class=Bar))
@@ -89,12 +89,13 @@ def download(repository: str, files: Sequence[str], commit: str | None = None) -
         return Path(error.snapshot_path)
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
         wanted = f"{', '.join(files)} of {repository}" if commit else repository
-        raise _explained(repository, wanted, error) from error
+        raise _explain(repository, wanted, error) from error
     finally:
-        _CLIENT_LOG.removeFilter(is_news)
+        _CLIENT_LOG.removeFilter(is_worth_logging)
 
 
-def _explained(repository: str, wanted: str, error: Exception) -> EdgeError:
+def _explain(repository: str, wanted: str, error: Exception) -> EdgeError:
+    """Turn an error of the Hub client into one that says what to do."""
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):
@@ -107,7 +108,8 @@ def _explained(repository: str, wanted: str, error: Exception) -> EdgeError:
         place = error.filename or constants.HF_HUB_CACHE
         return StorageError(f"cannot download {repository} to {place}: {error.strerror}. HF_HOME sets that folder")
     cause = error.__cause__ or error
-    refused = getattr(getattr(cause, "response", None), "status_code", None) in (401, 403)
+    response = getattr(cause, "response", None)
+    refused = getattr(response, "status_code", None) in (401, 403)
     advice = "check HF_TOKEN, or run `hf auth login`" if refused else "check the name and the network"
     reason = str(cause).strip().partition("\n")[0]
     return CheckpointError(f"cannot download {wanted} ({reason}): {advice}, or give a local folder")

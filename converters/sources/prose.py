@@ -1,4 +1,4 @@
-"""A user's text file, and the tokenizer that turns it into ids."""
+"""Reads a user's text file, and loads the tokenizer that turns it into ids."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from edge.storage.texts import decoded
 
 
 def read_prose(option: str, file: str | os.PathLike[str]) -> str:
-    """In UTF-8 or UTF-16, with or without a byte-order mark. `option` is the argument that named the file."""
+    """Read UTF-8 or UTF-16 text, with or without a byte-order mark. `option` is the flag that named the file."""
     try:
         text = decoded(user_path(option, file).read_bytes(), file, UsageError)
     except OSError as error:
@@ -24,6 +24,6 @@ def read_prose(option: str, file: str | os.PathLike[str]) -> str:
 
 
 def load_tokenizer(definition: dict[str, Any]) -> Any:
-    """With no dropout, which would make its ids random."""
+    """Load a tokenizer.json without its dropout, which would make the ids random."""
     model = {key: value for key, value in definition["model"].items() if key != "dropout"}
     return native_tokenizer(json.dumps(definition | {"model": model}))

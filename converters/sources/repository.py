@@ -37,8 +37,11 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
-class Stored:
-    """Where a tensor lies. It is read and not mapped, so that pages already converted do not stay resident."""
+class StoredTensor:
+    """A tensor's place in a file.
+
+    It is read and not mapped, so that pages that have been converted do not stay resident.
+    """
 
     name: str
     file: Path
@@ -80,7 +83,9 @@ class Stored:
 
 
 @dataclass(frozen=True, eq=False)
-class _Pickled(Stored):
+class _Pickled(StoredTensor):
+    """A tensor from a pickle, which is already in memory."""
+
     array: NDArray[Any]
 
     def _raw(self, start: int, stop: int, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -88,12 +93,16 @@ class _Pickled(Stored):
 
 
 class Repository:
-    """From the Hub, `small_files` are downloaded at once, and other files when they are asked for."""
+    """The files of a folder, or of a repository on the Hub.
+
+    From the Hub, `small_files` are downloaded at once, and other files when they are asked for.
+    """
 
     def __init__(self, source: str | os.PathLike[str], small_files: Sequence[str]) -> None:
         self.name = os.fspath(source)
         self.folder = Path(source).expanduser()
-        self._on_hub = not self.folder.exists() and isinstance(source, str) and not source.startswith((".", "/", "~"))
+        may_be_hub_id = isinstance(source, str) and not source.startswith((".", "/", "~"))
+        self._on_hub = not self.folder.exists() and may_be_hub_id
         if self._on_hub:
             self.folder = hub.download(self.name, small_files)  # it is not made if the repository has none of them
         elif not self.folder.is_dir():
@@ -108,7 +117,7 @@ class Repository:
         return self._snapshot.repository if self._snapshot else None
 
     def path(self, name: str) -> Path:
-        """Where a file is, or would be."""
+        """The path of a file, whether or not it exists. From the Hub, the file is downloaded first."""
         self.fetch([name])
         return self.folder / name
 
@@ -142,7 +151,7 @@ class Repository:
         )
 
     def _is_on_disk(self, name: str) -> bool:
-        """A link to nothing counts, so that reading it fails and no model is made without it."""
+        """Whether the folder has the file. A broken link counts, so that reading it fails and it is not skipped."""
         try:
             (self.folder / name).lstat()
         except (FileNotFoundError, NotADirectoryError):
@@ -152,15 +161,17 @@ class Repository:
         return True
 
     def text(self, name: str) -> str | None:
-        """The contents of an optional file."""
+        """The contents of a file, or None if it is absent."""
         if not self.has(name):
             return None
-        with _opened(path := self.folder / name) as file:
+        path = self.folder / name
+        with _open_file(path) as file:
             return decoded(file.read(), path, CheckpointError)
 
     def json(self, name: str) -> dict[str, Any]:
-        """The object in an optional file."""
-        if (text := self.text(name)) is None:
+        """The object in a JSON file, which is empty if the file is absent."""
+        text = self.text(name)
+        if text is None:
             return {}
         try:
             values = json.loads(text)
@@ -172,15 +183,16 @@ class Repository:
         return values
 
     def fetch(self, files: list[str]) -> None:
-        """From the commit that gave the small files, after which the Hub's cache names their folder."""
+        """Download missing files from the commit that gave the small files. The folder is named after that commit."""
         missing = [name for name in files if self._is_unaccounted_for(name)]
         if self._on_hub and missing:
             hub.download(self.name, missing, commit=self.folder.name)
             self._snapshot = hub.HubSnapshot.at(self.folder)  # the download may have brought the commit's listing
 
-    def pickled(self, file: str) -> dict[str, Stored]:
+    def pickled(self, file: str) -> dict[str, StoredTensor]:
         """The tensors in a file from `torch.save`, once it has been fetched."""
-        with _opened(path := self.folder / file):
+        path = self.folder / file
+        with _open_file(path):
             found = read_pickle(path)
         if not isinstance(found, dict) or not all(isinstance(array, np.ndarray) for array in found.values()):
             raise CheckpointError(f"{path} should hold only tensors by name: save the model's state_dict() in it")
@@ -190,8 +202,11 @@ class Repository:
             for name, array in found.items()
         }
 
-    def tensors(self, files: list[str], advice: str) -> dict[str, Stored]:
-        """`advice` is for a file that is missing. A tensor that is in two files is taken from the later one."""
+    def tensors(self, files: list[str], advice: str) -> dict[str, StoredTensor]:
+        """The tensors in safetensors files, by name. A tensor that is in two files is taken from the later one.
+
+        `advice` ends the error for a file that is missing.
+        """
         self.fetch(files)
         for name in files:
             if not self.has(name):
@@ -200,8 +215,8 @@ class Repository:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
-    """Refuses what a clone, a copy or a download leaves in place of a file."""
+def _open_file(path: Path) -> Iterator[BinaryIO]:
+    """Open a file, but refuse the broken link or Git LFS pointer that a copy or a clone can leave in its place."""
     try:
         if path.is_symlink() and not path.exists():
             cure = "download it again, or copy the folder with `cp -rL`"
@@ -215,15 +230,15 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
 
 
-def _read_header(path: Path) -> list[Stored]:
+def _read_header(path: Path) -> list[StoredTensor]:
     try:
-        with _opened(path) as file, safetensors.safe_open(path, "numpy"):  # the library checks the offsets
+        with _open_file(path) as file, safetensors.safe_open(path, "numpy"):  # the library checks the offsets
             (length,) = struct.unpack("<Q", file.read(8))
             header = json.loads(file.read(length))
     except safetensors.SafetensorError as error:
         raise CheckpointError(f"{path} is not a whole safetensors file ({error}): download it again") from error
     header.pop("__metadata__", None)
     return [
-        Stored(name, path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        StoredTensor(name, path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
     ]

@@ -33,6 +33,8 @@ class TextFiles(Protocol):
 
 @dataclass(frozen=True)
 class SourceTokenizer:
+    """A checkpoint's tokenizer, with every amendment from its other files applied."""
+
     definition: dict[str, Any]  # a tokenizer.json that needs no other file
     named_tokens: dict[str, str]  # the spellings of `bos_token` and its like
 
@@ -50,48 +52,54 @@ class SourceTokenizer:
         """Whether it puts the `bos_token` before every text."""
         processor = self.definition.get("post_processor") or {}
         for step in processor.get("processors", [processor]):
-            if step.get("type") == "TemplateProcessing" and (first := step["single"][0].get("SpecialToken")):
+            if step.get("type") != "TemplateProcessing":
+                continue
+            first = step["single"][0].get("SpecialToken")
+            if first:
                 return bool(step["special_tokens"][first["id"]]["ids"] == [self.named_id("bos_token")])
         return False
 
 
 def read_tokenizer(files: TextFiles, config: dict[str, Any]) -> SourceTokenizer:
-    """`config` is the model's config.json, by which transformers chooses the tokenizer's class."""
-    settings = files.json("tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:  # the older layout, in which this file has the last word
-        settings |= files.json("special_tokens_map.json")
-    if settings.get("split_special_tokens"):
+    """Read the tokenizer. `config` is the model's config.json, by which transformers chooses its class."""
+    tokenizer_config = files.json("tokenizer_config.json")
+    if "added_tokens_decoder" not in tokenizer_config:  # the older layout, in which this file has the last word
+        tokenizer_config |= files.json("special_tokens_map.json")
+    if tokenizer_config.get("split_special_tokens"):
         problem = "has split_special_tokens, with which a template's own markers would be plain text"
         raise CheckpointError(f"{files.path('tokenizer_config.json')} {problem}: remove it, if the model needs none")
     definition = _checked_definition(files)
-    kind = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
+    kind = str(tokenizer_config.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
     if kind == "LlamaTokenizer" and config.get("model_type") in _HEED_LLAMA_CLASS and _is_sentencepiece(definition):
-        definition |= _llama_steps(settings)
-    special = [*_named_tokens(settings).values(), *_further_special_tokens(settings)]
-    declared = _declared_tokens(files, settings)
-    if "added_tokens_decoder" not in settings:
+        definition |= _llama_steps(tokenizer_config)
+    special = [*_named_tokens(tokenizer_config).values(), *_further_special_tokens(tokenizer_config)]
+    declared = _declared_tokens(files, tokenizer_config)
+    if "added_tokens_decoder" not in tokenizer_config:
         declared = _legacy_added_tokens(files, definition, special)
     definition["added_tokens"] = _added_tokens(definition, declared, special, renames=kind not in _GENERIC_CLASSES)
-    return SourceTokenizer(definition, token_spellings(settings))
+    return SourceTokenizer(definition, token_spellings(tokenizer_config))
 
 
-def token_spellings(settings: dict[str, Any]) -> dict[str, str]:
-    """Those of `bos_token` and its like, from the contents of a tokenizer_config.json."""
-    return {name: token["content"] for name, token in _named_tokens(settings).items()}
+def token_spellings(tokenizer_config: dict[str, Any]) -> dict[str, str]:
+    """The spellings of `bos_token` and its like, from the contents of a tokenizer_config.json."""
+    return {name: token["content"] for name, token in _named_tokens(tokenizer_config).items()}
 
 
 def _checked_definition(files: TextFiles) -> dict[str, Any]:
+    """The contents of tokenizer.json, without its training settings, once it is known to load."""
     definition = files.json("tokenizer.json")
     if not definition:
         advice = "make one with transformers' AutoTokenizer.from_pretrained(...).save_pretrained(...)"
         raise CheckpointError(f"{files.name} has no tokenizer.json: {advice}")
     name = files.path("tokenizer.json")
-    if (version := definition.get("version", "1.0")) != "1.0":  # tokenizers 1 reads and saves a 2.0
+    version = definition.get("version", "1.0")
+    if version != "1.0":  # tokenizers 1 reads and saves a 2.0
         cure = "use the original model's file, or one that tokenizers 0.x saved"
         raise CheckpointError(f"{name} has format {version}, but a bundle needs 1.0, which all runtimes read: {cure}")
     # Left over from training, these would cut prompts short, or into random pieces.
     definition |= {"padding": None, "truncation": None}
-    if isinstance(model := definition.get("model"), dict) and model.get("dropout") is not None:
+    model = definition.get("model")
+    if isinstance(model, dict) and model.get("dropout") is not None:
         model["dropout"] = None
     with tokenizer_faults(lambda reason: CheckpointError(f"{name} cannot be loaded: {reason}")):
         native_tokenizer(json.dumps(definition)).encode("a")
@@ -103,14 +111,19 @@ def _is_sentencepiece(definition: dict[str, Any]) -> bool:
     return "merges" in definition["model"] and '"ByteLevel"' not in json.dumps(steps)
 
 
-def _llama_steps(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers' LlamaTokenizer marks spaces as tokenizer_config.json says, whatever tokenizer.json has.
+def _llama_steps(tokenizer_config: dict[str, Any]) -> dict[str, Any]:
+    """The steps with which LlamaTokenizer marks spaces: as tokenizer_config.json says, whatever tokenizer.json has.
 
-    Its Gemma, Qwen2 and GPT-2 classes also put fixed steps in place of the file's. There we keep the file, as the
-    fixed steps can lose one that the model was trained with, such as SmolLM2's splitting of digits.
+    transformers' Gemma, Qwen2 and GPT-2 classes also put fixed steps in place of the file's. There we keep the file, as
+    the fixed steps can lose one that the model was trained with, such as SmolLM2's splitting of digits.
     """
-    prefixed = settings.get("add_prefix_space") is not False
-    scheme = ("always" if settings.get("legacy") else "first") if prefixed else "never"
+    prefixed = tokenizer_config.get("add_prefix_space") is not False
+    if not prefixed:
+        scheme = "never"
+    elif tokenizer_config.get("legacy"):
+        scheme = "always"
+    else:
+        scheme = "first"
     spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
     strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if prefixed else []
     return {
@@ -120,10 +133,11 @@ def _llama_steps(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _declared_tokens(files: TextFiles, settings: dict[str, Any]) -> dict[int, dict[str, Any]]:
+def _declared_tokens(files: TextFiles, tokenizer_config: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    """The added tokens that tokenizer_config.json declares, by id."""
     declared = {}
     try:
-        for key, token in (settings.get("added_tokens_decoder") or {}).items():
+        for key, token in (tokenizer_config.get("added_tokens_decoder") or {}).items():
             flags = {name: bool(token.get(name)) for name in ("single_word", "lstrip", "rstrip", "special")}
             flags["normalized"] = bool(token.get("normalized", not flags["special"]))
             declared[int(key)] = {"content": str(token["content"]), **flags}
@@ -153,42 +167,50 @@ def _legacy_added_tokens(
 def _added_tokens(
     definition: dict[str, Any], declared: dict[int, dict[str, Any]], special: list[dict[str, Any]], *, renames: bool
 ) -> list[dict[str, Any]]:
-    """The file's added tokens under the declared ones, and then the `special` ones that neither has.
+    """Merge the added tokens: tokenizer.json's, overridden by the `declared` ones, then any new `special` ones.
 
     A new one takes the next free id, as in transformers. tokenizers too numbers them so, whatever ids the file gives.
     With `renames`, a declared token takes the place of the file's token with that id.
     """
-    tokens = {token["id"]: token for token in definition.get("added_tokens", ())} | (declared if renames else {})
+    tokens = {token["id"]: token for token in definition.get("added_tokens", ())}
+    if renames:
+        tokens |= declared
     in_order = [tokens[key] for key in sorted(tokens)] + [declared[key] for key in sorted(declared)]
     by_text = {token["content"]: token for token in in_order}
     for token in special:
         by_text.setdefault(token["content"], token)
-    vocabulary = _vocabulary(definition)
+    vocabulary = read_vocabulary(definition)
     free = itertools.count(len(definition["model"]["vocab"]))
     return [token | {"id": vocabulary[text] if text in vocabulary else next(free)} for text, token in by_text.items()]
 
 
-def _named_tokens(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """In the order in which transformers adds those that the tokenizer lacks."""
-    extra = settings.get("extra_special_tokens")
-    values = dict.fromkeys(_STANDARD_NAMES) | settings | (extra if isinstance(extra, dict) else {})
+def _named_tokens(tokenizer_config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """`bos_token` and its like, in the order in which transformers adds those that the tokenizer lacks."""
+    extra = tokenizer_config.get("extra_special_tokens")
+    values = dict.fromkeys(_STANDARD_NAMES) | tokenizer_config
+    if isinstance(extra, dict):
+        values |= extra
     tokens = {name: _special_token(value) for name, value in values.items() if name.endswith("_token")}
     return {name: token for name, token in tokens.items() if token}
 
 
-def _further_special_tokens(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    values = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
-    return list(filter(None, map(_special_token, values))) if isinstance(values, list) else []
+def _further_special_tokens(tokenizer_config: dict[str, Any]) -> list[dict[str, Any]]:
+    values = tokenizer_config.get("extra_special_tokens") or tokenizer_config.get("additional_special_tokens")
+    if not isinstance(values, list):
+        return []
+    return [token for token in map(_special_token, values) if token]
 
 
 def _special_token(value: object) -> dict[str, Any] | None:
-    """From a token's spelling, or from an object with its content and flags."""
+    """An entry for `added_tokens`, from a token's spelling or from an object with its content and flags."""
     fields = value if isinstance(value, dict) else {"content": value}
-    if not isinstance(text := fields.get("content"), str) or not text:
+    text = fields.get("content")
+    if not isinstance(text, str) or not text:
         return None
     return {"content": text, **{name: bool(fields.get(name)) for name in _TOKEN_FLAGS}, "special": True}
 
 
-def _vocabulary(definition: dict[str, Any]) -> dict[str, int]:
+def read_vocabulary(definition: dict[str, Any]) -> dict[str, int]:
+    """The id of each piece in a tokenizer.json, without the added tokens."""
     pieces: dict[str, int] | list[Any] = definition["model"]["vocab"]  # a unigram model lists them, with their scores
     return {piece: index for index, (piece, _) in enumerate(pieces)} if isinstance(pieces, list) else pieces

@@ -1,9 +1,9 @@
-"""Which of a checkpoint's files hold its weights: those that transformers loads, whatever else was left there."""
+"""Chooses the files that hold a checkpoint's weights: those that transformers loads, whatever else is there."""
 
 from pathlib import PureWindowsPath
 
 from converters.sources.config import Config
-from converters.sources.repository import Repository, Stored
+from converters.sources.repository import Repository, StoredTensor
 from edge.errors import CheckpointError
 
 SINGLE = "model.safetensors"
@@ -25,7 +25,7 @@ def choose(files: Repository, config: Config) -> str | None:
     return name
 
 
-def read_tensors(files: Repository, config: Config) -> dict[str, Stored]:
+def read_tensors(files: Repository, config: Config) -> dict[str, StoredTensor]:
     name = choose(files, config)
     if name is None:
         raise CheckpointError(
@@ -37,7 +37,7 @@ def read_tensors(files: Repository, config: Config) -> dict[str, Stored]:
 
 
 def _shards(files: Repository, index: str) -> list[str]:
-    """As in transformers, the index only names the files: each is read whole, in the order of their names."""
+    """The files that an index names. As in transformers, each is read whole, in the order of their names."""
     place = f"{files.name}/{index}"
     shards = Config(files.json(index), place).get("weight_map", dict).values()
     for shard in shards:
@@ -49,7 +49,7 @@ def _shards(files: Repository, index: str) -> list[str]:
 
 
 def _stays_inside(name: object) -> bool:
-    """By the rules of Windows, which has both separators, and drives."""
+    """Whether a path stays inside its folder, by the rules of Windows, which has both separators and drives."""
     if not isinstance(name, str) or not name.isprintable():
         return False
     path = PureWindowsPath(name)

@@ -1,4 +1,4 @@
-"""jinja2's expressions as portable source. Every result is atomic, so precedence never matters."""
+"""Writes jinja2's expressions as portable source. Every result is atomic, so precedence never matters."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -16,6 +16,7 @@ BLOCK = "_lm_block"
 
 
 def expression(node: nodes.Node | None) -> str:
+    """The source of an expression, which MiniJinja and jinja2 evaluate alike."""
     match node:
         case None:  # the subject of a block's filter
             return BLOCK
@@ -52,9 +53,9 @@ def expression(node: nodes.Node | None) -> str:
             otherwise = "_lm_undefined" if node.expr2 is None else expression(node.expr2)
             return f"({expression(node.expr1)} if {expression(node.test)} else {otherwise})"
         case nodes.Filter():
-            return _spelt(FILTERS, "filter", node.name, node.node, node)
+            return _spell(FILTERS, "filter", node.name, node.node, node)
         case nodes.Test():
-            return _spelt(TESTS, "test", node.name, node.node, node)
+            return _spell(TESTS, "test", node.name, node.node, node)
         case nodes.Call():
             return _call(node)
     raise unsupported(f"a `{type(node).__name__}` expression")
@@ -80,7 +81,8 @@ def _subscript(value: str, index: nodes.Expr) -> str:
         return f"{subject}[{expression(index)}]"
     start, stop, step = ("" if bound is None else expression(bound) for bound in (index.start, index.stop, index.step))
     if not step or step.isdigit():
-        return f"{subject}[{start}:{stop}{step and ':'}{step}]"
+        bounds = [start, stop, step] if step else [start, stop]
+        return f"{subject}[{':'.join(bounds)}]"
     # MiniJinja's backward slices have other bounds than Python's, and abort the process on an empty list.
     if (start, stop, step) == ("", "", "(-1)"):
         return f"({value}|reverse if {value} is string else {value}|reverse|list)"
@@ -88,7 +90,7 @@ def _subscript(value: str, index: nodes.Expr) -> str:
 
 
 def _comparison(node: nodes.Compare) -> str:
-    """MiniJinja does not chain comparisons."""
+    """Write a chain of comparisons as pairs joined by `and`, since MiniJinja does not chain them."""
     operands = pairwise(map(expression, [node.expr, *(operand.expr for operand in node.ops)]))
     links = (f"({left} {_COMPARISONS[op.op]} {right})" for op, (left, right) in zip(node.ops, operands, strict=True))
     return f"({' and '.join(links)})" if len(node.ops) > 1 else next(links)
@@ -98,19 +100,21 @@ def _call(node: nodes.Call) -> str:
     match node.node:
         case nodes.Name() | nodes.Getattr(node=nodes.Name(name="loop"), attr="cycle" | "changed"):
             args, kwargs = _arguments(node)
-            return f"{expression(node.node)}({', '.join([*args, *(f'{k}={v}' for k, v in kwargs.items())])})"
+            keywords = [f"{key}={value}" for key, value in kwargs.items()]
+            return f"{expression(node.node)}({', '.join(args + keywords)})"
         case nodes.Getattr(node=subject, attr=name):
-            return _spelt(METHODS, "method", name, subject, node)
+            return _spell(METHODS, "method", name, subject, node)
     raise unsupported("a call of a computed function")
 
 
-def _spelt(
+def _spell(
     spellings: Mapping[str, Spelling],
     kind: str,
     name: str,
     subject: nodes.Node | None,
     call: nodes.Call | nodes.Filter | nodes.Test,
 ) -> str:
+    """Write a method, a filter or a test by its entry in `spellings`. `kind` names which, for errors."""
     if name not in spellings:
         raise unsupported(f"the {kind} `{name}`")
     source = expression(subject)

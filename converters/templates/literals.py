@@ -1,4 +1,4 @@
-"""Constants, spelt so that MiniJinja and jinja2 read the same value."""
+"""Writes constants so that MiniJinja and jinja2 read the same value."""
 
 import math
 import re
@@ -18,7 +18,7 @@ def unsupported(construct: str) -> TemplateError:
 
 def literal(value: object) -> str:
     if isinstance(value, str):
-        text = "".join(_escaped(character) for character in value)
+        text = "".join(_escape(character) for character in value)
         return "'" + _REWRITE_TRIGGERS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "'"
     if value is None or isinstance(value, bool):
         return str(value).lower()
@@ -27,7 +27,7 @@ def literal(value: object) -> str:
     raise unsupported(f"the constant {value!r}")
 
 
-def _escaped(character: str) -> str:
+def _escape(character: str) -> str:
     if character in _SHORT_ESCAPES:
         return _SHORT_ESCAPES[character]
     if character.isprintable() or ord(character) > 0xFFFF:  # the two engines share no escape beyond four digits

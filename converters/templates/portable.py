@@ -5,9 +5,9 @@ from importlib import resources
 
 from jinja2 import nodes
 
-from converters.templates import turns
+from converters.templates import probes
 from converters.templates.literals import literal
-from converters.templates.messages import IN_MINIJINJA, prepared_messages
+from converters.templates.messages import IN_MINIJINJA, prepare_messages
 from converters.templates.spellings import FILTERS, METHODS
 from converters.templates.statements import block, macro, output, tag
 from edge.templates.chat_template import ChatTemplate
@@ -17,23 +17,28 @@ from edge.templates.markup import Markup
 @dataclass(frozen=True)
 class PortableTemplate:
     source: str
-    """For `LlmMetadata.jinja_prompt_template`. jinja2 renders it too."""
+    """The template for `LlmMetadata.jinja_prompt_template`. jinja2 renders it too."""
 
     start_token: bool
     """Whether `LlmMetadata.start_token` must be the `bos_token`, which `source` then leaves out of its first turn."""
 
 
 def make_portable(template: ChatTemplate) -> PortableTemplate:
-    """Raises `TemplateError`, naming the construct, if LiteRT-LM cannot be made to render the same text."""
+    """Rewrite a template so that LiteRT-LM renders the same text as transformers.
+
+    Raises `TemplateError`, naming the construct, if that cannot be done.
+    """
     tree = template.syntax_tree()
     chat = macro("_lm_chat(messages, add_generation_prompt)", tree.body)
-    start_token = turns.opens_with_bos(template)
-    text = METHODS["removeprefix"]("_lm_text", literal(template.tokens["bos_token"])) if start_token else "_lm_text"
+    start_token = probes.opens_with_bos(template)
+    text = "_lm_text"
+    if start_token:
+        text = METHODS["removeprefix"](text, literal(template.tokens["bos_token"]))
     lines = [
         resources.files(__package__).joinpath("prelude.jinja").read_text(encoding="utf-8"),
         *_variables(template, tree),
         *chat,
-        *prepared_messages(Markup(template, ())),
+        *prepare_messages(Markup(template, ())),
         tag("set _lm_text = _lm_chat(_lm.messages, add_generation_prompt)"),
         *_history(template),
         output(text),
@@ -42,7 +47,7 @@ def make_portable(template: ChatTemplate) -> PortableTemplate:
 
 
 def _variables(template: ChatTemplate, tree: nodes.Template) -> list[str]:
-    """The variables that transformers defines, and none that only LiteRT-LM does."""
+    """The lines that set the variables which transformers defines, and hide those which only LiteRT-LM does."""
     values = {
         **dict.fromkeys(("bos_token", "eos_token", "now"), "_lm_undefined"),
         **{name: FILTERS["default"](name, "none") for name in ("tools", "documents")},
@@ -59,14 +64,15 @@ def _history(template: ChatTemplate) -> list[str]:
     LiteRT-LM takes that rendering for what the model has seen. It feeds only what the next rendering adds to it,
     and fails if that one does not extend it.
     """
-    seam, lines = turns.seam(template), []
+    seam = probes.seam(template)
+    lines = []
     if seam.next_turn is not None:
-        content = literal(turns.NEXT_TEXT)
+        content = literal(probes.NEXT_TEXT)
         if not template.reads_strings:
             content = f"[{{'type': 'text', 'text': {content}}}]"
         continued = [tag(f"set _lm_next = _lm_chat(_lm.messages + [{{'role': 'user', 'content': {content}}}], true)")]
         # The thinking switch can change how the assistant's turn opens.
-        endings = {turns.seam(template, thinking).next_turn for thinking in (None, True, False)}
+        endings = {probes.seam(template, thinking).next_turn for thinking in (None, True, False)}
         for ending in sorted(filter(None, endings)):
             cut = tag(f"set _lm_text = _lm_next[:_lm_next|length - {len(ending)}]")
             continued += block(f"if {METHODS['endswith']('_lm_next', literal(ending))}", [cut])

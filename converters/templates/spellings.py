@@ -17,13 +17,14 @@ _MAPPABLE_FILTERS = ("trim", "upper", "lower", "capitalize", "string", "length",
 
 
 def _native(name: str, *keywords: str) -> Spelling:
-    """A filter that both engines have. MiniJinja takes its options only by name."""
+    """The spelling of a filter that both engines have. MiniJinja takes its options only by name."""
 
     def spell(value: str, *args: str, **kwargs: str) -> str:
         if len(args) > len(keywords) or not kwargs.keys() <= set(keywords):
             raise unsupported(f"the filter `{name}` with these arguments")
         options = {**dict(zip(keywords, args, strict=False)), **kwargs}
-        return f"({value}|{name}({', '.join(f'{key}={option}' for key, option in options.items())}))"
+        arguments = ", ".join(f"{key}={option}" for key, option in options.items())
+        return f"({value}|{name}({arguments}))"
 
     return spell
 
@@ -52,14 +53,17 @@ def _ends(text: str, suffix: str) -> str:
 
 
 def _format(pattern: str, /, *args: str, **kwargs: str) -> str:
+    """Spell `str.format` on a constant pattern as a concatenation."""
     if not pattern.startswith("'"):
         raise unsupported("the method `format` on a string that is not a constant")
     values = {**{str(index): value for index, value in enumerate(args)}, **kwargs}
-    pieces, automatic = ["''"], 0
+    pieces = ["''"]
+    next_index = 0
     for text, field, specification, conversion in string.Formatter().parse(ast.literal_eval(pattern)):
         pieces.append(literal(text))
         if field == "":
-            field, automatic = str(automatic), automatic + 1
+            field = str(next_index)
+            next_index = next_index + 1
         if field is not None:
             if specification or conversion or field not in values:
                 raise unsupported(f"the method `format` with the pattern {pattern}")
@@ -76,7 +80,9 @@ def _tojson(
 
 
 def _join(items: str, d: str = "''", attribute: str | None = None) -> str:
-    return f"_lm_join({items if attribute is None else f'{items}|map(attribute={attribute})'}, {d})"
+    if attribute is not None:
+        items = f"{items}|map(attribute={attribute})"
+    return f"_lm_join({items}, {d})"
 
 
 def _default(value: str, default_value: str = "''", boolean: str = "false") -> str:
@@ -97,6 +103,8 @@ def _map(items: str, name: str | None = None, /, **options: str) -> str:
 
 
 def _selection(name: str, test_position: int) -> Spelling:
+    """The spelling of `select` and its like, whose argument at `test_position` names a test."""
+
     def spell(items: str, *args: str) -> str:
         test = args[test_position:]
         if test == ("'none'",):
@@ -109,7 +117,7 @@ def _selection(name: str, test_position: int) -> Spelling:
 
 
 def _on_text(spelling: Spelling) -> Spelling:
-    """jinja2's text filters first print their subject as Python does."""
+    """Wrap a spelling so that it first prints its subject as Python does, like jinja2's text filters."""
     return lambda value, /, *args, **kwargs: spelling(f"_lm_str({value})", *args, **kwargs)
 
 

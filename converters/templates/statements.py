@@ -1,4 +1,4 @@
-"""jinja2's statements as portable source.
+"""Writes jinja2's statements as portable source.
 
 Text becomes string constants and every tag strips the space before it, so no engine's whitespace settings matter.
 """
@@ -23,7 +23,8 @@ def output(source: str) -> str:
 
 
 def block(opening: str, lines: Iterable[str]) -> list[str]:
-    return [tag(opening), *_indented(lines), tag(f"end{opening.split()[0]}")]
+    """The lines of a block: its opening tag, the indented `lines`, and the matching end tag."""
+    return [tag(opening), *_indent(lines), tag(f"end{opening.split()[0]}")]
 
 
 def macro(signature: str, body: Sequence[nodes.Node]) -> list[str]:
@@ -34,14 +35,15 @@ def macro(signature: str, body: Sequence[nodes.Node]) -> list[str]:
     return block(f"macro {signature}", [mention, *_statements(body)])
 
 
-def _indented(lines: Iterable[str]) -> list[str]:
+def _indent(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
 def _statements(body: Sequence[nodes.Node]) -> Iterator[str]:
     for index, node in enumerate(body):
         yield from _statement(node)
-        if _jumps(node) and (rest := body[index + 1 :]):
+        rest = body[index + 1 :]
+        if _jumps(node) and rest:
             yield from block(f"if not {_FLOW}.skip", _statements(rest))
             return
 
@@ -61,18 +63,20 @@ def _statement(node: nodes.Node) -> list[str]:
         case nodes.Assign():
             return [tag(f"set {_target(node.target)} = {expression(node.node)}")]
         case nodes.AssignBlock():
-            return [*_captured(node), tag(f"set {_target(node.target)} = {expression(node.filter)}")]
+            return [*_capture(node), tag(f"set {_target(node.target)} = {expression(node.filter)}")]
         case nodes.FilterBlock():
-            return [*_captured(node), output(text(node.filter))]
+            return [*_capture(node), output(text(node.filter))]
         case nodes.Scope():
             return block("with", _statements(node.body))
         case nodes.With():
             # jinja2 computes all the values before it binds any name.
-            targets, values = nodes.Tuple(node.targets, "store"), nodes.List(node.values)
+            targets = nodes.Tuple(node.targets, "store")
+            values = nodes.List(node.values)
             opening = f"with {_target(targets)} = {expression(values)}" if node.targets else "with"
             return block(opening, _statements(node.body))
         case nodes.Macro():
-            defaults = [""] * (len(node.args) - len(node.defaults)) + [f"={expression(d)}" for d in node.defaults]
+            required = len(node.args) - len(node.defaults)
+            defaults = [""] * required + [f"={expression(default)}" for default in node.defaults]
             parameters = (arg.name + default for arg, default in zip(node.args, defaults, strict=True))
             return macro(f"{node.name}({', '.join(parameters)})", node.body)
     raise unsupported(f"a `{type(node).__name__}` statement")
@@ -81,13 +85,14 @@ def _statement(node: nodes.Node) -> list[str]:
 def _if(node: nodes.If) -> list[str]:
     lines = []
     for branch in (node, *node.elif_):
-        lines += [tag(f"{'if' if branch is node else 'elif'} {expression(branch.test)}")]
-        lines += _indented(_statements(branch.body))
+        keyword = "if" if branch is node else "elif"
+        lines.append(tag(f"{keyword} {expression(branch.test)}"))
+        lines += _indent(_statements(branch.body))
     return [*lines, *_else(node.else_), tag("endif")]
 
 
 def _else(body: Sequence[nodes.Node]) -> list[str]:
-    return [tag("else"), *_indented(_statements(body))] if body else []
+    return [tag("else"), *_indent(_statements(body))] if body else []
 
 
 def _for(node: nodes.For) -> list[str]:
@@ -104,11 +109,12 @@ def _for(node: nodes.For) -> list[str]:
     opening = f"for {_target(node.target)} in {expression(node.iter)}|list"
     if node.test is not None:
         opening += f" if {expression(node.test)}"
-    lines = [tag(opening), *_indented(body), *_else(node.else_), tag("endfor")]
+    lines = [tag(opening), *_indent(body), *_else(node.else_), tag("endfor")]
     return block(f"with {_FLOW} = namespace(skip=false, stop=false)", lines) if jumps else lines
 
 
-def _captured(node: nodes.AssignBlock | nodes.FilterBlock) -> list[str]:
+def _capture(node: nodes.AssignBlock | nodes.FilterBlock) -> list[str]:
+    """The lines that render a block's body into the variable `BLOCK`."""
     if _jumps(node):
         raise unsupported("`break` or `continue` in a `set` or `filter` block")
     return block(f"set {BLOCK}", block("with", _statements(node.body)))
@@ -125,5 +131,6 @@ def _target(node: nodes.Node) -> str:
     if isinstance(node, nodes.NSRef):
         return f"{node.name}.{node.attr}"
     if isinstance(node, nodes.Tuple):
-        return f"({', '.join(map(_target, node.items))}{',' * (len(node.items) == 1)})"
+        trailing_comma = "," if len(node.items) == 1 else ""
+        return f"({', '.join(map(_target, node.items))}{trailing_comma})"
     return expression(node)

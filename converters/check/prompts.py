@@ -1,4 +1,4 @@
-"""Whether the bundle turns text and chats into the ids that the source does."""
+"""Checks that the bundle turns text and chats into the same ids as the source does."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ from converters.check.passages import QUESTIONS, Medium
 from converters.check.reference import Reference
 from converters.check.report import Agreement
 from converters.check.source import SourceCheckpoint
+from converters.sources.tokenizer import read_vocabulary
 from edge.errors import ContextError, TemplateError
 from edge.templates.chat_template import Message
 
@@ -42,54 +43,65 @@ def compare_tokenizers(
     text: str,
     notes: list[str],
 ) -> Agreement:
-    """`definition` is the bundle's tokenizer.json, if any. The source's is right, whatever the reference says."""
+    """Compare the ids of sample texts, the vocabularies and the start tokens.
+
+    `definition` is the bundle's tokenizer.json, if it has one. A bundle that follows the source's tokenizer.json is
+    right, whatever the reference says.
+    """
     note = None
     for probe in (text, *_PROBES, *(f"a {token} b{token}c" for token in source.added_tokens)):
-        actual, expected = engine.tokenize(probe), reference.encode(probe)
+        actual = engine.tokenize(probe)
+        expected = reference.encode(probe)
         if actual != expected:
             difference = _id_difference(engine, actual, expected)
             if actual != source.encode_as_written(probe):
                 return Agreement(False, difference)
-            note = note or f"The bundle follows tokenizer.json, from which {reference.name} departs: {difference}."
-    notes += [note] if note else []
+            if note is None:
+                note = f"The bundle follows tokenizer.json, from which {reference.name} departs: {difference}."
+    if note:
+        notes.append(note)
     vocabulary = _vocabulary_difference(json.loads(definition), source) if definition else None
     return Agreement.unless(vocabulary or _start_difference(engine, source))
 
 
 def _vocabulary_difference(definition: Mapping[str, Any], source: SourceCheckpoint) -> str | None:
-    """For the tokens that no probe reaches."""
-    actual, expected = _vocabulary(definition), _vocabulary(source.definition)
+    """The first piece whose id differs. This covers the tokens that no probe reaches."""
+    actual = read_vocabulary(definition)
+    expected = read_vocabulary(source.definition)
     for piece, number in expected.items():
         if actual.get(piece) != number:
             return f"{piece!r} has the id {actual.get(piece)} in the bundle, and {number} in the source"
     return None
 
 
-def _vocabulary(definition: Mapping[str, Any]) -> Mapping[str, int]:
-    pieces = definition["model"]["vocab"]
-    return {piece: index for index, (piece, _) in enumerate(pieces)} if isinstance(pieces, list) else dict(pieces)
-
-
 def _start_difference(engine: edge.Engine, source: SourceCheckpoint) -> str | None:
-    plain, wrapped = source.encode_as_written("a"), source.encode_as_written("a", wrapped=True)
+    plain = source.encode_as_written("a")
+    wrapped = source.encode_as_written("a", wrapped=True)
     if not plain or max(engine.tokenize("a"), default=0) >= engine.vocabulary_size:
         return None
-    start, session = wrapped[: wrapped.index(plain[0])], engine.session()
+    start = wrapped[: wrapped.index(plain[0])]
+    session = engine.session()
     session.prefill("a")
     found = session.token_ids[: len(start)]
     return None if found == start else f"a text begins with {found} in the bundle, and with {start} in the source"
 
 
 def compare_templates(engine: edge.Engine, reference: Reference, has_template: bool, notes: list[str]) -> Agreement:
-    """The source's text goes through the bundle's tokenizer, so that only the templates can differ."""
+    """Compare the prompts of sample chats.
+
+    The source's text goes through the bundle's tokenizer, so that only the templates can differ.
+    """
     outcomes = list(_chat_differences(engine, reference, has_template, notes))
-    return Agreement.unless(next(filter(None, outcomes), None)) if outcomes else Agreement(None)
+    if not outcomes:
+        return Agreement(None)
+    first_difference = next(filter(None, outcomes), None)
+    return Agreement.unless(first_difference)
 
 
 def _chat_differences(
     engine: edge.Engine, reference: Reference, has_template: bool, notes: list[str]
 ) -> Iterator[str | None]:
-    """An entry for each chat that could be compared."""
+    """Yield, for each chat that can be compared, how the prompts differ, or None if they are equal."""
     for name, turns in _CHATS.items():
         messages = [{"role": role, "content": content} for role, content in turns]
         try:
@@ -116,8 +128,9 @@ def _chat_differences(
 
 
 def media_difference(engine: edge.Engine, reference: Reference, kind: str, medium: Medium) -> str | None:
-    """In the markers and the number of tokens that stand for a picture or a clip."""
-    if (expected := reference.media_prompt(kind, medium)) is None:
+    """How the prompts differ in the markers or the number of tokens for a picture or a clip, if they do."""
+    expected = reference.media_prompt(kind, medium)
+    if expected is None:
         return None
     try:
         actual = _prompt_ids(engine, [{"role": "user", "content": [medium, QUESTIONS[kind]]}])
@@ -133,26 +146,30 @@ def _prompt_ids(engine: edge.Engine, messages: Sequence[Message]) -> list[int]:
 
 
 def _text_difference(engine: edge.Engine, actual: list[int], expected: list[int]) -> str:
-    ours, theirs = _spelled(engine, actual), _spelled(engine, expected)
+    ours = _detokenize(engine, actual)
+    theirs = _detokenize(engine, expected)
     if ours == theirs:
         return _id_difference(engine, actual, expected)
-    at = _shared(ours, theirs)
-    before, ours, theirs = ours[max(0, at - _SHOWN) : at], ours[at : at + _SHOWN], theirs[at : at + _SHOWN]
+    at = _common_prefix_length(ours, theirs)
+    before = ours[max(0, at - _SHOWN) : at]
+    ours = ours[at : at + _SHOWN]
+    theirs = theirs[at : at + _SHOWN]
     return f"at character {at}, after {before!r}, the bundle has {ours!r} and the reference {theirs!r}"
 
 
 def _id_difference(engine: edge.Engine, actual: list[int], expected: list[int]) -> str:
-    at = _shared(actual, expected)
-    before, shown = _spelled(engine, actual[max(0, at - _SHOWN) : at])[-_SHOWN:], slice(at, at + 3)
-    ours = f"{actual[shown]} ({_spelled(engine, actual[shown])!r})"
+    at = _common_prefix_length(actual, expected)
+    before = _detokenize(engine, actual[max(0, at - _SHOWN) : at])[-_SHOWN:]
+    shown = slice(at, at + 3)
+    ours = f"{actual[shown]} ({_detokenize(engine, actual[shown])!r})"
     return f"at token {at}, after {before!r}, the bundle has {ours} and the reference {expected[shown]}"
 
 
-def _shared(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of their common beginning."""
+def _common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the prefix that two sequences share."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
-def _spelled(engine: edge.Engine, ids: Sequence[int]) -> str:
+def _detokenize(engine: edge.Engine, ids: Sequence[int]) -> str:
     return engine.detokenize([token for token in ids if token < engine.vocabulary_size])
