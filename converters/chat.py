@@ -94,10 +94,9 @@ def _template_source(files: TextFiles, *, has_processor: bool) -> str | None:
     in_legacy_file = None
     if has_processor or files.is_known_to_have(LEGACY_TEMPLATE_FILE):
         in_legacy_file = files.json(LEGACY_TEMPLATE_FILE).get("chat_template")
-    if has_processor:
-        saved = in_legacy_file or in_file or in_tokenizer
-    else:
-        saved = in_file or in_tokenizer or in_legacy_file
+    saved = in_file or in_tokenizer or in_legacy_file
+    if has_processor and in_legacy_file:
+        saved = in_legacy_file
     if isinstance(saved, list):
         by_name = {entry.get("name"): entry.get("template") for entry in saved if isinstance(entry, dict)}
     else:

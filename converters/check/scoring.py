@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from converters.check.passages import Logits
 from converters.check.report import Scores
 
-# Limits on the mean KL. docs/check.md has the measurements that these come from.
+# Limits on the mean KL. docs/convert/checking-a-bundle.md has the measurements that these come from.
 _FLOAT_LIMIT = 1e-5
 _OTHERS_FLOAT_LIMIT = 1e-3  # Google's exporter leaves out Gemma 4's cap on the logits
 _INT8_LIMIT = 0.08

@@ -1,4 +1,8 @@
-"""One module for each model type. It maps settings and weight names to a spec, and emits no ops."""
+"""One module for each `model_type`. It maps a config and weight names to a spec, and emits no ops.
+
+A family's file is the counterpart of a modeling file in transformers. llama.py is the one to read first. What the
+families share is in `module` (weights by their torch path), `dense` (Llama-like decoders) and `rotary`.
+"""
 
 from collections.abc import Callable
 

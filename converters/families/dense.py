@@ -1,4 +1,4 @@
-"""What the decoders in Llama's manner have in common. A family states only how it departs from that."""
+"""What Llama-like decoders have in common. A family states only how it departs from that."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,15 +8,18 @@ from converters import specs
 from converters.families.module import Module
 from converters.sources.config import Config
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING = "sliding_attention"
+FULL = "full_attention"
 
 
 class Dense:
-    """The sizes in a config, and the parts that they give. `changes` replace fields of the spec that is returned."""
+    """Reads the standard sizes from a config, and the standard parts of a decoder from its `model` module."""
 
     def __init__(self, config: Config, model: Module, activation_key: str = "hidden_act") -> None:
-        self._config, self._model = config, model
-        self.width, self.inner = config.size("hidden_size"), config.size("intermediate_size")
+        self._config = config
+        self._model = model
+        self.width = config.size("hidden_size")
+        self.intermediate_size = config.size("intermediate_size")
         self.heads = config.size("num_attention_heads")
         self.kv_heads = config.divisor("num_key_value_heads", self.heads, self.heads)
         self.head_size = config.size("head_dim", self.width // self.heads)
@@ -25,7 +28,10 @@ class Dense:
         self.layers = [model / "layers" / index for index in range(config.size("num_hidden_layers"))]
 
     def windows(self, size: int | None, slides: Sequence[bool]) -> list[int | None]:
-        """Each layer's window. `layer_types`, if it is set, says which layers have one in place of `slides`."""
+        """Each layer's sliding window, or None for full attention.
+
+        `slides` says which layers have the window, unless the config's `layer_types` does.
+        """
         usual = [SLIDING if size and sliding else FULL for sliding in slides]
         kinds = self._config.choices("layer_types", (SLIDING, FULL), usual)
         if size is None and SLIDING in kinds:
@@ -35,35 +41,54 @@ class Dense:
     def attention(
         self, layer: Module, bias: bool = False, output_bias: bool = False, **changes: Any
     ) -> specs.Attention:
-        """Reads a fused `qkv_proj` where the checkpoint has one."""
-        part, queries, keys = layer / "self_attn", self.heads * self.head_size, self.kv_heads * self.head_size
-        rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        if (part / "qkv_proj").exists():
-            query, key, value = (part / "qkv_proj").fused_linears(list(rows.values()), self.width)
+        """A layer's `self_attn`, with separate projections or a fused `qkv_proj`.
+
+        `changes` set further fields of `specs.Attention`, such as `rotary` and `window`.
+        """
+        self_attn = layer / "self_attn"
+        query_width = self.heads * self.head_size
+        kv_width = self.kv_heads * self.head_size
+        if (self_attn / "qkv_proj").exists():
+            query, key, value = (self_attn / "qkv_proj").fused_linears([query_width, kv_width, kv_width], self.width)
         else:
-            query, key, value = ((part / name).linear(count, self.width, bias) for name, count in rows.items())
-        output = (part / "o_proj").linear(self.width, queries, output_bias)
-        sizes = self.heads, self.kv_heads, self.head_size
-        return replace(specs.Attention(query, key, value, output, *sizes, scale=self.head_size**-0.5), **changes)
+            query = (self_attn / "q_proj").linear(query_width, self.width, bias)
+            key = (self_attn / "k_proj").linear(kv_width, self.width, bias)
+            value = (self_attn / "v_proj").linear(kv_width, self.width, bias)
+        attention = specs.Attention(
+            query=query,
+            key=key,
+            value=value,
+            output=(self_attn / "o_proj").linear(self.width, query_width, output_bias),
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            scale=self.head_size**-0.5,
+        )
+        return replace(attention, **changes)
 
     def head_norms(self, layer: Module) -> dict[str, Any]:
-        """The changes that normalise an attention's queries and keys."""
-        query, key = ((layer / f"self_attn.{name}_norm").rms_norm(self.head_size, self.epsilon) for name in "qk")
-        return {"query_norm": query, "key_norm": key}
+        """A layer's `q_norm` and `k_norm`, as `changes` for `attention`."""
+        return {
+            "query_norm": (layer / "self_attn.q_norm").rms_norm(self.head_size, self.epsilon),
+            "key_norm": (layer / "self_attn.k_norm").rms_norm(self.head_size, self.epsilon),
+        }
 
     def norm(self, module: Module) -> specs.Norm:
         return module.rms_norm(self.width, self.epsilon)
 
     def mlp(self, layer: Module, bias: bool = False) -> specs.Mlp:
-        return (layer / "mlp").gated_mlp(self.width, self.inner, self.activation, bias)
+        return (layer / "mlp").gated_mlp(self.width, self.intermediate_size, self.activation, bias)
 
     def block(self, layer: Module, attention: specs.Attention, mlp: specs.Mlp | None = None) -> specs.Block:
-        before, between = self.norm(layer / "input_layernorm"), self.norm(layer / "post_attention_layernorm")
-        return specs.Block(before, attention, between, mlp or self.mlp(layer))
+        """A pre-norm decoder layer. Without `mlp`, it has the standard one with no biases."""
+        attention_norm = self.norm(layer / "input_layernorm")
+        mlp_norm = self.norm(layer / "post_attention_layernorm")
+        return specs.Block(attention_norm, attention, mlp_norm, mlp or self.mlp(layer))
 
     def decoder(
         self, blocks: Sequence[specs.Block], tied: bool, embedding_scale: float = 1.0, head: str = "lm_head"
     ) -> specs.Decoder:
+        """The whole decoder: `embed_tokens`, the blocks, the final `norm` and the head."""
         checkpoint = self._model.checkpoint
         checkpoint.ignore_weights("*rotary_emb.inv_freq")  # old checkpoints store what the settings determine
         table = (self._model / "embed_tokens").weight(self._config.size("vocab_size"), self.width)

@@ -8,8 +8,10 @@ from converters.sources.checkpoint import Checkpoint
 
 
 def with_drafter(spec: specs.Model, checkpoint: Checkpoint) -> specs.Model:
-    if checkpoint.config.get("model_type", str, "") == gemma4_assistant.MODEL_TYPE:
+    """The spec with the drafter in `checkpoint` added: a Gemma 4 assistant or an EAGLE head."""
+    model_type = checkpoint.config.get("model_type", str, "")
+    if model_type == gemma4_assistant.MODEL_TYPE:
         return replace(spec, assistant=gemma4_assistant.read(checkpoint, spec))
-    if checkpoint.config.get("model_type", str, "") in eagle.MODEL_TYPES:
+    if model_type in eagle.MODEL_TYPES:
         return replace(spec, eagle=eagle.read(checkpoint, spec))
     raise checkpoint.config.refuse("model_type", "a drafter must be a Gemma 4 assistant or an EAGLE head")

@@ -1,6 +1,7 @@
-"""Reads the layers of a model that has no settings: convolutions along time, and whatever only its weights measure."""
+"""Reads 1-D convolutions, and other layers whose sizes come from their weights, for a model that has no config."""
 
 import itertools
+import math
 
 import numpy as np
 
@@ -14,11 +15,13 @@ _NORMALISED = [("parametrizations.weight.original0", "parametrizations.weight.or
 
 
 def children(module: Module) -> list[Module]:
-    """The members of a list of modules. The first always counts, so that its absence is reported."""
-    return [module / 0, *itertools.takewhile(Module.exists, (module / index for index in itertools.count(1)))]
+    """The members of a `ModuleList`. The first is always included, so that its absence is reported."""
+    later = (module / index for index in itertools.count(1))
+    return [module / 0, *itertools.takewhile(Module.exists, later)]
 
 
 def sized_linear(module: Module, inputs: int) -> specs.Linear:
+    """A linear layer with a bias, with as many outputs as its stored weight has."""
     return module.linear(module.shape(2)[0], inputs, bias=True)
 
 
@@ -27,10 +30,13 @@ def bias_width(module: Module) -> int:
 
 
 def _kernel(module: Module, *shape: int) -> Weight:
+    """A convolution's kernel, with weight normalisation applied if it was saved with that."""
     stored = module.checkpoint.names()
-    if not (pair := next((pair for pair in _NORMALISED if f"{module.path}.{pair[0]}" in stored), None)):
+    pair = next((pair for pair in _NORMALISED if f"{module.path}.{pair[0]}" in stored), None)
+    if pair is None:
         return module.weight(*shape)
-    lengths, directions = module.weight(shape[0], 1, 1, name=pair[0]), module.weight(*shape, name=pair[1])
+    lengths = module.weight(shape[0], 1, 1, name=pair[0])
+    directions = module.weight(*shape, name=pair[1])
 
     def rows(start: int, stop: int) -> Floats:
         found = directions.rows(start, stop)
@@ -41,27 +47,37 @@ def _kernel(module: Module, *shape: int) -> Weight:
 
 
 def read_filter(
-    module: Module, outputs: int, inputs: int, taps: int, padding: tuple[int, int], stride: int = 1, dilation: int = 1
+    module: Module,
+    outputs: int,
+    inputs: int,
+    kernel_size: int,
+    padding: tuple[int, int],
+    stride: int = 1,
+    dilation: int = 1,
 ) -> Conv1d:
-    weight = _kernel(module, outputs, inputs, taps).transposed(0, 2, 1)
+    weight = _kernel(module, outputs, inputs, kernel_size).transposed(0, 2, 1)
     return Conv1d(weight, module.weight(outputs, name="bias"), padding, stride, dilation)
 
 
-def causal_filter(module: Module, outputs: int, inputs: int, taps: int) -> Conv1d:
-    return read_filter(module, outputs, inputs, taps, (taps - 1, 0))
+def causal_filter(module: Module, outputs: int, inputs: int, kernel_size: int) -> Conv1d:
+    """A convolution that is padded only on the left, so that it sees no later row."""
+    return read_filter(module, outputs, inputs, kernel_size, (kernel_size - 1, 0))
 
 
-def centered_filter(module: Module, outputs: int, inputs: int, taps: int, dilation: int = 1) -> Conv1d:
-    reach = taps // 2 * dilation
-    return read_filter(module, outputs, inputs, taps, (reach, reach), dilation=dilation)
+def centered_filter(module: Module, outputs: int, inputs: int, kernel_size: int, dilation: int = 1) -> Conv1d:
+    """A convolution that is padded equally on both sides, so that it keeps the length."""
+    reach = kernel_size // 2 * dilation
+    return read_filter(module, outputs, inputs, kernel_size, (reach, reach), dilation=dilation)
 
 
-def upsampling_filter(module: Module, outputs: int, inputs: int, taps: int, rate: int) -> Conv1d:
-    """A transposed convolution as a plain one, which gives the `rate` rows that each row becomes side by side."""
-    kernel, bias = _kernel(module, inputs, outputs, taps), module.weight(outputs, name="bias")
-    trimmed = (taps - rate) // 2
-    reach = -(-trimmed // rate)
-    span, spare = 2 * reach + 1, reach * rate - trimmed
+def upsampling_filter(module: Module, outputs: int, inputs: int, kernel_size: int, rate: int) -> Conv1d:
+    """A transposed convolution, rewritten as a plain one whose output has each row's `rate` new rows side by side."""
+    kernel = _kernel(module, inputs, outputs, kernel_size)
+    bias = module.weight(outputs, name="bias")
+    trimmed = (kernel_size - rate) // 2
+    reach = math.ceil(trimmed / rate)
+    span = 2 * reach + 1
+    spare = reach * rate - trimmed
 
     def phases() -> Floats:
         whole = np.pad(kernel.read(), [(0, 0), (0, 0), (spare, spare)]).reshape(inputs, outputs, span, rate)

@@ -19,10 +19,12 @@ _ROPE = {
 
 
 def read(checkpoint: Checkpoint) -> specs.Model:
-    config, model = checkpoint.config, Module(checkpoint, "model")
+    """The checkpoints of type `gemma4`, which may have a vision tower and an audio tower."""
+    config = checkpoint.config
+    model = Module(checkpoint, "model")
     config.ignore(*MEDIA_TOKENS, "eoa_token_index", "vision_soft_tokens_per_image")
     text = config.child("text_config")
-    text.expect(pad_token_id=0)  # whose per-layer row stands for each row of a picture or a clip
+    text.expect(pad_token_id=0)  # the rows of a picture or a clip take this token's per-layer embedding
     text.ignore("tie_word_embeddings")
     decoder = read_decoder(text, model / "language_model", config.get("tie_word_embeddings", bool, True))
     width = decoder.embedding.table.shape[1]
@@ -35,39 +37,55 @@ def read(checkpoint: Checkpoint) -> specs.Model:
 
 
 def read_text(checkpoint: Checkpoint) -> specs.Model:
+    """The text-only checkpoints, of type `gemma4_text`."""
     tied = checkpoint.config.get("tie_word_embeddings", bool, True)
     return specs.Model(read_decoder(checkpoint.config, Module(checkpoint, "model"), tied), kind="gemma4")
 
 
-def read_decoder(config: Config, model: Module, tied: bool, lenders: Mapping[str, int] | None = None) -> specs.Decoder:
-    """With `lenders`, every layer reads the keys and values of another model: of that layer for each kind."""
+def read_decoder(
+    config: Config, model: Module, tied: bool, kv_sources: Mapping[str, int] | None = None
+) -> specs.Decoder:
+    """Read the text model.
+
+    An assistant gives `kv_sources`: for each layer type, the main model's layer whose keys and values it reads.
+    """
     config.expect(enable_moe_block=False)
     config.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")
-    width, inner = config.size("hidden_size", 2304), config.size("intermediate_size", 9216)
-    count, epsilon = config.size("num_hidden_layers", 30), config.positive("rms_norm_eps", 1e-6)
+    width = config.size("hidden_size", 2304)
+    intermediate_size = config.size("intermediate_size", 9216)
+    layer_count = config.size("num_hidden_layers", 30)
+    epsilon = config.positive("rms_norm_eps", 1e-6)
     activation = config.choice("hidden_activation", specs.ACTIVATIONS, "gelu_pytorch_tanh")
-    extra, doubled = config.get("hidden_size_per_layer_input", int, 256), config.get("use_double_wide_mlp", bool, False)
+    per_layer_width = config.get("hidden_size_per_layer_input", int, 256)
+    double_wide = config.get("use_double_wide_mlp", bool, False)
 
     def block(layer: Module, attention: specs.Attention) -> specs.Block:
-        mlp = (layer / "mlp").gated_mlp(width, inner * (2 if doubled and not attention.key else 1), activation)
-        mix = _per_layer_mix(layer, width, extra, activation, epsilon) if extra else None
+        shares_kv = attention.key is None
+        mlp_size = 2 * intermediate_size if double_wide and shares_kv else intermediate_size
+        mlp = (layer / "mlp").gated_mlp(width, mlp_size, activation)
+        mix = _per_layer_mix(layer, width, per_layer_width, activation, epsilon) if per_layer_width else None
         scale = float(layer.weight(1, name="layer_scalar").read()[0])
         return replace(layer.sandwich_block(attention, mlp, width, epsilon), per_layer=mix, scale=scale)
 
     vocabulary = config.size("vocab_size", 262_144)
     table = (model / "embed_tokens").weight(vocabulary, width)
     per_layer = None
-    if (rows := config.get("vocab_size_per_layer_input", int, 262_144)) < vocabulary and extra:
+    rows = config.get("vocab_size_per_layer_input", int, 262_144)
+    if rows < vocabulary and per_layer_width:
         raise config.refuse("vocab_size_per_layer_input", "every token needs a row")
-    if extra:
+    if per_layer_width:
+        total_width = layer_count * per_layer_width
+        per_layer_table = (model / "embed_tokens_per_layer").weight(rows, total_width)
         per_layer = specs.PerLayerEmbedding(
-            embedding=specs.Embedding((model / "embed_tokens_per_layer").weight(rows, count * extra), extra**0.5),
-            width=extra,
-            projection=(model / "per_layer_model_projection").linear(count * extra, width).scaled(width**-0.5),
-            norm=(model / "per_layer_projection_norm").rms_norm(extra, epsilon),
+            embedding=specs.Embedding(per_layer_table, per_layer_width**0.5),
+            width=per_layer_width,
+            projection=(model / "per_layer_model_projection").linear(total_width, width).scaled(width**-0.5),
+            norm=(model / "per_layer_projection_norm").rms_norm(per_layer_width, epsilon),
         )
-    bidirectional = "use_bidirectional_attention" in config and config.choice("use_bidirectional_attention", ["vision"])
-    attentions = _attentions(config, model, width, count, epsilon, lenders)
+    bidirectional = "use_bidirectional_attention" in config
+    if bidirectional:
+        config.choice("use_bidirectional_attention", ["vision"])
+    attentions = _attentions(config, model, width, layer_count, epsilon, kv_sources)
     return specs.Decoder(
         embedding=specs.Embedding(table, width**0.5),
         blocks=[block(model / "layers" / index, attention) for index, attention in enumerate(attentions)],
@@ -80,75 +98,93 @@ def read_decoder(config: Config, model: Module, tied: bool, lenders: Mapping[str
     )
 
 
-def _per_layer_mix(layer: Module, width: int, extra: int, activation: str, epsilon: float) -> specs.PerLayerMix:
+def _per_layer_mix(
+    layer: Module, width: int, per_layer_width: int, activation: str, epsilon: float
+) -> specs.PerLayerMix:
     return specs.PerLayerMix(
-        gate=(layer / "per_layer_input_gate").linear(extra, width),
+        gate=(layer / "per_layer_input_gate").linear(per_layer_width, width),
         activation=activation,
-        projection=(layer / "per_layer_projection").linear(width, extra),
+        projection=(layer / "per_layer_projection").linear(width, per_layer_width),
         norm=(layer / "post_per_layer_input_norm").rms_norm(width, epsilon),
     )
 
 
 def _attentions(
-    config: Config, model: Module, width: int, count: int, epsilon: float, lenders: Mapping[str, int] | None
+    config: Config, model: Module, width: int, layer_count: int, epsilon: float, kv_sources: Mapping[str, int] | None
 ) -> list[specs.Attention]:
-    kinds = config.choices("layer_types", _ROPE, [SLIDING if (index + 1) % 6 else FULL for index in range(count)])
-    kinds[-1] = FULL  # transformers forces this
-    heads, bias = config.size("num_attention_heads", 8), config.get("attention_bias", bool, False)
-    window, keys_are_values = config.size("sliding_window", 512), config.get("attention_k_eq_v", bool, False)
-    own, lenders = _sharing(config, kinds, lenders)
+    """Each layer's attention. The last `num_kv_shared_layers` have no keys or values, and read an earlier layer's."""
+    default_types = [SLIDING if (index + 1) % 6 else FULL for index in range(layer_count)]
+    layer_types = config.choices("layer_types", _ROPE, default_types)
+    layer_types[-1] = FULL  # transformers forces this
+    heads = config.size("num_attention_heads", 8)
+    bias = config.get("attention_bias", bool, False)
+    window = config.size("sliding_window", 512)
+    keys_are_values = config.get("attention_k_eq_v", bool, False)
+    own_kv_layers, kv_sources = _kv_sharing(config, layer_types, kv_sources)
     ropes = config.child("rope_parameters", _ROPE)
     ropes.ignore(*_ROPE)
     attentions = []
-    for index, (kv_heads, size) in enumerate(_head_shapes(config, kinds, heads, keys_are_values)):
-        layer, kind = model / "layers" / index / "self_attn", kinds[index]
+    for index, (kv_heads, head_size) in enumerate(_head_shapes(config, layer_types, heads, keys_are_values)):
+        layer = model / "layers" / index / "self_attn"
+        layer_type = layer_types[index]
         attention = specs.Attention(
-            query=(layer / "q_proj").linear(heads * size, width, bias),
+            query=(layer / "q_proj").linear(heads * head_size, width, bias),
             key=None,
             value=None,
-            output=(layer / "o_proj").linear(width, heads * size, bias),
+            output=(layer / "o_proj").linear(width, heads * head_size, bias),
             heads=heads,
             kv_heads=kv_heads,
-            head_size=size,
+            head_size=head_size,
             scale=1.0,
-            rotary=rotary_from(ropes.child(kind), size),
-            query_norm=(layer / "q_norm").rms_norm(size, epsilon),
-            window=window if kind == SLIDING else None,
+            rotary=rotary_from(ropes.child(layer_type), head_size),
+            query_norm=(layer / "q_norm").rms_norm(head_size, epsilon),
+            window=window if layer_type == SLIDING else None,
         )
-        if index >= own:
+        if index >= own_kv_layers:
             model.checkpoint.ignore_weights(f"{layer.path}.[kv]_*")  # the released files keep them, unused
-            attentions.append(replace(attention, shared_kv_layer=lenders[kind]))
+            attentions.append(replace(attention, shared_kv_layer=kv_sources[layer_type]))
             continue
-        key = (layer / "k_proj").linear(kv_heads * size, width, bias)
-        value = key if keys_are_values and kind == FULL else (layer / "v_proj").linear(kv_heads * size, width, bias)
-        key_norm, value_norm = (layer / "k_norm").rms_norm(size, epsilon), specs.Norm(None, epsilon)
+        key = (layer / "k_proj").linear(kv_heads * head_size, width, bias)
+        if keys_are_values and layer_type == FULL:
+            value = key
+        else:
+            value = (layer / "v_proj").linear(kv_heads * head_size, width, bias)
+        key_norm = (layer / "k_norm").rms_norm(head_size, epsilon)
+        value_norm = specs.Norm(None, epsilon)
         attentions.append(replace(attention, key=key, value=value, key_norm=key_norm, value_norm=value_norm))
     return attentions
 
 
-def _sharing(config: Config, kinds: list[str], lenders: Mapping[str, int] | None) -> tuple[int, Mapping[str, int]]:
-    """How many layers, from the first, have keys and values of their own, and whose the rest read for each kind."""
-    own = len(kinds) - config.get("num_kv_shared_layers", int, 0)
-    if lenders is None:
-        lenders = {kind: index for index, kind in enumerate(kinds[: max(own, 0)])}
-        if lenders.keys() != set(kinds):
+def _kv_sharing(
+    config: Config, layer_types: list[str], kv_sources: Mapping[str, int] | None
+) -> tuple[int, Mapping[str, int]]:
+    """The number of leading layers that have their own keys and values, and the layer that each type shares."""
+    own_kv_layers = len(layer_types) - config.get("num_kv_shared_layers", int, 0)
+    if kv_sources is None:
+        kv_sources = {layer_type: index for index, layer_type in enumerate(layer_types[: max(own_kv_layers, 0)])}
+        if kv_sources.keys() != set(layer_types):
             raise config.refuse("num_kv_shared_layers", "that leaves a kind of layer with no keys to share")
-        return own, lenders
-    if own not in (0, len(kinds)):
+        return own_kv_layers, kv_sources
+    if own_kv_layers not in (0, len(layer_types)):
         raise config.refuse("num_kv_shared_layers", "every layer of an assistant shares them")
-    if missing := set(kinds) - lenders.keys():
+    if missing := set(layer_types) - kv_sources.keys():
         raise config.refuse("layer_types", f"the main model has no {missing.pop()} layer: use its own assistant")
-    return 0, lenders
+    return 0, kv_sources
 
 
-def _head_shapes(config: Config, kinds: list[str], heads: int, keys_are_values: bool) -> list[tuple[int, int]]:
+def _head_shapes(config: Config, layer_types: list[str], heads: int, keys_are_values: bool) -> list[tuple[int, int]]:
     """Each layer's key-value heads and their size: from `per_layer_config`, or else from the older `global` keys."""
-    kv_heads, size = config.divisor("num_key_value_heads", heads, 4), config.size("head_dim", 256)
+    kv_heads = config.divisor("num_key_value_heads", heads, 4)
+    head_size = config.size("head_dim", 256)
     global_heads = config.divisor("num_global_key_value_heads", heads, kv_heads)
-    full = global_heads if keys_are_values else kv_heads, config.size("global_head_dim", 512)
+    full_heads = global_heads if keys_are_values else kv_heads
+    full = (full_heads, config.size("global_head_dim", 512))
     if "per_layer_config" not in config:
-        return [full if kind == FULL else (kv_heads, size) for kind in kinds]
+        return [full if layer_type == FULL else (kv_heads, head_size) for layer_type in layer_types]
     overrides = config.child("per_layer_config")
     keys = {key.lstrip("0"): key for key in config.get("per_layer_config", dict)}  # they may be padded with zeros
-    layers = [overrides.child(keys.get(str(index).lstrip("0"), str(index))) for index in range(len(kinds))]
-    return [(layer.divisor("num_key_value_heads", heads, kv_heads), layer.size("head_dim", size)) for layer in layers]
+    layer_keys = [keys.get(str(index).lstrip("0"), str(index)) for index in range(len(layer_types))]
+    layers = [overrides.child(key) for key in layer_keys]
+    return [
+        (layer.divisor("num_key_value_heads", heads, kv_heads), layer.size("head_dim", head_size)) for layer in layers
+    ]

@@ -15,51 +15,57 @@ _ORDERING = "masked_embedding.token_ordering"
 
 def read(checkpoint: Checkpoint, main: specs.Model) -> specs.Assistant:
     if main.kind != "gemma4":
-        raise _misfit(checkpoint, "it drafts only for Gemma 4")
-    config, text = checkpoint.config, checkpoint.config.child("text_config")
+        raise _mismatch(checkpoint, "it drafts only for Gemma 4")
+    config = checkpoint.config
+    text = checkpoint.config.child("text_config")
     config.ignore(*gemma4.MEDIA_TOKENS)
     text.ignore("tie_word_embeddings")
     text.assume(hidden_size_per_layer_input=0)
     text.expect(hidden_size_per_layer_input=0, use_double_wide_mlp=False)
-    vocabulary, outer = main.decoder.embedding.table.shape
-    if (given := config.size("backbone_hidden_size", 1536)) != outer:
-        raise _misfit(checkpoint, f"it reads hidden states of {given:,} entries, not {outer:,}")
-    if (given := text.size("vocab_size", 262_144)) != vocabulary:
-        raise _misfit(checkpoint, f"its vocabulary has {given:,} tokens, not {vocabulary:,}")
+    vocabulary, main_width = main.decoder.embedding.table.shape
+    backbone_width = config.size("backbone_hidden_size", 1536)
+    if backbone_width != main_width:
+        raise _mismatch(checkpoint, f"it reads hidden states of {backbone_width:,} entries, not {main_width:,}")
+    own_vocabulary = text.size("vocab_size", 262_144)
+    if own_vocabulary != vocabulary:
+        raise _mismatch(checkpoint, f"its vocabulary has {own_vocabulary:,} tokens, not {vocabulary:,}")
 
     attentions = [block.mixer for block in main.decoder.blocks]
-    lenders = {SLIDING if each.window else FULL: index for index, each in enumerate(attentions) if each.key}
+    # Each layer reads the main model's last layer of its type that has keys of its own.
+    kv_sources = {SLIDING if each.window else FULL: index for index, each in enumerate(attentions) if each.key}
     tied = config.get("tie_word_embeddings", bool, True)
-    own = gemma4.read_decoder(text, Module(checkpoint, "model"), tied, lenders)
-    for attention in (block.mixer for block in own.blocks):
+    decoder = gemma4.read_decoder(text, Module(checkpoint, "model"), tied, kv_sources)
+    for attention in (block.mixer for block in decoder.blocks):
         assert attention.shared_kv_layer is not None
-        wanted, found = (
-            f"{each.kv_heads} x {each.head_size}" for each in (attention, attentions[attention.shared_kv_layer])
-        )
+        source = attentions[attention.shared_kv_layer]
+        wanted = f"{attention.kv_heads} x {attention.head_size}"
+        found = f"{source.kv_heads} x {source.head_size}"
         if wanted != found:
-            raise _misfit(
+            raise _mismatch(
                 checkpoint, f"it reads keys of {wanted} entries from layer {attention.shared_kv_layer}, not {found}"
             )
         if attention.rotary and attention.rotary.switch:
             raise text.refuse("rope_parameters", "an assistant's frequencies cannot change with the length")
-    width = own.head.shape[1]
+    width = decoder.head.shape[1]
     return specs.Assistant(
-        inward=Module(checkpoint, "pre_projection").linear(width, 2 * outer),
-        blocks=own.blocks,
-        norm=own.norm,
-        outward=Module(checkpoint, "post_projection").linear(outer, width),
-        head=own.head,
+        inward=Module(checkpoint, "pre_projection").linear(width, 2 * main_width),
+        blocks=decoder.blocks,
+        norm=decoder.norm,
+        outward=Module(checkpoint, "post_projection").linear(main_width, width),
+        head=decoder.head,
         clusters=_clusters(checkpoint, vocabulary, width),
     )
 
 
 def _clusters(checkpoint: Checkpoint, vocabulary: int, width: int) -> specs.Clusters | None:
+    """With `use_ordered_embeddings`, the clusters of tokens, of which only the best few get logits."""
     config = checkpoint.config
     if not config.get("use_ordered_embeddings", bool, False):
         config.ignore("num_centroids", "centroid_intermediate_top_k")
         return None
     count = config.divisor("num_centroids", vocabulary, 2048)
-    if (chosen := config.size("centroid_intermediate_top_k", 32)) > count:
+    chosen = config.size("centroid_intermediate_top_k", 32)
+    if chosen > count:
         raise config.refuse("centroid_intermediate_top_k", f"there are only {count} centroids")
     tokens = checkpoint.integers(_ORDERING, vocabulary)
     if not np.array_equal(np.sort(tokens), np.arange(vocabulary)):
@@ -68,5 +74,5 @@ def _clusters(checkpoint: Checkpoint, vocabulary: int, width: int) -> specs.Clus
     return specs.Clusters(centroids, tokens.reshape(count, -1), chosen)
 
 
-def _misfit(checkpoint: Checkpoint, reason: str) -> CheckpointError:
+def _mismatch(checkpoint: Checkpoint, reason: str) -> CheckpointError:
     return CheckpointError(f"{checkpoint.name} does not fit this model, as {reason}: use the model's own assistant")

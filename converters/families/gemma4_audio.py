@@ -1,4 +1,4 @@
-"""Gemma 4's audio tower, a conformer."""
+"""Gemma 4's audio tower: two subsampling convolutions, then conformer layers with local attention."""
 
 import math
 
@@ -18,23 +18,28 @@ _FIXED_EPSILON = 1e-6  # of the norms that do not follow rms_norm_eps
 
 def read(config: Config, model: Module, text_width: int) -> specs.Conformer:
     config.expect(attention_context_right=0, attention_invalid_logits_value=-1e9, gradient_clipping=1e10)
-    tower, width = model / "audio_tower", config.size("hidden_size", 1024)
-    epsilon, outputs = config.positive("rms_norm_eps", 1e-6), config.size("output_proj_dims", 1536)
-    if (window := config.size("attention_context_left", 13) - 1) < 1:
+    tower = model / "audio_tower"
+    width = config.size("hidden_size", 1024)
+    epsilon = config.positive("rms_norm_eps", 1e-6)
+    outputs = config.size("output_proj_dims", 1536)
+    window = config.size("attention_context_left", 13) - 1
+    if window < 1:
         raise config.refuse("attention_context_left", "it should be 2 or more")
     channels = [1, *map(int, config.numbers("subsampling_conv_channels", 2, [128, 32]))]
-    stem, step = tower / "subsample_conv_projection", _FRAMES_PER_ROW * window
+    stem = tower / "subsample_conv_projection"
+    step = _FRAMES_PER_ROW * window
 
     def subsampling(index: int) -> tuple[specs.Convolution, specs.Norm]:
-        layer, count = stem / f"layer{index}", channels[index + 1]
+        layer = stem / f"layer{index}"
+        count = channels[index + 1]
         kernel = (layer / "conv").weight(count, channels[index], 3, 3).transposed(0, 2, 3, 1)
         convolution = specs.Convolution(kernel, stride=(2, 2), padding=(1, 1))
         return convolution, (layer / "norm").layer_norm(count, epsilon, bias=False)
 
     layers = (tower / "layers" / index for index in range(config.size("num_hidden_layers", 12)))
     return specs.Conformer(
-        settings=_settings(model.checkpoint, step),
-        frames=-(-_TRAINED_FRAMES // step) * step,
+        settings=_preprocessing(model.checkpoint, step),
+        frames=math.ceil(_TRAINED_FRAMES / step) * step,
         subsampling=[subsampling(0), subsampling(1)],
         projection=(stem / "input_proj_linear").linear(width, media.USM_MEL.bins // 4 * channels[2]),
         blocks=[_block(config, layer, width, window, epsilon) for layer in layers],
@@ -46,73 +51,83 @@ def read(config: Config, model: Module, text_width: int) -> specs.Conformer:
     )
 
 
-def _settings(checkpoint: Checkpoint, step: int) -> media.Hearing:
-    mel, extractor = media.USM_MEL, checkpoint.processor("feature_extractor")
+def _preprocessing(checkpoint: Checkpoint, step: int) -> media.Hearing:
+    """How a clip becomes a spectrogram and tokens. The feature extractor must have the released settings."""
+    mel = media.USM_MEL
+    extractor = checkpoint.processor("feature_extractor")
     extractor.expect(sampling_rate=mel.rate, feature_size=mel.bins, frame_length=mel.frame, hop_length=mel.hop)
     extractor.expect(frame_length_ms=20, hop_length_ms=10, fft_length=mel.fft, fft_overdrive=False)
     extractor.expect(min_frequency=0, max_frequency=8000, mel_floor=0.001, per_bin_mean=None, per_bin_stddev=None)
     extractor.expect(dither=0, input_scale_factor=1, preemphasis=0)
     token = checkpoint.token("audio_token_id", 258_881)
-    start, end = checkpoint.token("boa_token_id", 256_000), checkpoint.token("eoa_token_index", 258_883)
+    start = checkpoint.token("boa_token_id", 256_000)
+    end = checkpoint.token("eoa_token_index", 258_883)
     return media.Hearing(media.Markers(token, token, start, end), mel, frame_step=step)
 
 
 def _block(config: Config, layer: Module, width: int, window: int, epsilon: float) -> specs.ConformerBlock:
+    """A conformer layer: a feed-forward part, attention, a light convolution, and a second feed-forward part."""
     clipped = config.get("use_clipped_linears", bool, True)
-    activation, length = config.choice("hidden_act", specs.ACTIVATIONS, "silu"), config.size("conv_kernel_size", 5)
+    activation = config.choice("hidden_act", specs.ACTIVATIONS, "silu")
+    kernel_size = config.size("conv_kernel_size", 5)
 
-    def feed(part: Module) -> specs.ConformerFeed:
+    def feed_forward(part: Module) -> specs.ConformerFeed:
         up = (part / "ffw_layer_1").wrapped_linear(4 * width, width, clipped)
         down = (part / "ffw_layer_2").wrapped_linear(width, 4 * width, clipped)
-        after = (part / "post_layer_norm").weight(width).scaled(config.get("residual_weight", float, 0.5))
+        residual_weight = config.get("residual_weight", float, 0.5)
+        after = (part / "post_layer_norm").weight(width).scaled(residual_weight)
         before = (part / "pre_layer_norm").rms_norm(width, _FIXED_EPSILON)
         return specs.ConformerFeed(before, specs.Mlp(None, up, down, activation), specs.Norm(after, _FIXED_EPSILON))
 
-    light = layer / "lconv1d"
-    kernel = (light / "depthwise_conv1d").weight(width, 1, length)
+    lconv = layer / "lconv1d"
+    kernel = (lconv / "depthwise_conv1d").weight(width, 1, kernel_size)
     return specs.ConformerBlock(
-        first_feed=feed(layer / "feed_forward1"),
+        first_feed=feed_forward(layer / "feed_forward1"),
         attention_norm=(layer / "norm_pre_attn").rms_norm(width, _FIXED_EPSILON),
         attention=_attention(config, layer / "self_attn", width, window, clipped),
         after_attention=(layer / "norm_post_attn").rms_norm(width, _FIXED_EPSILON),
         convolution=specs.ConformerConvolution(
-            norm=(light / "pre_layer_norm").rms_norm(width, epsilon),
-            gated=(light / "linear_start").wrapped_linear(2 * width, width, clipped),
-            depthwise=kernel.transposed(2, 1, 0).reshaped(1, length, 1, width),
-            inner_norm=(light / "conv_norm").rms_norm(width, epsilon),
+            norm=(lconv / "pre_layer_norm").rms_norm(width, epsilon),
+            gated=(lconv / "linear_start").wrapped_linear(2 * width, width, clipped),
+            depthwise=kernel.transposed(2, 1, 0).reshaped(1, kernel_size, 1, width),
+            inner_norm=(lconv / "conv_norm").rms_norm(width, epsilon),
             activation=activation,
-            output=(light / "linear_end").wrapped_linear(width, width, clipped),
+            output=(lconv / "linear_end").wrapped_linear(width, width, clipped),
         ),
-        second_feed=feed(layer / "feed_forward2"),
+        second_feed=feed_forward(layer / "feed_forward2"),
         norm=(layer / "norm_out").rms_norm(width, _FIXED_EPSILON),
     )
 
 
 def _attention(config: Config, part: Module, width: int, window: int, clipped: bool) -> specs.LocalAttention:
+    """Attention over a window of earlier rows, with relative positions and a learned scale for each query entry."""
     heads = config.divisor("num_attention_heads", width, 8)
-    size, reach = width // heads, (config.size("attention_chunk_size", 12) + window) // 2
-    scales, projection = part.weight(size, name="per_dim_scale"), (part / "relative_k_proj").weight(width, width)
+    head_size = width // heads
+    reach = (config.size("attention_chunk_size", 12) + window) // 2
+    scales = part.weight(head_size, name="per_dim_scale")
+    projection = (part / "relative_k_proj").weight(width, width)
 
     def distance_keys() -> np.typing.ArrayLike:
-        """Sinusoids of each distance, projected. They count from the middle of a chunk's context, and end there."""
+        """The projected sinusoids of each distance. They count from the middle of a chunk's context, and end there."""
         steps = np.arange(window) + reach - window
         radians = steps[:, None] * np.geomspace(1, 1e-4, width // 2)
-        keys = np.hstack([np.sin(radians), np.cos(radians)]) @ projection.read().T * (steps[:, None] >= 0)
-        return np.transpose(np.reshape(keys, (window, heads, size)), (1, 0, 2))
+        sinusoids = np.hstack([np.sin(radians), np.cos(radians)])
+        keys = sinusoids @ projection.read().T * (steps[:, None] >= 0)
+        return np.transpose(np.reshape(keys, (window, heads, head_size)), (1, 0, 2))
 
     query, key, value, output = (
         (part / name).wrapped_linear(width, width, clipped) for name in ("q_proj", "k_proj", "v_proj", "post")
     )
-    softplus = Weight.computed(scales.name, (size,), lambda: np.logaddexp(0, scales.read()))
+    softplus = Weight.computed(scales.name, (head_size,), lambda: np.logaddexp(0, scales.read()))
     return specs.LocalAttention(
         query=query,
         key=key,
         value=value,
         output=output,
         heads=heads,
-        head_size=size,
-        query_scale=softplus.scaled(size**-0.5 / math.log(2)),
+        head_size=head_size,
+        query_scale=softplus.scaled(head_size**-0.5 / math.log(2)),
         key_scale=math.log2(1 + math.e),
-        distances=Weight.computed(projection.name, (1, heads, window, size), distance_keys),
+        distances=Weight.computed(projection.name, (1, heads, window, head_size), distance_keys),
         cap=config.positive("attention_logit_cap", 50.0),
     )

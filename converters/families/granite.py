@@ -15,24 +15,29 @@ _UNUSED_WITHOUT_MAMBA = "chunk_size conv_bias d_conv d_head d_state expand n_gro
 
 def read(checkpoint: Checkpoint) -> specs.Model:
     config = checkpoint.config
-    dense, bias = Dense(config, Module(checkpoint, "model")), config.get("mlp_bias", bool, False)
-    return _model(config, dense, read_rotary(config, dense.head_size), lambda layer: dense.mlp(layer, bias))
+    dense = Dense(config, Module(checkpoint, "model"))
+    bias = config.get("mlp_bias", bool, False)
+    rotary = read_rotary(config, dense.head_size)
+    return _model(config, dense, rotary, lambda layer: dense.mlp(layer, bias))
 
 
 def read_hybrid(checkpoint: Checkpoint) -> specs.Model:
+    """Granite 4's `granitemoehybrid`, if every layer is attention and the MLP is only the shared one."""
     config = checkpoint.config
     config.assume(num_local_experts=8)
     config.expect(num_local_experts=0, normalization_function="rmsnorm")
     config.ignore("num_experts_per_tok", "output_router_logits", "router_aux_loss_coef")
     config.ignore("time_step_limit", *(f"mamba_{name}" for name in _UNUSED_WITHOUT_MAMBA.split()))
-    dense, inner = Dense(config, Module(checkpoint, "model")), config.size("shared_intermediate_size", 1024)
+    dense = Dense(config, Module(checkpoint, "model"))
+    intermediate_size = config.size("shared_intermediate_size", 1024)
     config.choices("layer_types", ["attention", "full_attention"], ["mamba" for _ in dense.layers])
     rotary = read_rotary(config, dense.head_size)
     rotates = config.choice("position_embedding_type", ["rope", "nope"], "nope") == "rope"
 
     def mlp(layer: Module) -> specs.Mlp:
-        gate, up = (layer / "shared_mlp.input_linear").fused_linears([inner] * 2, dense.width)
-        return specs.Mlp(gate, up, (layer / "shared_mlp.output_linear").linear(dense.width, inner), dense.activation)
+        gate, up = (layer / "shared_mlp.input_linear").fused_linears([intermediate_size] * 2, dense.width)
+        down = (layer / "shared_mlp.output_linear").linear(dense.width, intermediate_size)
+        return specs.Mlp(gate, up, down, dense.activation)
 
     return _model(config, dense, rotary if rotates else None, mlp)
 
@@ -40,16 +45,21 @@ def read_hybrid(checkpoint: Checkpoint) -> specs.Model:
 def _model(
     config: Config, dense: Dense, rotary: specs.Rotary | None, read_mlp: Callable[[Module], specs.Mlp]
 ) -> specs.Model:
+    """Apply the multipliers. Those of the residuals and the logits are folded into weights, and need no ops."""
     config.ignore("init_method")
-    bias, scale = config.get("attention_bias", bool, False), config.positive("attention_multiplier", 1.0)
-    residual = config.positive("residual_multiplier", 1.0)
+    bias = config.get("attention_bias", bool, False)
+    scale = config.positive("attention_multiplier", 1.0)
+    residual_multiplier = config.positive("residual_multiplier", 1.0)
 
     def block(layer: Module) -> specs.Block:
-        attention, mlp = dense.attention(layer, bias, bias, rotary=rotary, scale=scale), read_mlp(layer)
-        attention = replace(attention, output=attention.output.scaled(residual))
-        return dense.block(layer, attention, replace(mlp, down=mlp.down.scaled(residual)))
+        attention = dense.attention(layer, bias=bias, output_bias=bias, rotary=rotary, scale=scale)
+        mlp = read_mlp(layer)
+        attention = replace(attention, output=attention.output.scaled(residual_multiplier))
+        mlp = replace(mlp, down=mlp.down.scaled(residual_multiplier))
+        return dense.block(layer, attention, mlp)
 
     tied = config.get("tie_word_embeddings", bool, False)
-    decoder = dense.decoder(list(map(block, dense.layers)), tied, config.positive("embedding_multiplier", 1.0))
-    factor = 1 / config.positive("logits_scaling", 1.0)
-    return specs.Model(replace(decoder, norm=decoder.norm.scaled(factor), norm_scale=factor))
+    blocks = [block(layer) for layer in dense.layers]
+    decoder = dense.decoder(blocks, tied, embedding_scale=config.positive("embedding_multiplier", 1.0))
+    logit_scale = 1 / config.positive("logits_scaling", 1.0)
+    return specs.Model(replace(decoder, norm=decoder.norm.scaled(logit_scale), norm_scale=logit_scale))

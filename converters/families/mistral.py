@@ -13,9 +13,10 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     config.expect(attention_bias=False, mlp_bias=False)
     dense = Dense(config, Module(checkpoint, "model"))
     rotary = read_rotary(config, dense.head_size)
-    windows = dense.windows(config.optional_size("sliding_window"), [True for _ in dense.layers])
-    blocks = [
-        dense.block(layer, dense.attention(layer, rotary=rotary, window=window))
-        for layer, window in zip(dense.layers, windows, strict=True)
-    ]
-    return specs.Model(dense.decoder(blocks, config.get("tie_word_embeddings", bool, False)))
+    windows = dense.windows(config.optional_size("sliding_window"), slides=[True for _ in dense.layers])
+    blocks = []
+    for layer, window in zip(dense.layers, windows, strict=True):
+        attention = dense.attention(layer, rotary=rotary, window=window)
+        blocks.append(dense.block(layer, attention))
+    tied = config.get("tie_word_embeddings", bool, False)
+    return specs.Model(dense.decoder(blocks, tied))

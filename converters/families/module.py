@@ -13,13 +13,18 @@ from converters.weights import Weight
 
 @dataclass(frozen=True)
 class Module:
+    """A torch module in a checkpoint. `module / "mlp"` is its child, and the methods read its weights as specs.
+
+    The caller gives the sizes, and a weight of another shape is refused.
+    """
+
     checkpoint: Checkpoint
     path: str
     norm_offset: float = 0.0  # added to the stored weights of the RMS norms inside it
 
     @classmethod
     def first_of(cls, checkpoint: Checkpoint, *paths: str) -> "Module":
-        """For a module that versions of transformers save under different paths."""
+        """The first of `paths` that exists, for a module that versions of transformers save under different paths."""
         modules = [cls(checkpoint, path) for path in paths]
         return next(filter(cls.exists, modules), modules[0])
 
@@ -30,7 +35,7 @@ class Module:
         return any(name.startswith(f"{self.path}.") for name in self.checkpoint.names())
 
     def shape(self, axes: int, name: str = "weight") -> tuple[int, ...]:
-        """For a model whose sizes only its weights tell."""
+        """The stored shape of a weight, for a model whose config does not give its sizes."""
         return self.checkpoint.shape(f"{self.path}.{name}", axes)
 
     def weight(self, *shape: int, name: str = "weight") -> Weight:
@@ -40,18 +45,23 @@ class Module:
         return specs.Linear(self.weight(outputs, inputs), self.weight(outputs, name="bias") if bias else None)
 
     def fused_linears(self, outputs: Sequence[int], inputs: int) -> list[specs.Linear]:
-        """Several that are stored as one, a block of rows each."""
-        whole, edges = self.weight(sum(outputs), inputs), itertools.accumulate(outputs, initial=0)
-        return [specs.Linear(whole.part(*rows)) for rows in itertools.pairwise(edges)]
+        """Split a fused projection, such as `qkv_proj`, into linear layers with these numbers of outputs."""
+        whole = self.weight(sum(outputs), inputs)
+        edges = itertools.accumulate(outputs, initial=0)
+        return [specs.Linear(whole.part(start, stop)) for start, stop in itertools.pairwise(edges)]
 
     def wrapped_linear(self, outputs: int, inputs: int, clipped: bool) -> specs.Linear:
-        """One that lies a level deeper, beside the bounds of its input and output."""
+        """Gemma 4's clippable layer: a `linear` child and, if `clipped`, bounds for its input and output."""
         weight = (self / "linear").weight(outputs, inputs)
         if not clipped:
             return specs.Linear(weight)
-        names = ("input_min", "input_max", "output_min", "output_max")
-        least, most, floor, ceiling = (self.checkpoint.number(f"{self.path}.{name}") for name in names)
-        return specs.Linear(weight, None, (least, most), (floor, ceiling))
+
+        def bounds(side: str) -> tuple[float, float]:
+            low = self.checkpoint.number(f"{self.path}.{side}_min")
+            high = self.checkpoint.number(f"{self.path}.{side}_max")
+            return low, high
+
+        return specs.Linear(weight, input_range=bounds("input"), output_range=bounds("output"))
 
     def rms_norm(self, width: int, epsilon: float) -> specs.Norm:
         return specs.Norm(self.weight(width).shifted(self.norm_offset), epsilon)
@@ -59,16 +69,23 @@ class Module:
     def layer_norm(self, width: int, epsilon: float, bias: bool = True) -> specs.Norm:
         return specs.Norm(self.weight(width), epsilon, self.weight(width, name="bias") if bias else None, centered=True)
 
-    def gated_mlp(self, width: int, inner: int, activation: str, bias: bool = False) -> specs.Mlp:
-        gate, up = ((self / name).linear(inner, width, bias) for name in ("gate_proj", "up_proj"))
-        return specs.Mlp(gate, up, (self / "down_proj").linear(width, inner, bias), activation)
+    def gated_mlp(self, width: int, intermediate_size: int, activation: str, bias: bool = False) -> specs.Mlp:
+        """Llama's MLP: `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
+        return specs.Mlp(
+            gate=(self / "gate_proj").linear(intermediate_size, width, bias),
+            up=(self / "up_proj").linear(intermediate_size, width, bias),
+            down=(self / "down_proj").linear(width, intermediate_size, bias),
+            activation=activation,
+        )
 
-    def plain_mlp(self, width: int, inner: int, activation: str) -> specs.Mlp:
-        up, down = (self / "fc1").linear(inner, width, bias=True), (self / "fc2").linear(width, inner, bias=True)
+    def plain_mlp(self, width: int, intermediate_size: int, activation: str) -> specs.Mlp:
+        """An MLP with biases and no gate: `fc2(activation(fc1(x)))`."""
+        up = (self / "fc1").linear(intermediate_size, width, bias=True)
+        down = (self / "fc2").linear(width, intermediate_size, bias=True)
         return specs.Mlp(None, up, down, activation)
 
     def plain_attention(self, width: int, heads: int, key_bias: bool = True) -> specs.Attention:
-        """As in the first transformers: biases, and as many keys as queries."""
+        """Multi-head attention as in the original transformer: with biases, and as many key heads as query heads."""
         return specs.Attention(
             query=(self / "q_proj").linear(width, width, bias=True),
             key=(self / "k_proj").linear(width, width, key_bias),
@@ -81,7 +98,7 @@ class Module:
         )
 
     def sandwich_block(self, attention: specs.Attention, mlp: specs.Mlp, width: int, epsilon: float) -> specs.Block:
-        """As in Gemma: a norm on each side of each part."""
+        """Gemma's decoder layer, which has a norm before and after both the attention and the MLP."""
 
         def norm(name: str) -> specs.Norm:
             return (self / f"{name}_layernorm").rms_norm(width, epsilon)
@@ -96,8 +113,13 @@ class Module:
         )
 
     def head(self, embedding: Weight, tied: bool) -> Weight:
-        """As in transformers, a stored head that differs from the embedding wins over the setting that ties them."""
+        """The output head's weight, which is `embedding` itself if the two are tied.
+
+        As in transformers, a stored head that differs from the embedding wins over `tie_word_embeddings`.
+        """
         if tied and not self.exists():
             return self.checkpoint.tied(f"{self.path}.weight", to=embedding)
         head = self.weight(*embedding.shape)
-        return embedding if tied and all(map(np.array_equal, head.pieces(), embedding.pieces())) else head
+        if tied and all(map(np.array_equal, head.pieces(), embedding.pieces())):
+            return embedding
+        return head

@@ -15,9 +15,11 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     rotary = read_rotary(config, dense.head_size, partial=True, aliases={"su": "longrope", "yarn": "longrope"})
     window = config.optional_size("sliding_window")
 
-    def block(layer: Module) -> specs.Block:
-        gate, up = (layer / "mlp.gate_up_proj").fused_linears([dense.inner] * 2, dense.width)
-        mlp = specs.Mlp(gate, up, (layer / "mlp.down_proj").linear(dense.width, dense.inner), dense.activation)
-        return dense.block(layer, dense.attention(layer, rotary=rotary, window=window), mlp)
-
-    return specs.Model(dense.decoder(list(map(block, dense.layers)), config.get("tie_word_embeddings", bool, False)))
+    blocks = []
+    for layer in dense.layers:
+        gate, up = (layer / "mlp.gate_up_proj").fused_linears([dense.intermediate_size] * 2, dense.width)
+        down = (layer / "mlp.down_proj").linear(dense.width, dense.intermediate_size)
+        attention = dense.attention(layer, rotary=rotary, window=window)
+        blocks.append(dense.block(layer, attention, specs.Mlp(gate, up, down, dense.activation)))
+    tied = config.get("tie_word_embeddings", bool, False)
+    return specs.Model(dense.decoder(blocks, tied))

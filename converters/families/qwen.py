@@ -25,20 +25,24 @@ def read_qwen3(checkpoint: Checkpoint) -> specs.Model:
     bias = checkpoint.config.get("attention_bias", bool, False)
 
     def attention(dense: Dense, layer: Module, rotary: specs.Rotary, window: int | None) -> specs.Attention:
-        return dense.attention(layer, bias, bias, rotary=rotary, window=window, **dense.head_norms(layer))
+        norms = dense.head_norms(layer)
+        return dense.attention(layer, bias=bias, output_bias=bias, rotary=rotary, window=window, **norms)
 
     return specs.Model(_decoder(checkpoint, attention), kind="qwen3")
 
 
-def _decoder(checkpoint: Checkpoint, attention: AttentionReader) -> specs.Decoder:
+def _decoder(checkpoint: Checkpoint, read_attention: AttentionReader) -> specs.Decoder:
+    """The decoder that both generations share. With `use_sliding_window`, the later layers have a window."""
     config = checkpoint.config
     config.assume(num_key_value_heads=32, sliding_window=4096, max_position_embeddings=32_768)
     dense = Dense(config, Module(checkpoint, "model"))
-    rotary, first_sliding = read_rotary(config, dense.head_size), config.get("max_window_layers", int, 28)
-    size = config.optional_size("sliding_window") if config.get("use_sliding_window", bool, False) else None
-    windows = dense.windows(size, [index >= first_sliding for index in range(len(dense.layers))])
-    blocks = [
-        dense.block(layer, attention(dense, layer, rotary, window))
-        for layer, window in zip(dense.layers, windows, strict=True)
-    ]
-    return dense.decoder(blocks, config.get("tie_word_embeddings", bool, False))
+    rotary = read_rotary(config, dense.head_size)
+    first_sliding = config.get("max_window_layers", int, 28)
+    window_size = config.optional_size("sliding_window") if config.get("use_sliding_window", bool, False) else None
+    windows = dense.windows(window_size, slides=[index >= first_sliding for index in range(len(dense.layers))])
+    blocks = []
+    for layer, window in zip(dense.layers, windows, strict=True):
+        attention = read_attention(dense, layer, rotary, window)
+        blocks.append(dense.block(layer, attention))
+    tied = config.get("tie_word_embeddings", bool, False)
+    return dense.decoder(blocks, tied)

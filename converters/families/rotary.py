@@ -10,14 +10,17 @@ from converters.specs import Rotary
 from converters.weights import Floats
 from edge.errors import CheckpointError
 
-_FIRST_CONTEXT = "original_max_position_embeddings"  # what the model was trained on before its positions were scaled
-_KINDS = {kind: kind for kind in ("default", "linear", "llama3", "longrope", "proportional", "yarn")}
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"  # what the model was trained on before its positions were scaled
+_ROPE_TYPES = {name: name for name in ("default", "linear", "llama3", "longrope", "proportional", "yarn")}
 
 
 def read_rotary(
     config: Config, head_size: int, *, partial: bool = False, aliases: Mapping[str, str] | None = None
 ) -> Rotary:
-    """`partial` is for a family that can rotate a part of each head. `aliases` are its own names for the kinds."""
+    """A decoder's rotary positions, from its config.
+
+    `partial` is for a family that can rotate a part of each head. `aliases` are its own names for rope types.
+    """
     config.ignore("rope_parameters")  # where both are present, transformers takes rope_scaling
     rope = config.child("rope_scaling" if config.get("rope_scaling", dict, {}) else "rope_parameters")
     if partial:
@@ -26,8 +29,8 @@ def read_rotary(
     else:
         config.expect(partial_rotary_factor=1)
     longest = config.size("max_position_embeddings", 2048)
-    first = config.size(_FIRST_CONTEXT, rope.size(_FIRST_CONTEXT, longest))
-    return rotary_from(rope, head_size, config.positive("rope_theta", 10_000.0), (first, longest), aliases)
+    original_context = config.size(_ORIGINAL_CONTEXT, rope.size(_ORIGINAL_CONTEXT, longest))
+    return rotary_from(rope, head_size, config.positive("rope_theta", 10_000.0), (original_context, longest), aliases)
 
 
 def rotary_from(
@@ -37,61 +40,85 @@ def rotary_from(
     contexts: tuple[int, int] | None = None,
     aliases: Mapping[str, str] | None = None,
 ) -> Rotary:
-    """For `size` entries of a head. `contexts` are the first and the longest, which some kinds need."""
+    """The rotary positions for `size` entries of a head, from one `rope_parameters` object.
+
+    `contexts` are the original and the longest context length, which some rope types need.
+    """
     if size % 2:
         raise CheckpointError(f"config.json rotates {size} entries of each head, but that needs an even head_dim")
     theta = rope.positive("rope_theta", theta)
-    waves, kinds = frequencies(theta, size), _KINDS | dict(aliases or {})
+    inv_freq = frequencies(theta, size)
+    rope_types = _ROPE_TYPES | dict(aliases or {})
     rope.ignore("type")
-    kind = kinds[rope.choice("rope_type" if "rope_type" in rope else "type", kinds, "default")]
-    if kind == "proportional":  # the slowest waves stand still
-        waves[int(rope.positive("partial_rotary_factor", 1.0) * size // 2) :] = 0
-        return _rotary(waves / rope.positive("factor", 1.0))
+    type_key = "rope_type" if "rope_type" in rope else "type"
+    rope_type = rope_types[rope.choice(type_key, rope_types, "default")]
+    if rope_type == "proportional":  # the lowest frequencies become 0, so their entries do not rotate
+        rotating = int(rope.positive("partial_rotary_factor", 1.0) * size // 2)
+        inv_freq[rotating:] = 0
+        return _rotary(inv_freq / rope.positive("factor", 1.0))
     if not rope.was_read("partial_rotary_factor"):
         rope.expect(partial_rotary_factor=1)
-    if kind in ("default", "linear"):
-        return _rotary(waves / (rope.positive("factor") if kind == "linear" else 1))
-    first = contexts[0] if contexts else rope.size(_FIRST_CONTEXT)
-    factor = rope.positive("factor", contexts[1] / first if contexts and kind != "llama3" else None)
-    if kind == "longrope":
-        return _longrope(waves, rope, first, factor)
-    return _yarn(waves, rope, first, factor, theta) if kind == "yarn" else _llama3(waves, rope, first, factor)
+    if rope_type == "default":
+        return _rotary(inv_freq)
+    if rope_type == "linear":
+        return _rotary(inv_freq / rope.positive("factor"))
+    original_context = contexts[0] if contexts else rope.size(_ORIGINAL_CONTEXT)
+    if rope_type == "llama3":
+        return _llama3(inv_freq, rope, original_context, rope.positive("factor"))
+    default_factor = contexts[1] / original_context if contexts else None
+    factor = rope.positive("factor", default_factor)
+    if rope_type == "longrope":
+        return _longrope(inv_freq, rope, original_context, factor)
+    return _yarn(inv_freq, rope, original_context, factor, theta)
 
 
 def frequencies(theta: float, size: int) -> Floats:
+    """The unscaled frequencies, which transformers calls `inv_freq`."""
     return np.reciprocal(np.power(theta, np.arange(0, size, 2, dtype=np.float32) / size, dtype=np.float32))
 
 
-def _rotary(waves: np.typing.ArrayLike, scale: float = 1.0) -> Rotary:
-    return Rotary(tuple(np.asarray(waves, np.float32).tolist()), scale=scale)
+def _rotary(inv_freq: np.typing.ArrayLike, scale: float = 1.0) -> Rotary:
+    return Rotary(tuple(np.asarray(inv_freq, np.float32).tolist()), scale=scale)
 
 
-def _llama3(waves: Floats, rope: Config, first: int, factor: float) -> Rotary:
-    """Slows the waves that turn few times within the first context, and blends those in between."""
+def _llama3(inv_freq: Floats, rope: Config, original_context: int, factor: float) -> Rotary:
+    """Divide the frequencies that turn few times in the original context by `factor`, and blend the middle ones."""
     bounds = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
-    kept = np.interp(waves * (first / (2 * math.pi)), bounds, [0, 1])
-    return _rotary(waves * (kept + (1 - kept) / factor))
+    kept = np.interp(inv_freq * (original_context / (2 * math.pi)), bounds, [0, 1])
+    return _rotary(inv_freq * (kept + (1 - kept) / factor))
 
 
-def _yarn(waves: Floats, rope: Config, first: int, factor: float, theta: float) -> Rotary:
-    """The same idea, with a blend that is linear in the waves' indices, and sharper scores."""
-    turns = rope.positive("beta_fast", 32), rope.positive("beta_slow", 1)
-    low, high = (len(waves) * math.log(first / (2 * math.pi * count), theta) for count in turns)
+def _yarn(inv_freq: Floats, rope: Config, original_context: int, factor: float, theta: float) -> Rotary:
+    """YaRN: like `_llama3`, but the blend is linear in the frequencies' indices, and the scores are sharpened."""
+
+    def index_of(rotations: float) -> float:
+        """The index of the frequency that turns this many times within the original context."""
+        return len(inv_freq) * math.log(original_context / (2 * math.pi * rotations), theta)
+
+    beta_fast = rope.positive("beta_fast", 32)
+    beta_slow = rope.positive("beta_slow", 1)
+    low = index_of(beta_fast)
+    high = index_of(beta_slow)
     if rope.get("truncate", bool, True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * len(waves) - 1)
-    slowed = np.clip((np.arange(len(waves)) - low) / (high - low or 1e-3), 0, 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * len(inv_freq) - 1)
+    slowed = np.clip((np.arange(len(inv_freq)) - low) / (high - low or 1e-3), 0, 1)
     scale = rope.positive("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return _rotary(waves * (1 - slowed + slowed / factor), scale)
+    return _rotary(inv_freq * (1 - slowed + slowed / factor), scale)
 
 
-def _longrope(waves: Floats, rope: Config, first: int, factor: float) -> Rotary:
-    """One divisor for each wave while a sequence fits the first context, and another once it does not."""
+def _longrope(inv_freq: Floats, rope: Config, original_context: int, factor: float) -> Rotary:
+    """LongRoPE: each frequency has one divisor while a sequence fits the original context, and another after that."""
 
     def divided(key: str) -> tuple[float, ...]:
-        if min(divisors := rope.numbers(key, len(waves))) <= 0:
+        divisors = rope.numbers(key, len(inv_freq))
+        if min(divisors) <= 0:
             raise rope.refuse(key, "each should be above 0")
-        return _rotary(waves / np.asarray(divisors, np.float32)).frequencies
+        return _rotary(inv_freq / np.asarray(divisors, np.float32)).frequencies
 
-    scale = rope.positive("attention_factor", math.sqrt(1 + math.log(max(factor, 1), max(first, 2))))
-    return Rotary(divided("short_factor"), scale=scale, switch=first, long_frequencies=divided("long_factor"))
+    scale = rope.positive("attention_factor", math.sqrt(1 + math.log(max(factor, 1), max(original_context, 2))))
+    return Rotary(
+        divided("short_factor"), scale=scale, switch=original_context, long_frequencies=divided("long_factor")
+    )

@@ -1,4 +1,4 @@
-"""Chatterbox's S3Gen: a flow from speech tokens to a spectrogram, and its vocoder."""
+"""Chatterbox's S3Gen: a flow-matching model from speech tokens to a mel spectrogram, and its vocoder."""
 
 import dataclasses
 
@@ -12,8 +12,9 @@ from converters.sources.checkpoint import Checkpoint
 from converters.specs import sound
 from converters.weights import Weight
 
-_EPSILON, _ENCODER_EPSILON = 1e-5, 1e-12
-_PERIOD = 10_000.0  # about the longest of the sinusoids', over two pi
+_EPSILON = 1e-5
+_ENCODER_EPSILON = 1e-12
+_PERIOD = 10_000.0  # the base of the sinusoids: about their longest wavelength, over two pi
 _TIME_SCALE = 1000
 _HEAD_SIZE = 64  # in the estimator, whose weights do not tell it
 _LOOKAHEAD = 3
@@ -29,9 +30,10 @@ def read(checkpoint: Checkpoint) -> sound.Sound:
 
 
 def _encoder(flow: Module) -> sound.FlowEncoder:
+    """The encoder: layers over the tokens, a doubling of their rate, and layers over the frames."""
     codes, width = (flow / "input_embedding").shape(2)
     model = flow / "encoder"
-    ahead = model / "pre_lookahead_layer"
+    lookahead = model / "pre_lookahead_layer"
 
     def stage(entry: Module, layers: Module) -> sound.EncoderStage:
         norm = (entry / "out.1").layer_norm(width, _EPSILON).scaled(width**0.5)
@@ -43,8 +45,8 @@ def _encoder(flow: Module) -> sound.FlowEncoder:
         sinusoids=specs.Rotary(tuple(_PERIOD ** (-np.arange(0, width, 2) / width))),
         tokens=stage(model / "embed", model / "encoders"),
         lookahead=(
-            read_filter(ahead / "conv1", width, width, _LOOKAHEAD + 1, (0, _LOOKAHEAD)),
-            causal_filter(ahead / "conv2", width, width, 3),
+            read_filter(lookahead / "conv1", width, width, _LOOKAHEAD + 1, (0, _LOOKAHEAD)),
+            causal_filter(lookahead / "conv2", width, width, 3),
         ),
         doubling=causal_filter(model / "up_layer.conv", width, width, 5),
         frames=stage(model / "up_embed", model / "up_encoders"),
@@ -54,16 +56,21 @@ def _encoder(flow: Module) -> sound.FlowEncoder:
 
 
 def _relative_block(layer: Module, width: int) -> sound.RelativeBlock:
-    own = layer / "self_attn"
-    heads = own.shape(2, "pos_bias_u")[0]
+    """A layer with Transformer-XL's relative attention, whose scores have a content term and a distance term."""
+    self_attn = layer / "self_attn"
+    heads = self_attn.shape(2, "pos_bias_u")[0]
     size = width // heads
-    query, key, value, output = ((own / f"linear_{name}").linear(width, width, True) for name in ("q", "k", "v", "out"))
-    content, distance = (own.weight(heads, size, name=f"pos_bias_{name}") for name in "uv")
+    query = (self_attn / "linear_q").linear(width, width, bias=True)
+    key = (self_attn / "linear_k").linear(width, width, bias=True)
+    value = (self_attn / "linear_v").linear(width, width, bias=True)
+    output = (self_attn / "linear_out").linear(width, width, bias=True)
+    content = self_attn.weight(heads, size, name="pos_bias_u")
+    distance = self_attn.weight(heads, size, name="pos_bias_v")
     bias = query.bias
     assert bias
-    # Each term of the scores has a bias for the queries. The first joins their own, so the second must undo it.
+    # Each term adds a bias to the queries. The content's is folded into the query bias, so the distance's must undo it.
     joined = Weight.computed(bias.name, bias.shape, lambda: bias.read() + content.read().ravel())
-    rest = Weight.computed(distance.name, distance.shape, lambda: distance.read() - content.read())
+    distance_bias = Weight.computed(distance.name, distance.shape, lambda: distance.read() - content.read())
     query = dataclasses.replace(query, bias=joined)
     block = specs.Block(
         (layer / "norm_mha").layer_norm(width, _ENCODER_EPSILON),
@@ -71,7 +78,7 @@ def _relative_block(layer: Module, width: int) -> sound.RelativeBlock:
         (layer / "norm_ff").layer_norm(width, _ENCODER_EPSILON),
         _mlp(layer / "feed_forward.w_1", layer / "feed_forward.w_2", width, "silu"),
     )
-    return sound.RelativeBlock(block, (own / "linear_pos").weight(width, width), rest)
+    return sound.RelativeBlock(block, (self_attn / "linear_pos").weight(width, width), distance_bias)
 
 
 def _mlp(first: Module, second: Module, width: int, activation: str) -> specs.Mlp:
@@ -80,7 +87,9 @@ def _mlp(first: Module, second: Module, width: int, activation: str) -> specs.Ml
 
 
 def _estimator(flow: Module, bins: int) -> sound.Estimator:
-    model, inputs = flow / "decoder.estimator", 4 * bins
+    """The U-Net that predicts the flow's velocity at each step."""
+    model = flow / "decoder.estimator"
+    inputs = 4 * bins
     width = (model / "final_proj").shape(3)[1]
     speaker_width = (flow / "spk_embed_affine_layer").shape(2)[1]
     time = sized_linear(model / "time_mlp.linear_1", inputs)
@@ -114,10 +123,10 @@ def _estimator(flow: Module, bins: int) -> sound.Estimator:
 
 
 def _block(layer: Module, width: int) -> specs.Block:
-    own = layer / "attn1"
-    heads = max((own / "to_q").shape(2)[0] // _HEAD_SIZE, 1)
-    query, key, value = ((own / f"to_{name}").linear(heads * _HEAD_SIZE, width) for name in "qkv")
-    output = (own / "to_out.0").linear(width, heads * _HEAD_SIZE, bias=True)
+    self_attn = layer / "attn1"
+    heads = max((self_attn / "to_q").shape(2)[0] // _HEAD_SIZE, 1)
+    query, key, value = ((self_attn / f"to_{name}").linear(heads * _HEAD_SIZE, width) for name in "qkv")
+    output = (self_attn / "to_out.0").linear(width, heads * _HEAD_SIZE, bias=True)
     return specs.Block(
         (layer / "norm1").layer_norm(width, _EPSILON),
         specs.Attention(query, key, value, output, heads, heads, _HEAD_SIZE, _HEAD_SIZE**-0.5),

@@ -9,14 +9,18 @@ from converters.sources.config import Config
 from edge.bundle import media
 
 
-def tower(
-    config: Config, model: Module, processor: Config, settings: media.Vision, merge: int, adapter: specs.Projector
+def read_tower(
+    config: Config, model: Module, processor: Config, preprocessing: media.Vision, merge: int, adapter: specs.Projector
 ) -> specs.GridVision:
+    """Read the tower. Squares of `merge` by `merge` patches become one row, which `adapter` then projects."""
     config.expect(num_channels=3)
-    width, inner = config.size("hidden_size", 1152), config.size("intermediate_size", 3072)
-    heads, patch = config.divisor("num_attention_heads", width, 16), config.size("patch_size", 32)
-    side, epsilon = config.size("image_size", 224), config.positive("layer_norm_eps", 1e-6)
-    if side // patch % merge:
+    width = config.size("hidden_size", 1152)
+    intermediate_size = config.size("intermediate_size", 3072)
+    heads = config.divisor("num_attention_heads", width, 16)
+    patch_size = config.size("patch_size", 32)
+    side = config.size("image_size", 224)
+    epsilon = config.positive("layer_norm_eps", 1e-6)
+    if side // patch_size % merge:
         raise config.refuse("image_size", f"its patches should merge in squares of {merge}")
     activation = config.choice("hidden_act", specs.ACTIVATIONS, "gelu_pytorch_tanh")
 
@@ -25,19 +29,19 @@ def tower(
             attention_norm=(layer / "layer_norm1").layer_norm(width, epsilon),
             mixer=(layer / "self_attn").plain_attention(width, heads),
             mlp_norm=(layer / "layer_norm2").layer_norm(width, epsilon),
-            mlp=(layer / "mlp").plain_mlp(width, inner, activation),
+            mlp=(layer / "mlp").plain_mlp(width, intermediate_size, activation),
         )
 
     stem = model / "embeddings.patch_embedding"
-    kernel = stem.weight(width, 3, patch, patch).transposed(0, 2, 3, 1)
+    kernel = stem.weight(width, 3, patch_size, patch_size).transposed(0, 2, 3, 1)
     mean, deviation = _normalisation(processor)
     return specs.GridVision(
-        settings=settings,
+        settings=preprocessing,
         side=side,
         mean=tuple(mean),
         deviation=tuple(deviation),
-        patch=specs.Convolution(kernel, stem.weight(width, name="bias"), stride=(patch, patch)),
-        positions=(model / "embeddings.position_embedding").weight((side // patch) ** 2, width),
+        patch=specs.Convolution(kernel, stem.weight(width, name="bias"), stride=(patch_size, patch_size)),
+        positions=(model / "embeddings.position_embedding").weight((side // patch_size) ** 2, width),
         blocks=[block(model / "encoder.layers" / index) for index in range(config.size("num_hidden_layers", 12))],
         norm=(model / "post_layernorm").layer_norm(width, epsilon),
         merge=merge,
@@ -46,16 +50,18 @@ def tower(
 
 
 def _normalisation(processor: Config) -> tuple[Sequence[float], Sequence[float]]:
+    """The mean and the standard deviation of each colour channel."""
     if not processor.get("do_normalize", bool, True):
         return [0.0] * 3, [1.0] * 3
-    mean, deviation = (processor.numbers(key, 3, [0.5] * 3) for key in ("image_mean", "image_std"))
+    mean = processor.numbers("image_mean", 3, [0.5] * 3)
+    deviation = processor.numbers("image_std", 3, [0.5] * 3)
     if min(deviation) <= 0:
         raise processor.refuse("image_std", "each should be above 0")
     return mean, deviation
 
 
-def resampling(processor: Config, default: media.Resampling) -> media.Resampling:
-    """The filter with which the processor resizes. It must then scale the colours to 0..1."""
+def read_resampling(processor: Config, default: media.Resampling) -> media.Resampling:
+    """The filter with which the image processor resizes. The processor must then scale the colours to 0..1."""
     processor.expect(do_resize=True, do_rescale=True, rescale_factor=1 / 255, do_center_crop=False)
     filters: tuple[media.Resampling, ...] = typing.get_args(media.Resampling)  # in the order of Pillow's numbers
     number = processor.get("resample", int, filters.index(default))

@@ -12,16 +12,20 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     config.assume(num_key_value_heads=4, rope_theta=2e6, max_position_embeddings=32_768)
     config.ignore("max_window_layers", "pretraining_tp", "sliding_window")
     dense = Dense(config, Module(checkpoint, "model"))
-    bias, mlp_bias = config.get("attention_bias", bool, False), config.get("mlp_bias", bool, False)
-    rotary, count = read_rotary(config, dense.head_size), len(dense.layers)
+    bias = config.get("attention_bias", bool, False)
+    mlp_bias = config.get("mlp_bias", bool, False)
+    rotary = read_rotary(config, dense.head_size)
+    layer_count = len(dense.layers)
     interval = config.size("no_rope_layer_interval", 4)
-    rotates = config.numbers("no_rope_layers", count, [(index + 1) % interval for index in range(count)])  # 0 is none
-    size = config.optional_size("sliding_window") if config.get("use_sliding_window", bool, False) else None
-    windows = dense.windows(size, [not rotating for rotating in rotates])
+    # Despite its name, `no_rope_layers` has a 0 for each layer without rotary positions.
+    rotates = config.numbers("no_rope_layers", layer_count, [(index + 1) % interval for index in range(layer_count)])
+    window_size = config.optional_size("sliding_window") if config.get("use_sliding_window", bool, False) else None
+    windows = dense.windows(window_size, slides=[not uses_rope for uses_rope in rotates])
 
-    def block(layer: Module, rotating: float, window: int | None) -> specs.Block:
-        attention = dense.attention(layer, bias, bias, rotary=rotary if rotating else None, window=window)
-        return dense.block(layer, attention, dense.mlp(layer, mlp_bias))
-
-    blocks = list(map(block, dense.layers, rotates, windows))
-    return specs.Model(dense.decoder(blocks, config.get("tie_word_embeddings", bool, True)))
+    blocks = []
+    for layer, uses_rope, window in zip(dense.layers, rotates, windows, strict=True):
+        layer_rotary = rotary if uses_rope else None
+        attention = dense.attention(layer, bias=bias, output_bias=bias, rotary=layer_rotary, window=window)
+        blocks.append(dense.block(layer, attention, dense.mlp(layer, mlp_bias)))
+    tied = config.get("tie_word_embeddings", bool, True)
+    return specs.Model(dense.decoder(blocks, tied))

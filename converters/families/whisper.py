@@ -1,7 +1,5 @@
 """Whisper: an encoder over 30 seconds of sound, and a decoder that attends to it."""
 
-import dataclasses
-
 from converters import specs
 from converters.families.module import Module
 from converters.sources.checkpoint import Checkpoint
@@ -13,7 +11,8 @@ _EPSILON = 1e-5
 
 
 def read(checkpoint: Checkpoint) -> specs.Model:
-    config, model = checkpoint.config, Module(checkpoint, "model")
+    config = checkpoint.config
+    model = Module(checkpoint, "model")
     config.expect(is_encoder_decoder=True)
     config.ignore("forced_decoder_ids", "init_std", "median_filter_width", "num_hidden_layers", "scale_embedding")
     config.ignore("apply_spec_augment", "classifier_proj_size", "use_weighted_layer_sum")
@@ -22,7 +21,9 @@ def read(checkpoint: Checkpoint) -> specs.Model:
 
 
 def _blocks(config: Config, model: Module, side: str) -> list[specs.Block]:
-    width, inner = config.size("d_model"), config.size(f"{side}_ffn_dim")
+    """The layers of the "encoder" or the "decoder". Only the decoder's have cross-attention."""
+    width = config.size("d_model")
+    intermediate_size = config.size(f"{side}_ffn_dim")
     heads = config.divisor(f"{side}_attention_heads", width)
     activation = config.choice("activation_function", specs.ACTIVATIONS, "gelu")
 
@@ -31,15 +32,18 @@ def _blocks(config: Config, model: Module, side: str) -> list[specs.Block]:
         return norm, (layer / name).plain_attention(width, heads, key_bias=False)
 
     def block(layer: Module) -> specs.Block:
-        norm, mlp = (layer / "final_layer_norm").layer_norm(width, _EPSILON), layer.plain_mlp(width, inner, activation)
-        own = specs.Block(*attention(layer, "self_attn"), norm, mlp)
-        return dataclasses.replace(own, cross=attention(layer, "encoder_attn")) if side == "decoder" else own
+        norm = (layer / "final_layer_norm").layer_norm(width, _EPSILON)
+        mlp = layer.plain_mlp(width, intermediate_size, activation)
+        attention_norm, self_attention = attention(layer, "self_attn")
+        cross = attention(layer, "encoder_attn") if side == "decoder" else None
+        return specs.Block(attention_norm, self_attention, norm, mlp, cross=cross)
 
     return [block(model / "layers" / index) for index in range(config.size(f"{side}_layers"))]
 
 
 def _decoder(config: Config, model: Module) -> specs.Decoder:
-    width, context = config.size("d_model"), config.size("max_target_positions", 448)
+    width = config.size("d_model")
+    context = config.size("max_target_positions", 448)
     table = (model / "embed_tokens").weight(config.size("vocab_size"), width)
     return specs.Decoder(
         embedding=specs.Embedding(table),
@@ -52,7 +56,8 @@ def _decoder(config: Config, model: Module) -> specs.Decoder:
 
 
 def _encoder(config: Config, model: Module) -> specs.SpeechEncoder:
-    width, bins = config.size("d_model"), config.size("num_mel_bins", 80)
+    width = config.size("d_model")
+    bins = config.size("num_mel_bins", 80)
     rows = config.size("max_source_positions", 1500)
 
     def convolution(layer: Module, inputs: int, stride: int) -> specs.Convolution:
@@ -70,9 +75,11 @@ def _encoder(config: Config, model: Module) -> specs.SpeechEncoder:
 
 
 def _transcription(checkpoint: Checkpoint, bins: int) -> media.Transcription:
+    """The spectrogram's settings, and the control tokens that generation_config.json names."""
     extractor = checkpoint.processor("feature_extractor")
     extractor.expect(feature_size=bins, dither=0)
-    frame, hop = extractor.size("n_fft", 400), extractor.size("hop_length", 160)
+    frame = extractor.size("n_fft", 400)
+    hop = extractor.size("hop_length", 160)
     generation = Config(checkpoint.json("generation_config.json"), f"{checkpoint.name}/generation_config.json")
     if "no_timestamps_token_id" not in generation:
         advice = "copy generation_config.json from the OpenAI model that this one was tuned from"
@@ -80,12 +87,13 @@ def _transcription(checkpoint: Checkpoint, bins: int) -> media.Transcription:
     vocabulary = checkpoint.config.size("vocab_size")
 
     def token(key: str, value: object, followers: int = 0) -> int:
+        """Check that `value` is a token id, with at least `followers` more ids after it."""
         if type(value) is not int or not 0 <= value < vocabulary - followers:
             raise generation.refuse(key, f"{value!r} is not an id that the model can have there")
         return value
 
     def table(key: str) -> dict[str, int]:
-        """A model that knows only English has neither languages nor tasks."""
+        """The ids of the languages or of the tasks. A model that knows only English has neither."""
         if "lang_to_id" not in generation and not generation.get("is_multilingual", bool, False):
             return {}
         return {name.strip("<|>"): token(key, value) for name, value in generation.get(key, dict).items()}
@@ -95,9 +103,12 @@ def _transcription(checkpoint: Checkpoint, bins: int) -> media.Transcription:
 
     start = token("decoder_start_token_id", generation.get("decoder_start_token_id", int))
     saved_ends = checkpoint.json("generation_config.json").get("eos_token_id")
-    ends = tokens("eos_token_id") if saved_ends and isinstance(saved_ends, list) else []
-    ends = ends or [token("eos_token_id", generation.get("eos_token_id", int))]
-    end = min(ends, key=lambda each: abs(start - 1 - each))  # <|endoftext|>, which parts text from control tokens
+    if saved_ends and isinstance(saved_ends, list):
+        ends = tokens("eos_token_id")
+    else:
+        ends = [token("eos_token_id", generation.get("eos_token_id", int))]
+    # The main one is <|endoftext|>, which lies just before the start token and parts text from control tokens.
+    end = min(ends, key=lambda each: abs(start - 1 - each))
     return media.Transcription(
         mel=media.Mel("whisper", extractor.size("sampling_rate", 16_000), frame, hop, frame, bins),
         start=start,

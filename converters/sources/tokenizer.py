@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -210,7 +211,7 @@ def _special_token(value: object) -> dict[str, Any] | None:
     return {"content": text, **{name: bool(fields.get(name)) for name in _TOKEN_FLAGS}, "special": True}
 
 
-def read_vocabulary(definition: dict[str, Any]) -> dict[str, int]:
+def read_vocabulary(definition: Mapping[str, Any]) -> dict[str, int]:
     """The id of each piece in a tokenizer.json, without the added tokens."""
     pieces: dict[str, int] | list[Any] = definition["model"]["vocab"]  # a unigram model lists them, with their scores
     return {piece: index for index, (piece, _) in enumerate(pieces)} if isinstance(pieces, list) else pieces

@@ -63,7 +63,7 @@ def _format(pattern: str, /, *args: str, **kwargs: str) -> str:
         pieces.append(literal(text))
         if field == "":
             field = str(next_index)
-            next_index = next_index + 1
+            next_index += 1
         if field is not None:
             if specification or conversion or field not in values:
                 raise unsupported(f"the method `format` with the pattern {pattern}")

@@ -74,7 +74,8 @@ def test_the_figures_are_those_of_the_whole_logits(run, checkpoint, tmp_path):
     bundle = converters.convert(checkpoint, tmp_path / "b", quantize="int4")
     with edge.Engine(bundle, threads=1) as engine:
         ids = engine.tokenize(PROSE * 2)
-        actual, expected = engine.session().logits(ids), reference_logits(checkpoint, ids)
+        actual = engine.session().logits(ids)
+        expected = reference_logits(checkpoint, ids)
     scores = run(bundle, checkpoint).scores["text"]
     assert scores.positions == len(ids) > 64
     assert scores.mean_kl == pytest.approx(mean_kl(expected, actual), rel=0.01)
@@ -86,9 +87,10 @@ def test_the_figures_are_those_of_the_whole_logits(run, checkpoint, tmp_path):
 
 
 def test_logits_that_are_not_finite_never_pass():
-    tally, logits = ScoreTotals(), np.zeros((2, 4), np.float32)
-    tally.add(logits, logits + np.float32([[0], [np.nan]]), [1, 1])
-    scores = tally.scores(1, "none", 1e9)
+    totals = ScoreTotals()
+    logits = np.zeros((2, 4), np.float32)
+    totals.add(logits, logits + np.float32([[0], [np.nan]]), [1, 1])
+    scores = totals.scores(1, "none", 1e9)
     assert (scores.passed, scores.mean_kl, scores.worst_kl, scores.perplexity) == (False, None, None, None)
 
 
@@ -143,7 +145,8 @@ def test_a_long_text_is_read_whole_in_windows(run, tmp_path):
     with edge.Engine(bundle) as engine:
         count = len(engine.tokenize(PROSE * 2))
     report = run(bundle, source)
-    scores, windows = report.scores["text"], math.ceil(count / 15)
+    scores = report.scores["text"]
+    windows = math.ceil(count / 15)
     assert (scores.windows, scores.positions) == (windows, count + windows)
     assert (report.failures, report.template.agrees) == ([], None)
 
@@ -157,7 +160,8 @@ def test_the_rotary_switch_may_fall_between_two_pieces(run, tmp_path):
 
 def test_a_large_vocabulary_is_compared_in_pieces(run, tmp_path, monkeypatch):
     source = save_llama(tmp_path / "source", vocab_size=32_768)
-    bundle, whole = converters.convert(source, tmp_path / "b"), 4 * 32_768 * 1500
+    bundle = converters.convert(source, tmp_path / "b")
+    whole = 4 * 32_768 * 1500
     spooled = run(bundle, source, text=None)
     monkeypatch.setattr(procedure, "_MOST_SPOOLED", 0)
     tracemalloc.start()
@@ -170,7 +174,8 @@ def test_a_large_vocabulary_is_compared_in_pieces(run, tmp_path, monkeypatch):
 
 
 def test_without_transformers_the_float_graph_serves_and_leaves_nothing(run, tmp_path, home, monkeypatch):
-    bundle, find = converters.convert(OMNI, tmp_path / "b"), importlib.util.find_spec
+    bundle = converters.convert(OMNI, tmp_path / "b")
+    find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "torch" else find(name, *rest))
     monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
     report = run(bundle, OMNI, **MEDIA)

@@ -191,7 +191,8 @@ def test_a_private_file_stays_private_when_it_is_replaced(checkpoint, tmp_path):
 
 
 def test_a_link_is_written_through(checkpoint, bundle, tmp_path):
-    link, target = tmp_path / "link.litertlm", tmp_path / "disk" / "model.litertlm"
+    link = tmp_path / "link.litertlm"
+    target = tmp_path / "disk" / "model.litertlm"
     link.symlink_to("disk/model.litertlm")
     for quantize in ("int8", "none"):  # first to nowhere, then to a file
         assert converters.convert(checkpoint, link, quantize=quantize) == link

@@ -77,7 +77,8 @@ def as_read_by(family, messages):
 def test_every_turn_renders_as_in_transformers(engine, family, system):
     portable = portable_form(FAMILIES[family])
     for length in range(1, len(CHAT) + 1):
-        messages, asking = system + CHAT[:length], length % 2 == 1
+        messages = system + CHAT[:length]
+        asking = length % 2 == 1
         expected = in_transformers(FAMILIES[family], as_read_by(family, messages), asking)
         assert in_jinja2(portable, messages, asking) == expected
         if asking:
@@ -227,7 +228,8 @@ STATEMENTS = [
 @pytest.mark.parametrize("source", [*("{{ " + expression + " }}" for expression in EXPRESSIONS), *STATEMENTS])
 def test_a_construct_renders_as_in_transformers(engine, source):
     variables = {"data": DATA, "s": " \tthey're A1b-c_d (éCHO)\u3000\x1f"}
-    expected, portable = in_transformers(source, CHAT[:1], **variables), portable_form(source)
+    expected = in_transformers(source, CHAT[:1], **variables)
+    portable = portable_form(source)
     assert in_litert_lm(engine, portable, CHAT[:1], **variables) == expected
     assert in_jinja2(portable, CHAT[:1], **variables) == expected
 

@@ -26,7 +26,8 @@ def resave(folder):
 
 @each_family
 def test_logits_are_those_of_transformers_in_the_old_and_the_new_spelling(tmp_path, load, name, caplog):
-    source, ids = save_published(tmp_path / "source", name), random_ids(200)
+    source = save_published(tmp_path / "source", name)
+    ids = random_ids(200)
     engine = load(source)
     for length in (30, 200):
         assert_close(engine.session().logits(ids[:length]), reference_logits(source, ids[:length]))
@@ -53,7 +54,8 @@ class TestRotarySwitch:
         return save_published(tmp_path / "source", "Phi-4-mini")
 
     def test_each_length_around_it_matches(self, source, load):
-        session, ids = load(source).session(), random_ids(SWITCH + 3)
+        session = load(source).session()
+        ids = random_ids(SWITCH + 3)
         session.prefill(ids[: SWITCH - 3])
         for length in range(SWITCH - 2, SWITCH + 4):
             assert_close(session.logits([ids[length - 1]])[0], reference_logits(source, ids[:length])[-1])
@@ -63,10 +65,11 @@ class TestRotarySwitch:
         assert calls == [SWITCH - 5, *[1] * 5, SWITCH, *[1] * 5]
 
     def test_a_chat_that_is_cut_back_returns_to_the_short_frequencies(self, source, load):
-        turns, ids = load(source).session()._core, random_ids(100)
-        turns.prefill(ids)
-        turns.prefill(ids[:20])
-        assert_close(turns.executor.decode(ids[20]), reference_logits(source, ids[:21])[-1])
+        core = load(source).session()._core
+        ids = random_ids(100)
+        core.prefill(ids)
+        core.prefill(ids[:20])
+        assert_close(core.executor.decode(ids[20]), reference_logits(source, ids[:21])[-1])
 
     @pytest.mark.parametrize("options", [{"context": SWITCH}, {}], ids=["bundle", "app"])
     def test_a_context_that_ends_there_has_the_short_ones_in_litert_lm(self, source, load, options):

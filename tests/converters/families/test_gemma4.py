@@ -62,7 +62,8 @@ def test_googles_bundles_of_them_give_the_same_ids(folder, case):
 @pytest.mark.parametrize("settings", [E2B, *OTHERS.values()], ids=["E2B", *OTHERS])
 def test_other_settings_match_transformers(tmp_path, load, settings):
     source = save_gemma4(tmp_path / "source", **settings)
-    engine, ids = load(source), [token + 10 for token in random_ids(150)]
+    engine = load(source)
+    ids = [token + 10 for token in random_ids(150)]
     assert_close(engine.session().logits(ids), reference_logits(source, ids))
     assert_answers_as_transformers(engine.conversation(), source, [picture(), "and", clip(2 * RATE), "the town"])
 

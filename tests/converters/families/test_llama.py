@@ -97,7 +97,9 @@ def test_int4_takes_widths_that_blocks_do_not_divide(tmp_path, load):
 
 def awkward_rows():
     rows = np.random.default_rng(0).standard_normal((6, 64), np.float32)
-    rows[0], rows[1], rows[2, :32] = 0, rows[1] * 1e-9, -np.abs(rows[2, :32])
+    rows[0] = 0
+    rows[1] *= 1e-9
+    rows[2, :32] = -np.abs(rows[2, :32])
     return rows, Weight("w", rows.shape, lambda start, stop: rows[start:stop])
 
 
@@ -112,7 +114,8 @@ def test_the_scales_of_int4_beat_those_that_clip_nothing():
     rows, weight = awkward_rows()
     ((values, scales),) = quantize.int4(weight).source.pieces()
     levels = np.stack([(values << 4).view(np.int8) >> 4, values.view(np.int8) >> 4], -1).reshape(-1, 32)
-    blocks, steps = rows.reshape(-1, 32), scales.astype(np.float32)[:, None]
+    blocks = rows.reshape(-1, 32)
+    steps = scales.astype(np.float32)[:, None]
     assert (steps >= np.finfo(np.float16).smallest_normal).all()
     assert (steps.astype(ml_dtypes.bfloat16) == steps).all()
     plain = np.maximum(np.maximum(blocks.max(1) / 7.5, blocks.min(1) / -8.5), 2**-14)[:, None]

@@ -146,7 +146,8 @@ def test_the_check_passes_an_adapter_on_a_tied_head(tmp_path, load):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_adapter_and_a_shard_index_from_a_windows_editor_give_the_same_bundle(checkpoint, tmp_path, encoding):
-    source, adapter = save_llama(tmp_path / "source", shard="200KB"), tmp_path / "адаптер [1]"
+    source = save_llama(tmp_path / "source", shard="200KB")
+    adapter = tmp_path / "адаптер [1]"
     save_adapter(checkpoint, adapter)
     save_tokenizer(adapter, template=f"née\n{TEMPLATE}")
     expected = converters.convert(source, tmp_path / "a.litertlm", lora=adapter).read_bytes()
