@@ -14,7 +14,7 @@ _PIECE_ELEMENTS = 1 << 18  # 1 MiB of float32, which stays in the processor's ca
 
 
 class Origin(NamedTuple):
-    """Some `rows` of a stored matrix that has `total`, times `scale`."""
+    """Where a weight's rows come from: some `rows` of a checkpoint's matrix that has `total`, times `scale`."""
 
     name: str
     total: int
@@ -24,23 +24,28 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """`rows(start, stop)` gives that part of the first axis, in float32."""
+    """A tensor that is read lazily. `rows(start, stop)` gives that part of the first axis, in float32."""
 
     name: str
     shape: tuple[int, ...]
     rows: Callable[[int, int], Floats]
-    streams: bool = True  # if not, some rows cost as much as all
-    origins: tuple[Origin, ...] = ()  # of all its rows, in order, if each is a multiple of a stored one
+    streams: bool = True  # if not, reading some rows costs as much as reading all
+    origins: tuple[Origin, ...] = ()  # these cover all its rows in order, if each is a multiple of a stored one
 
     @classmethod
     def computed(cls, name: str, shape: tuple[int, ...], compute: Callable[[], ArrayLike]) -> "Weight":
-        """A weight small enough to be made whole."""
-        return cls(name, shape, lambda start, stop: np.asarray(compute(), np.float32).reshape(shape)[start:stop], False)
+        """Make a weight that is small enough to be computed whole at each read."""
+
+        def rows(start: int, stop: int) -> Floats:
+            return np.asarray(compute(), np.float32).reshape(shape)[start:stop]
+
+        return cls(name, shape, rows, streams=False)
 
     def read(self) -> Floats:
         return self.rows(0, self.shape[0])
 
     def pieces(self) -> Iterator[Floats]:
+        """Read all the rows, a few at a time."""
         step = max(1, _PIECE_ELEMENTS // math.prod(self.shape[1:])) if self.streams else self.shape[0]
         for start in range(0, self.shape[0], step):
             yield self.rows(start, min(start + step, self.shape[0]))
@@ -57,7 +62,7 @@ class Weight:
         return replace(self, rows=lambda start, stop: self.rows(start, stop) + np.float32(amount), origins=())
 
     def part(self, first: int, end: int) -> "Weight":
-        """Those rows of a stored weight."""
+        """Select the rows from `first` up to `end` of a stored weight."""
         origins = tuple(origin._replace(rows=origin.rows[first:end]) for origin in self.origins)
         shape = (end - first, *self.shape[1:])
         return replace(
@@ -73,7 +78,7 @@ class Weight:
 
 
 def stack(name: str, parts: Sequence[Weight]) -> Weight:
-    """The parts' rows, one after another."""
+    """Join the parts' rows, one part after another."""
 
     def rows(start: int, stop: int) -> Floats:
         found = []
@@ -81,9 +86,11 @@ def stack(name: str, parts: Sequence[Weight]) -> Weight:
             count = part.shape[0]
             if start < count and stop > 0:
                 found.append(part.rows(max(start, 0), min(stop, count)))
-            start, stop = start - count, stop - count
+            start -= count
+            stop -= count
         return np.concatenate(found)
 
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    origins = [origin for part in parts for origin in part.origins] if all(part.origins for part in parts) else []
-    return Weight(name, shape, rows, origins=tuple(origins))
+    if not all(part.origins for part in parts):
+        return Weight(name, shape, rows)
+    return Weight(name, shape, rows, origins=tuple(origin for part in parts for origin in part.origins))

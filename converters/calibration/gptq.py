@@ -8,17 +8,20 @@ from numpy.typing import NDArray
 from converters import quantize
 from converters.weights import Floats
 
-_LONGEST_ROW = 8  # times the median
+_LONGEST_ROW = 8  # a longer row of inputs is scaled down to this many times the median
 _LEAST_DAMPING = 0.01
-_DAMPING = 0.4  # of each input's own variance, with as many tokens as inputs
+_DAMPING = 0.4  # the share of each input's own variance that is added, with as many tokens as inputs
 _PANEL = 64  # inputs that take the errors of all earlier panels in one product
 
 
 class Rounded(NamedTuple):
+    """A matrix in int4."""
+
     levels: NDArray[np.int8]  # [outputs, inputs]
     scales: NDArray[np.float16]  # [outputs, blocks]
 
     def values(self) -> Floats:
+        """Dequantise the matrix."""
         blocks = self.levels.reshape(*self.scales.shape, -1) * self.scales.astype(np.float32)[..., None]
         return np.asarray(blocks.reshape(self.levels.shape), np.float32)
 
@@ -27,18 +30,22 @@ class Moments:
     """The sum of x xᵀ over a layer's inputs, which says how an error in its weights shows in its output."""
 
     def __init__(self, inputs: int) -> None:
-        self._sum, self._count = np.zeros((inputs, inputs), np.float32), 0
+        self._sum = np.zeros((inputs, inputs), np.float32)
+        self._count = 0
 
     def add(self, rows: Floats) -> None:
-        """Attention sinks are up to thousands of times the size of other tokens, and must not outvote them all."""
+        """Add some tokens' inputs, with their lengths capped.
+
+        Attention sinks are up to thousands of times the size of other tokens, and must not outvote them all.
+        """
         lengths = np.sqrt(np.einsum("ti,ti->t", rows, rows))
         longest = max(_LONGEST_ROW * float(np.median(lengths)), 1e-20)
         rows = rows * (longest / np.maximum(lengths, longest))[:, None]
         self._sum += rows.T @ rows
         self._count += len(rows)
 
-    def factored(self) -> tuple[NDArray[np.intp], Floats]:
-        """The inputs from strongest to weakest and, in that order, an upper triangle U with U Uᵀ the damped sum."""
+    def factorize(self) -> tuple[NDArray[np.intp], Floats]:
+        """Order the inputs from strongest to weakest, and find the upper triangle U with U Uᵀ the damped sum."""
         variances = np.diag(self._sum)
         rising = np.argsort(variances, kind="stable")
         matrix = self._sum[rising][:, rising] / max(float(variances.mean()), 1e-30)
@@ -49,8 +56,11 @@ class Moments:
 
 
 def gptq_round(matrix: Floats, moments: Moments) -> Rounded:
-    """The output's error is |Uᵀ E|² for errors E. Its row k has inputs up to k only, so each is chosen in turn."""
-    order, triangle = moments.factored()
+    """Round a matrix so that its output changes the least on the inputs that `moments` has seen.
+
+    The output's error is |Uᵀ E|² for errors E. Its row k has inputs up to k only, so each is chosen in turn.
+    """
+    order, triangle = moments.factorize()
     diagonal = np.diag(triangle)
     scales = quantize.block_scales(matrix, np.square(diagonal)[np.argsort(order)])
     steps = np.ascontiguousarray(scales.T, np.float32)
@@ -59,7 +69,8 @@ def gptq_round(matrix: Floats, moments: Moments) -> Rounded:
     levels = np.empty(errors.shape, np.int8)
     for first in range(0, len(order), _PANEL):
         panel = slice(first, first + _PANEL)
-        for k, target in enumerate(errors[panel] + shares[panel, :first] @ errors[:first], first):
+        targets = errors[panel] + shares[panel, :first] @ errors[:first]
+        for k, target in enumerate(targets, first):
             step = steps[order[k] // quantize.BLOCK]
             level = np.rint((target + shares[k, first:k] @ errors[first:k]) / step).clip(*quantize.LEVELS)
             levels[order[k]] = level

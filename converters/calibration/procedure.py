@@ -10,37 +10,40 @@ from dataclasses import replace
 import numpy as np
 
 from converters import quantize, specs
-from converters.calibration.blocks import STREAM, BlockGraph, BlockInputs, Group, embedded
+from converters.calibration.blocks import STREAM, BlockGraph, BlockInputs, Group, embed_ids
 from converters.calibration.gptq import Moments, Rounded, gptq_round
 from converters.calibration.sensitivity import Predictions, disturbance, most_sensitive
-from converters.calibration.text import TokenMatrix, given_text, own_text
+from converters.calibration.text import TokenMatrix, read_text, sample_text
 from converters.chat import Chat
 from converters.graph import DType, Tensor, WeightChunk, WeightStream
 from converters.weights import Floats, Weight
 from edge.errors import CheckpointError, StorageError
 
 _LOG = logging.getLogger("edge")
-_WRITING = 0.25  # of the work, when the model writes the text
+_SAMPLING_SHARE = 0.25  # the share of the work that goes to writing the text, when the model does that
 _ROWS_AT_ONCE = 2048  # tokens that join the moments in one product
 
 
 def calibrated(
     model: specs.Model, chat: Chat, file: str | os.PathLike[str] | None, advance: Callable[[float], None]
 ) -> quantize.Recipe:
-    """The recipe for int4, from `file` or the model's own text. `advance` gets the fraction that is done."""
-    spec, plain = model.decoder, quantize.RECIPES["int4"]
+    """Make the recipe for int4, from `file` or the model's own text. `advance` gets the fraction that is done."""
+    spec = model.decoder
+    plain = quantize.RECIPES["int4"]
     if model.speech or model.synthesis:
         _LOG.warning("a speech model cannot be calibrated on text, so int4 uses the scale search alone")
         return plain
-    given, head = (None, _WRITING) if file is None else (given_text(spec, chat, file), 0)
+    ids = None if file is None else read_text(spec, chat, file)
+    sampling_share = _SAMPLING_SHARE if ids is None else 0
     advance(0)
     try:
-        ids = own_text(spec, chat, lambda done: advance(head * done)) if given is None else given
+        if ids is None:
+            ids = sample_text(spec, chat, lambda done: advance(sampling_share * done))
         spill = _Spill()
         sweep = _Sweep(spec, ids, spill)
         for index in range(len(spec.blocks)):
             sweep.round_block(index)
-            advance(head + (1 - head) * (index + 1) / len(spec.blocks))
+            advance(sampling_share + (1 - sampling_share) * (index + 1) / len(spec.blocks))
     except OSError as error:
         advice = "make room there, set TMPDIR, or pass --no-calibration"
         raise StorageError(f"cannot calibrate in the temporary folder ({error.strerror}): {advice}") from error
@@ -61,53 +64,66 @@ class _Spill:
 
     def put(self, weight: Weight, rounded: Rounded) -> None:
         self._places[weight] = self._file.seek(0, os.SEEK_END)
-        self._file.writelines([quantize.packed(rounded.levels).tobytes(), rounded.scales.tobytes()])
+        self._file.writelines([quantize.pack_int4(rounded.levels).tobytes(), rounded.scales.tobytes()])
         self._file.flush()
 
     def tensor(self, weight: Weight) -> Tensor | None:
+        """Return the constant for a weight, or None if it was not rounded here."""
+        if weight not in self._places:
+            return None
+
         def pieces() -> Iterator[WeightChunk]:
             count = weight.shape[0] * weight.shape[1]
             self._file.seek(self._places[weight])
             values = np.frombuffer(self._file.read(count // 2), np.uint8)
-            yield WeightChunk(values, np.frombuffer(self._file.read(2 * count // quantize.BLOCK), np.float16))
+            scales = np.frombuffer(self._file.read(2 * count // quantize.BLOCK), np.float16)
+            yield WeightChunk(values, scales)
 
         stream = WeightStream(pieces, quantize.BLOCK)
-        return Tensor(weight.shape, DType.INT4, stream, weight.name) if weight in self._places else None
+        return Tensor(weight.shape, DType.INT4, stream, weight.name)
 
 
 class _Sweep:
-    """The text on its way through the float model.
+    """Takes the text through the float model, and rounds each block on the way.
 
     The first sequence is also the probe. Each block adds a copy of it that has passed through the rounded weights, and
     goes on in float, so that at the end the copy's predictions show what that block alone costs.
     """
 
     def __init__(self, spec: specs.Decoder, ids: TokenMatrix, spill: _Spill) -> None:
-        self._spec, self._ids, self._spill = spec, ids, spill
-        self._states: list[BlockInputs] = [{STREAM: embedded(spec.embedding, row)} for row in ids]
+        self._spec = spec
+        self._ids = ids
+        self._spill = spill
+        self._states: list[BlockInputs] = [{STREAM: embed_ids(spec.embedding, row)} for row in ids]
         self._copies: list[BlockInputs] = []
         self._shares: list[dict[Weight, float]] = []  # how much each of a block's tensors disturbs its output
 
     def round_block(self, index: int) -> None:
-        probe, before = self._ids[0], self._states[0]
+        probe = self._ids[0]
+        before = self._states[0]
 
-        def through(replaced: dict[Weight, Floats]) -> BlockInputs:
+        def run_probe(replaced: dict[Weight, Floats]) -> BlockInputs:
             return BlockGraph(self._spec, index, len(probe), replaced).run(probe, before)[0]
 
         values: dict[Weight, Floats] = {}
         for group, moments in self._advance(index).items():
-            both, first = gptq_round(np.concatenate([weight.read() for weight in group]), moments), 0
+            stacked = gptq_round(np.concatenate([weight.read() for weight in group]), moments)
+            first = 0
             for weight in group:
-                rows = slice(first, first := first + weight.shape[0])
-                rounded = Rounded(both.levels[rows], both.scales[rows])
+                rows = slice(first, first + weight.shape[0])
+                first = rows.stop
+                rounded = Rounded(stacked.levels[rows], stacked.scales[rows])
                 self._spill.put(weight, rounded)
                 values[weight] = rounded.values()
         after = self._states[0][STREAM]
-        self._shares.append({key: disturbance(after, through({key: values[key]})[STREAM]) for key in values})
-        self._copies.append(through(values))
+        shares = {}
+        for weight, rounded_values in values.items():
+            shares[weight] = disturbance(after, run_probe({weight: rounded_values})[STREAM])
+        self._shares.append(shares)
+        self._copies.append(run_probe(values))
 
     def costs(self) -> dict[Weight, float]:
-        """The KL that each tensor's rounding causes: its share of its block's."""
+        """Estimate the KL divergence that each tensor's rounding causes, as its share of its block's."""
         predictions = Predictions(self._spec, self._states[0][STREAM])
         costs: dict[Weight, float] = {}
         for copy, shares in zip(self._copies, self._shares, strict=True):
@@ -116,9 +132,10 @@ class _Sweep:
         return costs
 
     def _advance(self, index: int) -> dict[Group, Moments]:
-        """Takes every sequence and copy through the block, and returns what the layers that can be int4 saw."""
+        """Take every sequence and copy through the block, and return what the layers that can be int4 saw."""
         count, length = self._ids.shape
-        graph, step = BlockGraph(self._spec, index, length), max(_ROWS_AT_ONCE // length, 1)
+        graph = BlockGraph(self._spec, index, length)
+        step = max(_ROWS_AT_ONCE // length, 1)
         widths = {group: group[0].shape[1] for group in graph.groups.values()}
         moments = {group: Moments(width) for group, width in widths.items() if width % quantize.BLOCK == 0}
         for first in range(0, count, step):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -23,8 +24,8 @@ from edge.errors import TemplateError, UsageError
 
 TokenMatrix = NDArray[np.int32]  # [sequences, tokens]
 
-_LONGEST = 256
-_SHORTEST = 16
+_LONGEST_SEQUENCE = 256
+_SHORTEST_SEQUENCE = 16
 _TOKENS_PER_INPUT = 4  # of the widest layer, whose inputs' covariance is the hardest to estimate
 _MOST_TOKENS = 8192
 _GIVEN_FACTOR = 4  # a user's text takes no time to write, so more of it is read
@@ -33,18 +34,20 @@ _OPENINGS = ("The", "When")
 _REQUEST = "Write about anything you like: a story, an explanation, a letter or some code."
 
 
-def amount(spec: specs.Decoder) -> tuple[int, int]:
-    """How many sequences a model of this size needs, and of how many tokens."""
+def _text_shape(spec: specs.Decoder) -> tuple[int, int]:
+    """Choose how many sequences a model of this size needs, and of how many tokens."""
     widest = max(max(block.mlp.down.weight.shape) for block in spec.blocks)
     tokens = min(_TOKENS_PER_INPUT * widest, _MOST_TOKENS)
-    length = min(max(tokens // 12, _SHORTEST), _LONGEST, spec.trained_context - 1)
+    length = min(max(tokens // 12, _SHORTEST_SEQUENCE), _LONGEST_SEQUENCE, spec.trained_context - 1)
     return max(tokens // length, len(_OPENINGS) + 1), length
 
 
-def given_text(spec: specs.Decoder, chat: Chat, file: str | os.PathLike[str]) -> TokenMatrix:
-    """Windows of the file, spread evenly over it if it is longer than is needed."""
-    text, tokenizer = read_prose("calibration", file), load_tokenizer(json.loads(chat.tokenizer))
-    ids, rows = list(tokenizer.encode(text, add_special_tokens=False).ids), spec.embedding.table.shape[0]
+def read_text(spec: specs.Decoder, chat: Chat, file: str | os.PathLike[str]) -> TokenMatrix:
+    """Take windows of the file, spread evenly over it if it is longer than is needed."""
+    text = read_prose("calibration", file)
+    tokenizer = load_tokenizer(json.loads(chat.tokenizer))
+    ids = list(tokenizer.encode(text, add_special_tokens=False).ids)
+    rows = spec.embedding.table.shape[0]
     if len(ids) < _LEAST_GIVEN:
         raise UsageError(
             f"{file} is too short to calibrate on, with {len(ids)} of the {_LEAST_GIVEN} tokens needed: "
@@ -52,20 +55,21 @@ def given_text(spec: specs.Decoder, chat: Chat, file: str | os.PathLike[str]) ->
         )
     if max(ids) >= rows:
         raise UsageError(f"{file} has token {max(ids)}, for which the model has no embedding: take it out of the text")
-    count, length = amount(spec)
+    count, length = _text_shape(spec)
     start = [] if chat.start_token is None else [chat.start_token]
     step = length - len(start)
-    firsts = np.linspace(0, len(ids) - step, min(-(-len(ids) // step), _GIVEN_FACTOR * count)).astype(int)
+    windows = min(math.ceil(len(ids) / step), _GIVEN_FACTOR * count)
+    firsts = np.linspace(0, len(ids) - step, windows).astype(int)
     return np.array([start + ids[first : first + step] for first in firsts], np.int32)
 
 
-def own_text(spec: specs.Decoder, chat: Chat, advance: Callable[[float], None]) -> TokenMatrix:
-    """Seeded samples from the decoder in int8. `advance` gets the fraction that is done."""
-    count, length = amount(spec)
+def sample_text(spec: specs.Decoder, chat: Chat, advance: Callable[[float], None]) -> TokenMatrix:
+    """Draw seeded samples from the decoder in int8. `advance` gets the fraction that is done."""
+    count, length = _text_shape(spec)
     sequences: list[list[int]] = []
     # An exception keeps the bundle mapped, and Windows then cannot remove it.
     with tempfile.TemporaryDirectory(prefix="edge-calibration-", ignore_cleanup_errors=True) as folder:
-        path = _decoder_bundle(spec, chat, length + 1, Path(folder, "decoder.litertlm"))
+        path = _write_decoder_bundle(spec, chat, length + 1, Path(folder, "decoder.litertlm"))
         with cache_in(folder), edge.Engine(path, prefix_cache_mb=0) as engine:
             prompts = _prompts(engine, chat, length // 2)
             for index, prompt in enumerate(prompts):
@@ -78,7 +82,7 @@ def own_text(spec: specs.Decoder, chat: Chat, advance: Callable[[float], None]) 
 
 
 def _prompts(engine: edge.Engine, chat: Chat, longest: int) -> list[list[int]]:
-    """Two for running text and, with a template, one for a reply, so that a chat's own tokens are seen too."""
+    """Make two prompts for running text and, with a template, one for a reply, so a chat's tokens are seen too."""
     start = [] if chat.start_token is None else [chat.start_token]
     prompts = [start + engine.tokenize(opening) for opening in _OPENINGS]
     if chat.template:
@@ -87,8 +91,8 @@ def _prompts(engine: edge.Engine, chat: Chat, longest: int) -> list[list[int]]:
     return [prompt[:longest] or [0] for prompt in prompts]
 
 
-def _decoder_bundle(spec: specs.Decoder, chat: Chat, context: int, path: Path) -> Path:
-    """A bundle of the decoder alone, with none of the checkpoint's sampling defaults."""
+def _write_decoder_bundle(spec: specs.Decoder, chat: Chat, context: int, path: Path) -> Path:
+    """Write a bundle of the decoder alone, with none of the checkpoint's sampling defaults."""
     graphs, states = build(specs.Model(spec), RECIPES["int8"], context, separate_embedder=False)
     extras = Extras(resizable=True, rotary_switch=spec.rotary_switch(context))
     metadata = Metadata(context, states, chat.start_token, chat.stop_tokens, None, extras)

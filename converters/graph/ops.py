@@ -26,7 +26,7 @@ def _integers(values: Sequence[int]) -> Tensor:
     return constant(values, DType.INT32)
 
 
-def _replaced(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+def _with_axis(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
     sizes = list(shape)
     sizes[axis] = size
     return tuple(sizes)
@@ -38,16 +38,17 @@ def _unary(code: str, x: Tensor, options: tuple[str, dict[str, Any]] | None = No
 
 
 def _binary(code: str, a: Tensor, b: Operand, options: str, dtype: DType | None = None) -> Tensor:
-    b = b if isinstance(b, Tensor) else constant([b], a.dtype)
+    if not isinstance(b, Tensor):
+        b = constant([b], a.dtype)
     _require(a.dtype == b.dtype, code, a, b)
     shape = np.broadcast_shapes(a.shape, b.shape)
     return Tensor(shape, a.dtype if dtype is None else dtype, Op(code, [a, b], (options, {})))
 
 
 def _reduce(code: str, x: Tensor, axis: int) -> Tensor:
-    """The axis stays, with length 1."""
+    """Reduce along an axis, which stays with length 1."""
     op = Op(code, [x, _integers([axis % len(x.shape)])], ("ReducerOptions", {"keepDims": True}))
-    return Tensor(_replaced(x.shape, axis, 1), x.dtype, op)
+    return Tensor(_with_axis(x.shape, axis, 1), x.dtype, op)
 
 
 def add(a: Tensor, b: Operand) -> Tensor:
@@ -83,9 +84,12 @@ def greater(a: Tensor, b: Operand) -> Tensor:
 
 
 def clamp(x: Tensor, least: float, most: float) -> Tensor:
-    """An infinite bound costs no op."""
-    x = maximum(x, least) if math.isfinite(least) else x
-    return minimum(x, most) if math.isfinite(most) else x
+    """Keep the entries within the bounds. An infinite bound costs no op."""
+    if math.isfinite(least):
+        x = maximum(x, least)
+    if math.isfinite(most):
+        x = minimum(x, most)
+    return x
 
 
 def one_minus(x: Tensor) -> Tensor:
@@ -93,7 +97,7 @@ def one_minus(x: Tensor) -> Tensor:
 
 
 def matches(a: Tensor, b: Tensor) -> Tensor:
-    """For whole numbers in float32: 1 where the two are equal, and else 0."""
+    """Compare whole numbers in float32: the result is 1 where the two are equal, and else 0."""
     return relu(one_minus(absolute(sub(a, b))))
 
 
@@ -146,7 +150,7 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 def softmax(x: Tensor) -> Tensor:
-    """Along the last axis."""
+    """Take the softmax along the last axis."""
     return _unary("SOFTMAX", x, ("SoftmaxOptions", {"beta": 1.0}))
 
 
@@ -167,13 +171,14 @@ def running_sum(x: Tensor, axis: int) -> Tensor:
 
 
 def indices(x: Tensor, axis: int) -> Tensor:
-    """Each entry's index on the axis, as float32. It counts, since a constant would fix the axis's length."""
+    """Give each entry's index on the axis, as float32. It counts, since a constant would fix the axis's length."""
     return sub(running_sum(add(mul(x, 0), 1), axis), 1)
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """One length may be -1, for whatever is left."""
-    count, known = math.prod(x.shape), math.prod(size for size in shape if size != -1)
+    """Reshape. One length may be -1, for whatever is left."""
+    count = math.prod(x.shape)
+    known = math.prod(size for size in shape if size != -1)
     result = tuple(count // known if size == -1 else size for size in shape)
     _require(math.prod(result) == count, f"RESHAPE to {list(shape)}", x)
     return Tensor(result, x.dtype, Op("RESHAPE", [x, _integers(shape)]))
@@ -186,24 +191,26 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
-    """`length` entries of one axis, from `start`."""
+    """Take `length` entries of one axis, from `start`."""
     _require(0 <= start < start + length <= x.shape[axis], f"SLICE of {start}+{length} on axis {axis}", x)
     rank = len(x.shape)
-    begin, size = _replaced([0] * rank, axis, start), _replaced([-1] * rank, axis, length)
+    begin = _with_axis([0] * rank, axis, start)
+    size = _with_axis([-1] * rank, axis, length)
     op = Op("SLICE", [x, _integers(begin), _integers(size)], version=5 if rank > 4 else 1)
-    return Tensor(_replaced(x.shape, axis, length), x.dtype, op)
+    return Tensor(_with_axis(x.shape, axis, length), x.dtype, op)
 
 
 def drop_last(x: Tensor, axis: int, count: int) -> Tensor:
     _require(0 < count < x.shape[axis], f"dropping {count} on axis {axis}", x)
-    zeros, every = [0] * len(x.shape), (1 << len(x.shape)) - 1
-    bounds = [_integers(zeros), _integers(_replaced(zeros, axis, -count)), _integers([1] * len(zeros))]
-    op = Op("STRIDED_SLICE", [x, *bounds], ("StridedSliceOptions", {"endMask": every ^ (1 << axis)}))
-    return Tensor(_replaced(x.shape, axis, x.shape[axis] - count), x.dtype, op)
+    zeros = [0] * len(x.shape)
+    all_axes = (1 << len(x.shape)) - 1
+    bounds = [_integers(zeros), _integers(_with_axis(zeros, axis, -count)), _integers([1] * len(zeros))]
+    op = Op("STRIDED_SLICE", [x, *bounds], ("StridedSliceOptions", {"endMask": all_axes ^ (1 << axis)}))
+    return Tensor(_with_axis(x.shape, axis, x.shape[axis] - count), x.dtype, op)
 
 
 def pad(x: Tensor, amounts: Mapping[int, tuple[int, int]]) -> Tensor:
-    """Zeros before and after, on the axes named."""
+    """Add zeros before and after, on the axes named."""
     pairs = [amounts.get(axis, (0, 0)) for axis in range(len(x.shape))]
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
     return Tensor(shape, x.dtype, Op("PAD", [x, constant(pairs, DType.INT32)]))
@@ -215,24 +222,27 @@ def split(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
-    _require(len({(part.dtype, _replaced(part.shape, axis, 0)) for part in parts}) == 1, "CONCATENATION", *parts)
+    _require(len({(part.dtype, _with_axis(part.shape, axis, 0)) for part in parts}) == 1, "CONCATENATION", *parts)
     first = parts[0]
     if len(parts) == 1:
         return first
     op = Op("CONCATENATION", parts, ("ConcatenationOptions", {"axis": axis % len(first.shape)}))
-    return Tensor(_replaced(first.shape, axis, sum(part.shape[axis] for part in parts)), first.dtype, op)
+    return Tensor(_with_axis(first.shape, axis, sum(part.shape[axis] for part in parts)), first.dtype, op)
 
 
 def matmul(a: Tensor, b: Tensor, *, transpose_b: bool = False) -> Tensor:
-    """[..., M, K] by [..., K, N], or by [..., N, K] with `transpose_b`."""
-    inner, columns = b.shape[:-3:-1] if transpose_b else b.shape[-2:]
+    """Multiply [..., M, K] by [..., K, N], or by [..., N, K] with `transpose_b`."""
+    if transpose_b:
+        columns, inner = b.shape[-2:]
+    else:
+        inner, columns = b.shape[-2:]
     _require(a.shape[-1] == inner, "BATCH_MATMUL", a, b)
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], columns)
     return Tensor(shape, a.dtype, Op("BATCH_MATMUL", [a, b], ("BatchMatMulOptions", {"adjY": transpose_b})))
 
 
 def fully_connected(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[..., in] by a weight of [out, in]. With a quantised weight, each row of `x` is quantised on the fly."""
+    """Multiply [..., in] by a weight of [out, in]. If that is quantised, so is each row of `x`, on the fly."""
     _require(len(weight.shape) == 2 and x.shape[-1] == weight.shape[1], "FULLY_CONNECTED", x, weight)
     options = {"keepNumDims": True, "asymmetricQuantizeInputs": weight.dtype != DType.FLOAT32}
     version = 5 if weight.dtype == DType.FLOAT32 else 12
@@ -241,7 +251,7 @@ def fully_connected(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: tuple[int, int] = (1, 1), dilation: int = 1) -> Tensor:
-    """[1, H, W, in] by a weight of [out, h, w, in], with no padding. `dilation` spreads the weight along H."""
+    """Convolve [1, H, W, in] with a weight of [out, h, w, in], unpadded. `dilation` spreads the weight along H."""
     _require(len(x.shape) == len(weight.shape) == 4 and x.shape[3] == weight.shape[3], "CONV_2D", x, weight)
     spans = (weight.shape[1] - 1) * dilation + 1, weight.shape[2]
     sizes = ((size - span) // step + 1 for size, span, step in zip(x.shape[1:3], spans, stride, strict=True))
@@ -250,7 +260,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: tuple[int, int] = 
 
 
 def convolve_channels(x: Tensor, weight: Tensor) -> Tensor:
-    """[1, H, W, C] by a weight of [1, h, w, C], each channel on its own, with no padding."""
+    """Convolve [1, H, W, C] with a weight of [1, h, w, C], each channel on its own, with no padding."""
     _require(len(x.shape) == len(weight.shape) == 4 and x.shape[3] == weight.shape[3], "DEPTHWISE_CONV_2D", x, weight)
     sizes = (x.shape[axis] - weight.shape[axis] + 1 for axis in (1, 2))
     options = "DepthwiseConv2DOptions", {"padding": Padding.VALID, "strideH": 1, "strideW": 1, "depthMultiplier": 1}
@@ -259,20 +269,20 @@ def convolve_channels(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def top_indices(x: Tensor, count: int) -> Tensor:
-    """Where the `count` greatest entries lie on the last axis."""
+    """Find where the `count` greatest entries lie on the last axis."""
     _require(0 < count <= x.shape[-1], f"TOPK_V2 of {count}", x)
-    values = Tensor(_replaced(x.shape, -1, count), x.dtype)
+    values = Tensor(_with_axis(x.shape, -1, count), x.dtype)
     return Tensor(values.shape, DType.INT32, Op("TOPK_V2", [x, constant(count, DType.INT32)], unread=[values]))
 
 
 def gather(x: Tensor, ids: Tensor) -> Tensor:
-    """The entries of the first axis that a vector of ids names."""
+    """Take the entries of the first axis that a vector of ids names."""
     _require(len(ids.shape) == 1 and ids.dtype == DType.INT32, "GATHER", x, ids)
     return Tensor((*ids.shape, *x.shape[1:]), x.dtype, Op("GATHER", [x, ids], ("GatherOptions", {})))
 
 
 def lookup(table: Tensor, ids: Tensor) -> Tensor:
-    """The float32 rows of `table` that a vector of ids names."""
+    """Take the rows of `table` that a vector of ids names, in float32."""
     per_row = not (isinstance(table.source, WeightStream) and table.source.block)
     _require(len(ids.shape) == 1 and ids.dtype == DType.INT32 and per_row, "EMBEDDING_LOOKUP", table, ids)
     if table.dtype == DType.FLOAT32:  # a GPU that shares constants aborts at a float EMBEDDING_LOOKUP
@@ -281,7 +291,7 @@ def lookup(table: Tensor, ids: Tensor) -> Tensor:
 
 
 def update_slice(x: Tensor, update: Tensor, start: Tensor) -> Tensor:
-    """`x` with `update` written at the indices in `start`; in place when the caller binds both to one buffer."""
+    """Write `update` into `x` at the indices in `start`. It is in place if `x` and the result share a buffer."""
     fits = len(x.shape) == len(update.shape) and all(a >= b for a, b in zip(x.shape, update.shape, strict=True))
     _require(fits and start.shape == (len(x.shape),), "DYNAMIC_UPDATE_SLICE", x, update, start)
     return Tensor(x.shape, x.dtype, Op("DYNAMIC_UPDATE_SLICE", [x, update, start]))

@@ -52,7 +52,7 @@ class Op:
     options: tuple[str, Mapping[str, Any]] | None = None
     version: int = 1
     unread: Sequence["Tensor"] = ()  # results that come before the one in use
-    order: int = field(default_factory=itertools.count().__next__)
+    order: int = field(default_factory=itertools.count().__next__)  # ops are written in the order they were made
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,12 +66,12 @@ class Tensor:
 
 
 def placeholder(shape: Sequence[int], dtype: DType = DType.FLOAT32) -> Tensor:
-    """An input, which gets its name from the signature that lists it."""
+    """Make an input, which gets its name from the signature that lists it."""
     return Tensor(tuple(shape), dtype)
 
 
 def constant(value: ArrayLike, dtype: DType = DType.FLOAT32) -> Tensor:
-    """A value small enough to keep in memory."""
+    """Make a constant that is small enough to keep in memory."""
     array = np.asarray(value, dtype=np.dtype(dtype.name.lower()).newbyteorder("<"))
     return Tensor(array.shape, dtype, array.tobytes())
 
@@ -85,18 +85,21 @@ class Signature:
     outputs: Mapping[str, Tensor]
     dynamic: Mapping[Tensor, Shape] = field(default_factory=dict)  # the axes that take any length
 
-    def varying_from(self, twin: "Signature") -> "Signature":
-        """With each axis dynamic whose length differs in `twin`, which is the same graph at other sizes."""
-        pairs = zip(self.tensors(), twin.tensors(), strict=True)
-        axes = {a: tuple(axis for axis, size in enumerate(a.shape) if size != b.shape[axis]) for a, b in pairs}
-        return replace(self, dynamic={tensor: found for tensor, found in axes.items() if found})
+    def with_dynamic_axes(self, twin: "Signature") -> "Signature":
+        """Make each axis dynamic whose length differs in `twin`, which is the same graph at other sizes."""
+        dynamic = {}
+        for tensor, other in zip(self.tensors(), twin.tensors(), strict=True):
+            axes = tuple(axis for axis, size in enumerate(tensor.shape) if size != other.shape[axis])
+            if axes:
+                dynamic[tensor] = axes
+        return replace(self, dynamic=dynamic)
 
     def sizes(self) -> set[int]:
-        """The length of every axis of every tensor."""
+        """Collect the length of every axis of every tensor."""
         return {size for tensor in self.tensors() for size in tensor.shape}
 
     def tensors(self) -> list[Tensor]:
-        """The inputs, then the constants, then the ops' results in the order in which they were made."""
+        """List the inputs, then the constants, then the ops' results in the order in which they were made."""
         seen = dict.fromkeys(self.inputs.values())
         constants: list[Tensor] = []
         results: dict[int, Tensor] = {}

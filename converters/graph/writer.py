@@ -6,7 +6,7 @@ one copy in the flatbuffer.
 
 import math
 import struct
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -35,10 +35,10 @@ class TfliteModel:
     """The signatures of one TFLite file."""
 
     signatures: Sequence[Signature]
-    hidden: Collection[str] = ()  # from other runtimes, which would compile them all
+    hidden: Collection[str] = ()  # the signatures that other runtimes must not see, as they would compile them all
 
     def weight_bytes(self) -> int:
-        """What `write` reports to `advance`, in all."""
+        """Count the bytes that `write` will report to `advance`."""
         tensors = {tensor for signature in self.signatures for tensor in signature.tensors()}
         return sum(_stored_size(tensor) for tensor in tensors if isinstance(tensor.source, WeightStream))
 
@@ -46,8 +46,10 @@ class TfliteModel:
         """Write from the file's position, and leave it at the model's end."""
         encoder = _Encoder()
         shown = [signature for signature in self.signatures if signature.name not in self.hidden]
-        opening, head = encoder.encode(shown, [each for each in self.signatures if each.name in self.hidden])
-        origin = file.tell() + file.write(opening)
+        hidden = [signature for signature in self.signatures if signature.name in self.hidden]
+        opening, head = encoder.encode(shown, hidden)
+        origin = file.tell() + len(opening)
+        file.write(opening)
         file.write(head)
         for tensor, (values_at, scales_at) in encoder.places.items():
             assert isinstance(tensor.source, WeightStream)
@@ -70,7 +72,7 @@ class _Encoder:
     """Builds the flatbuffer, and notes where in the file each weight's values and scales belong."""
 
     def __init__(self) -> None:
-        self.places: dict[Tensor, tuple[int, int]] = {}
+        self.places: dict[Tensor, tuple[int, int]] = {}  # values and scales: buffer indices, and at last offsets
         self.end = 0
         self._builder = flatbuffers.Builder(1 << 20)
         self._shared: dict[Hashable, int] = {}
@@ -82,7 +84,11 @@ class _Encoder:
         self._row_scales: dict[Tensor, int] = {}
 
     def encode(self, shown: Sequence[Signature], hidden: Sequence[Signature]) -> tuple[bytes, bytearray]:
-        """With hidden signatures, an opening makes the file a model of the others, which shares every table."""
+        """Return the bytes that open the file, and the flatbuffer that follows them.
+
+        With hidden signatures, the opening makes the file an outer model of the others, which shares every table.
+        Without them it is empty.
+        """
         tables = [self._signature(*entry) for entry in enumerate(shown)]
         outer = self._model(tables, self._outer_buffers()) if hidden else None
         tables += [self._signature(*entry) for entry in enumerate(hidden, len(shown))]
@@ -91,7 +97,8 @@ class _Encoder:
         self._place_weights(head)
         if outer is None:
             return b"", head
-        return (struct.pack("<I", OWN_MODEL_AT + len(head) - outer) + OWN_MODEL_MARK).ljust(OWN_MODEL_AT, b"\0"), head
+        opening = struct.pack("<I", OWN_MODEL_AT + len(head) - outer) + OWN_MODEL_MARK
+        return opening.ljust(OWN_MODEL_AT, b"\0"), head
 
     def _outer_buffers(self) -> list[int]:
         buffers = list(self._buffers)
@@ -113,6 +120,7 @@ class _Encoder:
         )
 
     def _place_weights(self, head: bytearray) -> None:
+        """Lay the weights out after the flatbuffer, and patch their offsets into it."""
         self.end = _aligned(len(head))
         offsets = {}
         for index, (distance, size) in self._offset_fields.items():
@@ -122,10 +130,14 @@ class _Encoder:
         for index, distance in self._outer_fields.items():
             struct.pack_into("<Q", head, len(head) - distance, OWN_MODEL_AT + offsets[index])
         for tensor, (values, scales) in self.places.items():
-            inline = self._row_scales.get(tensor)
-            self.places[tensor] = offsets[values], offsets.get(scales, 0) if inline is None else len(head) - inline + 4
+            if tensor in self._row_scales:  # these lie in the flatbuffer, after their vector's length
+                scales_at = len(head) - self._row_scales[tensor] + 4
+            else:
+                scales_at = offsets.get(scales, 0)
+            self.places[tensor] = offsets[values], scales_at
 
     def _once(self, key: Hashable, build: Callable[[], int]) -> int:
+        """Build an object the first time that its key is seen, and share it after that."""
         if key not in self._shared:
             self._shared[key] = build()
         return self._shared[key]
@@ -150,18 +162,19 @@ class _Encoder:
         return self._once((use, *values), lambda: self._builder.CreateNumpyVector(np.array(values, "<i4")))
 
     def _signature(self, index: int, signature: Signature) -> tuple[int, int]:
+        """Encode a signature, and return its subgraph and its entry in the list of signatures."""
         tensors = signature.tensors()
         numbers = {tensor: number for number, tensor in enumerate(tensors)}
         names = {tensor: f"{signature.name}_{name}" for name, tensor in signature.inputs.items()}
         names |= {tensor: f"{signature.name}_{name}_output" for name, tensor in signature.outputs.items()}
         block_scales: list[int] = []
-        dynamic = signature.dynamic
-        tables = [
-            self._tensor_table(tensor.shape, tensor.dtype, 0, names.get(tensor, tensor.name), None, dynamic[tensor])
-            if tensor in dynamic
-            else self._tensor(tensor, names.get(tensor, tensor.name), len(tensors), block_scales)
-            for tensor in tensors
-        ]
+        tables = []
+        for tensor in tensors:
+            name = names.get(tensor, tensor.name)
+            if tensor in signature.dynamic:
+                tables.append(self._tensor_table(tensor.shape, tensor.dtype, 0, name, None, signature.dynamic[tensor]))
+            else:
+                tables.append(self._tensor(tensor, name, len(tensors), block_scales))
         ops = [self._op(tensor.source, tensor, numbers) for tensor in tensors if isinstance(tensor.source, Op)]
         graph = self._table(
             "SubGraph",
@@ -171,18 +184,23 @@ class _Encoder:
             Operators=self._tables(ops),
             Name=self._string(signature.name),
         )
-        inputs, outputs = (
-            self._tables(
-                [self._table("TensorMap", Name=self._string(n), TensorIndex=numbers[t]) for n, t in side.items()]
-            )
-            for side in (signature.inputs, signature.outputs)
-        )
+        inputs = self._tensor_maps(signature.inputs, numbers)
+        outputs = self._tensor_maps(signature.outputs, numbers)
         key = self._string(signature.name)
         return graph, self._table("SignatureDef", Inputs=inputs, Outputs=outputs, SignatureKey=key, SubgraphIndex=index)
 
+    def _tensor_maps(self, tensors: Mapping[str, Tensor], numbers: Mapping[Tensor, int]) -> int:
+        maps = [
+            self._table("TensorMap", Name=self._string(name), TensorIndex=numbers[tensor])
+            for name, tensor in tensors.items()
+        ]
+        return self._tables(maps)
+
     def _tensor(self, tensor: Tensor, name: str, count: int, block_scales: list[int]) -> int:
-        """`block_scales` collects the tensors that hold scales, which follow the graph's own `count` tensors."""
-        source, buffer, quantization = tensor.source, 0, None
+        """Encode a tensor. `block_scales` collects the tensors of scales, which follow the graph's own `count`."""
+        source = tensor.source
+        buffer = 0
+        quantization = None
         if isinstance(source, bytes):
             buffer = self._once(source, lambda: self._inline_buffer(source))
         elif isinstance(source, WeightStream):
@@ -192,7 +210,8 @@ class _Encoder:
                 shape = (tensor.shape[0], tensor.shape[1] // source.block)
                 block_scales.append(self._tensor_table(shape, DType.FLOAT16, scales, f"{name}.scales", None))
             elif source.bare:  # with no scale at all, it crashes the GPU delegate
-                scale, zero = map(self._builder.CreateNumpyVector, (np.ones(1, "<f4"), np.zeros(1, "<i8")))
+                scale = self._builder.CreateNumpyVector(np.ones(1, "<f4"))
+                zero = self._builder.CreateNumpyVector(np.zeros(1, "<i8"))
                 quantization = self._table("QuantizationParameters", Scale=scale, ZeroPoint=zero)
             elif tensor.dtype in (DType.INT8, DType.INT4):
                 quantization = self._once(tensor, lambda: self._row_quantization(tensor))
@@ -228,7 +247,7 @@ class _Encoder:
         return len(self._buffers) - 1
 
     def _unplaced_buffer(self, size: int) -> tuple[int, int]:
-        """The table, and its offset field."""
+        """Encode a buffer whose offset is patched in later. Return its table, and where that offset lies."""
         schema.BufferStart(self._builder)
         schema.BufferAddOffset(self._builder, 1)
         field = self._builder.Offset()

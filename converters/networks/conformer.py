@@ -2,97 +2,121 @@
 
 import numpy as np
 
-from converters import layers, specs
+from converters import specs
 from converters.graph import DType, Signature, Tensor, TfliteModel, constant, ops, placeholder
+from converters.layers.activations import ACTIVATIONS, soft_cap
+from converters.layers.attention import merge_heads, project_heads
+from converters.layers.convolution import conv2d
+from converters.layers.linear import linear
+from converters.layers.masks import BLOCKED
+from converters.layers.mlp import mlp
+from converters.layers.norm import normalize
+from converters.layers.projector import project_features
 from converters.quantize import ConstantPool
 from edge.bundle import names
 
 
-def conformer_graphs(store: ConstantPool, spec: specs.Conformer) -> dict[str, TfliteModel]:
-    encoder = _encoder(store, spec)
+def conformer_graphs(pool: ConstantPool, spec: specs.Conformer) -> dict[str, TfliteModel]:
+    encoder = _encoder(pool, spec)
     # LiteRT-LM wants an input for each of the encoder's outputs.
     inputs = {name: placeholder(tensor.shape, tensor.dtype) for name, tensor in encoder.outputs.items()}
-    rows = layers.adapt(store, spec.adapter, inputs[names.FEATURES])
+    rows = project_features(pool, spec.adapter, inputs[names.FEATURES])
     adapter = Signature(f"audio_adapter_{rows.shape[1]}", inputs, {names.FEATURES: rows})
     return {names.AUDIO_ENCODER: TfliteModel([encoder]), names.AUDIO_ADAPTER: TfliteModel([adapter])}
 
 
-def _encoder(store: ConstantPool, spec: specs.Conformer) -> Signature:
+def _encoder(pool: ConstantPool, spec: specs.Conformer) -> Signature:
     bins = spec.settings.mel.bins
-    mel, mask = placeholder([1, spec.frames, bins]), placeholder([1, 1, spec.frames], DType.BOOL)
-    x, real = ops.reshape(mel, [1, -1, bins, 1]), ops.reshape(ops.cast(mask, DType.FLOAT32), [1, -1, 1, 1])
+    mel = placeholder([1, spec.frames, bins])
+    mask = placeholder([1, 1, spec.frames], DType.BOOL)
+    x = ops.reshape(mel, [1, -1, bins, 1])
+    real = ops.reshape(ops.cast(mask, DType.FLOAT32), [1, -1, 1, 1])
     for convolution, norm in spec.subsampling:
-        x = ops.relu(layers.norm(store, norm, layers.convolution(store, convolution, ops.mul(x, real))))
+        x = conv2d(pool, convolution, ops.mul(x, real))
+        x = ops.relu(normalize(pool, norm, x))
         real = ops.narrow(ops.reshape(real, [1, -1, 2, 1]), 2, 0, 1)
-    x = layers.linear(store, spec.projection, ops.reshape(x, [1, -1, x.shape[2] * x.shape[3]]))
-    band = _band(real, spec.blocks[0].attention.distances.shape[2])
+    x = linear(pool, spec.projection, ops.reshape(x, [1, -1, x.shape[2] * x.shape[3]]))
+    band = _band_mask(real, spec.blocks[0].attention.distances.shape[2])
     for block in spec.blocks:
-        x = _feed(store, block.first_feed, x)
-        attended = _attend(store, block.attention, layers.norm(store, block.attention_norm, x), band)
-        x = ops.add(x, layers.norm(store, block.after_attention, attended))
-        x = ops.add(x, _convolve(store, block.convolution, x))
-        x = layers.norm(store, block.norm, _feed(store, block.second_feed, x))
-    features, valid = layers.linear(store, spec.output, x), ops.greater(ops.reshape(real, [1, -1]), 0.5)
-    inputs, outputs = {names.MEL: mel, names.MASK: mask}, {names.FEATURES: features, names.MASK: valid}
+        x = _feed_forward(pool, block.first_feed, x)
+        attended = _attend(pool, block.attention, normalize(pool, block.attention_norm, x), band)
+        x = ops.add(x, normalize(pool, block.after_attention, attended))
+        x = ops.add(x, _convolve(pool, block.convolution, x))
+        x = normalize(pool, block.norm, _feed_forward(pool, block.second_feed, x))
+    features = linear(pool, spec.output, x)
+    valid = ops.greater(ops.reshape(real, [1, -1]), 0.5)
+    inputs = {names.MEL: mel, names.MASK: mask}
+    outputs = {names.FEATURES: features, names.MASK: valid}
     return Signature(f"audio_{features.shape[1]}", inputs, outputs)
 
 
-def _feed(store: ConstantPool, spec: specs.ConformerFeed, x: Tensor) -> Tensor:
-    return ops.add(x, layers.norm(store, spec.after, layers.mlp(store, spec.mlp, layers.norm(store, spec.norm, x))))
+def _feed_forward(pool: ConstantPool, spec: specs.ConformerFeed, x: Tensor) -> Tensor:
+    branch = mlp(pool, spec.mlp, normalize(pool, spec.norm, x))
+    return ops.add(x, normalize(pool, spec.after, branch))
 
 
-def _convolve(store: ConstantPool, spec: specs.ConformerConvolution, x: Tensor) -> Tensor:
+def _convolve(pool: ConstantPool, spec: specs.ConformerConvolution, x: Tensor) -> Tensor:
     width = x.shape[2]
-    signal, gate = ops.split(layers.linear(store, spec.gated, layers.norm(store, spec.norm, x)), 2, [width, width])
+    both = linear(pool, spec.gated, normalize(pool, spec.norm, x))
+    signal, gate = ops.split(both, 2, [width, width])
     column = ops.reshape(ops.mul(signal, ops.sigmoid(gate)), [1, -1, 1, width])
-    mixed = ops.convolve_channels(ops.pad(column, {1: (spec.depthwise.shape[1] - 1, 0)}), store.exact(spec.depthwise))
-    inner = layers.norm(store, spec.inner_norm, ops.reshape(mixed, [1, -1, width]))
-    return layers.linear(store, spec.output, layers.ACTIVATIONS[spec.activation](inner))
+    padded = ops.pad(column, {1: (spec.depthwise.shape[1] - 1, 0)})
+    mixed = ops.convolve_channels(padded, pool.exact(spec.depthwise))
+    inner = normalize(pool, spec.inner_norm, ops.reshape(mixed, [1, -1, width]))
+    return linear(pool, spec.output, ACTIVATIONS[spec.activation](inner))
 
 
 # Attention takes the rows in B blocks of one window, W. Each block sees the one before it and itself.
 
 
 def _distances(window: int) -> np.typing.NDArray[np.int_]:
-    """[W, 2W]: how far each of those rows lies behind each query."""
+    """Return [W, 2W]: how far each of those rows lies behind each query."""
     return window + np.arange(window)[:, None] - np.arange(2 * window)
 
 
 def _with_previous(blocks: Tensor) -> Tensor:
-    """[H, B, W, d] to [H, B, 2W, d]."""
-    return ops.concat([ops.drop_last(ops.pad(blocks, {1: (1, 0)}), 1, 1), blocks], 2)
+    """Prepend to each block the one before it: [H, B, W, d] to [H, B, 2W, d]."""
+    previous = ops.drop_last(ops.pad(blocks, {1: (1, 0)}), 1, 1)
+    return ops.concat([previous, blocks], 2)
 
 
-def _band(real: Tensor, window: int) -> Tensor:
-    """The mask [1, B, W, 2W]."""
-    present = ops.reshape(_with_previous(ops.reshape(real, [1, -1, window, 1])), [1, -1, 1, 2 * window])
-    near = constant([[(_distances(window) >= 0) & (_distances(window) < window)]])
-    return ops.mul(ops.sub(ops.mul(present, near), 1), -layers.BLOCKED)
+def _band_mask(real: Tensor, window: int) -> Tensor:
+    """Make the mask, [1, B, W, 2W], that leaves open the rows in a query's window that are not padding."""
+    present = _with_previous(ops.reshape(real, [1, -1, window, 1]))
+    present = ops.reshape(present, [1, -1, 1, 2 * window])
+    distances = _distances(window)
+    near = constant([[(distances >= 0) & (distances < window)]])
+    return ops.mul(ops.sub(ops.mul(present, near), 1), -BLOCKED)
 
 
-def _attend(store: ConstantPool, spec: specs.LocalAttention, x: Tensor, band: Tensor) -> Tensor:
-    """Not `layers.attend`: these scores have a term for each distance and a cap, and only a band of them is made."""
-    heads, size, window = spec.heads, spec.head_size, spec.distances.shape[2]
+def _attend(pool: ConstantPool, spec: specs.LocalAttention, x: Tensor, band: Tensor) -> Tensor:
+    """Attend locally. Unlike a decoder's, the scores have a term for each distance and a cap, and form a band."""
+    heads = spec.heads
+    size = spec.head_size
+    window = spec.distances.shape[2]
 
     def by_head(projection: specs.Linear) -> Tensor:
-        return ops.transpose(layers.split_heads(store, [projection], size, x), [0, 2, 1, 3])
+        return ops.transpose(project_heads(pool, [projection], size, x), [0, 2, 1, 3])
 
     def by_block(rows: Tensor) -> Tensor:
         return ops.reshape(rows, [heads, -1, window, size])
 
-    queries = ops.mul(by_head(spec.query), store.exact(spec.query_scale))
+    queries = ops.mul(by_head(spec.query), pool.exact(spec.query_scale))
     keys = _with_previous(by_block(ops.mul(by_head(spec.key), spec.key_scale)))
-    by_distance = ops.reshape(
-        ops.matmul(queries, store.exact(spec.distances), transpose_b=True), [heads, -1, window**2]
-    )
-    placed = ops.reshape(ops.fully_connected(by_distance, constant(_placing(window))), [heads, -1, window, 2 * window])
-    scores = layers.soft_cap(ops.add(ops.matmul(by_block(queries), keys, transpose_b=True), placed), spec.cap)
-    mixed = ops.matmul(ops.softmax(ops.add(scores, band)), _with_previous(by_block(by_head(spec.value))))
-    return layers.merge_heads(store, spec, mixed)
+    by_distance = ops.matmul(queries, pool.exact(spec.distances), transpose_b=True)
+    by_distance = ops.reshape(by_distance, [heads, -1, window**2])
+    distance_scores = ops.fully_connected(by_distance, constant(_placing_matrix(window)))
+    distance_scores = ops.reshape(distance_scores, [heads, -1, window, 2 * window])
+    content_scores = ops.matmul(by_block(queries), keys, transpose_b=True)
+    scores = soft_cap(ops.add(content_scores, distance_scores), spec.cap)
+    weights = ops.softmax(ops.add(scores, band))
+    values = _with_previous(by_block(by_head(spec.value)))
+    mixed = ops.matmul(weights, values)
+    return merge_heads(pool, spec, mixed)
 
 
-def _placing(window: int) -> np.typing.NDArray[np.float64]:
-    """The matrix that moves a block's scores from [query, distance] to [query, key]."""
+def _placing_matrix(window: int) -> np.typing.NDArray[np.float64]:
+    """Make the matrix that moves a block's scores from [query, distance] to [query, key]."""
     matches = _distances(window)[:, :, None] == np.arange(window)
     placing: np.typing.NDArray[np.float64] = np.einsum("qkd,qp->qkpd", matches, np.eye(window))
     return placing.reshape(2 * window**2, window**2)

@@ -1,18 +1,35 @@
-"""The decoder: `decode`, `prefill`, `verify` and `batch` signatures over one set of weights."""
+"""The decoder's graph: several signatures over one set of weights.
+
+- `decode` reads one token, and gives its logits.
+- `prefill_N` reads a chunk of N tokens, and only fills the cache. A dynamic bundle has a single `prefill`.
+- `verify` reads a token and the drafts after it, and gives logits for each.
+- `batch` reads one token for each of several sequences.
+- `tree` verifies a tree of drafts. Only a bundle with an EAGLE head has it.
+- `lora_*` are `decode`, one prefill and `batch` again, with inputs for a LoRA adapter. They need a `lora_rank`.
+
+One builder makes them all, and a `_Form` tells it how they differ.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from converters import layers, specs
+from converters import specs
 from converters.graph import DType, Signature, Tensor, TfliteModel, ops, placeholder
-from converters.layers import KeysValues, fp16
-from converters.networks.adapter import AdapterInputs
-from converters.networks.embedder import embed, row_of
+from converters.layers import attention, fp16
+from converters.layers.activations import soft_cap
+from converters.layers.block import per_layer_blend, transformer_block
+from converters.layers.kv_cache import KeysValues, cache_inputs, split_sequences, write_cache, write_indices
+from converters.layers.masks import group_mask, layer_mask
+from converters.layers.norm import normalize
+from converters.layers.rotary import Angles, tabled_angles
+from converters.networks.embedder import embed, embedding_row
+from converters.networks.inputs import Inputs
+from converters.networks.lora import LoraInputs
 from converters.quantize import ConstantPool
 from edge.bundle import names
 from edge.bundle.states import StateSpec
@@ -22,18 +39,40 @@ from edge.bundle.states import StateSpec
 PREFILL_WIDTHS = (8, 32, 128)
 _SMALL_CONTEXT = 1024
 _VERIFY_WIDTH = 5  # LiteRT-LM drafts one token fewer
-_WIDE_ENOUGH = max(PREFILL_WIDTHS)
+_WIDEST_PREFILL = max(PREFILL_WIDTHS)
 _LEAST_PLACEHOLDER = 11
-_RESIZED_LENGTH = 8  # of the cache, as stored in a signature that is always resized before it runs
+# The sizes that are stored in a signature that is always resized before it runs.
+_RESIZED_WIDTH = 2
+_RESIZED_LENGTH = 8
+
+
+@dataclass(frozen=True)
+class _Form:
+    """How one kind of signature attends, and what it gives."""
+
+    attend: Callable[..., Tensor]
+    cross_attend: Callable[..., Tensor] = attention.attend
+    gives_logits: bool = True  # if not, the signature ends with the last write to the cache
+    batched: bool = False  # each token belongs to a sequence of its own
+    branches: bool = False  # the tokens are a tree, and `attend` also takes its `Branching`
+
+
+_DECODE = _Form(attention.attend)
+_PREFILL = _Form(attention.attend, gives_logits=False)
+_VERIFY = _Form(attention.attend_unpacked, cross_attend=attention.attend_unpacked)
+_BATCH = _Form(attention.attend_batch, batched=True)
+_TREE = _Form(attention.attend_tree, branches=True)
 
 
 @dataclass(frozen=True)
 class DecoderGraph:
+    """A decoder's spec, with the options that decide which signatures it gets."""
+
     spec: specs.Decoder
-    store: ConstantPool
+    pool: ConstantPool
     context: int
     takes_embeddings: bool
-    end_tokens: Sequence[int] = ()  # those that have an end-of-media graph
+    end_tokens: Sequence[int] = ()  # the tokens that have an end-of-media graph
     memory_rows: int = 0  # how many rows of an encoder its cross-attention sees
     lora_rank: int | None = None
     dynamic: bool = False  # declare the token and cache axes dynamic, for LiteRT-LM's dynamic executor
@@ -43,182 +82,208 @@ class DecoderGraph:
     other_sizes: Collection[int] = ()  # the dimensions of a graph that reads this one's cache
 
     def model(self) -> TfliteModel:
+        """Build every signature."""
         if self.dynamic:
-            prefills, length = {names.PREFILL: 2}, _RESIZED_LENGTH
+            prefills = {names.PREFILL: _RESIZED_WIDTH}
+            length = _RESIZED_LENGTH
         else:
             prefills = {f"{names.PREFILL}_{width}": width for width in self._prefill_widths()}
             length = self._placeholder_length()
-        calls = [_Call(self, name, width, length) for name, width in {names.DECODE: 1, **prefills}.items()]
         # Only edge-lm calls a batch, on a CPU, and it resizes it.
-        batch = {} if self.memory_rows or self.spec.rotary_switch(self.context) else {names.BATCH: 2}
-        calls += [_Call(self, name, width, _RESIZED_LENGTH) for name, width in batch.items()]
+        has_batch = not (self.memory_rows or self.spec.rotary_switch(self.context))
+
+        signatures = [self._signature(names.DECODE, _DECODE, 1, length)]
+        signatures += [self._signature(name, _PREFILL, width, length) for name, width in prefills.items()]
+        if has_batch:
+            signatures.append(self._signature(names.BATCH, _BATCH, _RESIZED_WIDTH, _RESIZED_LENGTH))
         if self.followed:
-            calls.append(_Call(self, names.TREE, 2, _RESIZED_LENGTH))
-        calls.append(_Call(self, names.VERIFY, _VERIFY_WIDTH, length))
+            signatures.append(self._signature(names.TREE, _TREE, _RESIZED_WIDTH, _RESIZED_LENGTH))
+        signatures.append(self._signature(names.VERIFY, _VERIFY, _VERIFY_WIDTH, length))
         if self.lora_rank:
-            adapted = [(names.DECODE, 1), list(prefills.items())[-1]]  # at full size, since a GPU cannot resize them
-            calls += [_Call(self, name, width, length, adapted=True) for name, width in adapted]
-            calls += [_Call(self, name, width, _RESIZED_LENGTH, adapted=True) for name, width in batch.items()]
-        signatures = [call.signature() for call in calls]
+            # These two are stored at full size, since a GPU cannot resize them.
+            name, width = list(prefills.items())[-1]
+            signatures.append(self._signature(names.DECODE, _DECODE, 1, length, lora=True))
+            signatures.append(self._signature(name, _PREFILL, width, length, lora=True))
+            if has_batch:
+                signatures.append(self._signature(names.BATCH, _BATCH, _RESIZED_WIDTH, _RESIZED_LENGTH, lora=True))
         if self.dynamic:
-            twins = _Call(self, names.DECODE, 1, length + 1), _Call(self, names.PREFILL, 3, length + 1)
-            signatures[:2] = [own.varying_from(twin.signature()) for own, twin in zip(signatures, twins, strict=False)]
+            larger_decode = self._signature(names.DECODE, _DECODE, 1, length + 1)
+            larger_prefill = self._signature(names.PREFILL, _PREFILL, _RESIZED_WIDTH + 1, length + 1)
+            signatures[0] = signatures[0].with_dynamic_axes(larger_decode)
+            signatures[1] = signatures[1].with_dynamic_axes(larger_prefill)
         return TfliteModel(signatures)
 
     def states(self) -> list[StateSpec]:
-        return [
-            state
-            for index, block in enumerate(self.spec.blocks)
-            if block.mixer.shared_kv_layer is None
-            for state in (
-                StateSpec(names.key_cache(index), layers.KEY_AXIS, holds_keys=True),
-                StateSpec(names.value_cache(index), layers.VALUE_AXIS, holds_keys=False),
-            )
-        ]
+        """List the tensors that the decoder carries from call to call, as its blocks declare them."""
+        return [state for layer, block in enumerate(self.spec.blocks) for state in block.states(layer)]
+
+    def _signature(self, name: str, form: _Form, width: int, length: int, lora: bool = False) -> Signature:
+        builder = _DecoderBuilder(self, form, width, length, self.lora_rank if lora else None)
+        return builder.build(names.ADAPTED + name if lora else name)
 
     def _prefill_widths(self) -> list[int]:
-        wide = [self.picture_rows + self.picture_rows % 2] if self.picture_rows > _WIDE_ENOUGH else []  # so not a prime
-        usual = PREFILL_WIDTHS if self.context <= _SMALL_CONTEXT else PREFILL_WIDTHS[1:]
-        return [width for width in (*usual, *wide) if width <= self.context]
+        widths = list(PREFILL_WIDTHS if self.context <= _SMALL_CONTEXT else PREFILL_WIDTHS[1:])
+        if self.picture_rows > _WIDEST_PREFILL:
+            widths.append(self.picture_rows + self.picture_rows % 2)  # even, so that it is not a prime
+        return [width for width in widths if width <= self.context]
 
     def _placeholder_length(self) -> int:
-        """LiteRT-LM takes a prime cache length for a placeholder, and lets an app choose any context below it.
+        """Choose the cache's stored length.
 
-        It rescales every dimension that the prime divides, so the prime must divide no other.
+        LiteRT-LM takes a prime length for a placeholder, and lets an app choose any context below it. It rescales every
+        dimension that the prime divides, so the prime must divide no other.
         """
-        sample = _Call(self, names.DECODE, width=1, length=1, adapted=bool(self.lora_rank)).signature()
+        sample = self._signature(names.DECODE, _DECODE, width=1, length=1, lora=bool(self.lora_rank))
         return _prime_above(self.context, dividing_none_of={*sample.sizes(), *self.other_sizes})
 
 
-class _Call:
-    """One signature in the making, for `width` tokens and a cache of `length`."""
+class _DecoderBuilder:
+    """Builds one signature, for `width` tokens and a cache of `length`."""
 
-    def __init__(self, graph: DecoderGraph, name: str, width: int, length: int, adapted: bool = False) -> None:
-        self._graph, self._spec, self._store = graph, graph.spec, graph.store
-        self._name, self._width, self._length = name, width, length
-        self._batched, self._prefills = name == names.BATCH, name.startswith(names.PREFILL)
-        self._attention = layers.attend_unpacked if name == names.VERIFY else layers.attend
-        self._sequences = width if self._batched else 1
-        self._inputs: dict[str, Tensor] = {}
+    def __init__(self, graph: DecoderGraph, form: _Form, width: int, length: int, lora_rank: int | None) -> None:
+        self._graph = graph
+        self._spec = graph.spec
+        self._pool = graph.pool
+        self._form = form
+        self._width = width
+        self._length = length
+        self._sequences = width if form.batched else 1
+        self._inputs = Inputs()
         self._outputs: dict[str, Tensor] = {}
-        self._written: dict[int, KeysValues] = {}
-        self._positions = self._input(names.POSITIONS, [width], DType.INT32)
-        self._slots = self._input(names.SLOT, [1], DType.INT32) if self._batched else self._positions
-        self._write_at = layers.write_positions(self._slots)
-        self._mask = self._local_mask = self._input(names.MASK, [self._sequences, 1, width // self._sequences, length])
-        if adapted and graph.lora_rank:
-            self._name = names.ADAPTED + name
-            self._store = graph.store.adapted(AdapterInputs(graph.lora_rank, self._input).change)
-        if self._spec.bidirectional_images == "sliding" and not self._batched:
-            self._local_mask = self._input(names.LOCAL_MASK, self._mask.shape)
+        self._caches: dict[int, KeysValues] = {}  # by layer, with this call's tokens written
+
+        self._positions = self._inputs.declare(names.POSITIONS, [width], DType.INT32)
+        self._slots = self._inputs.declare(names.SLOT, [1], DType.INT32) if form.batched else self._positions
+        self._write_indices = write_indices(self._slots)
+        self._mask = self._inputs.declare(names.MASK, [self._sequences, 1, width // self._sequences, length])
+        if lora_rank:
+            self._pool = graph.pool.with_lora(LoraInputs(lora_rank, self._inputs).delta)
+        self._local_mask = self._mask
+        if self._spec.bidirectional_images == "sliding" and not form.batched:
+            self._local_mask = self._inputs.declare(names.LOCAL_MASK, self._mask.shape)
         # Cached keys keep the frequencies that they were written with, so the cache's length chooses among them.
         switch = self._spec.rotary_switch(graph.context)
-        self._long = fp16.longer_than(self._mask, self._positions, switch) if switch else None
-        self._angles = functools.cache(lambda rotary: rotary and self._rotary_angles(rotary))
-        self._masks = functools.cache(self._rows_mask)
-        self._branching = functools.cache(self._tree_inputs)
+        self._is_long = fp16.longer_than(self._mask, self._positions, switch) if switch else None
 
-    def signature(self) -> Signature:
-        """A prefill returns no logits, so it ends with the last write to the cache."""
-        spec, store = self._spec, self._store
+        # Layers that are alike share these, and the first to need one makes it.
+        self._angles = functools.cache(self._make_angles)
+        self._masks = functools.cache(self._make_mask)
+        self._branching = functools.cache(self._make_branching)
+
+    def build(self, name: str) -> Signature:
+        spec = self._spec
+        pool = self._pool
         x = self._embeddings()
-        extras = self._per_layer_inputs(spec.per_layer, x) if spec.per_layer else None
-        hidden = []
-        for index, block in enumerate(spec.blocks):
-            hidden.append(x)
-            own, cross = functools.partial(self._attend, index), functools.partial(self._attend_to_encoder, index)
-            x = layers.block(store, block, x, own, cross, extras[index] if extras else None)
-        x = layers.norm(store, spec.norm, x)
-        hidden.append(ops.fully_connected(x, store.exact(spec.before_head)) if spec.before_head else x)
-        if not self._prefills:
-            logits = ops.fully_connected(hidden[-1], store.table(spec.head))
-            self._outputs[names.LOGITS] = layers.soft_cap(logits, spec.logit_cap)
-        if self._graph.taps and not self._batched and (self._graph.followed or not self._prefills):
-            self._outputs[names.ACTIVATIONS] = ops.concat([hidden[index] for index in self._graph.taps], 2)
-        return Signature(self._name, self._inputs, self._outputs)
+        per_layer_inputs = self._per_layer_inputs(spec.per_layer, x) if spec.per_layer else None
+        hidden_states = []
+        for layer, block in enumerate(spec.blocks):
+            hidden_states.append(x)
+            mix = functools.partial(self._attend, layer)
+            cross_attend = functools.partial(self._attend_to_encoder, layer)
+            per_layer_input = per_layer_inputs[layer] if per_layer_inputs else None
+            x = transformer_block(pool, block, x, mix, cross_attend, per_layer_input)
+        x = normalize(pool, spec.norm, x)
+        if spec.before_head:
+            x = ops.fully_connected(x, pool.exact(spec.before_head))
+        hidden_states.append(x)
 
-    def _input(self, name: str, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> Tensor:
-        self._inputs[name] = placeholder(shape, dtype)
-        return self._inputs[name]
-
-    def _pair(self, pair: Sequence[str], spec: specs.Attention, length: int) -> KeysValues:
-        inputs = layers.cache_inputs(spec, length, self._sequences)
-        self._inputs.update(zip(pair, inputs, strict=True))
-        return inputs
+        if self._form.gives_logits:
+            logits = ops.fully_connected(x, pool.table(spec.head))
+            self._outputs[names.LOGITS] = soft_cap(logits, spec.logit_cap)
+        feeds_drafter = not self._form.batched and (self._form.gives_logits or self._graph.followed)
+        if self._graph.taps and feeds_drafter:
+            self._outputs[names.ACTIVATIONS] = ops.concat([hidden_states[layer] for layer in self._graph.taps], 2)
+        return Signature(name, self._inputs, self._outputs)
 
     def _embeddings(self) -> Tensor:
         spec = self._spec
         if self._graph.takes_embeddings:
-            x = self._input(names.EMBEDDINGS, [1, self._width, spec.embedding.table.shape[1]])
+            x = self._inputs.declare(names.EMBEDDINGS, [1, self._width, spec.embedding.table.shape[1]])
         else:
-            x = embed(self._store, spec.embedding, self._input(names.TOKENS, [1, self._width], DType.INT32))
+            tokens = self._inputs.declare(names.TOKENS, [1, self._width], DType.INT32)
+            x = embed(self._pool, spec.embedding, tokens)
         if spec.positions:
-            x = ops.add(x, ops.lookup(self._store.exact(spec.positions), self._positions))
+            x = ops.add(x, ops.lookup(self._pool.exact(spec.positions), self._positions))
         return x
 
     def _per_layer_inputs(self, spec: specs.PerLayerEmbedding, x: Tensor) -> list[Tensor]:
         count = len(self._spec.blocks)
-        rows = self._input(names.PER_LAYER_EMBEDDINGS, [1, self._width, count, spec.width])
-        if self._prefills:  # text always follows an end token
+        rows = self._inputs.declare(names.PER_LAYER_EMBEDDINGS, [1, self._width, count, spec.width])
+        if not self._form.gives_logits:  # text always follows an end token, so only a prefill reads one
             for token in self._graph.end_tokens:
-                rows = self._with_end_row(spec, rows, x, token)
-        blend = layers.per_layer_blend(self._store, spec, x, rows)
+                rows = self._restore_end_row(spec, rows, x, token)
+        blend = per_layer_blend(self._pool, spec, x, rows)
         return ops.split(ops.reshape(blend, [1, -1, count * spec.width]), 2, [spec.width] * count)
 
-    def _with_end_row(self, spec: specs.PerLayerEmbedding, rows: Tensor, x: Tensor, token: int) -> Tensor:
-        """LiteRT-LM gives an end-of-media token the per-layer row of token 0. This knows it by its embedding."""
-        embedding = row_of(self._spec.embedding, token, x.shape[2])
-        distance = ops.greatest(ops.absolute(ops.sub(x, self._store.exact(embedding))))
-        near = ops.sub(ops.mul(distance, 1e3 / max(float(np.abs(embedding.read()).max()), 1e-6)), 1)
-        other = ops.reshape(ops.clamp(near, 0, 1), [1, -1, 1, 1])  # 0 within float16's rounding, 1 beyond twice that
-        row = self._store.exact(row_of(spec.embedding, token, *rows.shape[2:]))
-        return ops.add(ops.mul(rows, other), ops.mul(ops.one_minus(other), row))
+    def _restore_end_row(self, spec: specs.PerLayerEmbedding, rows: Tensor, x: Tensor, token: int) -> Tensor:
+        """Give an end-of-media token its own per-layer row, where LiteRT-LM gives it that of token 0.
 
-    def _rotary_angles(self, spec: specs.Rotary) -> layers.Angles:
-        return layers.tabled_angles(spec, fp16.Waves(self._positions, self._graph.context), self._long)
+        The graph gets no ids, so it knows the token by its embedding.
+        """
+        embedding = embedding_row(self._spec.embedding, token, x.shape[2])
+        peak = max(float(np.abs(embedding.read()).max()), 1e-6)
+        distance = ops.greatest(ops.absolute(ops.sub(x, self._pool.exact(embedding))))
+        excess = ops.sub(ops.mul(distance, 1e3 / peak), 1)
+        # This is 0 within float16's rounding, and 1 beyond twice that.
+        is_other = ops.reshape(ops.clamp(excess, 0, 1), [1, -1, 1, 1])
+        row = self._pool.exact(embedding_row(spec.embedding, token, *rows.shape[2:]))
+        return ops.add(ops.mul(rows, is_other), ops.mul(ops.one_minus(is_other), row))
 
-    def _rows_mask(self, window: int | None, group: int) -> Tensor:
-        mask = self._local_mask if window else self._mask
-        if window and window < self._graph.context:
-            in_half = self._name != names.TREE  # that form needs positions that rise by one
-            mask = layers.window_mask(mask, self._slots, window, in_half=in_half)
-        return layers.group_mask(mask, group)
-
-    def _tree_inputs(self, group: int) -> layers.Branching:
-        width, length = self._width, self._length
-        shapes = {
-            names.TREE_ANCESTORS: (width, width),
-            names.TREE_SLOTS: (width, length),
-            names.TREE_PLACES: (width, length),
-            names.TREE_PAST: (1, length),
-        }
-        ancestors, *rest = (self._inputs.get(name) or self._input(name, [1, 1, *shapes[name]]) for name in shapes)
-        return layers.Branching(layers.group_mask(ancestors, group), *rest)
-
-    def _attend(self, index: int, spec: specs.Attention, x: Tensor) -> Tensor:
-        by = self._angles(spec.rotary)
+    def _attend(self, layer: int, spec: specs.Attention, x: Tensor) -> Tensor:
+        angles = self._angles(spec.rotary) if spec.rotary else None
         if spec.shared_kv_layer is None:
-            pair = names.key_cache(index), names.value_cache(index)
-            queries, new = layers.project(self._store, spec, x, by)
-            new = layers.by_sequence(new) if self._batched else new
-            seen = self._written[index] = layers.write(self._pair(pair, spec, self._length), new, self._write_at)
-            self._outputs.update(zip(pair, seen, strict=True))
+            queries, new = attention.project_qkv(self._pool, spec, x, angles)
+            kv = self._update_cache(layer, spec, new)
         else:
-            queries, seen = layers.project_queries(self._store, spec, x, by), self._written[spec.shared_kv_layer]
-        mask = self._masks(spec.window, group := spec.heads // spec.kv_heads)
-        if self._name == names.TREE:
-            return layers.attend_tree(self._store, spec, queries, seen, mask, self._branching(group))
-        return (layers.attend_batch if self._batched else self._attention)(self._store, spec, queries, seen, mask)
+            queries = attention.project_queries(self._pool, spec, x, angles)
+            kv = self._caches[spec.shared_kv_layer]
+        mask = self._masks(spec.window, spec.group_size)
+        tree = [self._branching(spec.group_size)] if self._form.branches else []
+        return self._form.attend(self._pool, spec, queries, kv, mask, *tree)
 
-    def _attend_to_encoder(self, index: int, spec: specs.Attention, x: Tensor) -> Tensor:
-        seen = self._pair(names.cross_pair(index), spec, self._graph.memory_rows)
-        return self._attention(self._store, spec, layers.project_queries(self._store, spec, x, None), seen, None)
+    def _attend_to_encoder(self, layer: int, spec: specs.Attention, x: Tensor) -> Tensor:
+        kv = cache_inputs(spec, self._graph.memory_rows, self._sequences)
+        self._inputs.update(zip(names.cross_pair(layer), kv, strict=True))
+        queries = attention.project_queries(self._pool, spec, x, None)
+        return self._form.cross_attend(self._pool, spec, queries, kv, None)
+
+    def _update_cache(self, layer: int, spec: specs.Attention, new: KeysValues) -> KeysValues:
+        """Take the layer's cache as an input, write `new` to it, and give it as an output."""
+        state_names = [state.name for state in spec.states(layer)]
+        if self._form.batched:
+            new = split_sequences(new)
+        before = cache_inputs(spec, self._length, self._sequences)
+        after = write_cache(before, new, self._write_indices)
+        self._inputs.update(zip(state_names, before, strict=True))
+        self._outputs.update(zip(state_names, after, strict=True))
+        self._caches[layer] = after
+        return after
+
+    def _make_angles(self, spec: specs.Rotary) -> Angles:
+        tables = fp16.AngleTables(self._positions, self._graph.context)
+        return tabled_angles(spec, tables, self._is_long)
+
+    def _make_mask(self, window: int | None, group: int) -> Tensor:
+        mask = self._local_mask if window else self._mask
+        fp16_safe = not self._form.branches  # the safe form needs positions that rise by one
+        return layer_mask(mask, self._slots, window, group, context=self._graph.context, fp16_safe=fp16_safe)
+
+    def _make_branching(self, group: int) -> attention.Branching:
+        def tree_input(name: str, rows: int, columns: int) -> Tensor:
+            return self._inputs.setdefault(name, placeholder([1, 1, rows, columns]))
+
+        ancestors = tree_input(names.TREE_ANCESTORS, self._width, self._width)
+        slots = tree_input(names.TREE_SLOTS, self._width, self._length)
+        places = tree_input(names.TREE_PLACES, self._width, self._length)
+        past = tree_input(names.TREE_PAST, 1, self._length)
+        return attention.Branching(group_mask(ancestors, group), slots, places, past)
 
 
 def _prime_above(number: int, dividing_none_of: Collection[int]) -> int:
-    return next(
-        candidate
-        for candidate in itertools.count(max(number + 1, _LEAST_PLACEHOLDER))
-        if all(candidate % factor for factor in range(2, math.isqrt(candidate) + 1))
-        and all(size % candidate for size in dividing_none_of)
-    )
+    candidates = itertools.count(max(number + 1, _LEAST_PLACEHOLDER))
+    primes = filter(_is_prime, candidates)
+    return next(prime for prime in primes if all(size % prime for size in dividing_none_of))
+
+
+def _is_prime(number: int) -> bool:
+    return all(number % factor for factor in range(2, math.isqrt(number) + 1))

@@ -1,87 +1,116 @@
 """An EAGLE head, as further signatures of the decoder's file. Only edge-lm calls them, and it resizes them."""
 
 import functools
-from collections.abc import Sequence
 
-from converters import layers, specs
+from converters import specs
 from converters.graph import DType, Signature, Tensor, ops, placeholder
+from converters.layers.activations import scale_by
+from converters.layers.attention import attend, project_qkv
+from converters.layers.kv_cache import cache_inputs, write_cache, write_indices
+from converters.layers.linear import linear
+from converters.layers.masks import group_mask
+from converters.layers.mlp import mlp
+from converters.layers.norm import normalize
+from converters.layers.rotary import rotary_angles
 from converters.networks.embedder import embed
+from converters.networks.inputs import Inputs
 from converters.quantize import ConstantPool
 from edge.bundle import names
 
-_WIDTH, _LENGTH = 2, 8  # stored small, they cost LiteRT-LM the least
+# The signatures are stored small, which costs LiteRT-LM the least.
+_WIDTH = 2
+_LENGTH = 8
 
 
-def eagle_signatures(store: ConstantPool, spec: specs.Eagle, embedder: specs.Embedding | None) -> list[Signature]:
-    """`embedder` is the model's embedding, if that has a graph of its own."""
-    store = store.finest()
+def eagle_signatures(pool: ConstantPool, spec: specs.Eagle, embedder: specs.Embedding | None) -> list[Signature]:
+    """Build the head's signatures. `embedder` is the model's embedding, if that has a graph of its own."""
+    pool = pool.at_table_precision()
     shared = embedder if embedder and embedder.table is spec.embedding.table else None
-    signatures = [_Call(store, spec, shared, name).signature() for name in (names.EAGLE_FOLLOW, names.EAGLE_DRAFT)]
+    signatures = [
+        _EagleBuilder(pool, spec, shared, follows=True).build(names.EAGLE_FOLLOW),
+        _EagleBuilder(pool, spec, shared, follows=False).build(names.EAGLE_DRAFT),
+    ]
     if spec.token_ids:
         indices = placeholder([1, _WIDTH], DType.INT32)
-        ids = ops.reshape(ops.lookup(store.exact(spec.token_ids), ops.reshape(indices, [-1])), [1, -1])
+        ids = ops.lookup(pool.exact(spec.token_ids), ops.reshape(indices, [-1]))
+        ids = ops.reshape(ids, [1, -1])
         signatures.append(Signature(names.EAGLE_TOKENS, {names.POSITIONS: indices}, {names.TOKENS: ids}))
     return signatures
 
 
-class _Call:
-    """Each row is a hidden state and the token after it.
+class _EagleBuilder:
+    """Builds one signature, in which each row is a hidden state and the token after it.
 
-    To follow the model, all rows enter the cache but only the last is wanted further, so the rest end there.
+    A signature that `follows` reads the model's own states. All its rows enter the cache, but only the last is wanted
+    further, so the rest end there.
     """
 
-    def __init__(self, store: ConstantPool, spec: specs.Eagle, embedder: specs.Embedding | None, name: str) -> None:
-        self._store, self._spec, self._embedder, self._name = store, spec, embedder, name
-        self._inputs: dict[str, Tensor] = {}
+    def __init__(self, pool: ConstantPool, spec: specs.Eagle, embedder: specs.Embedding | None, follows: bool) -> None:
+        self._pool = pool
+        self._spec = spec
+        self._embedder = embedder
+        self._follows = follows
+        self._inputs = Inputs()
         self._outputs: dict[str, Tensor] = {}
-        self._follows = name == names.EAGLE_FOLLOW
-        positions = self._input(names.POSITIONS, [_WIDTH], DType.INT32)
-        self._angles = functools.cache(lambda rotary: layers.angles(rotary, positions))
-        self._write_at = layers.write_positions(self._input(names.SLOT, [1], DType.INT32))
-        self._mask = self._input(names.MASK, [1, 1, _WIDTH, _LENGTH])
+        positions = self._inputs.declare(names.POSITIONS, [_WIDTH], DType.INT32)
+        self._angles = functools.cache(lambda rotary: rotary_angles(rotary, positions))
+        self._write_indices = write_indices(self._inputs.declare(names.SLOT, [1], DType.INT32))
+        self._mask = self._inputs.declare(names.MASK, [1, 1, _WIDTH, _LENGTH])
 
-    def signature(self) -> Signature:
-        store, spec = self._store, self._spec
-        x, first = self._first_rows()
-        for index, block in enumerate(spec.blocks):
-            x = self._block(index, block, x, layers.norm(store, block.attention_norm, x) if index else first)
-        logits = ops.fully_connected(layers.norm(store, spec.norm, x), store.table(spec.head))
-        return Signature(self._name, self._inputs, {**self._outputs, names.LOGITS: logits, names.ACTIVATIONS: x})
-
-    def _input(self, name: str, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> Tensor:
-        self._inputs[name] = placeholder(shape, dtype)
-        return self._inputs[name]
+    def build(self, name: str) -> Signature:
+        pool = self._pool
+        x, normalized = self._fuse_inputs()
+        for layer, block in enumerate(self._spec.blocks):
+            if layer:
+                normalized = normalize(pool, block.attention_norm, x)
+            x = self._block(layer, block, x, normalized)
+        logits = ops.fully_connected(normalize(pool, self._spec.norm, x), pool.table(self._spec.head))
+        return Signature(name, self._inputs, {**self._outputs, names.LOGITS: logits, names.ACTIVATIONS: x})
 
     def _embeddings(self) -> Tensor:
         if self._embedder:
-            rows = self._input(names.EMBEDDINGS, [1, _WIDTH, self._embedder.table.shape[1]])
-            return layers.scaled(rows, 1 / self._embedder.scale)
-        return embed(self._store, self._spec.embedding, self._input(names.TOKENS, [1, _WIDTH], DType.INT32))
+            rows = self._inputs.declare(names.EMBEDDINGS, [1, _WIDTH, self._embedder.table.shape[1]])
+            return scale_by(rows, 1 / self._embedder.scale)
+        tokens = self._inputs.declare(names.TOKENS, [1, _WIDTH], DType.INT32)
+        return embed(self._pool, self._spec.embedding, tokens)
 
-    def _first_rows(self) -> tuple[Tensor, Tensor]:
-        """The residual stream, and what the first attention reads."""
-        store, spec, embeddings = self._store, self._spec, self._embeddings()
-        width, inputs = spec.fuse.weight.shape
-        if spec.norm is None:
-            x = ops.concat([embeddings, self._input(names.ACTIVATIONS, [1, _WIDTH, width])], 2)
-            x = layers.linear(store, spec.fuse, x)
+    def _fuse_inputs(self) -> tuple[Tensor, Tensor]:
+        """Return the residual stream, and what the first attention reads."""
+        pool = self._pool
+        spec = self._spec
+        embeddings = self._embeddings()
+        width, taps_width = spec.fuse.weight.shape
+        if spec.norm is None:  # EAGLE, and not EAGLE-3
+            states = self._inputs.declare(names.ACTIVATIONS, [1, _WIDTH, width])
+            x = linear(pool, spec.fuse, ops.concat([embeddings, states], 2))
             return x, x
-        x = self._input(names.ACTIVATIONS, [1, _WIDTH, inputs if self._follows else width])
-        x, norm = layers.linear(store, spec.fuse, x) if self._follows else x, spec.blocks[0].attention_norm
-        both = ops.concat([layers.norm(store, specs.Norm(None, norm.epsilon), half) for half in (embeddings, x)], 2)
-        return x, ops.mul(both, store.exact(norm.weight)) if norm.weight else both
+        if self._follows:
+            x = linear(pool, spec.fuse, self._inputs.declare(names.ACTIVATIONS, [1, _WIDTH, taps_width]))
+        else:
+            x = self._inputs.declare(names.ACTIVATIONS, [1, _WIDTH, width])
+        norm = spec.blocks[0].attention_norm
+        unweighted = specs.Norm(None, norm.epsilon)
+        both = ops.concat([normalize(pool, unweighted, half) for half in (embeddings, x)], 2)
+        if norm.weight:
+            both = ops.mul(both, pool.exact(norm.weight))
+        return x, both
 
-    def _block(self, index: int, spec: specs.Block, x: Tensor, normalised: Tensor) -> Tensor:
-        store, attention, mask, pair = self._store, spec.mixer, self._mask, names.eagle_pair(index)
-        cache = layers.cache_inputs(attention, _LENGTH)
-        self._inputs.update(zip(pair, cache, strict=True))
-        queries, new = layers.project(store, attention, normalised, self._angles(attention.rotary))
-        seen = layers.write(cache, new, self._write_at)
-        self._outputs.update(zip(pair, seen, strict=True))
-        if self._follows and index == len(self._spec.blocks) - 1:
-            last = self._input(names.EAGLE_LAST, [1, 1, 1, _WIDTH])
-            queries, mask = ops.matmul(last, queries), ops.matmul(last, mask)
+    def _block(self, layer: int, spec: specs.Block, x: Tensor, normalized: Tensor) -> Tensor:
+        pool = self._pool
+        attention = spec.mixer
+        cache = cache_inputs(attention, _LENGTH)
+        self._inputs.update(zip(names.eagle_pair(layer), cache, strict=True))
+        queries, new = project_qkv(pool, attention, normalized, self._angles(attention.rotary))
+        cache = write_cache(cache, new, self._write_indices)
+        self._outputs.update(zip(names.eagle_pair(layer), cache, strict=True))
+
+        mask = self._mask
+        if self._follows and layer == len(self._spec.blocks) - 1:
+            last = self._inputs.declare(names.EAGLE_LAST, [1, 1, 1, _WIDTH])  # a product with it picks the last row
+            queries = ops.matmul(last, queries)
+            mask = ops.matmul(last, mask)
             x = ops.matmul(ops.reshape(last, [1, 1, -1]), x)
-        mask = layers.group_mask(mask, attention.heads // attention.kv_heads)
-        x = ops.add(x, layers.attend(store, attention, queries, seen, mask))
-        return layers.scaled(ops.add(x, layers.mlp(store, spec.mlp, layers.norm(store, spec.mlp_norm, x))), spec.scale)
+        mask = group_mask(mask, attention.group_size)
+        x = ops.add(x, attend(pool, attention, queries, cache, mask))
+        x = ops.add(x, mlp(pool, spec.mlp, normalize(pool, spec.mlp_norm, x)))
+        return scale_by(x, spec.scale)

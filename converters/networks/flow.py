@@ -9,77 +9,92 @@ from dataclasses import replace
 
 import numpy as np
 
-from converters import layers, specs
+from converters import specs
 from converters.graph import DType, Signature, Tensor, TfliteModel, constant, ops, placeholder
-from converters.networks.filters import convolved, multiplied
+from converters.layers.attention import attend, project_qkv, select_head
+from converters.layers.block import encoder_blocks, transformer_block
+from converters.layers.convolution import conv1d, conv1d_as_linear
+from converters.layers.linear import linear
+from converters.layers.mlp import mlp
+from converters.layers.norm import normalize
+from converters.layers.rotary import Angles, rotary_angles, rotate
 from converters.quantize import ConstantPool
 from converters.specs import sound
 from converters.weights import Floats, Weight
 from edge.bundle import names
 
-_TOKENS = 8  # as stored
-_SLOPE = 0.01
+_TOKENS = 8  # the length that is stored
+_SLOPE = 0.01  # of the leaky ReLU
 
-Filtering = Callable[[ConstantPool, sound.Conv1d, Tensor], Tensor]
-
-
-def flow_graph(store: ConstantPool, spec: sound.Sound) -> TfliteModel:
-    return TfliteModel([_encode(store, spec.encoder), _velocity(store, spec)])
+_ConvolutionForm = Callable[[ConstantPool, sound.Conv1d, Tensor], Tensor]
 
 
-def _encode(store: ConstantPool, spec: sound.FlowEncoder) -> Signature:
-    tokens, positions = placeholder([_TOKENS], DType.INT32), placeholder([_TOKENS], DType.INT32)
+def flow_graph(pool: ConstantPool, spec: sound.Sound) -> TfliteModel:
+    return TfliteModel([_encode(pool, spec.encoder), _velocity(pool, spec)])
+
+
+def _encode(pool: ConstantPool, spec: sound.FlowEncoder) -> Signature:
+    tokens = placeholder([_TOKENS], DType.INT32)
+    positions = placeholder([_TOKENS], DType.INT32)
     width = spec.embedding.shape[1]
 
-    def entered(stage: sound.EncoderStage, x: Tensor) -> Tensor:
-        return layers.norm(store, stage.norm, layers.linear(store, stage.projection, x))
+    def project(stage: sound.EncoderStage, x: Tensor) -> Tensor:
+        return normalize(pool, stage.norm, linear(pool, stage.projection, x))
 
-    def attended(stage: sound.EncoderStage, x: Tensor, places: Tensor) -> Tensor:
-        by = layers.angles(spec.sinusoids, places)
+    def apply_blocks(stage: sound.EncoderStage, x: Tensor, places: Tensor) -> Tensor:
+        angles = rotary_angles(spec.sinusoids, places)
         origin = constant(np.repeat([1, 0], width // 2).reshape(1, 1, 1, -1))
-        sinusoids = layers.rotate(origin, by)
+        sinusoids = rotate(origin, angles)
         for block in stage.blocks:
-            x = layers.block(store, block.block, x, functools.partial(_attend, store, block, by, sinusoids))
+            mix = functools.partial(_relative_attention, pool, block, angles, sinusoids)
+            x = transformer_block(pool, block.block, x, mix)
         return x
 
-    x = entered(spec.tokens, ops.reshape(ops.lookup(store.table(spec.embedding), tokens), [1, -1, width]))
-    ahead = ops.leaky_relu(convolved(store, spec.lookahead[0], x), _SLOPE)
-    places = ops.reshape(ops.cast(positions, DType.FLOAT32), [-1, 1])
-    x = attended(spec.tokens, ops.add(x, convolved(store, spec.lookahead[1], ahead)), places)
-    x = convolved(store, spec.doubling, ops.reshape(ops.concat([x, x], 2), [1, -1, width]))
-    x = attended(spec.frames, entered(spec.frames, x), ops.add(ops.mul(places, 2), constant([[0, 1]])))
-    rows = layers.linear(ConstantPool.in_float(), spec.output, layers.norm(store, spec.norm, x))
+    x = ops.lookup(pool.table(spec.embedding), tokens)
+    x = project(spec.tokens, ops.reshape(x, [1, -1, width]))
+    ahead = ops.leaky_relu(conv1d(pool, spec.lookahead[0], x), _SLOPE)
+    token_places = ops.reshape(ops.cast(positions, DType.FLOAT32), [-1, 1])
+    x = ops.add(x, conv1d(pool, spec.lookahead[1], ahead))
+    x = apply_blocks(spec.tokens, x, token_places)
+
+    x = ops.reshape(ops.concat([x, x], 2), [1, -1, width])  # each row twice
+    x = project(spec.frames, conv1d(pool, spec.doubling, x))
+    frame_places = ops.add(ops.mul(token_places, 2), constant([[0, 1]]))
+    x = apply_blocks(spec.frames, x, frame_places)
+    rows = linear(ConstantPool.in_float(), spec.output, normalize(pool, spec.norm, x))
     return Signature(names.FLOW_ENCODE, {names.TOKENS: tokens, names.POSITIONS: positions}, {names.FEATURES: rows})
 
 
-def _attend(
-    store: ConstantPool,
+def _relative_attention(
+    pool: ConstantPool,
     block: sound.RelativeBlock,
-    by: layers.Angles,
+    angles: Angles,
     sinusoids: Tensor,
     spec: specs.Attention,
     x: Tensor,
 ) -> Tensor:
-    """A head at a time. `sinusoids` has each position's cosines and then its sines.
+    """Attend a head at a time, with a term for distance. `sinusoids` has each position's cosines and then its sines.
 
     A query weighs the sinusoids of i - j. Turned by i's angles, the same weights apply to the sinusoids of j, so the
     term needs neither a table of distances nor the reshaping by T that would line one up with the keys.
     """
-    queries, seen = layers.project(store, spec, x, None)
+    queries, kv = project_qkv(pool, spec, x, None)
 
     def head(index: int) -> Tensor:
-        own, keys, values = (ops.narrow(part, 1, index, 1) for part in (queries, *seen))
-        weights = layers.rotate(layers.linear(store, _sinusoid_weights(block, index), own), by)
-        distances = ops.matmul(weights, sinusoids, transpose_b=True)
-        return layers.attend(store, _one_head(spec, index), own, layers.KeysValues(keys, values), distances)
+        head_queries, head_kv = select_head(queries, kv, index)
+        weights = rotate(linear(pool, _sinusoid_weights(block, index), head_queries), angles)
+        distance_scores = ops.matmul(weights, sinusoids, transpose_b=True)
+        return attend(pool, _one_head(spec, index), head_queries, head_kv, distance_scores)
 
     return functools.reduce(ops.add, map(head, range(spec.heads)))
 
 
 def _sinusoid_weights(block: sound.RelativeBlock, head: int) -> specs.Linear:
-    """From a head's scaled query, its weights for the cosines and then, negated, for the sines."""
-    attention, width = block.block.mixer, block.distances.shape[1]
-    size, name = attention.head_size, f"{block.distances.name.removesuffix('.weight')}.{head}"
+    """Make the layer from a head's scaled query to its weights for the cosines and then, negated, for the sines."""
+    attention = block.block.mixer
+    width = block.distances.shape[1]
+    size = attention.head_size
+    name = f"{block.distances.name.removesuffix('.weight')}.{head}"
 
     def matrix() -> Floats:
         keys = block.distances.rows(head * size, (head + 1) * size).T
@@ -90,30 +105,40 @@ def _sinusoid_weights(block: sound.RelativeBlock, head: int) -> specs.Linear:
 
 
 def _one_head(spec: specs.Attention, head: int) -> specs.Attention:
-    """With that head's share of the output layer."""
-    whole, size = spec.output.weight, spec.head_size
+    """Make the spec of one head alone, with its share of the output layer."""
+    whole = spec.output.weight
+    size = spec.head_size
     name = f"{whole.name.removesuffix('.weight')}.{head}.weight"
     share = Weight.computed(name, (whole.shape[0], size), lambda: whole.read()[:, head * size : (head + 1) * size])
-    return replace(spec, heads=1, kv_heads=1, output=specs.Linear(share, None if head else spec.output.bias))
+    bias = spec.output.bias if head == 0 else None  # the heads' outputs are summed, so only one adds it
+    return replace(spec, heads=1, kv_heads=1, output=specs.Linear(share, bias))
 
 
-def _velocity(store: ConstantPool, model: sound.Sound) -> Signature:
-    """What reads or gives a spectrogram stays in float: those layers are small, and their inputs differ in range."""
+def _velocity(pool: ConstantPool, model: sound.Sound) -> Signature:
+    """Build the estimator of the velocity.
+
+    The layers that read or give a spectrogram stay in float: they are small, and their inputs differ in range.
+    """
     spec = model.estimator
     mel, rows, prompt = (placeholder([1, 2 * _TOKENS, model.mel_bins]) for _ in range(3))
     speaker = placeholder([1, 1, model.speaker_width])
-    time, conditioned = placeholder([1, 1, 1]), placeholder([1, 1, 1])
+    time = placeholder([1, 1, 1])
+    conditioned = placeholder([1, 1, 1])
 
     radians = ops.mul(time, constant(spec.frequencies))
-    moment = _mish(layers.mlp(store, spec.time, ops.concat([ops.sin(radians), ops.cos(radians)], 2)))
-    speakers = ops.add(ops.mul(rows, 0), layers.linear(ConstantPool.in_float(), spec.speaker, speaker))
-    x = ops.concat([mel, ops.mul(ops.concat([rows, speakers, prompt], 2), conditioned)], 2)
-    skipped = _stage(store, spec.down, x, moment, convolved)
-    x = multiplied(store, spec.after_down, skipped)
+    sinusoids = ops.concat([ops.sin(radians), ops.cos(radians)], 2)
+    time_embedding = _mish(mlp(pool, spec.time, sinusoids))
+    zeros = ops.mul(rows, 0)  # adding to these repeats the speaker for every row
+    speakers = ops.add(zeros, linear(ConstantPool.in_float(), spec.speaker, speaker))
+    conditions = ops.mul(ops.concat([rows, speakers, prompt], 2), conditioned)
+    x = ops.concat([mel, conditions], 2)
+    skipped = _stage(pool, spec.down, x, time_embedding, conv1d)
+    x = conv1d_as_linear(pool, spec.after_down, skipped)
     for stage in spec.middle:
-        x = _stage(store, stage, x, moment)
-    x = multiplied(store, spec.after_up, _stage(store, spec.up, ops.concat([x, skipped], 2), moment))
-    velocity = convolved(store, spec.output, _normed(store, spec.final, x))
+        x = _stage(pool, stage, x, time_embedding)
+    x = _stage(pool, spec.up, ops.concat([x, skipped], 2), time_embedding)
+    x = conv1d_as_linear(pool, spec.after_up, x)
+    velocity = conv1d(pool, spec.output, _conv_norm_mish(pool, spec.final, x))
     inputs = {
         names.SPECTROGRAM: mel,
         names.FEATURES: rows,
@@ -126,19 +151,26 @@ def _velocity(store: ConstantPool, model: sound.Sound) -> Signature:
 
 
 def _stage(
-    store: ConstantPool, spec: sound.EstimatorStage, x: Tensor, moment: Tensor, entry: Filtering = multiplied
+    pool: ConstantPool,
+    spec: sound.EstimatorStage,
+    x: Tensor,
+    time_embedding: Tensor,
+    entry: _ConvolutionForm = conv1d_as_linear,
 ) -> Tensor:
-    inner = ops.add(_normed(store, spec.first, x, entry), layers.linear(store, spec.time, moment))
-    x = ops.add(_normed(store, spec.second, inner), entry(store, spec.shortcut, x))
-    return layers.encoder(store, spec.blocks, x)
+    """Apply one stage of the estimator. `entry` is the form of the two convolutions that read `x`."""
+    inner = ops.add(_conv_norm_mish(pool, spec.first, x, entry), linear(pool, spec.time, time_embedding))
+    x = ops.add(_conv_norm_mish(pool, spec.second, inner), entry(pool, spec.shortcut, x))
+    return encoder_blocks(pool, spec.blocks, x)
 
 
-def _normed(store: ConstantPool, spec: sound.NormedFilter, x: Tensor, filtering: Filtering = multiplied) -> Tensor:
-    return _mish(layers.norm(store, spec.norm, filtering(store, spec.filter, x)))
+def _conv_norm_mish(
+    pool: ConstantPool, spec: sound.NormedFilter, x: Tensor, convolve: _ConvolutionForm = conv1d_as_linear
+) -> Tensor:
+    return _mish(normalize(pool, spec.norm, convolve(pool, spec.filter, x)))
 
 
 def _mish(x: Tensor) -> Tensor:
-    """x tanh(softplus(x)). With s = sigmoid(-x), that tanh is (1 - s^2) / (1 + s^2), which cannot overflow."""
+    """Compute x tanh(softplus(x)). With s = sigmoid(-x), the tanh is (1 - s^2) / (1 + s^2), which cannot overflow."""
     s = ops.sigmoid(ops.mul(x, -1))
     square = ops.mul(s, s)
     return ops.div(ops.sub(x, ops.mul(x, square)), ops.add(square, 1))

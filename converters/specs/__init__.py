@@ -14,7 +14,18 @@ from converters.specs.encoders import (
     Projector,
     SpeechEncoder,
 )
-from converters.specs.parts import ACTIVATIONS, Attention, Block, Convolution, Linear, Mlp, Norm, PerLayerMix, Rotary
+from converters.specs.parts import (
+    ACTIVATIONS,
+    Attention,
+    Block,
+    Convolution,
+    Linear,
+    Mixer,
+    Mlp,
+    Norm,
+    PerLayerMix,
+    Rotary,
+)
 from converters.specs.synthesis import Perceiver, Synthesis
 
 __all__ = [
@@ -34,6 +45,7 @@ __all__ = [
     "GridVision",
     "Linear",
     "LocalAttention",
+    "Mixer",
     "Mlp",
     "Model",
     "Norm",
@@ -50,6 +62,8 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Model:
+    """A decoder, with the encoders, drafter and stages of synthesis that come with it."""
+
     decoder: Decoder
     vision: GridVision | PatchVision | None = None
     audio: Conformer | None = None

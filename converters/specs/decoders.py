@@ -13,6 +13,8 @@ from converters.weights import Weight
 
 @dataclass(frozen=True)
 class Embedding:
+    """A table with a row for each token, and a factor for the rows that are looked up."""
+
     table: Weight
     scale: float = 1.0
 
@@ -29,12 +31,14 @@ class PerLayerEmbedding:
 
 @dataclass(frozen=True)
 class Decoder:
+    """A causal language model, from token ids to logits."""
+
     embedding: Embedding
     blocks: Sequence[Block]
     norm: Norm
     head: Weight  # the embedding's table, when the two are tied
     trained_context: int
-    positions: Weight | None = None  # a learned row for each, so the context cannot be longer
+    positions: Weight | None = None  # a learned row for each position, so the context cannot be longer
     per_layer: PerLayerEmbedding | None = None
     before_head: Weight | None = None  # a square matrix, kept in float
     logit_cap: float | None = None
@@ -42,9 +46,12 @@ class Decoder:
     bidirectional_images: Literal["sliding", "all"] | None = None  # the layers in which a picture's rows see each other
 
     def rotary_switch(self, context: int) -> int | None:
-        """The length past which the frequencies change, if the context reaches it."""
-        switches = (block.mixer.rotary and block.mixer.rotary.switch for block in self.blocks)
-        return next((switch for switch in switches if switch and switch < context), None)
+        """Return the length past which the rotary frequencies change, if the context reaches it."""
+        for block in self.blocks:
+            rotary = block.mixer.rotary
+            if rotary and rotary.switch and rotary.switch < context:
+                return rotary.switch
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +59,13 @@ class Clusters:
     """A vocabulary in equal parts, of which only those with the best centroids get logits."""
 
     centroids: Weight
-    tokens: NDArray[np.int64]  # a row for each
-    chosen: int
+    tokens: NDArray[np.int64]  # a row for each cluster
+    chosen: int  # how many clusters get logits
 
 
 @dataclass(frozen=True)
 class Assistant:
-    """Drafts a token from the one before it and a hidden state. Each block borrows a decoder layer's keys."""
+    """Drafts a token from the one before it and a hidden state. Each block reads a decoder layer's cache."""
 
     inward: Linear  # from the token's embedding beside that state
     blocks: Sequence[Block]

@@ -10,7 +10,7 @@ from edge.bundle import media
 
 @dataclass(frozen=True)
 class Projector:
-    """From an encoder's rows to the decoder's embeddings."""
+    """The layer that turns an encoder's rows into the decoder's embeddings."""
 
     norm: Norm | None
     projection: Linear
@@ -34,6 +34,7 @@ class GridVision:
 
     @property
     def rows(self) -> int:
+        """How many rows a view gives the decoder."""
         return (self.side // self.patch.stride[0] // self.merge) ** 2
 
 
@@ -51,7 +52,7 @@ class PatchVision:
 
     @property
     def rows(self) -> int:
-        """At most, for a picture with no budget of its own."""
+        """The most rows that a picture with no budget of its own gives the decoder."""
         assert self.settings.patches
         return self.settings.patches.tokens
 
@@ -74,6 +75,8 @@ class LocalAttention:
 
 @dataclass(frozen=True)
 class ConformerFeed:
+    """A conformer's feed-forward module: an MLP between two norms."""
+
     norm: Norm
     mlp: Mlp
     after: Norm
@@ -81,6 +84,8 @@ class ConformerFeed:
 
 @dataclass(frozen=True)
 class ConformerConvolution:
+    """A conformer's convolution module: a gated linear unit, then a depthwise convolution along time."""
+
     norm: Norm
     gated: Linear
     depthwise: Weight  # [1, length, 1, channels], causal
@@ -102,6 +107,8 @@ class ConformerBlock:
 
 @dataclass(frozen=True)
 class Conformer:
+    """An audio encoder whose rows join the prompt, as in Gemma 4."""
+
     settings: media.Hearing
     frames: int
     subsampling: Sequence[tuple[Convolution, Norm]]  # each halves the time and the frequency

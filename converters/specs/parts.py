@@ -7,29 +7,39 @@ from functools import cached_property
 import numpy as np
 
 from converters.weights import Weight, stack
+from edge.bundle import names
+from edge.bundle.states import StateSpec
 
-Range = tuple[float, float]
+Bounds = tuple[float, float]
 
 ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")
 UNBOUNDED = (-math.inf, math.inf)
 
+# The axes along which positions run in the cache.
+KEY_AXIS = 2
+VALUE_AXIS = 3
+
 
 @dataclass(frozen=True)
 class Linear:
+    """A linear layer, whose input and output are clamped to their ranges."""
+
     weight: Weight  # [outputs, inputs]
     bias: Weight | None = None
-    input_range: Range = UNBOUNDED
-    output_range: Range = UNBOUNDED
+    input_range: Bounds = UNBOUNDED
+    output_range: Bounds = UNBOUNDED
 
     def scaled(self, factor: float) -> "Linear":
-        """For a factor above 0."""
+        """Return the layer with its output multiplied by `factor`, which must be above 0."""
         least, most = self.output_range
-        bias = self.bias and self.bias.scaled(factor)
+        bias = self.bias.scaled(factor) if self.bias else None
         return Linear(self.weight.scaled(factor), bias, self.input_range, (least * factor, most * factor))
 
 
 @dataclass(frozen=True)
 class Convolution:
+    """A convolution over height and width."""
+
     weight: Weight  # [outputs, height, width, inputs]
     bias: Weight | None = None
     stride: tuple[int, int] = (1, 1)
@@ -47,7 +57,8 @@ class Norm:
 
     def scaled(self, factor: float) -> "Norm":
         assert self.weight
-        return replace(self, weight=self.weight.scaled(factor), bias=self.bias and self.bias.scaled(factor))
+        bias = self.bias.scaled(factor) if self.bias else None
+        return replace(self, weight=self.weight.scaled(factor), bias=bias)
 
 
 @dataclass(frozen=True)
@@ -60,21 +71,23 @@ class Rotary:
 
     frequencies: tuple[float, ...]
     axes: int = 1
-    scale: float = 1.0  # of the rotated entries
+    scale: float = 1.0  # multiplies the rotated entries
     switch: int | None = None  # a sequence with more tokens takes `long_frequencies`, from its first token on
     long_frequencies: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class Attention:
+    """Multi-head attention, in which several query heads may share one head of keys and values."""
+
     query: Linear
-    key: Linear | None  # both are None in a layer that borrows them
+    key: Linear | None  # the key and the value are None in a layer that has a `shared_kv_layer`
     value: Linear | None
     output: Linear
     heads: int
     kv_heads: int
     head_size: int
-    scale: float
+    scale: float  # multiplies the scores
     rotary: Rotary | None = None
     query_norm: Norm | None = None  # each of these acts on one head, before its rotation
     key_norm: Norm | None = None
@@ -82,22 +95,38 @@ class Attention:
     window: int | None = None  # how many tokens it sees, its own included
     shared_kv_layer: int | None = None  # the layer whose keys and values it reads
 
+    @property
+    def group_size(self) -> int:
+        """How many query heads share each key-value head."""
+        return self.heads // self.kv_heads
+
+    def states(self, layer: int) -> list[StateSpec]:
+        """Declare the caches of keys and of values, unless they are another layer's."""
+        if self.shared_kv_layer is not None:
+            return []
+        return [
+            StateSpec(names.key_cache(layer), KEY_AXIS, holds_keys=True),
+            StateSpec(names.value_cache(layer), VALUE_AXIS, holds_keys=False),
+        ]
+
     @cached_property
     def scaled_query(self) -> Linear:
-        """With the scores' scale folded in, unless a norm would undo that."""
+        """The query layer with the scores' scale folded in, unless a norm would undo that."""
         return self.query if self.query_norm else self.query.scaled(self.scale)
 
     @cached_property
     def projections(self) -> list[Linear]:
-        """Queries, keys and values: in one product, unless they have bounds of their own."""
+        """The layers for queries, keys and values. They are fused into one, unless they have bounds of their own."""
         parts = [part for part in (self.scaled_query, self.key, self.value) if part]
-        if len(parts) == 1 or any((part.input_range, part.output_range) != (UNBOUNDED, UNBOUNDED) for part in parts):
+        bounded = any(part.input_range != UNBOUNDED or part.output_range != UNBOUNDED for part in parts)
+        if len(parts) == 1 or bounded:
             return parts
         name = self.query.weight.name.rsplit(".", 2)[0] + ".qkv"
         weight = stack(f"{name}.weight", [part.weight for part in parts])
         if not any(part.bias for part in parts):
             return [Linear(weight)]
-        return [Linear(weight, stack(f"{name}.bias", [part.bias or _zeros(part.weight.shape[0]) for part in parts]))]
+        biases = [part.bias or _zeros(part.weight.shape[0]) for part in parts]
+        return [Linear(weight, stack(f"{name}.bias", biases))]
 
     @cached_property
     def head_norm(self) -> Norm | None:
@@ -117,6 +146,8 @@ def _zeros(count: int) -> Weight:
 
 @dataclass(frozen=True)
 class Mlp:
+    """The feed-forward layer: down(activation(gate(x)) * up(x)) or, with no gate, down(activation(up(x)))."""
+
     gate: Linear | None
     up: Linear
     down: Linear
@@ -134,11 +165,14 @@ class PerLayerMix:
     norm: Norm
 
 
-Mixer = Attention  # the union of the layers that mix tokens
+# The union of the layers that mix information between tokens. Each member declares its `states`.
+Mixer = Attention
 
 
 @dataclass(frozen=True)
 class Block:
+    """A mixer and then an MLP, each on a residual branch. `attention_norm` and `after_attention` surround the mixer."""
+
     attention_norm: Norm
     mixer: Mixer
     mlp_norm: Norm
@@ -147,4 +181,8 @@ class Block:
     after_mlp: Norm | None = None
     cross: tuple[Norm, Attention] | None = None  # attention to an encoder's output
     per_layer: PerLayerMix | None = None
-    scale: float = 1.0  # of the block's whole output
+    scale: float = 1.0  # multiplies the block's whole output
+
+    def states(self, layer: int) -> list[StateSpec]:
+        """Declare the tensors that this block carries from call to call, as the decoder's block number `layer`."""
+        return self.mixer.states(layer)

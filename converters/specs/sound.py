@@ -1,4 +1,4 @@
-"""From speech tokens to sound: a flow that makes a spectrogram, and a vocoder."""
+"""The models that turn speech tokens into sound: a flow that makes a spectrogram, and a vocoder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,10 @@ class Conv1d:
 
 @dataclass(frozen=True)
 class RelativeBlock:
-    """As in Transformer-XL, its scores have a second term, from a query and the sinusoids of its distance to a key."""
+    """A block with relative positions, as in Transformer-XL.
+
+    Its scores have a second term, from a query and the sinusoids of its distance to a key.
+    """
 
     block: Block
     distances: Weight  # [heads * size, width]: makes a key of those sinusoids, which alternate sine and cosine
@@ -36,7 +39,7 @@ class EncoderStage:
 
 @dataclass(frozen=True)
 class FlowEncoder:
-    """Gives a row for each frame, two for each token."""
+    """Turns speech tokens into a row for each frame of the spectrogram, which is two for each token."""
 
     embedding: Weight  # [codes, width]
     sinusoids: Rotary  # of the distances between rows
@@ -50,7 +53,7 @@ class FlowEncoder:
 
 @dataclass(frozen=True)
 class NormedFilter:
-    """Mish follows the norm."""
+    """A convolution, then a norm, then the Mish activation."""
 
     filter: Conv1d
     norm: Norm
@@ -69,7 +72,7 @@ class EstimatorStage:
 
 @dataclass(frozen=True)
 class Estimator:
-    """The flow's velocity. It is a U-Net with one level, so every stage runs at the rate of the frames."""
+    """Estimates the flow's velocity. It is a U-Net with one level, so every stage runs at the rate of the frames."""
 
     speaker: Linear
     frequencies: tuple[float, ...]  # of the time's sines, which its cosines follow
@@ -85,7 +88,7 @@ class Estimator:
 
 @dataclass(frozen=True)
 class SnakeFilter:
-    """Filters x + sin(ax)^2 / a."""
+    """The Snake activation, x + sin(ax)^2 / a, and then a convolution."""
 
     alpha: Weight  # [inputs]
     filter: Conv1d
@@ -119,6 +122,8 @@ class Vocoder:
 
 @dataclass(frozen=True)
 class Sound:
+    """All the stages from speech tokens to sound."""
+
     encoder: FlowEncoder
     estimator: Estimator
     vocoder: Vocoder

@@ -21,7 +21,10 @@ class Perceiver:
 
 @dataclass(frozen=True)
 class Synthesis:
-    """Text and speech each count their positions from 0. The speech tokens' table is the decoder's."""
+    """The parts of a text-to-speech model besides its decoder.
+
+    Text and speech each count their positions from 0. The speech tokens' table is the decoder's.
+    """
 
     settings: media.SynthesisConfig
     sampling: Mapping[str, float]

@@ -14,7 +14,7 @@ import converters
 import edge
 from converters import quantize
 from converters.calibration import procedure, text
-from converters.calibration.blocks import STREAM, BlockGraph, embedded
+from converters.calibration.blocks import STREAM, BlockGraph, embed_ids
 from converters.calibration.gptq import Moments, Rounded, gptq_round
 from converters.chat import read_chat
 from converters.families import FAMILIES
@@ -59,9 +59,10 @@ def written(path, content=TEXT, **how):
 
 @each_family
 def test_the_blocks_in_turn_give_the_logits_of_transformers(tmp_path, name):
-    source, ids = source_of(name, tmp_path), np.array(random_ids(36), np.int32) + 10  # past the media tokens
+    source = source_of(name, tmp_path)
+    ids = np.array(random_ids(36), np.int32) + 10  # past the media tokens
     spec = read(source)[0].decoder
-    state = {STREAM: embedded(spec.embedding, ids)}
+    state = {STREAM: embed_ids(spec.embedding, ids)}
     for index in range(len(spec.blocks)):
         state, _ = BlockGraph(spec, index, len(ids)).run(ids, state)
     x = state[STREAM][0]
@@ -72,7 +73,9 @@ def test_the_blocks_in_turn_give_the_logits_of_transformers(tmp_path, name):
 
 
 def test_a_block_shows_the_inputs_that_the_linear_layers_of_transformers_get(checkpoint):
-    ids, spec, expected = np.array(random_ids(20), np.int32), read(checkpoint)[0].decoder, {}
+    ids = np.array(random_ids(20), np.int32)
+    spec = read(checkpoint)[0].decoder
+    expected = {}
     hooks = [
         module.register_forward_pre_hook(lambda _, inputs, name=name: expected.update({name: inputs[0][0].numpy()}))
         for name, module in reference(checkpoint).named_modules()
@@ -81,7 +84,7 @@ def test_a_block_shows_the_inputs_that_the_linear_layers_of_transformers_get(che
     reference_logits(checkpoint, ids.tolist())
     for hook in hooks:
         hook.remove()
-    _, seen = BlockGraph(spec, 0, len(ids)).run(ids, {STREAM: embedded(spec.embedding, ids)})
+    _, seen = BlockGraph(spec, 0, len(ids)).run(ids, {STREAM: embed_ids(spec.embedding, ids)})
     parts = ["self_attn.q_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"]
     for inputs, part in zip(seen.values(), parts, strict=True):
         assert_close(inputs, expected[f"model.layers.0.{part}"])
@@ -91,7 +94,8 @@ def test_compensation_halves_the_error_on_new_inputs_that_are_correlated():
     rng = np.random.default_rng(0)
     mixing = rng.standard_normal((160, 160), np.float32) * np.geomspace(1, 0.01, 160, dtype=np.float32)[:, None]
     seen, new = rng.standard_normal((2, 2000, 160), np.float32) @ mixing
-    matrix, moments = rng.standard_normal((48, 160), np.float32), Moments(160)
+    matrix = rng.standard_normal((48, 160), np.float32)
+    moments = Moments(160)
     moments.add(seen)
     scales = quantize.block_scales(matrix)
     nearest = Rounded(np.rint(matrix / np.repeat(scales, 32, 1)).clip(-8, 7).astype(np.int8), scales)
@@ -101,7 +105,8 @@ def test_compensation_halves_the_error_on_new_inputs_that_are_correlated():
 
 @pytest.mark.parametrize("rows", [np.zeros((8, 64)), np.ones((3, 64)), np.eye(64)[:5] * 1e6], ids=["0", "1", "few"])
 def test_inputs_that_say_little_still_give_weights_near_the_originals(rows):
-    matrix, moments = np.random.default_rng(0).standard_normal((8, 64), np.float32), Moments(64)
+    matrix = np.random.default_rng(0).standard_normal((8, 64), np.float32)
+    moments = Moments(64)
     moments.add(rows.astype(np.float32))
     assert np.square(gptq_round(matrix, moments).values() - matrix).mean() < 0.05
 
@@ -109,7 +114,9 @@ def test_inputs_that_say_little_still_give_weights_near_the_originals(rows):
 @each_family
 def test_calibration_brings_a_family_nearer_to_float_and_litert_lm_runs_it(tmp_path, load, name):
     source = source_of(name, tmp_path)
-    exact, plain, calibrated = load(source), *(load(source, quantize="int4", calibration=on) for on in (False, True))
+    exact = load(source)
+    plain = load(source, quantize="int4", calibration=False)
+    calibrated = load(source, quantize="int4", calibration=True)
     session = exact.session()
     replies = session.candidates("Alice", 12, max_tokens=30, temperature=1, seed=1000, ignore_eos=True)
     texts = [reply.prompt_ids + reply.token_ids for reply in replies]
@@ -120,6 +127,7 @@ def test_calibration_brings_a_family_nearer_to_float_and_litert_lm_runs_it(tmp_p
     question = "Alice counts the boats in the harbour. " * 6  # past each window and the rotary switch
     reply = calibrated.conversation().send(question, max_tokens=8, temperature=0)
     (official,) = chat_in_litert_lm(calibrated.path, [question], max_output_tokens=8)
+    assert printable(official), "two empty replies would agree"
     assert printable(official) == printable(calibrated.detokenize(reply.token_ids))
 
 
@@ -133,9 +141,9 @@ def test_int8_goes_to_the_block_that_matters_and_stays_in_its_budget(tmp_path, l
     model.save_pretrained(tmp_path / "changed")
     save_tokenizer(tmp_path / "changed")
     spec, chat = read(tmp_path / "changed")
-    store = quantize.ConstantPool(procedure.calibrated(spec, chat, None, lambda _: None))
+    pool = quantize.ConstantPool(procedure.calibrated(spec, chat, None, lambda _: None))
     blocks = [BlockGraph(spec.decoder, index, 8).groups.values() for index in range(4)]
-    tensors = [[store.linear(weight) for group in groups for weight in group] for groups in blocks]
+    tensors = [[pool.linear(weight) for group in groups for weight in group] for groups in blocks]
     wide = [sum(np.prod(tensor.shape) for tensor in block if tensor.dtype == DType.INT8) for block in tensors]
     assert wide[loud] > sum(wide) / 2
     assert 0.15 < sum(wide) / sum(np.prod(tensor.shape) for block in tensors for tensor in block) < 0.16 * 4.5 / 3.5
@@ -169,7 +177,7 @@ def test_a_file_is_read_alike_in_any_encoding_and_its_text_counts(checkpoint, tm
 
 def test_a_long_file_is_sampled_to_its_end_and_each_window_has_the_start_token(tmp_path):
     spec, chat = read(save_llama(tmp_path / "source", text={"template": None, "adds_start": True}))
-    ids = text.given_text(spec.decoder, chat, written(tmp_path / "long", TEXT * 30 + "<think>"))
+    ids = text.read_text(spec.decoder, chat, written(tmp_path / "long", TEXT * 30 + "<think>"))
     assert ids.size <= 16 * LLAMA["intermediate_size"]
     assert set(ids[:, 0]) == {BOS}
     assert ids[-1, -1] not in ids[:, :-1]
@@ -228,7 +236,8 @@ def test_a_missing_temporary_folder_is_an_error_with_a_cure(checkpoint, tmp_path
 
 @pytest.mark.parametrize("settings", [{"max_position_embeddings": 8}, {"hidden_size": 48, "intermediate_size": 100}])
 def test_a_short_context_and_widths_that_blocks_do_not_divide_are_taken(tmp_path, load, settings):
-    source, ids = save_llama(tmp_path / "source", **settings), random_ids(7)
+    source = save_llama(tmp_path / "source", **settings)
+    ids = random_ids(7)
     assert mean_kl(reference_logits(source, ids), load(source, quantize="int4").session().logits(ids)) < 0.3
 
 
@@ -242,7 +251,8 @@ def test_whisper_gets_the_scale_search_and_a_note(tmp_path, caplog):
 
 
 def test_the_flags(tmp_path):
-    file, command = written(tmp_path / "text"), ["convert", OMNI, "-o", tmp_path / "a", "--quantize", "int4"]
+    file = written(tmp_path / "text")
+    command = ["convert", OMNI, "-o", tmp_path / "a", "--quantize", "int4"]
     for flags, calibration in (["--calibration", file], file), (["--no-calibration"], False):
         _, errors = edge_command(*command, *flags)
         assert errors == f"Converting {OMNI}\n"

@@ -20,7 +20,8 @@ def unrounded(load, monkeypatch):
 @pytest.mark.parametrize("width", [64, 192])
 @pytest.mark.parametrize("name", [name for name in CONFIGS if not name.startswith("Phi-")] + ["Phi-3"])
 def test_the_float_logits_stay_as_they_are(tmp_path, load, unrounded, name, width):
-    source, ids = save_published(tmp_path / "source", name, hidden_size=width), random_ids(40)
+    source = save_published(tmp_path / "source", name, hidden_size=width)
+    ids = random_ids(40)
     engine = unrounded(source)
     assert_close(engine.session().logits(ids), reference_logits(source, ids))
     assert (engine.path.stat().st_size == load(source).path.stat().st_size) == name.startswith("Gemma")
@@ -36,6 +37,7 @@ def test_a_pictures_rows_are_rotated_with_the_rest(tmp_path, unrounded):
 def test_a_real_model_loses_at_most_0_4_of_what_plain_rounding_does(load, monkeypatch, model):
     engine = load(model, quantize="int8")
     monkeypatch.setattr(pipeline, "rotated", lambda spec: spec)
-    plain, ids = load(model, quantize="int8"), engine.tokenize(TEXT)
+    plain = load(model, quantize="int8")
+    ids = engine.tokenize(TEXT)
     expected = reference_logits(model, ids)
     assert mean_kl(expected, engine.session().logits(ids)) < 0.4 * mean_kl(expected, plain.session().logits(ids))

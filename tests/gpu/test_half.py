@@ -1,13 +1,11 @@
 """Decoders in float16, where the textbook forms go wrong."""
 
-import functools
-
 import numpy as np
 import pytest
 import safetensors.torch
 
-from converters import layers
-from converters.layers import fp16
+from converters.layers import fp16, masks
+from converters.layers.rotary import rotary_angles
 from converters.networks import decoder
 from tests.gpu.compare import distance, last_logits
 from tests.support.checkpoints import mean_kl, random_ids
@@ -21,13 +19,13 @@ WRONG = 0.15
 
 
 def errors(source, convert, pair, ids, **options):
-    """In float16, of a default bundle and of one with the textbook forms."""
+    """Measure the errors in float16 of a default bundle, and of one with the textbook forms."""
     cpu, safe = pair(convert(source, **options), activation_data_type="fp16")
     with pytest.MonkeyPatch.context() as patch:
-        plain_window = functools.partial(layers.window_mask, in_half=False)
-        patch.setattr(fp16, "shrunk", lambda x: x)
-        patch.setattr(layers, "window_mask", lambda *arguments, in_half: plain_window(*arguments))
-        patch.setattr(decoder._Call, "_rotary_angles", lambda call, spec: layers.angles(spec, call._positions))
+        window_mask = masks.window_mask
+        patch.setattr(fp16, "shrink_rows", lambda x: x)
+        patch.setattr(masks, "window_mask", lambda *arguments, fp16_safe: window_mask(*arguments, fp16_safe=False))
+        patch.setattr(decoder._DecoderBuilder, "_make_angles", lambda self, spec: rotary_angles(spec, self._positions))
         plain = pair(convert(source, activation_data_type="fp16", **options))[1]
     expected = last_logits(cpu, ids)
     return [distance(np.nan_to_num(last_logits(engine, ids)), expected) for engine in (safe, plain)]

@@ -1,0 +1,150 @@
+"""Attention: the projections to queries, keys and values, and the forms in which the queries then attend.
+
+Every `attend` function ends with the output layer, and returns [1, T, D].
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from converters import specs
+from converters.graph import Tensor, ops
+from converters.layers.kv_cache import KeysValues
+from converters.layers.linear import linear
+from converters.layers.norm import normalize
+from converters.layers.rotary import Angles, rotate
+from converters.quantize import ConstantPool
+
+
+class Branching(NamedTuple):
+    """Where the nodes of a tree of drafts lie in the cache. Each tensor holds ones and zeros."""
+
+    ancestors: Tensor  # [1, 1, rows, T]: the nodes that a row sees
+    slots: Tensor  # [1, 1, T, S]: where each node is written
+    places: Tensor  # [1, 1, T, S]: where it would lie if its path were the only one
+    past: Tensor  # [1, 1, 1, S]: what precedes the tree
+
+
+def project_qkv(
+    pool: ConstantPool, spec: specs.Attention, x: Tensor, angles: Angles | None
+) -> tuple[Tensor, KeysValues]:
+    """Project [1, T, D] to the queries, [1, H, T, d], and the new keys and values."""
+    heads = project_heads(pool, spec.projections, spec.head_size, x)
+    queries_keys, values = ops.split(heads, 2, [spec.heads + spec.kv_heads, spec.kv_heads])
+    queries_keys = _normalize_and_rotate(pool, spec, queries_keys, angles)
+    queries, keys = ops.split(queries_keys, 1, [spec.heads, spec.kv_heads])
+    values = ops.transpose(normalize(pool, spec.value_norm, values), [0, 2, 3, 1])
+    return queries, KeysValues(keys, values)
+
+
+def project_queries(pool: ConstantPool, spec: specs.Attention, x: Tensor, angles: Angles | None) -> Tensor:
+    """Project only the queries, for a layer whose keys and values come from elsewhere."""
+    queries = project_heads(pool, [spec.scaled_query], spec.head_size, x)
+    return _normalize_and_rotate(pool, spec, queries, angles)
+
+
+def project_memory(pool: ConstantPool, spec: specs.Attention, x: Tensor) -> KeysValues:
+    """Project an encoder's output to the keys and values of cross-attention."""
+    assert spec.key
+    assert spec.value
+    keys = project_heads(pool, [spec.key], spec.head_size, x)
+    values = project_heads(pool, [spec.value], spec.head_size, x)
+    return KeysValues(ops.transpose(keys, [0, 2, 1, 3]), ops.transpose(values, [0, 2, 3, 1]))
+
+
+def project_heads(pool: ConstantPool, projections: Sequence[specs.Linear], head_size: int, x: Tensor) -> Tensor:
+    """Project [1, T, D] to [1, T, heads, d], with the heads of one projection after those of another."""
+    joined = ops.concat([linear(pool, projection, x) for projection in projections], 2)
+    return ops.reshape(joined, [1, -1, joined.shape[2] // head_size, head_size])
+
+
+def merge_heads(pool: ConstantPool, spec: specs.Attention | specs.LocalAttention, mixed: Tensor) -> Tensor:
+    """Take each head's T rows, one head after another, through the output layer to [1, T, D]."""
+    heads = ops.reshape(mixed, [1, spec.heads, -1, spec.head_size])
+    heads = ops.transpose(heads, [0, 2, 1, 3])
+    return linear(pool, spec.output, ops.reshape(heads, [1, -1, spec.heads * spec.head_size]))
+
+
+def attend(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
+    """Attend in the plain form. Query heads that share keys become rows of one product, so no key is repeated."""
+    mixed = _dot_product_attention(_group_queries(spec, queries), kv, mask)
+    return merge_heads(pool, spec, mixed)
+
+
+def attend_unpacked(
+    pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor | None
+) -> Tensor:
+    """Attend with the cache as each product's first operand. The result is that of `attend`, to the bit.
+
+    XNNPACK repacks a product's second operand at each call, which this spares the cache. The few rows are then padded
+    to a whole tile of columns, which costs less unless the vectors are very wide.
+    """
+    swap_last_axes = [0, 1, 3, 2]
+    scores = ops.matmul(kv.keys, _group_queries(spec, queries), transpose_b=True)
+    weights = _masked_softmax(ops.transpose(scores, swap_last_axes), mask)
+    mixed = ops.matmul(kv.values, weights, transpose_b=True)
+    return merge_heads(pool, spec, ops.transpose(mixed, swap_last_axes))
+
+
+def attend_tree(
+    pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor, tree: Branching
+) -> Tensor:
+    """Attend from the nodes of a tree of drafts.
+
+    For the softmax, each row's ancestors move to the columns that plain decoding would give them. The sum then has the
+    same order and so the same bits, which rounded activations need. Each move is exact.
+    """
+
+    def move_columns(x: Tensor, source: Tensor, target: Tensor) -> Tensor:
+        ancestors = ops.mul(ops.matmul(x, source, transpose_b=True), tree.ancestors)
+        return ops.add(ops.mul(x, tree.past), ops.matmul(ancestors, target))
+
+    scores = ops.matmul(_group_queries(spec, queries), kv.keys, transpose_b=True)
+    weights = _masked_softmax(move_columns(scores, tree.slots, tree.places), mask)
+    weights = move_columns(weights, tree.places, tree.slots)
+    return merge_heads(pool, spec, ops.matmul(weights, kv.values, transpose_b=True))
+
+
+def attend_batch(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor) -> Tensor:
+    """Attend from a batch, in which each token has its own row of `kv` and of `mask`."""
+    rows = ops.transpose(queries, [2, 1, 0, 3])
+    rows = ops.reshape(rows, [-1, spec.kv_heads, spec.group_size, spec.head_size])
+    mixed = _dot_product_attention(rows, kv, mask)
+    return linear(pool, spec.output, ops.reshape(mixed, [1, -1, spec.heads * spec.head_size]))
+
+
+def encoder_attention(
+    pool: ConstantPool, spec: specs.Attention, x: Tensor, angles: Angles | None, mask: Tensor | None
+) -> Tensor:
+    """Project and attend with no cache. It takes a head at a time, so that the scores stay in the processor's cache."""
+    queries, kv = project_qkv(pool, spec, x, angles)
+    rows = _group_queries(spec, queries)
+    heads = [_dot_product_attention(*select_head(rows, kv, head), mask) for head in range(spec.kv_heads)]
+    return merge_heads(pool, spec, ops.concat(heads, 1))
+
+
+def select_head(queries: Tensor, kv: KeysValues, head: int) -> tuple[Tensor, KeysValues]:
+    """Slice out one head's queries, keys and values."""
+    queries = ops.narrow(queries, 1, head, 1)
+    keys = ops.narrow(kv.keys, 1, head, 1)
+    values = ops.narrow(kv.values, 1, head, 1)
+    return queries, KeysValues(keys, values)
+
+
+def _normalize_and_rotate(pool: ConstantPool, spec: specs.Attention, heads: Tensor, angles: Angles | None) -> Tensor:
+    """Take [1, T, heads, d] to [1, heads, T, d], through the heads' norm and their rotation."""
+    heads = normalize(pool, spec.head_norm, heads)
+    return rotate(ops.transpose(heads, [0, 2, 1, 3]), angles)
+
+
+def _group_queries(spec: specs.Attention, queries: Tensor) -> Tensor:
+    """Reshape [1, H, T, d] to [1, G, H/G * T, d]."""
+    return ops.reshape(queries, [1, spec.kv_heads, -1, spec.head_size])
+
+
+def _dot_product_attention(rows: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
+    scores = ops.matmul(rows, kv.keys, transpose_b=True)
+    return ops.matmul(_masked_softmax(scores, mask), kv.values, transpose_b=True)
+
+
+def _masked_softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return ops.softmax(ops.add(scores, mask) if mask else scores)

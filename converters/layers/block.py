@@ -1,0 +1,68 @@
+"""The transformer block: a mixer and an MLP, each on a residual branch."""
+
+from collections.abc import Callable, Sequence
+
+from converters import specs
+from converters.graph import Tensor, ops
+from converters.layers.activations import ACTIVATIONS, scale_by
+from converters.layers.attention import encoder_attention
+from converters.layers.linear import linear
+from converters.layers.mlp import mlp
+from converters.layers.norm import normalize
+from converters.layers.rotary import Angles
+from converters.quantize import ConstantPool
+
+
+def transformer_block(
+    pool: ConstantPool,
+    spec: specs.Block,
+    x: Tensor,
+    mix: Callable[[specs.Mixer, Tensor], Tensor],
+    cross_attend: Callable[[specs.Attention, Tensor], Tensor] | None = None,
+    per_layer_input: Tensor | None = None,
+) -> Tensor:
+    """Apply one block to the residual stream `x`.
+
+    The network supplies `mix` and `cross_attend`, because it owns the state, the positions and the masks. Both get
+    normalised rows. `per_layer_input` is the tokens' embedding for this layer.
+    """
+    mixed = mix(spec.mixer, normalize(pool, spec.attention_norm, x))
+    x = ops.add(x, normalize(pool, spec.after_attention, mixed))
+    if spec.cross and cross_attend:
+        cross_norm, cross_attention = spec.cross
+        x = ops.add(x, cross_attend(cross_attention, normalize(pool, cross_norm, x)))
+    fed_forward = mlp(pool, spec.mlp, normalize(pool, spec.mlp_norm, x))
+    x = ops.add(x, normalize(pool, spec.after_mlp, fed_forward))
+    if spec.per_layer and per_layer_input:
+        x = ops.add(x, _per_layer_branch(pool, spec.per_layer, x, per_layer_input))
+    return scale_by(x, spec.scale)
+
+
+def encoder_blocks(
+    pool: ConstantPool,
+    blocks: Sequence[specs.Block],
+    x: Tensor,
+    angles: Angles | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Apply blocks in which every row sees every other that `mask`, of [1, 1, 1, T], leaves open."""
+
+    def mix(spec: specs.Mixer, rows: Tensor) -> Tensor:
+        return encoder_attention(pool, spec, rows, angles, mask)
+
+    for block in blocks:
+        x = transformer_block(pool, block, x, mix)
+    return x
+
+
+def per_layer_blend(pool: ConstantPool, spec: specs.PerLayerEmbedding, x: Tensor, rows: Tensor) -> Tensor:
+    """Make each layer's extra input from the tokens' embeddings and their table `rows`, [1, T, layers, width]."""
+    projected = ops.reshape(linear(pool, spec.projection, x), [1, -1, *rows.shape[2:]])
+    total = ops.add(normalize(pool, spec.norm, projected), rows)
+    return ops.mul(total, 0.5**0.5)
+
+
+def _per_layer_branch(pool: ConstantPool, spec: specs.PerLayerMix, x: Tensor, per_layer_input: Tensor) -> Tensor:
+    gate = ACTIVATIONS[spec.activation](linear(pool, spec.gate, x))
+    projected = linear(pool, spec.projection, ops.mul(gate, per_layer_input))
+    return normalize(pool, spec.norm, projected)

@@ -1,0 +1,23 @@
+"""RMS normalisation and layer normalisation."""
+
+from converters import specs
+from converters.graph import Tensor, ops
+from converters.layers import fp16
+from converters.quantize import ConstantPool
+
+
+def normalize(pool: ConstantPool, spec: specs.Norm | None, x: Tensor) -> Tensor:
+    """Normalise the last axis. With no spec, `x` comes back as it is."""
+    if spec is None:
+        return x
+    if spec.centered:
+        x = ops.sub(x, ops.mean(x))
+    if pool.fp16_safe:
+        x = fp16.shrink_rows(x)
+    mean_square = ops.mean(ops.mul(x, x))
+    x = ops.mul(x, ops.rsqrt(ops.add(mean_square, spec.epsilon)))
+    if spec.weight:
+        x = ops.mul(x, pool.exact(spec.weight))
+    if spec.bias:
+        x = ops.add(x, pool.exact(spec.bias))
+    return x

@@ -1,0 +1,12 @@
+"""The layer between a vision or audio encoder and the decoder."""
+
+from converters import specs
+from converters.graph import Tensor
+from converters.layers.linear import linear
+from converters.layers.norm import normalize
+from converters.quantize import ConstantPool
+
+
+def project_features(pool: ConstantPool, spec: specs.Projector, features: Tensor) -> Tensor:
+    """Turn an encoder's rows into embeddings for the decoder."""
+    return linear(pool, spec.projection, normalize(pool, spec.norm, features))
