@@ -17,7 +17,7 @@ from converters.layers.block import per_layer_blend, transformer_block
 from converters.layers.kv_cache import cache_inputs
 from converters.layers.masks import BLOCKED, layer_mask
 from converters.layers.rotary import rotary_angles
-from converters.networks.inputs import Inputs
+from converters.networks.inputs import SignatureInputs
 from converters.quantize import ConstantPool, Recipe, float32
 from converters.weights import Floats, Weight
 from edge.backends.logs import captured
@@ -52,7 +52,7 @@ class BlockGraph:
         self._replaced = replaced or {}
         self._weights: dict[Tensor, Weight] = {}
         self._pool = ConstantPool(Recipe(self._constant, float32))
-        self._inputs = Inputs()
+        self._inputs = SignatureInputs()
         self._carried: dict[str, Tensor] = {}  # the outputs that go on to later blocks
         self._positions = self._inputs.declare("positions", [length], DType.INT32)
         self._fixed_inputs = {

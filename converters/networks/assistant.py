@@ -14,14 +14,14 @@ from converters.layers.linear import linear
 from converters.layers.masks import group_mask, window_mask
 from converters.layers.norm import normalize
 from converters.layers.rotary import Angles, tabled_angles
-from converters.networks.inputs import Inputs
+from converters.networks.inputs import SignatureInputs
 from converters.quantize import ConstantPool, split_levels_and_scales
 from edge.bundle import names
 
 
 def assistant_signature(pool: ConstantPool, spec: specs.Assistant, context: int, length: int) -> Signature:
     """Build `draft` for a cache of `length`. As in LiteRT-LM, it takes the last cached token's position and mask."""
-    inputs = Inputs()
+    inputs = SignatureInputs()
     activations = inputs.declare(names.ACTIVATIONS, [1, 1, spec.inward.weight.shape[1]])
     last_position = inputs.declare(names.POSITIONS, [1], DType.INT32)
     mask = inputs.declare(names.MASK, [1, 1, 1, length])

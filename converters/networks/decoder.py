@@ -7,7 +7,7 @@
 - `tree` verifies a tree of drafts. Only a bundle with an EAGLE head has it.
 - `lora_*` are `decode`, one prefill and `batch` again, with inputs for a LoRA adapter. They need a `lora_rank`.
 
-One builder makes them all, and a `_Form` tells it how they differ.
+One builder makes them all, and a `_AttentionForm` tells it how they differ.
 """
 
 import functools
@@ -28,7 +28,7 @@ from converters.layers.masks import group_mask, layer_mask
 from converters.layers.norm import normalize
 from converters.layers.rotary import Angles, tabled_angles
 from converters.networks.embedder import embed, embedding_row
-from converters.networks.inputs import Inputs
+from converters.networks.inputs import SignatureInputs
 from converters.networks.lora import LoraInputs
 from converters.quantize import ConstantPool
 from edge.bundle import names
@@ -47,7 +47,7 @@ _RESIZED_LENGTH = 8
 
 
 @dataclass(frozen=True)
-class _Form:
+class _AttentionForm:
     """How one kind of signature attends, and what it gives."""
 
     attend: Callable[..., Tensor]
@@ -57,11 +57,11 @@ class _Form:
     branches: bool = False  # the tokens are a tree, and `attend` also takes its `Branching`
 
 
-_DECODE = _Form(attention.attend)
-_PREFILL = _Form(attention.attend, gives_logits=False)
-_VERIFY = _Form(attention.attend_unpacked, cross_attend=attention.attend_unpacked)
-_BATCH = _Form(attention.attend_batch, batched=True)
-_TREE = _Form(attention.attend_tree, branches=True)
+_DECODE = _AttentionForm(attention.attend)
+_PREFILL = _AttentionForm(attention.attend, gives_logits=False)
+_VERIFY = _AttentionForm(attention.attend_unpacked, cross_attend=attention.attend_unpacked)
+_BATCH = _AttentionForm(attention.attend_batch, batched=True)
+_TREE = _AttentionForm(attention.attend_tree, branches=True)
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class DecoderGraph:
         """List the tensors that the decoder carries from call to call, as its blocks declare them."""
         return [state for layer, block in enumerate(self.spec.blocks) for state in block.states(layer)]
 
-    def _signature(self, name: str, form: _Form, width: int, length: int, lora: bool = False) -> Signature:
+    def _signature(self, name: str, form: _AttentionForm, width: int, length: int, lora: bool = False) -> Signature:
         builder = _DecoderBuilder(self, form, width, length, self.lora_rank if lora else None)
         return builder.build(names.ADAPTED + name if lora else name)
 
@@ -140,7 +140,9 @@ class DecoderGraph:
 class _DecoderBuilder:
     """Builds one signature, for `width` tokens and a cache of `length`."""
 
-    def __init__(self, graph: DecoderGraph, form: _Form, width: int, length: int, lora_rank: int | None) -> None:
+    def __init__(
+        self, graph: DecoderGraph, form: _AttentionForm, width: int, length: int, lora_rank: int | None
+    ) -> None:
         self._graph = graph
         self._spec = graph.spec
         self._pool = graph.pool
@@ -148,7 +150,7 @@ class _DecoderBuilder:
         self._width = width
         self._length = length
         self._sequences = width if form.batched else 1
-        self._inputs = Inputs()
+        self._inputs = SignatureInputs()
         self._outputs: dict[str, Tensor] = {}
         self._caches: dict[int, KeysValues] = {}  # by layer, with this call's tokens written
 

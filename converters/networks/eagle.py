@@ -13,7 +13,7 @@ from converters.layers.mlp import mlp
 from converters.layers.norm import normalize
 from converters.layers.rotary import rotary_angles
 from converters.networks.embedder import embed
-from converters.networks.inputs import Inputs
+from converters.networks.inputs import SignatureInputs
 from converters.quantize import ConstantPool
 from edge.bundle import names
 
@@ -50,7 +50,7 @@ class _EagleBuilder:
         self._spec = spec
         self._embedder = embedder
         self._follows = follows
-        self._inputs = Inputs()
+        self._inputs = SignatureInputs()
         self._outputs: dict[str, Tensor] = {}
         positions = self._inputs.declare(names.POSITIONS, [_WIDTH], DType.INT32)
         self._angles = functools.cache(lambda rotary: rotary_angles(rotary, positions))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from converters.graph import DType, Tensor, placeholder
 
 
-class Inputs(dict[str, Tensor]):
+class SignatureInputs(dict[str, Tensor]):
     """Placeholders by name. The file lists them in the order in which they were added."""
 
     def declare(self, name: str, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from converters.graph import Tensor, ops
 from converters.layers.activations import scale_by
-from converters.networks.inputs import Inputs
+from converters.networks.inputs import SignatureInputs
 from converters.weights import Origin
 from edge.bundle import names
 
@@ -13,7 +13,7 @@ from edge.bundle import names
 class LoraInputs:
     """Declares the two factors of each checkpoint module as PEFT has them, however the graph fuses or scales it."""
 
-    def __init__(self, rank: int, inputs: Inputs) -> None:
+    def __init__(self, rank: int, inputs: SignatureInputs) -> None:
         self._rank = rank
         self._inputs = inputs
         self._scale = inputs.declare(names.LORA_SCALE, [1])
