@@ -7,7 +7,7 @@
 - `tree` verifies a tree of drafts. Only a bundle with an EAGLE head has it.
 - `lora_*` are `decode`, one prefill and `batch` again, with inputs for a LoRA adapter. They need a `lora_rank`.
 
-One builder makes them all, and a `_AttentionForm` tells it how they differ.
+One builder makes them all, and an `_AttentionForm` tells it how they differ.
 """
 
 import functools
