@@ -19,7 +19,7 @@ from edge.bundle.states import StateSpec, from_state_buffer, infer_states, to_st
 from edge.errors import BundleError
 from edge.templates.markup import Thought
 
-FORMAT_VERSION = 2  # of edge-lm's own section; docs/bundles.md describes it
+FORMAT_VERSION = 2  # of edge-lm's own section; see docs/reference/bundle-format.md
 MOST_TOKENIZER_BYTES = 128 << 20  # once inflated; Gemma's has 32 MiB
 _OWN_SECTION = "edge-lm"
 _THOUGHT = "thought"  # the channel in which apps look for reasoning

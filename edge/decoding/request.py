@@ -34,9 +34,7 @@ class Request:
     room: int  # how many tokens the context has left
     negative: Sequence[Token] = ()  # for guidance, a whole context in place of the prompt
     constraint: Constraint | None = None
-    is_complete: Callable[[], bool] | None = (
-        None  # whether the constraint's text can grow no more, which ends the reply
-    )
+    is_complete: Callable[[], bool] | None = None  # whether the constraint's text is whole, which ends the reply
 
     # How the tokens become text. Without a tokenizer they have none, as in speech.
     tokenizer: Tokenizer | None = None

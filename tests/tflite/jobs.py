@@ -67,7 +67,7 @@ def adapted(engine):
 
 
 def _batch(decoder, adapter):
-    assert decoder.batches
+    assert decoder.has_batch
     long, short = Executor(decoder, adapter=adapter), Executor(decoder, adapter=adapter)
     long.prefill(IDS[:60])
     short.prefill(IDS[100:120])

@@ -243,7 +243,7 @@ def test_a_picture_that_cannot_be_read_is_named(serve, omni):
 
 def test_no_path_or_url_is_opened(serve, omni, monkeypatch):
     opened, server = [], serve(omni)
-    monkeypatch.setattr("edge.media.inputs._open_path", lambda *arguments: opened.append(arguments))
+    monkeypatch.setattr("edge.media.files._open_path", lambda *arguments: opened.append(arguments))
     places = [str(PICTURE), PICTURE.as_uri(), f"{server.url}/page/icon.svg", f"data:image/png;base64,{PICTURE}"]
     parts = [*map(image_part, places), *map(audio_part, [str(CLIP), CLIP.as_uri()])]
     ours = [{"type": "image", "image": str(PICTURE)}, {"type": "audio", "path": str(CLIP)}]
