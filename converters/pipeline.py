@@ -16,7 +16,7 @@ from converters.graph import TfliteModel
 from converters.networks.decoder import PREFILL_WIDTHS
 from converters.networks.model import build
 from converters.quantize import RECIPES, Recipe
-from converters.rotation import rotated
+from converters.rotation import rotate_model
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.generation import GenerationConfig, default_options
 from edge.bundle import names
@@ -98,7 +98,7 @@ def convert(
 
     recipe = RECIPES[quantize]
     if quantize == "int8" and not lora_rank:  # an adapter given at run time was trained on unrotated weights
-        spec = rotated(spec)
+        spec = rotate_model(spec)
     if quantize == "int4" and calibration is not False:
         calibration_file = None if calibration is True else calibration
         recipe, progress = _calibrate(spec, chat, calibration_file, progress)
@@ -208,7 +208,7 @@ def _calibrate(
     spec: specs.Model, chat: Chat, file: str | os.PathLike[str] | None, progress: Progress | None
 ) -> tuple[Recipe, Progress]:
     """Calibrate, and return the recipe with a callback that reports the writing as the rest of the progress."""
-    from converters.calibration import calibrated  # it loads the runtime, which no other conversion needs
+    from converters.calibration import calibrate  # it loads the runtime, which no other conversion needs
 
     def report(thousandths: int) -> None:
         if progress:
@@ -220,7 +220,7 @@ def _calibrate(
     def report_writing(done: int, total: int) -> None:
         report(_CALIBRATION_SHARE + (1000 - _CALIBRATION_SHARE) * done // total)
 
-    return calibrated(spec, chat, file, report_calibration), report_writing
+    return calibrate(spec, chat, file, report_calibration), report_writing
 
 
 def _context(spec: specs.Decoder, wanted: int | None) -> int:

@@ -57,7 +57,7 @@ def _hartley(size: int) -> Floats:
     return hartley
 
 
-def rotated(model: specs.Model) -> specs.Model:
+def rotate_model(model: specs.Model) -> specs.Model:
     """Rotate a model's residual stream. In float, its logits stay the same.
 
     A model whose stream cannot be rotated comes back as it is.

@@ -157,9 +157,9 @@ class Engine:
 
     def speak(self, text: str, **settings: Any) -> "Speech":
         """The whole of `stream_speech`, joined."""
-        from edge.speech.spoken import joined
+        from edge.speech.spoken import join_speech
 
-        return joined(list(self.stream_speech(text, **settings)))
+        return join_speech(list(self.stream_speech(text, **settings)))
 
     def stream_speech(
         self,

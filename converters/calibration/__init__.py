@@ -1,5 +1,5 @@
 """Rounds a decoder to int4 by what its layers see on some text."""
 
-from converters.calibration.procedure import calibrated
+from converters.calibration.procedure import calibrate
 
-__all__ = ["calibrated"]
+__all__ = ["calibrate"]

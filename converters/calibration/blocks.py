@@ -20,7 +20,7 @@ from converters.layers.rotary import rotary_angles
 from converters.networks.inputs import SignatureInputs
 from converters.quantize import ConstantPool, Recipe, float32
 from converters.weights import Floats, Weight
-from edge.backends.logs import captured
+from edge.backends.logs import capture
 
 STREAM = "stream"
 
@@ -140,7 +140,7 @@ def _compile(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Cal
     file = io.BytesIO()
     TfliteModel([Signature("main", inputs, outputs)]).write(file)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with captured("calibrate"):
+    with capture("calibrate"):
         interpreter = Interpreter(model_content=file.getvalue(), num_threads=min(cores, _MOST_THREADS))
         interpreter.allocate_tensors()
         runner: Callable[..., dict[str, Floats]] = interpreter.get_signature_runner("main")

@@ -24,7 +24,7 @@ _SAMPLING_SHARE = 0.25  # the share of the work that goes to writing the text, w
 _ROWS_AT_ONCE = 2048  # tokens that join the moments in one product
 
 
-def calibrated(
+def calibrate(
     model: specs.Model, chat: Chat, file: str | os.PathLike[str] | None, advance: Callable[[float], None]
 ) -> quantize.Recipe:
     """Make the recipe for int4, from `file` or the model's own text. `advance` gets the fraction that is done."""

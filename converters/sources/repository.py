@@ -19,7 +19,7 @@ from converters.sources import hub
 from converters.weights import Floats, Origin, Weight
 from edge.errors import CheckpointError
 from edge.storage.pickles import read_pickle
-from edge.storage.texts import decoded
+from edge.storage.texts import decode_text
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
 TEMPLATE_FILE = "chat_template.jinja"
@@ -166,7 +166,7 @@ class Repository:
             return None
         path = self.folder / name
         with _open_file(path) as file:
-            return decoded(file.read(), path, CheckpointError)
+            return decode_text(file.read(), path, CheckpointError)
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, which is empty if the file is absent."""

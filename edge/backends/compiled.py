@@ -69,7 +69,7 @@ class CompiledModel:
     ) -> None:
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
         # Without a weight cache each signature packs its own copy of the weights. On Linux ":memory" stands in for one.
-        packed = native.encoded(weight_cache) if weight_cache else ":memory"
+        packed = native.encode_path(weight_cache) if weight_cache else ":memory"
         option_groups: dict[str, dict[str, Any]] = {
             "cpu_options": {"num_threads": threads, "weight_cache_file_path": packed},
             # Composites are inlined only if this group is given, and the cache must be packed from the same graph.

@@ -171,7 +171,7 @@ class Graph:
             self._unload()
 
     def _capture_logs(self, verb: str) -> contextlib.AbstractContextManager[None]:
-        return logs.captured(f"{verb} the {self._section.label} of {self._bundle.path}")
+        return logs.capture(f"{verb} the {self._section.label} of {self._bundle.path}")
 
     def _check_types(self, name: str) -> None:
         signature = self.signatures[name]

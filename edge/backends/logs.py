@@ -22,7 +22,7 @@ _REDIRECTING = threading.RLock()
 
 
 @contextlib.contextmanager
-def captured(task: str) -> Iterator[None]:
+def capture(task: str) -> Iterator[None]:
     """Send what LiteRT prints inside the block to `logging`.
 
     A BackendError inside the block is raised again with `task`, and with the first error that LiteRT printed.

@@ -114,7 +114,7 @@ def library_path() -> Path:
     raise BackendError("LiteRT's library is missing: reinstall the ai-edge-litert package")
 
 
-def encoded(path: Path) -> bytes:
+def encode_path(path: Path) -> bytes:
     """Encode a path for LiteRT.
 
     Raises StorageError for a character outside the code page, or for a line break, which would end an option.
@@ -190,6 +190,6 @@ def environment(library: Library, accelerator: int) -> c_void_p:
     """
     options = [_EnvironmentOption(tag=_AUTO_REGISTER_ACCELERATORS, type=_ANY_INT, value=accelerator)]
     with contextlib.suppress(StorageError):
-        folder = ctypes.create_string_buffer(encoded((library.path or library_path()).parent))
+        folder = ctypes.create_string_buffer(encode_path((library.path or library_path()).parent))
         options.append(_EnvironmentOption(tag=_RUNTIME_LIBRARY_DIR, type=_ANY_STRING, value=ctypes.addressof(folder)))
     return library.create("Environment", len(options), (_EnvironmentOption * len(options))(*options))

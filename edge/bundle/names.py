@@ -88,7 +88,7 @@ _SYNONYMS = {
 }
 
 
-def spelled(role: str, present: Container[str]) -> str | None:
+def find_tensor(role: str, present: Container[str]) -> str | None:
     """Find the name under which a graph has the tensor `role`, since other converters use synonyms."""
     return next((name for name in (role, *_SYNONYMS[role]) if name in present), None)
 

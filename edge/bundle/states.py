@@ -81,7 +81,7 @@ def infer_states(bundle: Bundle, context: int | None) -> list[StateSpec]:
         name: info.shape for name, info in decode.inputs.items() if name.startswith(_KEY_PREFIXES + _VALUE_PREFIXES)
     }
     sizes = {size for shape in caches.values() for size in shape}
-    if mask := names.spelled(names.MASK, decode.inputs):
+    if mask := names.find_tensor(names.MASK, decode.inputs):
         length = max(decode.inputs[mask].shape[-1:], default=0)
     elif context and context in sizes:
         length = context

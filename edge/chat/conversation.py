@@ -19,8 +19,8 @@ from edge.decoding.stream import OnPiece, PieceBuffer, Recorder, Stream
 from edge.errors import ContextError, SavedChatError, TemplateError, UsageError
 from edge.executor import Snapshot, Token
 from edge.lora import AdapterSource
-from edge.prompt.content import Content, normalised
-from edge.prompt.messages import ChatMessage, extended, history_of, instructions
+from edge.prompt.content import Content, normalise_content
+from edge.prompt.messages import ChatMessage, extend_history, history_of, instructions
 from edge.session_core import SessionCore
 from edge.storage.files import user_path
 
@@ -55,7 +55,7 @@ class Conversation:
         if system is not None:
             if earlier and earlier[0]["role"] == "system":
                 raise UsageError("messages already begins with a system message, so leave out `system`")
-            earlier.insert(0, {"role": "system", "content": normalised(system)})
+            earlier.insert(0, {"role": "system", "content": normalise_content(system)})
         self._history = History(earlier, drops_oldest=drops_oldest)
         self._outcomes: list[History] = []
 
@@ -78,7 +78,7 @@ class Conversation:
         core = self._core
         core.end_reply()
         history = self._history
-        messages = extended(history.messages, content)
+        messages = extend_history(history.messages, content)
         chosen = core.options.overridden(options)
         before = dataclasses.replace(history)
 
@@ -109,7 +109,7 @@ class Conversation:
         """
         core = self._core
         core.end_reply()
-        messages = extended(self._history.messages, content)
+        messages = extend_history(self._history.messages, content)
         toolbox = self._toolbox and self._toolbox.manual()
         outcomes: list[History] = []
 
@@ -131,7 +131,7 @@ class Conversation:
     def score(self, content: Content, reply: Content) -> Score:
         """How likely the model finds it that its reply to the message begins so. The chat stays as it is."""
         self._core.end_reply()
-        messages = extended(self._history.messages, content)
+        messages = extend_history(self._history.messages, content)
         return self._core.score(self._prompt(messages), reply)
 
     def rewind(self, keep: int) -> None:

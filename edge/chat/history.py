@@ -10,7 +10,7 @@ from edge.errors import ContextError
 from edge.executor import Token
 from edge.model import LoadedModel
 from edge.prompt.content import text_of
-from edge.prompt.messages import ChatMessage, asking_instead, latest_turns
+from edge.prompt.messages import ChatMessage, latest_turns, replace_last_user_message
 from edge.text.chat import PromptOptions
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class ChatRenderer:
         """For guidance: the same chat with the negative prompt as the user's last message. Empty without guidance."""
         if not self.options.guided:
             return []
-        return self.prompt(asking_instead(messages, self.options.negative_prompt or ""))
+        return self.prompt(replace_last_user_message(messages, self.options.negative_prompt or ""))
 
     def without_oldest(self, messages: list[ChatMessage]) -> list[ChatMessage]:
         """The messages, less as many of the oldest turns as must go to leave room for a reply."""

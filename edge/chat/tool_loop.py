@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from edge.chat.history import ChatRenderer, History
 from edge.decoding.options import Options
-from edge.decoding.results import FinishReason, Piece, Stats, ToolCall, summed
+from edge.decoding.results import FinishReason, Piece, Stats, ToolCall, sum_stats
 from edge.decoding.scheduler import Generation, Scheduler
 from edge.errors import ContextError, UsageError
 from edge.executor import ids_of
@@ -63,7 +63,7 @@ class ToolLoop:
         return None
 
     def stats(self, load_s: float) -> Stats:
-        return summed([generation.stats(load_s) for generation in self._rounds])
+        return sum_stats([generation.stats(load_s) for generation in self._rounds])
 
     def close(self) -> None:
         self._scheduler.abort(self._rounds[-1])

@@ -16,7 +16,7 @@ from edge.cli.output import echo
 from edge.errors import UsageError
 from edge.printable import printable_line
 from edge.resolve import Progress, resolve_model
-from edge.storage.texts import decoded
+from edge.storage.texts import decode_text
 
 Command = Callable[..., None]
 
@@ -79,7 +79,7 @@ def read_text(file: BinaryIO, name: str) -> str:
     data = file.read(_LONGEST_TEXT + 1)
     if len(data) > _LONGEST_TEXT:
         raise UsageError(f"{name} has more than the limit of {_LONGEST_TEXT >> 20} MiB: give a shorter text")
-    return decoded(data, name, UsageError)
+    return decode_text(data, name, UsageError)
 
 
 def piped_text(flag: str) -> str:

@@ -10,7 +10,7 @@ import click
 from edge.cli.common import read_text
 from edge.decoding.options import SAMPLING, Options
 from edge.errors import UsageError
-from edge.storage.files import expanded
+from edge.storage.files import expand_home
 
 
 def _parse_biases(_context: click.Context, _flag: click.Parameter, pairs: tuple[str, ...]) -> dict[int, float] | None:
@@ -28,7 +28,7 @@ def _read_file(_context: click.Context, flag: click.Parameter, path: str | None)
     if path is None:
         return None
     try:
-        with expanded(path).open("rb") as file:
+        with expand_home(path).open("rb") as file:
             return read_text(file, path)
     except OSError as error:
         raise UsageError(f"cannot read {path!r:.200} ({error.strerror}): give {flag.opts[0]} a file's path") from error

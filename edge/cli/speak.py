@@ -15,7 +15,7 @@ from edge.engine import Engine
 from edge.errors import UsageError
 from edge.media import recording
 from edge.speech import wording
-from edge.speech.spoken import Speech, joined, speech_file
+from edge.speech.spoken import Speech, join_speech, speech_file
 from edge.speech.token_to_wave import RATE
 from edge.storage.files import require_writable, user_path
 
@@ -52,7 +52,7 @@ def command(
         if path is None:
             _stream(parts)
             return
-        speech = joined(list(parts))
+        speech = join_speech(list(parts))
     speech.save(path)
     if as_json:
         facts = {name: getattr(speech, name) for name in ("seconds", "token_ids", "finish_reason", "watermarked")}
@@ -65,5 +65,5 @@ def _stream(parts: Iterable[Speech]) -> None:
     """Write a WAV to standard output, each part as soon as it is ready."""
     for index, part in enumerate(parts):
         header = recording.endless_wav_header(part.sample_rate) if index == 0 else b""
-        sys.stdout.buffer.write(header + recording.encoded(part.samples, part.sample_rate, "pcm"))
+        sys.stdout.buffer.write(header + recording.encode_samples(part.samples, part.sample_rate, "pcm"))
         sys.stdout.buffer.flush()

@@ -40,7 +40,7 @@ class Piece:
     reasoning: str = ""
 
 
-def joined(pieces: Sequence[Piece]) -> Piece:
+def join_pieces(pieces: Sequence[Piece]) -> Piece:
     """One piece that holds all of `pieces`, in order."""
     return Piece(
         "".join(piece.text for piece in pieces),
@@ -85,7 +85,7 @@ class Stats:
     accepted_lengths: list[int] = field(default_factory=list)  # at index n, how many verifications accepted n drafts
 
 
-def summed(rounds: Sequence[Stats]) -> Stats:
+def sum_stats(rounds: Sequence[Stats]) -> Stats:
     """The work of several generations. The wait for the first token, and what was cached, are the first one's."""
 
     def rate(parts: Sequence[tuple[int, float]]) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from edge.decoding.options import integer, real
 from edge.decoding.request import Request
-from edge.decoding.results import FinishReason, Piece, Reply, Stats, ToolCall, joined
+from edge.decoding.results import FinishReason, Piece, Reply, Stats, ToolCall, join_pieces
 from edge.decoding.scheduler import Scheduler
 from edge.errors import UsageError
 from edge.executor import ids_of
@@ -129,7 +129,7 @@ class Stream:
             if source is None:
                 return
             self._require_idle()
-            whole = joined(self._pieces)
+            whole = join_pieces(self._pieces)
             self._reply = Reply(
                 text=whole.text,
                 prompt_ids=ids_of(source.request.prompt),
@@ -176,10 +176,10 @@ class PieceBuffer:
             batch.append(piece)
             count += len(piece.token_ids)
             if count >= self._tokens or monotonic() - since >= self._seconds:
-                self._on_piece(joined(batch))
+                self._on_piece(join_pieces(batch))
                 batch = []
                 count = 0
                 since = monotonic()
         if batch:
-            self._on_piece(joined(batch))
+            self._on_piece(join_pieces(batch))
         return stream.reply

@@ -19,7 +19,7 @@ _STARTS_TRUE = "prev_mask"  # every other input starts as zeros
 _OVERLAP = "feature_state_0"  # has an element for each frame that two windows share
 
 
-class Windows:
+class AudioWindows:
     """Cuts a clip into the windows that an audio encoder takes, and encodes them.
 
     If the encoder can be resized, a window is padded only to a multiple of `frame_step`.
@@ -35,7 +35,7 @@ class Windows:
         if not self._frames_name or len(self._inputs[self._frames_name].shape) < 2:
             raise tower.refusal(f"has no input for frames, which is called one of {', '.join(_FRAMES)}")
         self._mask_name = next((name for name in _MASKS if name in self._inputs), None)
-        self._real_rows_name = names.spelled(names.REAL_ROWS, outputs)
+        self._real_rows_name = names.find_tensor(names.REAL_ROWS, outputs)
         self._length = self._inputs[self._frames_name].shape[-2]  # the frames in a full window
         self._rows = tower.rows(self._signature)  # the rows that a full window gives
 

@@ -87,7 +87,7 @@ class Tower:
         features = _main_tensor(outputs)
         if self._adapter:
             name = self._adapter_for(signature)
-            mask = names.spelled(names.REAL_ROWS, outputs)
+            mask = names.find_tensor(names.REAL_ROWS, outputs)
             adapter_inputs = {}
             for key in self._adapter.signatures[name].inputs:
                 if mask and names.MASK in key:
@@ -124,7 +124,7 @@ class Tower:
         for name, info in self._adapter.signatures.items():
             needs_mask = any(names.MASK in key for key in info.inputs)
             fits = _main_tensor(info.inputs).shape == features.shape
-            if fits and (names.spelled(names.REAL_ROWS, outputs) or not needs_mask):
+            if fits and (names.find_tensor(names.REAL_ROWS, outputs) or not needs_mask):
                 return name
         raise self._adapter.refusal(f"does not take the encoder's output, of shape {list(features.shape)}")
 

@@ -92,7 +92,7 @@ class TokenInputs:
 
     def __init__(self, embedders: Mapping[str, Embedder], declared: Mapping[str, TensorInfo], width: int) -> None:
         self._embedders = embedders
-        self._ids_name = names.spelled(names.TOKENS, declared) or names.TOKENS
+        self._ids_name = names.find_tensor(names.TOKENS, declared) or names.TOKENS
         self.arrays = {
             key: allocate((1, width, *declared[key].shape[2:]), declared[key].dtype)
             for key in embedders or [self._ids_name]

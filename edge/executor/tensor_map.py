@@ -29,12 +29,12 @@ class TensorMap:
             raise graph.refusal(f"gives logits as {self.logits}")
 
         # A decoder takes either token ids or embeddings.
-        tokens = names.spelled(names.TOKENS, inputs)
+        tokens = names.find_tensor(names.TOKENS, inputs)
         self.embeddings = [] if tokens else [names.EMBEDDINGS]
         if not tokens and names.PER_LAYER_EMBEDDINGS in inputs:
             self.embeddings.append(names.PER_LAYER_EMBEDDINGS)
-        self.positions = names.spelled(names.POSITIONS, inputs) or names.POSITIONS
-        spellings = {role: names.spelled(role, inputs) for role in (names.MASK, names.LOCAL_MASK)}
+        self.positions = names.find_tensor(names.POSITIONS, inputs) or names.POSITIONS
+        spellings = {role: names.find_tensor(role, inputs) for role in (names.MASK, names.LOCAL_MASK)}
         self.masks = {role: name for role, name in spellings.items() if name}
 
         if not self._states:

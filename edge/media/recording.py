@@ -31,7 +31,7 @@ def format_of(path: Path) -> str:
     return suffix
 
 
-def encoded(samples: NDArray[np.float32], rate: int, form: str) -> bytes:
+def encode_samples(samples: NDArray[np.float32], rate: int, form: str) -> bytes:
     """Encode samples as a whole file. `form` is a key of FORMATS."""
     container, encoding, _ = FORMATS[form]
     if not soundfile.check_format(container, encoding):

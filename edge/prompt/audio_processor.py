@@ -6,7 +6,7 @@ import numpy as np
 
 from edge.bundle.media import Hearing, Mel
 from edge.executor import Slot
-from edge.executor.audio_windows import Windows
+from edge.executor.audio_windows import AudioWindows
 from edge.executor.encoders import Embeddings
 from edge.media import mel
 from edge.media.inputs import Audio
@@ -19,7 +19,7 @@ class AudioProcessor:
     def __init__(self, config: Hearing, media: MediaProcessor) -> None:
         self._mel = config.mel
         self._media = media
-        self._windows = Windows(media.tower, config.frame_step)
+        self._windows = AudioWindows(media.tower, config.frame_step)
         # Gemma 4's conformer marks just the rows that the length predicts. Any other that marks rows must be run.
         is_predictable = self._windows.independent and self._mel.style == "usm"
         self._encoder_counts_rows = self._windows.marks_rows and not is_predictable

@@ -44,7 +44,7 @@ def _items(part: Any) -> list[Item]:
     raise UsageError(f"a prompt holds text, token ids, edge.Image and edge.Audio, not {type(part).__name__}")
 
 
-def normalised(content: Any) -> str | list[dict[str, Any]]:
+def normalise_content(content: Any) -> str | list[dict[str, Any]]:
     """Convert content to typed parts, joining adjacent texts and token ids. Text alone becomes a string."""
     parts: list[dict[str, Any]] = []
     for kind, group in itertools.groupby(items_of(content), _kind):

@@ -12,7 +12,7 @@ import msgspec
 
 from edge.decoding.options import DEEPEST, too_deep
 from edge.errors import UsageError
-from edge.prompt.content import normalised
+from edge.prompt.content import normalise_content
 from edge.text.history import short_id
 
 ChatMessage = dict[str, Any]
@@ -38,13 +38,13 @@ def history_of(messages: Any) -> list[ChatMessage]:
     return history
 
 
-def extended(history: Sequence[ChatMessage], content: Any) -> list[ChatMessage]:
+def extend_history(history: Sequence[ChatMessage], content: Any) -> list[ChatMessage]:
     """A new history that ends with `content`: that of one user's message, or whole messages such as tools' results."""
     if isinstance(content, Iterable) and not isinstance(content, str | bytes | Mapping):
         content = list(content)
     items = content if isinstance(content, list) else [content]
     if not any(isinstance(item, Mapping) and "role" in item for item in items):
-        return [*history, {"role": "user", "content": normalised(content)}]
+        return [*history, {"role": "user", "content": normalise_content(content)}]
     result = list(history)
     for item in items:
         entry = _parse_message(item, len(result))
@@ -70,7 +70,7 @@ def latest_turns(history: Sequence[ChatMessage], fits: Callable[[list[ChatMessag
     return [*system, *history[starts[first] :]]
 
 
-def asking_instead(history: Sequence[ChatMessage], text: str) -> list[ChatMessage]:
+def replace_last_user_message(history: Sequence[ChatMessage], text: str) -> list[ChatMessage]:
     """A copy of the history with `text` as the content of the user's last message."""
     last = max((index for index, entry in enumerate(history) if entry["role"] == "user"), default=None)
     return [{**entry, "content": text} if index == last else entry for index, entry in enumerate(history)]
@@ -163,7 +163,7 @@ def _parse_content(role: str, content: Any) -> str | list[ChatMessage]:
             raise UsageError(f"a tool's result cannot be written as JSON ({error}): give it as text") from error
     if role == "assistant" and content is None:
         return ""
-    return normalised(content)
+    return normalise_content(content)
 
 
 def _is_parts(content: Any) -> bool:

@@ -44,8 +44,10 @@ class MtpGraph:
         self.decoder = decoder
         self.graph = decoder.graphs.open(names.MTP_DRAFTER)
         self.name, self.signature = self.graph.first_signature()
-        self.positions = names.spelled(names.POSITIONS, self.signature.inputs) or names.POSITIONS
-        self.masks = {role: name for role in decoder.mask_rules if (name := names.spelled(role, self.signature.inputs))}
+        self.positions = names.find_tensor(names.POSITIONS, self.signature.inputs) or names.POSITIONS
+        self.masks = {
+            role: name for role in decoder.mask_rules if (name := names.find_tensor(role, self.signature.inputs))
+        }
         self._check_decoder()
         self._check_tensors()
         self._run_once()

@@ -65,7 +65,7 @@ class Speech:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a WAV, FLAC, MP3 or Opus file, by the suffix. It may replace earlier speech, but no other file."""
         file = user_path("path", path)
-        data = recording.encoded(self.samples, self.sample_rate, recording.format_of(file))
+        data = recording.encode_samples(self.samples, self.sample_rate, recording.format_of(file))
         with replacing(file, speech_file(self.sample_rate)) as draft:
             draft.write_bytes(data)
 
@@ -91,7 +91,7 @@ def _is_speech(path: Path, sample_rate: int) -> bool:
         return path.suffix.lower() == ".pcm"  # bare samples have no header to tell them by
 
 
-def joined(parts: Sequence[Speech]) -> Speech:
+def join_speech(parts: Sequence[Speech]) -> Speech:
     """Join passages into one `Speech`, and add up their stats. If any part was cut off, so is the whole."""
     values_by_field = zip(*(dataclasses.astuple(part.stats) for part in parts), strict=True)
     return Speech(

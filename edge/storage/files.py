@@ -34,7 +34,7 @@ class FileKind:
     cached: bool = False  # whether the cache keeps such files too, where even a damaged one may be replaced
 
 
-def expanded(path: str | os.PathLike[str]) -> Path:
+def expand_home(path: str | os.PathLike[str]) -> Path:
     """Expand a leading `~`. Raises UsageError if the home folder is not known."""
     try:
         return Path(path).expanduser()
@@ -47,7 +47,7 @@ def user_path(name: str, value: str | os.PathLike[str]) -> Path:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text or "\0" in text:
         raise UsageError(f"{name} must be a path, not {value!r}")
-    path = expanded(text)
+    path = expand_home(text)
     try:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             path.stat()
@@ -112,7 +112,7 @@ def _require_replaceable(path: Path, kind: FileKind | None, inputs: Inputs) -> N
         return
     for role, source in inputs.items():
         with contextlib.suppress(OSError):  # a Hub id, for instance, is no file
-            if source is not None and target.samefile(expanded(source)):
+            if source is not None and target.samefile(expand_home(source)):
                 raise UsageError(f"{path} is {role} itself: give the output another name")
     if target.stat().st_size == 0 or (is_cache_file(path) and (kind is None or kind.cached)):
         return

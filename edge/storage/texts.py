@@ -6,7 +6,7 @@ from collections.abc import Callable
 from edge.errors import EdgeError
 
 
-def decoded(data: bytes, name: object, refusal: Callable[[str], EdgeError]) -> str:
+def decode_text(data: bytes, name: object, refusal: Callable[[str], EdgeError]) -> str:
     """Decode UTF-8, -16 or -32. A byte-order mark is dropped, as is a carriage return before a line break."""
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")

@@ -141,7 +141,7 @@ def test_int8_goes_to_the_block_that_matters_and_stays_in_its_budget(tmp_path, l
     model.save_pretrained(tmp_path / "changed")
     save_tokenizer(tmp_path / "changed")
     spec, chat = read(tmp_path / "changed")
-    pool = quantize.ConstantPool(procedure.calibrated(spec, chat, None, lambda _: None))
+    pool = quantize.ConstantPool(procedure.calibrate(spec, chat, None, lambda _: None))
     blocks = [BlockGraph(spec.decoder, index, 8).groups.values() for index in range(4)]
     tensors = [[pool.linear(weight) for group in groups for weight in group] for groups in blocks]
     wide = [sum(np.prod(tensor.shape) for tensor in block if tensor.dtype == DType.INT8) for block in tensors]
@@ -156,7 +156,7 @@ def test_memory_follows_one_block_and_not_the_model(tmp_path):
         gc.disable()
         tracemalloc.start()
         try:
-            procedure.calibrated(spec, chat, written(tmp_path / "text"), lambda _: None)
+            procedure.calibrate(spec, chat, written(tmp_path / "text"), lambda _: None)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

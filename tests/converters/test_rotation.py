@@ -36,7 +36,7 @@ def test_a_pictures_rows_are_rotated_with_the_rest(tmp_path, unrounded):
 @pytest.mark.parametrize("model", [SMALL, GRANITE])
 def test_a_real_model_loses_at_most_0_4_of_what_plain_rounding_does(load, monkeypatch, model):
     engine = load(model, quantize="int8")
-    monkeypatch.setattr(pipeline, "rotated", lambda spec: spec)
+    monkeypatch.setattr(pipeline, "rotate_model", lambda spec: spec)
     plain = load(model, quantize="int8")
     ids = engine.tokenize(TEXT)
     expected = reference_logits(model, ids)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import converters
-from edge.backends.tflite.extraction import rewritten
+from edge.backends.tflite.extraction import rewrite_graph
 from edge.backends.tflite.legacy import UnsupportedError
 from tests.support.checkpoints import assert_close, mean_kl
 from tests.support.command import edge_json
@@ -86,7 +86,7 @@ def test_without_the_repair_int8_gives_zeros_and_no_error(checkpoint, tmp_path):
 def test_what_is_refused_would_lose_its_weights_with_no_error(changes, tmp_path):
     graph = one_op(**changes, version=9)
     with pytest.raises(UnsupportedError):
-        rewritten(graph, legacy=True)
+        rewrite_graph(graph, legacy=True)
     (tmp_path / "graph").write_bytes(graph)
     script = (
         "import sys, numpy; from tflite_runtime.interpreter import Interpreter; "

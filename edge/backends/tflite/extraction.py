@@ -22,7 +22,7 @@ from edge.storage.files import replacing
 UPDATE = ":update"
 START = ":start"
 
-_REVISION = 1  # raise it when `rewritten` changes, so that older files are made again
+_REVISION = 1  # raise it when `rewrite_graph` changes, so that older files are made again
 _SUBGRAPH_INPUTS_FIELD = 1
 _SUBGRAPH_NAME_FIELD = 4
 _LOG = logging.getLogger("edge")
@@ -41,25 +41,25 @@ def extract_graph(bundle: Bundle, section: Section, *, legacy: bool) -> Path | b
         return entry.path
     try:
         with reading(bundle, section):
-            pieces = rewritten(bundle.view(section), legacy=legacy)
+            pieces = rewrite_graph(bundle.view(section), legacy=legacy)
     except UnsupportedError as error:
         raise BundleError(
             f"tflite-runtime cannot run {bundle.path} correctly, as its {section.label} has {error}: convert the "
             "checkpoint with `edge convert --quantize int8`, or install ai-edge-litert"
         ) from error
     try:
-        native.encoded(entry.path)
+        native.encode_path(entry.path)
         disk_cache.remove_orphans()
         with replacing(entry.path) as draft, draft.open("wb") as file:
             file.writelines(pieces)
         entry.record(origin)
     except StorageError as error:
         _LOG.warning("%s. The weights are held in memory instead; EDGE_HOME sets the cache's folder", error)
-        return b"".join(rewritten(bundle.view(section), legacy=legacy))
+        return b"".join(rewrite_graph(bundle.view(section), legacy=legacy))
     return entry.path
 
 
-def rewritten(data: memoryview, *, legacy: bool) -> Iterator[bytes]:
+def rewrite_graph(data: memoryview, *, legacy: bool) -> Iterator[bytes]:
     """Return the contents of the new file, in pieces."""
     overlay = Overlay(data)
     model = overlay.model

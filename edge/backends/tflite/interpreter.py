@@ -81,7 +81,7 @@ class InterpretedModel:
         runtime = _runtime()
         model = extract_graph(bundle, section, legacy=is_legacy())
         options: dict[str, Any] = (
-            {"model_path": native.encoded(model)} if isinstance(model, Path) else {"model_content": model}
+            {"model_path": native.encode_path(model)} if isinstance(model, Path) else {"model_content": model}
         )
         if is_legacy():
             # Its XNNPACK has no int8 weights with float activations, and packs float ones anew for each shape.

@@ -17,7 +17,7 @@ from edge.server.queue import Job
 from edge.server.served import ServedModel
 from edge.server.wire import event
 from edge.speech import watermark
-from edge.speech.spoken import Speech, joined
+from edge.speech.spoken import Speech, join_speech
 from edge.speech.synthesizer import Synthesizer
 
 router = APIRouter()
@@ -77,10 +77,10 @@ def _respond(job: Job, body: SpeechRequest, parts: Iterable[Speech]) -> Response
     for part in parts:
         finished_parts.append(part)
         if audio_format == "pcm":
-            send(recording.encoded(part.samples, part.sample_rate, audio_format))
-    whole = joined(finished_parts)
+            send(recording.encode_samples(part.samples, part.sample_rate, audio_format))
+    whole = join_speech(finished_parts)
     if audio_format != "pcm":
-        data = recording.encoded(whole.samples, whole.sample_rate, audio_format)
+        data = recording.encode_samples(whole.samples, whole.sample_rate, audio_format)
         if not as_events:
             return Response(data, headers=job.headers, media_type=media_type)
         send(data)

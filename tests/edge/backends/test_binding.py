@@ -76,7 +76,7 @@ def test_later_runs_redirect_nothing(tmp_path, monkeypatch):
     x, arrays = placeholder([3]), {name: allocate([3], "float32") for name in "xy"}
     graph = graph_of(tmp_path, {"x": x}, {"y": ops.add(x, 1)})
     graph.run("f", {"x": np.zeros(3)})
-    monkeypatch.setattr(logs, "captured", None)
+    monkeypatch.setattr(logs, "capture", None)
     graph.bind("f", {"x": arrays["x"]}, {"y": arrays["y"]})()
     assert arrays["y"].tolist() == [1, 1, 1]
 
@@ -89,16 +89,16 @@ def test_only_the_lines_of_native_code_are_held_back(capfd):
             stream.write(lines.encode())
         raise edge.BackendError("status 3")
 
-    with pytest.raises(edge.BackendError, match=r"^cannot try: \[a\.cc:1\] └ the cause$"), logs.captured("try"):
+    with pytest.raises(edge.BackendError, match=r"^cannot try: \[a\.cc:1\] └ the cause$"), logs.capture("try"):
         fail()
     assert capfd.readouterr().err == "ours\n"
 
 
 def test_a_path_goes_in_the_code_page_where_there_is_one(tmp_path, monkeypatch):
     monkeypatch.setattr(native, "_CODE_PAGE", "cp1252")
-    assert native.encoded(tmp_path / "José").endswith(b"Jos\xe9")
+    assert native.encode_path(tmp_path / "José").endswith(b"Jos\xe9")
     with pytest.raises(StorageError, match="кэш"):
-        native.encoded(tmp_path / "кэш" / "weights")
+        native.encode_path(tmp_path / "кэш" / "weights")
 
 
 @BACKENDS

@@ -114,7 +114,7 @@ class TestFile:
 
 class TestRepair:
     def test_scales_then_bias_then_activation(self):
-        repaired = b"".join(extraction.rewritten(one_op(), legacy=True))
+        repaired = b"".join(extraction.rewrite_graph(one_op(), legacy=True))
         found = Interpreter(model_content=repaired).get_signature_runner()(x=np.ones((1, 4), np.float32))["y"]
         assert_close(found, [[-26 * 0.5 + 30, 0, 6 * 2 + 2, 0]])
 
@@ -131,7 +131,7 @@ class TestRepair:
     )
     def test_what_it_cannot_make_right_is_refused(self, changes, reason):
         with pytest.raises(UnsupportedError, match=reason):
-            extraction.rewritten(one_op(**changes), legacy=True)
+            extraction.rewrite_graph(one_op(**changes), legacy=True)
 
 
 def test_each_machine_is_given_one_runtime():

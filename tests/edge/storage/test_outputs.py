@@ -72,7 +72,7 @@ def files(checkpoint, bundle, engine, clip, tmp_path):
         ("bundle", bundle.read_bytes()),
         ("chat", (tmp_path / "a.chat").read_bytes()),
         ("chat", (FIXTURES / "format-1/gemma4.chat").read_bytes()),
-        *(("speech", recording.encoded(SOUND, 24_000, form)) for form in ("wav", "flac", "mp3", "opus")),
+        *(("speech", recording.encode_samples(SOUND, 24_000, form)) for form in ("wav", "flac", "mp3", "opus")),
         ("transcript", b"Hi. Bye.\n"),
         ("transcript", TRANSCRIPT.srt().encode()),
         ("transcript", json.dumps(dataclasses.asdict(TRANSCRIPT)).encode()),
