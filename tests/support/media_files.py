@@ -42,3 +42,7 @@ def muxed(path, kind, codec, samples, rate=48_000, **options):
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return path
+
+
+def tone(rate, seconds=1.0):
+    return (0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)).astype(np.float32)

@@ -1,172 +1,18 @@
-"""Pictures and clips as phones, editors and recorders save them."""
+"""Clips as phones, browsers and recorders save them."""
 
-import copy
-import io
-import os
-import pickle
 import re
 import struct
-import subprocess
-import sys
-from pathlib import Path
 
 import av
 import numpy as np
 import pytest
-from PIL import Image as Pillow
-from PIL import ImageCms, ImageFile
 
-from edge.errors import MediaError, UsageError
+from edge.errors import MediaError
 from edge.media import audio
-from edge.media.inputs import Audio, Image
-from tests.support.media_files import muxed, png, recorded, saved
-from tests.support.paths import ROOT
+from edge.media.inputs import Audio
+from tests.support.media_files import muxed, recorded, tone
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-COLOURS = np.array([[[200, 40, 40], [40, 160, 60]], [[50, 70, 190], [220, 210, 90]]], np.uint8)
-SCENE = COLOURS.repeat(32, 0).repeat(48, 1)
-NOISE = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
-RAMP = np.arange(256, dtype=np.uint8)[None]
-
-
-@pytest.fixture(autouse=True)
-def _no_decoder_noise(capfd):
-    yield
-    assert capfd.readouterr().err == ""
-
-
-def shown(source):
-    picture = Image(source)
-    assert (picture.pixels.mode, picture.pixels.size) == ("RGB", picture.size)
-    return np.asarray(picture.pixels, dtype=int)
-
-
-def assert_scene(source, tolerance=0):
-    pixels = shown(source)
-    assert pixels.shape == SCENE.shape
-    assert np.abs(pixels[16::32, 24::48] - COLOURS).max() <= tolerance
-
-
-FORMATS = {"PNG": 0, "BMP": 0, "TIFF": 0, "GIF": 0, "JPEG": 4, "WEBP": 4, "AVIF": 4, "HEIF": 4}
-
-
-@pytest.mark.parametrize("kind", FORMATS)
-def test_m1_formats_whatever_the_extension(kind, tmp_path):
-    (tmp_path / "picture.eps").write_bytes(saved(SCENE, kind))
-    assert_scene(tmp_path / "picture.eps", FORMATS[kind])
-
-
-@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF", "MPO", "AVIF"])
-def test_m1_an_animation_gives_its_first_frame(kind):
-    assert_scene(saved(SCENE, kind, save_all=True, append_images=[Pillow.fromarray(255 - SCENE)]), 6)
-
-
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_m1_exif_orientation(kind, orientation):
-    across = SCENE.swapaxes(0, 1)
-    stored = [SCENE, SCENE[:, ::-1], SCENE[::-1, ::-1], SCENE[::-1]]
-    stored += [across, across[::-1], across[::-1, ::-1], across[:, ::-1]]
-    exif = Pillow.Exif()
-    exif[0x0112] = orientation
-    data = saved(stored[orientation - 1], kind, exif=exif.tobytes())
-    assert_scene(data, FORMATS[kind])
-    if kind != "HEIF":
-        picture = Image(Pillow.open(io.BytesIO(data)))
-        assert picture == Image(data) == Image(picture.pixels)
-
-
-def test_m1_broken_exif_is_ignored():
-    for kind in ("JPEG", "PNG", "WEBP"):
-        assert_scene(saved(SCENE, kind, exif=b"Exif\0\0II*\0\x08\0\0\0\xff\xffbroken"), 4)
-
-
-def test_m1_transparency_is_on_white():
-    rgba = np.array([[[0, 0, 0, 0], [0, 0, 0, 128], [9, 9, 9, 255]]], np.uint8)
-    picture = Pillow.fromarray(rgba)
-    palette = Pillow.frombytes("P", (3, 1), bytes([0, 1, 2]))
-    palette.putpalette([0, 0, 0, 0, 0, 0, 9, 9, 9])
-    sources = [rgba, picture.convert("RGBa"), picture.convert("LA").convert("La"), saved(picture.convert("LA"), "PNG")]
-    sources += [saved(rgba, "PNG"), saved(rgba, "TIFF"), saved(rgba, "WEBP", lossless=True)]
-    for source in [*sources, saved(palette, "PNG", transparency=bytes([0, 128, 255]))]:
-        assert shown(source).tolist() == [[[255] * 3, [127] * 3, [9] * 3]]
-
-
-@pytest.mark.parametrize(
-    ("data", "kept"),
-    [
-        (png(2, 1, 1, 0, b"\x40", b"\0\0"), 255),
-        (png(2, 1, 2, 0, b"\x60", b"\0\1"), 170),
-        (png(2, 1, 4, 0, b"\x12", b"\0\1"), 34),
-        (png(2, 1, 8, 0, b"\1\2", b"\0\1"), 2),
-        (png(2, 1, 16, 0, b"\1\1\2\2", b"\1\1"), 2),
-        (png(2, 1, 8, 2, b"\1\1\1\2\2\2", b"\0\1" * 3), 2),
-        (png(2, 1, 16, 2, b"\1\2" * 3 + b"\2\2" * 3, b"\1\2" * 3), 2),
-        (saved(np.array([[1, 2]], np.uint8), "GIF", transparency=1, optimize=False), 2),
-    ],
-    ids=["grey1", "grey2", "grey4", "grey8", "grey16", "rgb8", "rgb16", "gif"],
-)
-def test_m1_a_transparent_colour_is_white(data, kept):
-    assert shown(data).tolist() == [[[255] * 3, [kept] * 3]]
-
-
-def test_m1_grey_of_every_depth_is_scaled():
-    deep = RAMP.astype(np.uint16) * 257
-    arrays = [RAMP, deep, deep.astype(">u2"), deep.astype(np.int32), RAMP.astype(np.int32)]
-    arrays += [RAMP.astype(np.float32), RAMP.astype(np.float32) / 255]
-    for source in [RAMP, saved(deep, "PNG"), *(saved(values, "TIFF") for values in arrays)]:
-        assert (shown(source) == RAMP[..., None]).all()
-    assert (shown(saved(RAMP > 99, "PNG")) == 255 * (RAMP > 99)[..., None]).all()
-    odd = np.array([[np.nan, -np.inf, -1, 0.2, 1.01, np.inf]], np.float32)
-    assert shown(Pillow.fromarray(odd))[0, :, 0].tolist() == [0, 0, 0, 51, 255, 255]
-
-
-@pytest.mark.parametrize(("mode", "kind"), [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("YCbCr", "JPEG"), ("LAB", "TIFF")])
-def test_m1_colour_modes(mode, kind):
-    picture = Pillow.fromarray(SCENE).convert(mode)
-    assert_scene(picture, 4)
-    assert_scene(saved(picture, kind), 4)
-
-
-def test_m1_profiles():
-    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    for profile in (None, srgb, b"broken", srgb[:200]):
-        assert (shown(saved(NOISE, "PNG", icc_profile=profile)) == NOISE).all()
-    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
-    assert_scene(saved(SCENE[..., ::-1], "PNG", icc_profile=swapped), 1)
-    assert_scene(saved(Pillow.fromarray(SCENE[..., ::-1]).convert("RGBA"), "PNG", icc_profile=swapped), 1)
-    assert (shown(saved(RAMP, "PNG", icc_profile=swapped)) == RAMP[..., None]).all()
-
-
-@pytest.mark.parametrize("kind", FORMATS)
-def test_m1_a_cut_picture_is_refused(kind, tmp_path):
-    data = saved(NOISE, kind)
-    for length in (20, len(data) // 2, len(data) * 9 // 10):
-        (tmp_path / "cut").write_bytes(data[:length])
-        with pytest.raises(MediaError, match="cut is damaged or cut short"):
-            Image(tmp_path / "cut")
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        (saved(SCENE, "EPS"), "not a picture"),
-        (np.zeros((0, 4), np.uint8), "no pixels"),
-        (Pillow.new("RGB", (4, 0)), "no pixels"),
-        (png(0, 0), "damaged"),
-        (png(20_000, 20_000), "20000x20000.*250,000,000"),
-        (png(16_320, 12_240), "cut short"),  # a 200-megapixel photo passes the limit
-    ],
-    ids=["eps", "array", "pillow", "png", "huge", "phone"],
-)
-def test_m1_what_cannot_be_shown_is_refused(source, message):
-    with pytest.raises(MediaError, match=message):
-        Image(source)
-
-
-def tone(rate, seconds=1.0):
-    return (0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)).astype(np.float32)
 
 
 def assert_tone(clip, seconds=1.0):
@@ -398,13 +244,6 @@ def test_a_rare_format_in_which_a_cut_would_pass_is_refused():
         Audio(recorded(tone(16_000), kind="VOC"))
 
 
-def test_a_cut_picture_is_refused_even_if_pillow_was_told_to_take_it(monkeypatch):
-    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    with pytest.raises(MediaError, match="cut short"):
-        Image(saved(NOISE, "JPEG")[:2000])
-    assert ImageFile.LOAD_TRUNCATED_IMAGES
-
-
 @pytest.mark.parametrize("gains", [(1, -1), (1, -0.8), (0, 1, -1), (1, 1, -1, -1)], ids=str)
 def test_an_inverted_channel_does_not_cancel_another(gains):
     channels = tone(16_000)[:, None] * gains
@@ -435,90 +274,3 @@ def test_m4_absurd_clips_are_refused(monkeypatch):
     data = recorded(tone(16_000), kind="FLAC")
     with pytest.raises(MediaError, match="6 hours"):
         Audio(data[:22] + struct.pack(">I", 7 * 3600 * 16_000) + data[26:])
-
-
-@pytest.mark.parametrize(("kind", "path"), [(Image, "assets/house.jpg"), (Audio, "assets/speech.flac")])
-def test_every_kind_of_source_gives_one_value(kind, path):
-    value, data = kind(ROOT / path), (ROOT / path).read_bytes()
-    written = io.BytesIO()
-    written.write(data)
-    others = [kind(source) for source in (str(ROOT / path), data, bytearray(data), memoryview(data), written)]
-    assert {*others, pickle.loads(pickle.dumps(value))} == {value}
-    assert not written.closed
-    assert copy.deepcopy(value) is value
-    assert Path(path).name in repr(value)
-    with pytest.raises(AttributeError, match="cannot be changed"):
-        value.name = "other"
-
-
-def test_a_pipe_is_read():
-    reader, writer = os.pipe()
-    os.write(writer, recorded(np.full(9, 0.5)))
-    os.close(writer)
-    with os.fdopen(reader, "rb") as pipe:
-        assert Audio(pipe).waveform(16_000).tolist() == [0.5] * 9
-
-
-def test_inputs_are_private_copies_that_compare_by_content():
-    array, picture, samples = SCENE.copy(), Pillow.fromarray(SCENE), tone(8000)
-    first, second, clip = Image(array), Image(picture, token_budget=70), Audio(samples, sample_rate=8000)
-    array[:], samples[:] = 0, 0
-    picture.paste("black", (0, 0, 96, 64))
-    assert first.pixels.tobytes() == second.pixels.tobytes() == SCENE.tobytes()
-    assert (first._digest, second.token_budget) == (second._digest, 70)
-    assert second != first != Image(SCENE.reshape(96, 64, 3))
-    assert (clip.waveform(8000) == tone(8000)).all()
-    assert not clip.waveform(8000).flags.writeable
-    assert clip != Audio(tone(8000), sample_rate=16_000)
-
-
-@pytest.mark.parametrize("kind", [Image, Audio])
-def test_a_bad_file_is_named(kind, tmp_path):
-    (tmp_path / "empty").touch()
-    (tmp_path / "text").write_text("Neither a picture nor a clip.")
-    (tmp_path / "folder").mkdir()
-    for name, message in {"empty": "is empty", "text": "is not a", "folder": "is a folder", "gone": "No such"}.items():
-        with pytest.raises(MediaError, match=f"{name}:? {message}"):
-            kind(tmp_path / name)
-
-
-@pytest.mark.parametrize(
-    ("kind", "source", "options", "message"),
-    [
-        (Image, "file:///picture.png", {}, "URL"),
-        (Image, None, {}, "not NoneType"),
-        (Image, io.StringIO("text"), {}, "'rb'"),
-        (Image, np.zeros((4, 4)), {}, "uint8"),
-        (Image, np.zeros((3, 8, 8), np.uint8), {}, r"\[3, 8, 8\]"),
-        *((Image, SCENE, {"token_budget": budget}, "token_budget") for budget in (0, -1, 1.5, True, "70")),
-        (Audio, np.zeros(9), {}, "give sample_rate"),
-        (Audio, b"RIFF", {"sample_rate": 8000}, "only for NumPy"),
-        *((Audio, np.zeros(9), {"sample_rate": rate}, "sample_rate") for rate in (0, 16, 0.5, 10**7)),
-        (Audio, np.zeros(9, complex), {"sample_rate": 8000}, "floats or integers"),
-        (Audio, np.zeros((80, 300)), {"sample_rate": 8000}, r"\[80, 300\]"),
-    ],
-)
-def test_a_wrong_argument_is_refused(kind, source, options, message):
-    with pytest.raises(UsageError, match=message):
-        kind(source, **options)
-
-
-def test_a_missing_extra_is_named(monkeypatch, tmp_path):
-    heic, m4a = saved(SCENE, "HEIF"), muxed(tmp_path / "clip", "ipod", "aac", tone(48_000))
-    for module in ("av", "pillow_heif.as_plugin"):
-        monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(MediaError, match=r"pip install 'edge-lm\[heif\]'"):
-        Image(heic)
-    with pytest.raises(MediaError, match=r"pip install 'edge-lm\[av\]'"):
-        Audio(m4a)
-
-
-def test_the_decoders_are_imported_on_first_use():
-    code = "import sys, edge.media.inputs; assert not {'PIL', 'soundfile', 'soxr', 'av'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_painting_on_the_pixels_leaves_the_picture_as_it_was():
-    picture = Image(np.zeros((4, 4, 3), np.uint8))
-    picture.pixels.paste("red", (0, 0, 4, 4))
-    assert not np.asarray(picture.pixels).any()
