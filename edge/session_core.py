@@ -99,7 +99,7 @@ class SessionCore:
             executor = executor.fork()
         inputs = [prompt[-1], *ids][:-1]
         # As in decoding, the tokens before the model's rotary switch are computed without those after it.
-        before_switch = sum(not executor.decoder.is_long(len(prompt) + index) for index in range(len(inputs)))
+        before_switch = sum(not executor.decoder.uses_long_rope(len(prompt) + index) for index in range(len(inputs)))
         parts = (inputs[:before_switch], inputs[before_switch:])
         rows = (row for part in parts for chunk in executor.logits(part) for row in chunk)
         logprobs = [log_probability(row, token, 0) for row, token in zip(rows, ids, strict=True)]

@@ -78,7 +78,7 @@ class DecoderGraph:
     dynamic: bool = False  # declare the token and cache axes dynamic, for LiteRT-LM's dynamic executor
     picture_rows: int = 0  # if they attend both ways, a runtime that cannot resize needs a prefill that holds them
     taps: Sequence[int] = ()  # the layers whose inputs a drafter reads; one past the last is the head's input
-    followed: bool = False  # that drafter reads them for the prompt too, and drafts trees
+    has_eagle_head: bool = False  # such a head reads the taps for the prompt too, and drafts trees
     other_sizes: Collection[int] = ()  # the dimensions of a graph that reads this one's cache
 
     def model(self) -> TfliteModel:
@@ -96,7 +96,7 @@ class DecoderGraph:
         signatures += [self._signature(name, _PREFILL, width, length) for name, width in prefills.items()]
         if has_batch:
             signatures.append(self._signature(names.BATCH, _BATCH, _RESIZED_WIDTH, _RESIZED_LENGTH))
-        if self.followed:
+        if self.has_eagle_head:
             signatures.append(self._signature(names.TREE, _TREE, _RESIZED_WIDTH, _RESIZED_LENGTH))
         signatures.append(self._signature(names.VERIFY, _VERIFY, _VERIFY_WIDTH, length))
         if self.lora_rank:
@@ -192,7 +192,7 @@ class _DecoderBuilder:
         if self._form.gives_logits:
             logits = ops.fully_connected(x, pool.table(spec.head))
             self._outputs[names.LOGITS] = soft_cap(logits, spec.logit_cap)
-        feeds_drafter = not self._form.batched and (self._form.gives_logits or self._graph.followed)
+        feeds_drafter = not self._form.batched and (self._form.gives_logits or self._graph.has_eagle_head)
         if self._graph.taps and feeds_drafter:
             self._outputs[names.ACTIVATIONS] = ops.concat([hidden_states[layer] for layer in self._graph.taps], 2)
         return Signature(name, self._inputs, self._outputs)

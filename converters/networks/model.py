@@ -96,7 +96,7 @@ def _with_eagle(decoder: DecoderGraph, spec: specs.Eagle) -> dict[str, TfliteMod
     embedder = decoder.spec.embedding if decoder.takes_embeddings else None
     head = eagle_signatures(decoder.pool, spec, embedder)
     sizes = {size for signature in head for size in signature.sizes()}
-    signatures = replace(decoder, taps=spec.taps, followed=True, other_sizes=sizes).model().signatures
+    signatures = replace(decoder, taps=spec.taps, has_eagle_head=True, other_sizes=sizes).model().signatures
     return {names.DECODER: _decoder_file([*signatures, *head])}
 
 

@@ -165,7 +165,7 @@ class PerLayerMix:
     norm: Norm
 
 
-# The union of the layers that mix information between tokens. Each member declares its `states`.
+# A layer that mixes information between tokens, and declares its `states`. A second kind makes this a union.
 Mixer = Attention
 
 

@@ -73,7 +73,7 @@ class _ChatRecord:
     media: list[_MediaRecord]
     spans: list[tuple[bytes, int, bool, int]]  # key, rows, bidirectional, per-layer token
     tokens: list[int | tuple[int, int, int]]  # a slot is its id, its span's index and its row
-    long: bool
+    long: bool  # `Snapshot.long_rope`
 
 
 def _is_chat(path: Path) -> bool:
@@ -104,7 +104,9 @@ def write(path: Path, chat: SavedChat, inputs: Inputs) -> None:
         else:
             tokens.append(token)
     spans = [(span.key, span.count, span.bidirectional, span.per_layer_token) for span in span_indices]
-    contents = _ChatRecord(chat.computed, messages, chat.position, chat.tools, media, spans, tokens, chat.snapshot.long)
+    contents = _ChatRecord(
+        chat.computed, messages, chat.position, chat.tools, media, spans, tokens, chat.snapshot.long_rope
+    )
     try:
         text = msgspec.json.encode(contents).decode()
     except (TypeError, ValueError, OverflowError, RecursionError) as error:

@@ -46,7 +46,7 @@ class Sampler:
         self._biases = np.array(list(options.logit_bias.values())).clip(max=1e30)
 
     def sample(self, logits: Logits, drafts: Sequence[int] = ()) -> int:
-        """The next token. If one of `drafts` is typical, the first such takes the place of a draw."""
+        """Choose the next token. The first of `drafts` that passes typical acceptance takes the place of a draw."""
         scores = self._adjusted(logits)
         best = int(scores.argmax())
         if not math.isfinite(scores.item(best)):

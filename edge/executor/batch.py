@@ -76,7 +76,7 @@ class _SharedCall:
         return Snapshot(list(tokens), arrays, activations=self._activations[row])
 
     def _fit(self, keep: int) -> None:
-        length = self._first.decoder.cache_length(self._slot + 1, long=False)
+        length = self._first.decoder.cache_length(self._slot + 1, long_rope=False)
         self._cache.fit(length, length, keep)
 
 

@@ -42,7 +42,7 @@ class DecoderGraphs:
         self.context = self._context(metadata)
         if not self._grows:
             self._fill_placeholders(metadata)
-        tensors = self.tensors  # which that may have read again
+        tensors = self.tensors  # only now, as `_fill_placeholders` may have replaced them
         if tensors.logits.shape[0] != 1:
             raise self.graph.refusal(f"decodes {tensors.logits.shape[0]} sequences at once: export it for one")
 
@@ -221,11 +221,11 @@ class DecoderGraphs:
             return stored[-1] if stored[-1] in rule.rings else stored[-1] - stored[-2] + width
         return cache_length
 
-    def is_long(self, tokens: int) -> bool:
+    def uses_long_rope(self, tokens: int) -> bool:
         """Whether a sequence of that length is past the point at which the model changes its rotary frequencies."""
         return self.rotary_switch is not None and tokens > self.rotary_switch
 
-    def cache_length(self, tokens: int, *, long: bool) -> int:
+    def cache_length(self, tokens: int, *, long_rope: bool) -> int:
         """How long a cache to use for that many tokens.
 
         The graph chooses its rotary frequencies by this length, so it must lie on the sequence's side of the switch.
@@ -233,6 +233,6 @@ class DecoderGraphs:
         if not self._grows:
             return self._capacity
         step = self._config.cache_increment
-        if self.rotary_switch and long:
+        if self.rotary_switch and long_rope:
             return chunking.cache_length(max(tokens, self.rotary_switch + 1), self._capacity, step)
         return chunking.cache_length(tokens, min(self._capacity, self.rotary_switch or self._capacity), step)

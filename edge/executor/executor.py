@@ -44,7 +44,7 @@ class Executor:
         adapter_key = adapter.key if adapter else None
         self._state = SequenceState(decoder.new_cache(), adapter_key, decoder.can_rewind, decoder.new_activations())
         self._steps = StepCache[DecoderStep](_KEPT_STEPS)
-        self._fitting = range(0)  # sequence lengths that the cache is known to suit, so that most tokens skip `_fit`
+        self._lengths_that_fit = range(0)  # sequence lengths that need no resize, so that most tokens skip `_fit`
         self._verified_at = 0  # the position of the last tree's root
         self._prefix_cache = prefix_cache
         if prefix_cache:
@@ -102,7 +102,7 @@ class Executor:
         """Take the snapshot's contents in place of the cache's."""
         state = self._state
         with state.lock:
-            self._start_again(long=snapshot.long)
+            self._start_again(long_rope=snapshot.long_rope)
             self._fit(max(1, len(snapshot.tokens)))
             state.cache.restore(snapshot.arrays)
             if state.activations is not None and snapshot.activations is not None:
@@ -115,17 +115,18 @@ class Executor:
         If the prefix cache has more of the sequence, that is loaded instead.
         """
         state = self._state
-        long = self.decoder.is_long(len(sequence))
+        long_rope = self.decoder.uses_long_rope(len(sequence))
         with state.lock:
-            count = state.reusable_length(sequence) if state.long == long else 0
-            state.tokens = list(sequence[:count])  # equal to the old ones, but these slots can compute their rows
-        if self._prefix_cache and (longer := self._prefix_cache.longest(sequence, state.adapter, long, count)):
+            count = state.reusable_length(sequence) if state.long_rope == long_rope else 0
+            # These equal the old tokens, but only the new prompt's slots can still run their encoder.
+            state.tokens = list(sequence[:count])
+        if self._prefix_cache and (longer := self._prefix_cache.longest(sequence, state.adapter, long_rope, count)):
             self.load(longer)
         return len(state.tokens)
 
     def prefill(self, tokens: Sequence[Token], cancelled: Callable[[], bool] = lambda: False) -> None:
         """Append `tokens`, and stop early after the chunk or the encoder's call during which `cancelled` came true."""
-        outdated = self._take_outdated(len(tokens))
+        outdated = self._clear_at_rotary_switch(len(tokens))
         for _ in self._feed([*outdated, *tokens], logits=False):
             if cancelled():
                 return
@@ -137,14 +138,14 @@ class Executor:
 
     def decode(self, token: Token) -> Logits:
         """Append one token, and return the logits that follow it. They are valid until the next call."""
-        self._recompute_outdated(1)
+        self._recompute_at_rotary_switch(1)
         step = self._run([token], self.decoder.step_signature, 1)
         logits: Logits = step.logits()[0]
         return logits
 
     def logits(self, tokens: Sequence[Token]) -> Iterator[Logits]:
         """Append `tokens`, and yield the logits that follow each, a chunk at a time. Each is valid until the next."""
-        self._recompute_outdated(len(tokens))
+        self._recompute_at_rotary_switch(len(tokens))
         for step in self._feed(tokens, logits=True):
             if step:
                 yield step.logits()
@@ -155,7 +156,7 @@ class Executor:
 
     def verify(self, tree: Tree) -> Logits:
         """Append the tree's root, and compute the logits that follow each node. They are valid until the next call."""
-        self._recompute_outdated(1)
+        self._recompute_at_rotary_switch(1)
         name, width = self.decoder.verifier(len(tree.tokens), branches=tree.branches)
         state = self._state
         with state.lock:
@@ -168,21 +169,22 @@ class Executor:
         """Append a node of the tree that was just verified. Its parent must be the last token."""
         state = self._state
         with state.lock:
-            slot = self._verified_at + node
+            cache_index = self._verified_at + node
             position = len(state.tokens)
             assert position == self._verified_at + tree.depths[node]
-            if slot != position:  # nodes lie after their ancestors, so this overwrites none that can still be kept
-                state.cache.restore(state.cache.checkpoint(1, slot), position)
+            if cache_index != position:
+                # Nodes lie after their ancestors, so this overwrites none that can still be kept.
+                state.cache.restore(state.cache.checkpoint(1, cache_index), position)
                 if state.activations is not None:
-                    state.activations[position] = state.activations[slot]
+                    state.activations[position] = state.activations[cache_index]
             state.tokens.append(tree.tokens[node])
 
-    def _start_again(self, *, long: bool) -> None:
+    def _start_again(self, *, long_rope: bool) -> None:
         self._state.tokens = []
-        self._state.long = long
-        self._fitting = range(0)
+        self._state.long_rope = long_rope
+        self._lengths_that_fit = range(0)
 
-    def _take_outdated(self, more: int) -> list[Token]:
+    def _clear_at_rotary_switch(self, more: int) -> list[Token]:
         """If `more` tokens bring the sequence across the model's rotary switch, empty the cache and return its tokens.
 
         Keys keep the frequencies that they were written with, so all must be computed again.
@@ -191,15 +193,15 @@ class Executor:
             return []
         state = self._state
         outdated = state.tokens
-        long = self.decoder.is_long(len(outdated) + more)
-        if long == state.long:
+        long_rope = self.decoder.uses_long_rope(len(outdated) + more)
+        if long_rope == state.long_rope:
             return []
         with state.lock:
-            self._start_again(long=long)
+            self._start_again(long_rope=long_rope)
         return outdated
 
-    def _recompute_outdated(self, more: int) -> None:
-        if outdated := self._take_outdated(more):
+    def _recompute_at_rotary_switch(self, more: int) -> None:
+        if outdated := self._clear_at_rotary_switch(more):
             for _ in self._feed(outdated, logits=False):
                 pass
 
@@ -230,7 +232,7 @@ class Executor:
         """Call a signature, which writes to the cache after the tokens that it holds."""
         state = self._state
         position = len(state.tokens)
-        if position + width not in self._fitting:
+        if position + width not in self._lengths_that_fit:
             self._fit(position + width)
         step = self._step(self.signature(name), width)
         if state.can_rewind:
@@ -254,8 +256,8 @@ class Executor:
         """Give the cache the length that suits a sequence of that many tokens."""
         state = self._state
         slack = _DRAFT_SLACK if self._verified_at else 0
-        least = self.decoder.cache_length(length, long=state.long)
-        most = self.decoder.cache_length(length + slack, long=state.long)
-        self._fitting = range(0)  # in case the move is interrupted
+        least = self.decoder.cache_length(length, long_rope=state.long_rope)
+        most = self.decoder.cache_length(length + slack, long_rope=state.long_rope)
+        self._lengths_that_fit = range(0)  # in case the move is interrupted
         state.cache.fit(least, most, len(state.tokens), state.rewriting)
-        self._fitting = range(length, state.cache.length + 1)
+        self._lengths_that_fit = range(length, state.cache.length + 1)

@@ -59,14 +59,14 @@ class PrefixCache:
                 pool.states.add(state)
             weakref.finalize(owner, pool.keep, state).atexit = False
 
-    def longest(self, sequence: Sequence[Token], adapter: str | None, long: bool, beyond: int) -> Snapshot | None:
+    def longest(self, sequence: Sequence[Token], adapter: str | None, long_rope: bool, beyond: int) -> Snapshot | None:
         """A snapshot of the longest cached prefix of `sequence`, if that is well `beyond` the caller's own tokens."""
         if len(sequence) < beyond + _LEAST_GAIN:
             return None
         pool = self._pool
-        wanted = (self.salt, adapter, long)
+        wanted = (self.salt, adapter, long_rope)
         with pool.lock:
-            states = [state for state in pool.states if (state.salt, state.adapter, state.long) == wanted]
+            states = [state for state in pool.states if (state.salt, state.adapter, state.long_rope) == wanted]
         best = max(states, key=lambda state: state.reusable_length(sequence), default=None)
         if best is None or best.reusable_length(sequence) < beyond + _LEAST_GAIN:
             return None

@@ -19,7 +19,7 @@ class Snapshot:
 
     tokens: Sequence[Token]
     arrays: Mapping[str, NDArray[Any]]  # a checkpoint of each state tensor
-    long: bool = False  # see `SequenceState.long`
+    long_rope: bool = False  # see `SequenceState.long_rope`
     activations: NDArray[np.float32] | None = None  # of the first tokens, or of all
 
 
@@ -35,7 +35,7 @@ class SequenceState:
         self.adapter = adapter  # the key of the LoRA adapter with which the cache is computed
         self.salt: str | None = None  # the prefix cache lends it only to callers with the same one
         self.tokens: list[Token] = []
-        self.long = False  # whether it is computed for a sequence past the model's rotary switch
+        self.long_rope = False  # whether it is computed for a sequence past the model's rotary switch
         self.lock = threading.RLock()
 
     def reusable_length(self, sequence: Sequence[Token]) -> int:
@@ -59,7 +59,7 @@ class SequenceState:
             tokens = list(self.tokens if sequence is None else sequence[: self.reusable_length(sequence)])
             arrays = self.cache.checkpoint(len(tokens)) if tokens else {}
             activations = None if self.activations is None else self.activations[: len(tokens)].copy()
-            return Snapshot(tokens, arrays, self.long, activations)
+            return Snapshot(tokens, arrays, self.long_rope, activations)
 
     @contextlib.contextmanager
     def rewriting(self) -> Iterator[None]:

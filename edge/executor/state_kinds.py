@@ -1,7 +1,8 @@
 """The kinds of tensor that a decoder carries from one call to the next.
 
 A kind says how large the tensor is, which part of it is a checkpoint of a sequence, and whether it can be rewound.
-`KVCache` stores, copies and clears tensors through these methods alone, so a new kind of layer needs only a class here.
+`KVCache` stores, copies and clears tensors through these methods alone. A new kind needs a class here, and a case in
+`TensorMap._kind`.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""What a drafter is. To add one, implement `Drafter` in a file of its own, and list it in `registry`."""
+"""What a drafter is.
+
+To add one, implement `Drafter` in a file of its own, and list it in `registry` and in `decoding.options.SPECULATION`.
+"""
 
 from array import array
 from collections.abc import Iterator, Sequence

@@ -31,7 +31,7 @@ class EagleDrafter:
         self._head = head
         self._cache = EagleCache(head)
         self._tokens: list[Token] = []  # row n of the cache comes from the first n + 2
-        self._long = False
+        self._long_rope = False
 
     def guesses(self, executor: Executor, ids: Ids, options: Options) -> Iterator[Sequence[Guess]]:
         fixed: dict[tuple[int, ...], list[int]] = {}  # the ranks of each node's children
@@ -60,11 +60,12 @@ class EagleDrafter:
     def _catch_up(self, executor: Executor, ids: Ids) -> Prediction:
         """Give the head the part of the context that it has not seen, and at least the last row, to predict from."""
         tokens = [*executor.tokens, ids[-1]]
-        long = executor.decoder.is_long(len(executor.tokens))
-        shared = _shared(self._tokens, tokens) if long == self._long else 0  # past the switch, hidden states change
+        long_rope = executor.decoder.uses_long_rope(len(executor.tokens))
+        # Past the rotary switch, all the hidden states change.
+        shared = _shared(self._tokens, tokens) if long_rope == self._long_rope else 0
         start = max(0, min(shared - 1, self._cache.context_rows, len(tokens) - 2))
         self._tokens = self._tokens[:shared]
-        self._long = long
+        self._long_rope = long_rope
         prediction = self._cache.follow(start, executor.activations[start:], ids[start + 1 :])
         self._tokens = tokens
         return prediction

@@ -91,7 +91,7 @@ class MtpGraph:
     def _run_once(self) -> None:
         """Some faults show only when LiteRT prepares the ops, which must not be in the middle of a reply."""
         cache = self.decoder.new_cache()
-        cache.resize(self.decoder.cache_length(1, long=False), keep=0)
+        cache.resize(self.decoder.cache_length(1, long_rope=False), keep=0)
         step = MtpStep(self, cache)
         step.set_position(0)
         step.run(0, np.zeros(self.decoder.embedders[names.EMBEDDINGS].rows.shape[-1], np.float32))

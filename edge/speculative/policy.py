@@ -73,7 +73,11 @@ class CostModel:
 
 
 class AcceptanceStats:
-    """How one drafter has done: how often it is right at each confidence, and whether it saves time."""
+    """How one drafter has done: how often it is right at each confidence, and whether it saves time.
+
+    The drafter has a credit of time, counted in plain steps. Drafting and wider calls spend it, and each accepted token
+    adds a step. With `speculate="auto"`, a drafter whose credit has run out is not asked.
+    """
 
     def __init__(self) -> None:
         self._right = [0.0] * _BINS
@@ -95,7 +99,7 @@ class AcceptanceStats:
     def pays(self) -> bool:
         return self._credit > 0
 
-    def earn(self, steps: float) -> None:
+    def add_savings(self, steps: float) -> None:
         """Add the steps that it saved, or with a negative number lost. Savings beyond the most credit repay debts."""
         self._credit += steps
         if (spare := self._credit - _MOST_CREDIT) > 0:
@@ -104,13 +108,13 @@ class AcceptanceStats:
 
     def add_allowance(self) -> None:
         """Called for each token, so that a drafter that was left out is tried again in time."""
-        self.earn(_ALLOWANCE)
+        self.add_savings(_ALLOWANCE)
 
-    def owe(self, steps: float) -> None:
+    def add_debt(self, steps: float) -> None:
         """The cost of reading a prompt. The drafter has until the next prompt to earn it back."""
         self._owed += steps
 
-    def settle(self) -> None:
+    def charge_debt(self) -> None:
         """At a new prompt, charge what was not earned back."""
         self._credit -= self._owed
         self._owed = 0.0

@@ -19,7 +19,7 @@ from edge.speculative.verifier import DrafterEntry, Verifier, fixed_drafts
 from edge.text.tokenizer import Tokenizer
 
 _LOG = logging.getLogger("edge")
-_CURES = {
+_HOW_TO_ENABLE = {
     "draft": "give a smaller model with --draft-model",
     "mtp": "convert it with a Gemma 4 assistant as --drafter",
     "eagle": "convert it with an EAGLE head as --drafter",
@@ -91,7 +91,7 @@ class DrafterRegistry:
         if wanted == "eagle" and names.EAGLE_DRAFT in self._decoder.graph.signatures and not self._decoder.resizable:
             raise UsageError("an EAGLE head runs only on a CPU: choose that backend, or set speculate to auto")
         if wanted not in self._factories:
-            raise UsageError(f"this model has no {wanted} drafter: {_CURES[wanted]}, or set speculate to auto")
+            raise UsageError(f"this model has no {wanted} drafter: {_HOW_TO_ENABLE[wanted]}, or set speculate to auto")
         if options.guided:
             raise UsageError("a guided reply cannot speculate: set speculate to auto or off")
         if not executor.can_verify:

@@ -42,6 +42,8 @@ class _Proposal:
 
 
 class Verifier(LogitsSource):
+    """Prefills as the plain source does. At each step it then answers from the last call, or drafts for a new one."""
+
     def __init__(self, executor: Executor, entries: Sequence[DrafterEntry], costs: CostModel, options: Options) -> None:
         super().__init__(executor)
         self._entries = entries
@@ -66,7 +68,7 @@ class Verifier(LogitsSource):
     def prefill(self, request: Request, cancelled: Callable[[], bool]) -> PrefillStats:
         self._reset()
         for entry in self._entries:
-            entry.stats.settle()
+            entry.stats.charge_debt()
         return super().prefill(request, cancelled)
 
     def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits]:
@@ -123,7 +125,7 @@ class Verifier(LogitsSource):
         lengths += [0] * (depth + 1 - len(lengths))
         lengths[depth - 1] -= 1
         lengths[depth] += 1
-        self._verified.stats.earn(1)
+        self._verified.stats.add_savings(1)
         logits: Logits = self._logits[node]
         return logits
 
@@ -138,7 +140,7 @@ class Verifier(LogitsSource):
         self._logits = self.executor.verify(self._tree) if best else self.executor.decode(token)[None]
         self._costs.record(width, time.perf_counter() - started)
         if best:
-            best.stats.earn(1 - self._costs.of(width))
+            best.stats.add_savings(1 - self._costs.of(width))
             self.draft_stats.drafted += width - 1
             self.draft_stats.accepted_lengths = self.draft_stats.accepted_lengths or [0]
             self.draft_stats.accepted_lengths[0] += 1
@@ -174,7 +176,7 @@ class Verifier(LogitsSource):
             started = now
             if stats not in self._have_read_prompt:  # its first level took that long only because it read the prompt
                 self._have_read_prompt.add(stats)
-                stats.owe(cost)
+                stats.add_debt(cost)
                 cost = 0.0
             spent += cost
             next_level_chance = 0.0  # that it has a right token, if it does as well as this one
@@ -185,7 +187,7 @@ class Verifier(LogitsSource):
                 next_level_chance += chances[path] * chance
             if depth == deepest or not (self._fixed or self._costs.worth_a_level(next_level_chance, cost)):
                 break
-        stats.earn(-spent)
+        stats.add_savings(-spent)
         ranked = sorted(chances, key=chances.__getitem__, reverse=True)[1 : most + 1]  # none comes before its parent
         if self._fixed:
             count = len(ranked)

@@ -55,7 +55,7 @@ def compare(monkeypatch):
 def with_trees(monkeypatch):
     """Any model gets the signature that otherwise comes with an EAGLE head."""
     model = DecoderGraph.model
-    monkeypatch.setattr(DecoderGraph, "model", lambda self: model(dataclasses.replace(self, followed=True)))
+    monkeypatch.setattr(DecoderGraph, "model", lambda self: model(dataclasses.replace(self, has_eagle_head=True)))
 
 
 @pytest.mark.parametrize("limit", [1, 5, 128])
