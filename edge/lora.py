@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +33,12 @@ class LoadedAdapter:
     text: TextProcessor  # the bundle's, unless a tokenizer or a chat template was saved with the adapter
 
 
+@dataclass(frozen=True)
+class _CacheKey:
+    identity: str  # the same for every spelling of a folder's path, until its files change
+    source: AdapterSource = field(compare=False)  # as the user gave it, for messages
+
+
 class LoraCache:
     """Keeps the adapters that were used last. A folder is read again if its files have changed."""
 
@@ -47,18 +53,15 @@ class LoraCache:
         if source is None:
             return None
         path = user_path("lora", source)
-        version = repr((path.resolve(), self._fingerprint(path))) if path.is_dir() else ""
+        identity = repr((path.resolve(), self._fingerprint(path)) if path.is_dir() else source)
         with self._lock:  # so that two threads do not both load it
-            loaded = self._load(source if isinstance(source, str) else Path(source), version)
+            loaded = self._load(_CacheKey(identity, source))
         return replace(loaded, weights=loaded.weights.scaled(scale)) if scale else None
 
 
-def _load(
-    decoder: DecoderGraphs, text: TextProcessor, reader: AdapterReader, source: AdapterSource, _version: str
-) -> LoadedAdapter:
-    """`_version` is only a part of the cache's key."""
-    lora = reader.open(source)
-    weights = LoraAdapter.load(decoder, os.fspath(source), lora.factors)
+def _load(decoder: DecoderGraphs, text: TextProcessor, reader: AdapterReader, key: _CacheKey) -> LoadedAdapter:
+    lora = reader.open(key.source)
+    weights = LoraAdapter.load(decoder, os.fspath(key.source), lora.factors)
     assert isinstance(text.tokenizer.source, str)  # only edge-lm's own bundles take adapters, and they have JSON
     metadata, definition = reader.adapt_chat(lora, text.metadata, text.tokenizer.source)
     return LoadedAdapter(weights, text.replaced(metadata, definition))

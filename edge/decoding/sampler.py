@@ -194,9 +194,8 @@ def _highest(scores: Logits, count: int) -> NDArray[np.intp]:
     """The ids of that many highest scores, and of any that tie with the last."""
     if count > (blocks := len(scores) // _BLOCK):
         return _reaching(scores, scores, count)
-    ids = _reaching(
-        scores, np.maximum.reduce(scores[: blocks * _BLOCK].reshape(blocks, _BLOCK), 1), count
-    )  # at least as many
+    block_maxima = np.maximum.reduce(scores[: blocks * _BLOCK].reshape(blocks, _BLOCK), 1)
+    ids = _reaching(scores, block_maxima, count)  # at least `count` of them
     near = scores[ids]
     return ids.take(_reaching(near, near, count))
 

@@ -1,11 +1,13 @@
 """LoRA adapters at run time. The converter's tests hold merged weights to PEFT, and here they are the reference."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import edge
+from edge.executor import LoraAdapter
 from tests.support.checkpoints import BOS, EOS, TEMPLATE, assert_close, byte_level_tokenizer, edit_json, save_tokenizer
 from tests.support.command import edge_command, edge_json
 from tests.support.families import save_published
@@ -79,6 +81,16 @@ def test_a_folder_that_changes_is_read_again(checkpoint, load, tmp_path):
     for alpha in (8, 32):
         expected = save_adapter(checkpoint, tmp_path / "a", lora_alpha=alpha)(torch.tensor([IDS])).logits[0]
         assert_close(engine.session(lora=tmp_path / "a").logits(IDS), expected)
+
+
+def test_a_folder_is_read_once_however_its_path_is_spelled(checkpoint, load, adapters, monkeypatch):
+    engine = load(checkpoint, lora_rank=4)
+    reads = Mock(wraps=LoraAdapter.load)
+    monkeypatch.setattr(LoraAdapter, "load", reads)
+    monkeypatch.chdir(adapters[0].parent)
+    for spelling in (adapters[0], f"{adapters[0]}/", "./a", "b/../a"):
+        engine.session(lora=spelling)
+    assert reads.call_count == 1
 
 
 def test_an_adapter_that_the_bundle_cannot_take_is_refused_and_the_chat_goes_on(

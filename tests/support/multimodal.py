@@ -133,9 +133,8 @@ class _Gemma4Processor(transformers.Gemma4Processor):
 @functools.cache
 def reference_processor(source):
     if transformers.AutoConfig.from_pretrained(source).model_type != "gemma4":
-        return transformers.AutoProcessor.from_pretrained(
-            source, backend="pil"
-        )  # torchvision resizes a little differently
+        # torchvision resizes a little differently.
+        return transformers.AutoProcessor.from_pretrained(source, backend="pil")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     features = transformers.Gemma4AudioFeatureExtractor.from_pretrained(source)
     images = transformers.Gemma4ImageProcessorPil.from_pretrained(source)

@@ -309,3 +309,16 @@ def test_the_cache_is_freed_with_a_chat_that_is_abandoned_in_a_later_round(say):
         assert cache() is None
     finally:
         gc.enable()
+
+
+def test_a_tool_that_uses_its_own_conversation_is_told_why_it_cannot(dialects, script):
+    _, engine = dialects("qwen3")
+
+    def weather(city: str) -> str:
+        """Gives the weather."""
+        return chat.send(city).text
+
+    script(turns(engine, hermes(OSLO), "Grey."))
+    chat = engine.conversation(tools=[weather])
+    chat.send("Rain?")
+    assert "a tool cannot use the conversation that is calling it" in results(chat)[0]
