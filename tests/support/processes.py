@@ -11,8 +11,8 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL if kill else signal.SIG_IGN)
 if kill:
-    import edge.bundle.files
-    edge.bundle.files.require_room = lambda *_: None  # or the kill would come before the first byte
+    import edge.storage.files
+    edge.storage.files.require_room = lambda *_: None  # or the kill would come before the first byte
 from edge.cli import main
 main()
 """
