@@ -161,7 +161,7 @@ def test_pauses_full_of_hiss_add_no_words_and_shift_no_times(whisper, name):
         waveform[second * RATE :][: len(speech)] += speech
     transcript = whisper(name).transcribe(clip(waveform))
     assert len(words(transcript.text)) == 2 * len(words(SAID))
-    starts = [segment.start for segment in transcript.segments if "little" in segment.text]
+    starts = [segment.start for segment in transcript.segments if "little" in words(segment.text)]
     assert starts == pytest.approx([7, 21], abs=0.5)
     assert transcript.segments[-1].end == pytest.approx(21 + len(speech) / RATE, abs=0.5)
 
