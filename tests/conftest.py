@@ -79,7 +79,7 @@ def load(tmp_path):
 
 @pytest.fixture(scope="session")
 def dialects(tmp_path_factory):
-    """Gives the checkpoint and the engine of one of `tests.dialects.DIALECTS`."""
+    """Gives the checkpoint and the engine of one of `tests.support.dialects.DIALECTS`."""
     with contextlib.ExitStack() as engines:
 
         @functools.cache

@@ -26,7 +26,7 @@ FAMILIES += ["Gemma 4"]
 # Only the first, which takes a prefill and a decode step: on a busy machine its later ones vary from run to run.
 OFFICIAL_FIRST_TOKENS = """
 import litert_lm
-from tests.official import official_engine
+from tests.support.litert_lm import official_engine
 path, questions = arguments
 result = []
 with official_engine(path, backend=litert_lm.Backend.GPU(gpu_decode_steps_per_sync=1)) as engine:
