@@ -77,7 +77,7 @@ def test_smollm2_is_as_near_to_float_as_on_the_cpu_and_answers(tmp_path):
 
 def test_without_the_repair_int8_gives_zeros_and_no_error(checkpoint, tmp_path):
     bundle = converters.convert(checkpoint, tmp_path / "model.litertlm")
-    unrepaired = "from edge.backends import legacy; legacy._has_row_scales = lambda weight: False"
+    unrepaired = "from edge.backends.tflite import legacy; legacy._has_row_scales = lambda weight: False"
     assert np.std(jobs.run("text", bundle, "cpu")) > 0.5
     assert not on_board("text", bundle, tmp_path, before=unrepaired).any()
 
