@@ -292,6 +292,8 @@ def _parse_header(header: bytes) -> tuple[list[Section], dict[str, str]]:
 def _string_items(pairs: Iterable[Any]) -> dict[str, str]:
     items = {}
     for pair in pairs:
+        if pair.Key() is None:  # items share their layout, so one fault can empty them all, the checksums' too
+            raise ValueError("an item has no key")
         if pair.ValueType() == schema.VData.StringValue:
             value = schema.StringValue()
             value.Init(pair.Value().Bytes, pair.Value().Pos)

@@ -9,7 +9,7 @@ from litert_lm_builder import litertlm_builder
 import converters
 import edge
 from edge import disk_cache
-from edge.bundle import checksums
+from edge.bundle import checksums, container
 from edge.bundle.container import Bundle, Kind
 from tests.support.command import edge_command, edge_json
 from tests.support.multimodal import OMNI
@@ -139,3 +139,10 @@ def test_inspect_verifies_if_it_is_asked_to(copy):
     output, errors = edge_command("inspect", FIXTURES / "format-1/whisper.litertlm", "--verify")
     assert "Sections" in output
     assert "has no checksums" in errors
+
+
+def test_a_header_whose_items_are_all_empty_is_damaged_and_not_one_without_checksums(tmp_path, monkeypatch):
+    monkeypatch.setattr(container, "_pairs", lambda items: [container.schema.KeyValuePairT() for _ in items])
+    container.write_bundle(tmp_path / "a.litertlm", [container.Part(container.Kind.GRAPH, b"weights", {"name": "a"})])
+    with pytest.raises(edge.BundleError, match="header"):
+        Bundle(tmp_path / "a.litertlm")
