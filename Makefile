@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
 TFLITE_PYTHON ?= $(PYTHON)
 
-.PHONY: run test test-gpu test-models test-page test-speech test-install test-tflite test-android versions lint format
+.PHONY: run test test-gpu test-models test-examples test-page test-speech test-install test-tflite test-android versions lint format
 
 run: .venv/.runtime
 	$(BIN)/edge run $(MODEL) --prompt "What is the capital of France?"
@@ -18,6 +18,9 @@ test: .venv/.dev
 
 test-models: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) --dist worksteal -m "models and not gpu"
+
+test-examples: .venv/.dev
+	$(BIN)/pytest examples
 
 test-gpu: .venv/.dev
 	tests/gpu/on-vulkan $(BIN)/pytest -m gpu

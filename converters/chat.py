@@ -1,69 +1,61 @@
 """What a checkpoint says about text: its tokenizer, its chat template and the tokens that end a reply."""
 
 import json
-import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from converters import specs
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.lora import Lora
 from converters.sources.repository import LEGACY_TEMPLATE_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 from converters.sources.tokenizer import SourceTokenizer, TextFiles, read_tokenizer, token_spellings
-from converters.templates import make_portable
+from converters.templates import turns
 from edge.bundle.metadata import Metadata
-from edge.errors import CheckpointError, TemplateError
+from edge.errors import CheckpointError
 from edge.templates.chat_template import ChatTemplate
-from edge.templates.markup import Markup, Thought
-
-_LOG = logging.getLogger("edge")
-_MARKER = re.compile(r"<[^\s<>]+>")
+from edge.templates.markup import Markup
 
 
 @dataclass(frozen=True)
 class Chat:
     """What a bundle needs to turn a chat into tokens, and to tell where a reply ends."""
 
-    tokenizer: bytes
-    template: ChatTemplate | None
-    portable_template: str | None
+    tokenizer: SourceTokenizer
+    markup: Markup | None
     start_token: int | None
     stop_tokens: list[int | str]
-    thought: Thought | None
-    tool_kinds: tuple[str, ...]  # the model types under which LiteRT-LM reads its tool calls
 
-    def kind(self, usual: str, *, text_only: bool) -> str:
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self.markup.template if self.markup else None
+
+    @property
+    def tool_kinds(self) -> tuple[str, ...]:
+        """The model types under which LiteRT-LM reads the model's tool calls."""
+        return self.markup.calls.kinds if self.markup and self.markup.calls else ()
+
+    def kind(self, spec: specs.Model) -> str:
         """The model type to declare to LiteRT-LM.
 
         Its generic type reads no tool calls, so a model without media takes a type that reads the model's calls.
         """
-        if self.tool_kinds and text_only and usual == "generic_model":
+        if self.tool_kinds and not (spec.vision or spec.audio) and spec.kind == "generic_model":
             return self.tool_kinds[0]
-        return usual
+        return spec.kind
 
 
 def read_chat(checkpoint: Checkpoint) -> Chat:
     config = checkpoint.json("config.json")
     tokenizer = read_tokenizer(checkpoint, config)
     source = _template_source(checkpoint, has_processor="vision_config" in config or "audio_config" in config)
-    if source is None:
-        template = None
-        markup = None
-        portable = None
-        adds_start_token = tokenizer.adds_start_token()
-    else:
-        template = ChatTemplate(source, tokenizer.named_tokens)
-        markup = Markup(template, ())
-        portable, adds_start_token = _portable(template)
+    markup = None if source is None else Markup(ChatTemplate(source, tokenizer.named_tokens), ())
+    adds_start_token = turns.opens_with_bos(markup.template) if markup else tokenizer.adds_start_token()
     return Chat(
-        tokenizer=tokenizer.serialized(),
-        template=template,
-        portable_template=portable,
+        tokenizer=tokenizer,
+        markup=markup,
         start_token=tokenizer.named_id("bos_token") if adds_start_token else None,
         stop_tokens=_stop_tokens(_declared_end_tokens(checkpoint), tokenizer, markup),
-        thought=markup.thought if markup else None,
-        tool_kinds=markup.calls.kinds if markup and markup.calls else (),
     )
 
 
@@ -127,16 +119,6 @@ def _join_templates(for_tools: str, default: str) -> str:
     return "{% if tools %}\n" + "{%+ else %}\n".join(branches) + "{%+ endif %}"
 
 
-def _portable(template: ChatTemplate) -> tuple[str, bool]:
-    """The template for LiteRT-LM, and whether a chat begins with the start token. It falls back on the original."""
-    try:
-        portable = make_portable(template)
-    except TemplateError as error:
-        _LOG.warning("%s. The bundle chats in edge-lm, but may not in LiteRT-LM", error)
-        return template.source, "bos_token" in template.source
-    return portable.source, portable.start_token
-
-
 def _declared_end_tokens(checkpoint: Checkpoint) -> list[int]:
     """The ids that `eos_token_id` gives in config.json and generation_config.json."""
     config = checkpoint.json("config.json")
@@ -155,25 +137,18 @@ def _declared_end_tokens(checkpoint: Checkpoint) -> list[int]:
 
 
 def _stop_tokens(declared: Sequence[int | str], tokenizer: SourceTokenizer, markup: Markup | None) -> list[int | str]:
-    """The tokens that end a reply: the `declared` ones, the `eos_token`, and the template's closing marker.
+    """The tokens that end a reply: the `declared` ones, the `eos_token`, and those that the template shows.
 
-    A model is trained to write that marker, but a fine-tune often keeps its base model's `eos_token_id`.
+    A model is trained to write the marker that closes its turn, but a fine-tune often keeps its base model's
+    `eos_token_id`. And the token after which it awaits a tool's result is often not listed.
     """
     tokens = {*declared, tokenizer.named_id("eos_token")}
     if markup:
-        tokens.add(_closing_marker(markup.after_reply, tokenizer.added_ids))
+        added = tokenizer.added_ids
+        closing = turns.reply_seam(markup, tokenizer).stop
+        tokens.add(added.get(closing, closing or None))
+        if markup.calls:
+            tokens.add(added.get(markup.calls.handover))
     ids = sorted(token for token in tokens if isinstance(token, int))
     texts = sorted(token for token in tokens if isinstance(token, str))
     return [*ids, *texts]
-
-
-def _closing_marker(text: str, added_ids: dict[str, int]) -> int | str | None:
-    """The first added token in `text`, unless it begins with a marker that the tokenizer spells in several tokens."""
-    marker = _MARKER.match(text.lstrip())
-    if marker and marker[0] not in added_ids:
-        return marker[0]
-    found = [token for token in added_ids if token.strip() and token in text]
-    if not found:
-        return None
-    first = min(found, key=lambda token: (text.index(token), -len(token)))
-    return added_ids[first]

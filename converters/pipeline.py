@@ -4,24 +4,27 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from converters import specs
+from converters import portability, specs
 from converters.chat import Chat, read_chat
 from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
+from converters.families.pictures import with_image_tokens
 from converters.families.whisper_generation import apply_generation_config
 from converters.graph import TfliteModel
 from converters.networks.decoder import PREFILL_WIDTHS
 from converters.networks.model import build
+from converters.portability import Portability
 from converters.quantize import RECIPES, Recipe
 from converters.rotation import rotate_model
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.generation import GenerationConfig, default_options
 from edge.bundle import names
 from edge.bundle.container import BUNDLE_FILE, Kind, Part, write_bundle
-from edge.bundle.gpu import ACTIVATIONS_KEY
+from edge.bundle.gpu import ACTIVATIONS_KEY, BACKENDS_KEY, EDGE_LM_BACKEND
 from edge.bundle.metadata import Extras, Metadata, metadata_parts
 from edge.bundle.states import StateSpec
 from edge.bundle.voice import voice_part
@@ -47,12 +50,14 @@ def convert(
     quantize: str = "int8",
     calibration: bool | str | os.PathLike[str] = True,
     context: int | None = None,
+    image_tokens: int | None = None,
     lora: str | os.PathLike[str] | None = None,
     lora_rank: int | None = None,
     drafter: str | os.PathLike[str] | None = None,
     separate_embedder: bool = False,
     dynamic: bool = False,
     activation_data_type: str = "fp32",
+    edge_only: bool = False,
     ignore_settings: Collection[str] = (),
     progress: Progress | None = None,
 ) -> Path:
@@ -62,17 +67,19 @@ def convert(
         quantize: "int8", "int4" or "none".
         calibration: For int4: a text file to calibrate on, True for text that the model writes, or False for none.
         context: The most tokens that the bundle holds. By default 4,096, or the model's own limit if that is less.
+        image_tokens: The most tokens that a picture's rows take, in every runtime. Fewer is faster, with less detail.
         lora: A PEFT adapter's folder or Hub id, to merge into the weights.
         lora_rank: Add inputs through which edge-lm's runtime takes adapters of up to this rank.
         drafter: A Gemma 4 assistant's or an EAGLE head's folder or Hub id, for speculative decoding.
         separate_embedder: Look tokens up in a graph of their own, and give the decoder embeddings.
         dynamic: Declare dynamic shapes, so that LiteRT-LM's cache too grows with the chat. No GPU runs such a bundle.
         activation_data_type: What the decoder asks of a GPU: "fp32", or "fp16", which some models outgrow.
+        edge_only: Convert a model that LiteRT-LM would run wrongly. It then refuses to load the bundle.
         ignore_settings: Keys of config.json or generation_config.json that edge-lm would refuse, to convert without.
         progress: Called with the work done so far, and its total: bytes of weights or, with calibration, thousandths.
     """
     _check_choices(quantize, calibration, context, lora_rank, activation_data_type)
-    _check_types(ignore_settings, progress)
+    _check_types(image_tokens, ignore_settings, progress)
     user_path("source", source)
     for name, value in {"lora": lora, "drafter": drafter}.items():
         if value is not None:
@@ -90,6 +97,10 @@ def convert(
     if spec.synthesis and lora_rank:
         raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
     context = _context(spec.decoder, context)
+    if image_tokens is not None:
+        spec = with_image_tokens(spec, image_tokens)
+    portable = portability.prepare(spec, chat, context, dynamic=dynamic, edge_only=edge_only)
+    spec = portable.spec
     options: Mapping[str, Any]
     if spec.speech:
         spec, options = apply_generation_config(spec, checkpoint, ignore_settings)
@@ -103,11 +114,13 @@ def convert(
         calibration_file = None if calibration is True else calibration
         recipe, progress = _calibrate(spec, chat, calibration_file, progress)
     graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic)
-    metadata = _metadata(spec, chat, options, family, quantize, context, states)
-    parts = metadata_parts(metadata, chat.tokenizer)
+    extras = _extras(spec, chat, options, family, quantize, context)
+    metadata = _metadata(spec, chat, portable, extras, context, states)
+    tokenizer = portable.template.tokenizer if portable.template else chat.tokenizer
+    parts = metadata_parts(metadata, tokenizer.serialized())
     if spec.synthesis:
         parts.append(voice_part(spec.synthesis.voice))
-    parts += _graph_parts(graphs, activation_data_type, progress)
+    parts += _graph_parts(graphs, activation_data_type, progress, edge_only=portable.problem is not None)
     write_bundle(path, parts)
     return path
 
@@ -129,7 +142,9 @@ def _check_choices(
             raise UsageError(f"only int4 is calibrated, not {quantize}: choose int4, or leave out the calibration text")
 
 
-def _check_types(ignore_settings: object, progress: object) -> None:
+def _check_types(image_tokens: object, ignore_settings: object, progress: object) -> None:
+    if image_tokens is not None and (type(image_tokens) is not int or image_tokens < 1):
+        raise UsageError(f"image_tokens must be a whole number, 1 or more, not {image_tokens!r}")
     if isinstance(ignore_settings, str) or not isinstance(ignore_settings, Collection):
         raise UsageError(f"ignore_settings must be a list of keys, not {ignore_settings!r}")
     if progress is not None and not callable(progress):
@@ -167,20 +182,16 @@ def _default_options(generation: GenerationConfig, spec: specs.Model, chat: Chat
     return default_options(generation, spec.decoder.head.shape[0], chat.stop_tokens)
 
 
-def _metadata(
-    spec: specs.Model,
-    chat: Chat,
-    options: Mapping[str, Any],
-    family: str,
-    quantize: str,
-    context: int,
-    states: Sequence[StateSpec],
-) -> Metadata:
-    extras = Extras(
+def _extras(
+    spec: specs.Model, chat: Chat, options: Mapping[str, Any], family: str, quantize: str, context: int
+) -> Extras:
+    rotary_switch = spec.decoder.rotary_switch(context)
+    return Extras(
         family=family,
         quantization=quantize,
         resizable=True,
-        rotary_switch=spec.decoder.rotary_switch(context),
+        rotary_switch=rotary_switch,
+        context=context if rotary_switch else None,
         source_template=chat.template.source if chat.template else None,
         template_tokens=chat.template.tokens if chat.template else {},
         sampling=options,
@@ -189,16 +200,22 @@ def _metadata(
         transcription=spec.speech.settings if spec.speech else None,
         synthesis=spec.synthesis.settings if spec.synthesis else None,
     )
-    kind = chat.kind(spec.kind, text_only=not (spec.vision or spec.audio))
+
+
+def _metadata(
+    spec: specs.Model, chat: Chat, portable: Portability, extras: Extras, context: int, states: Sequence[StateSpec]
+) -> Metadata:
+    kind = chat.kind(spec)
     return Metadata(
         context=context,
         states=states,
         start_token=chat.start_token,
         stop_tokens=chat.stop_tokens,
-        template=chat.portable_template,
-        extras=extras,
+        template=portable.template.source if portable.template else None,
+        affixes=portable.template.affixes if portable.template else None,
+        extras=replace(extras, litert_lm_problem=portable.problem),
         kind=kind,
-        thought=chat.thought,
+        thought=chat.markup.thought if chat.markup else None,
         calls_tools=kind in chat.tool_kinds,
         bidirectional_masks=_BIDIRECTIONAL_MASKS[spec.decoder.bidirectional_images],
     )
@@ -235,7 +252,9 @@ def _context(spec: specs.Decoder, wanted: int | None) -> int:
     return context
 
 
-def _graph_parts(graphs: Mapping[str, TfliteModel], precision: str, progress: Progress | None) -> list[Part]:
+def _graph_parts(
+    graphs: Mapping[str, TfliteModel], precision: str, progress: Progress | None, *, edge_only: bool
+) -> list[Part]:
     """The bundle's sections for the graphs, which report progress as their weights are written."""
     done = 0
     total = sum(model.weight_bytes() for model in graphs.values())
@@ -252,7 +271,8 @@ def _graph_parts(graphs: Mapping[str, TfliteModel], precision: str, progress: Pr
         A GPU computes in float16 unless told otherwise, and the squares in an encoder's norms overflow that.
         """
         may_use_fp16 = name in (names.DECODER, names.MTP_DRAFTER)
-        return {"model_type": name, ACTIVATIONS_KEY: precision if may_use_fp16 else "fp32"}
+        backends = {BACKENDS_KEY: EDGE_LM_BACKEND} if edge_only else {}
+        return {"model_type": name, ACTIVATIONS_KEY: precision if may_use_fp16 else "fp32", **backends}
 
     return [
         Part(Kind.GRAPH, functools.partial(model.write, advance=advance), items(name)) for name, model in graphs.items()

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from edge.decoding.results import Logprob, Piece, Reply, Score, Stats, ToolCall
     from edge.decoding.stream import Stream
     from edge.engine import Engine
+    from edge.evaluation.checking import CheckReport, check
+    from edge.evaluation.inspection import BundleInfo, inspect
     from edge.media.inputs import Audio, Image
     from edge.session import Session
     from edge.speech.spoken import Speech, SpeechStats
@@ -30,6 +32,8 @@ __all__ = [
     "Audio",
     "BackendError",
     "BundleError",
+    "BundleInfo",
+    "CheckReport",
     "CheckpointError",
     "ContextError",
     "Conversation",
@@ -53,6 +57,8 @@ __all__ = [
     "ToolCall",
     "Transcript",
     "UsageError",
+    "check",
+    "inspect",
 ]
 
 # Imported on first use, so that `edge --help` and the converter do not pay for the runtime.
@@ -61,6 +67,8 @@ _HOMES = {
     "Engine": "engine",
     "Session": "session",
     "Stream": "decoding.stream",
+    **dict.fromkeys(("BundleInfo", "inspect"), "evaluation.inspection"),
+    **dict.fromkeys(("CheckReport", "check"), "evaluation.checking"),
     **dict.fromkeys(("Audio", "Image"), "media.inputs"),
     **dict.fromkeys(("Logprob", "Piece", "Reply", "Score", "Stats", "ToolCall"), "decoding.results"),
     **dict.fromkeys(("Segment", "Transcript"), "speech.transcript"),

@@ -18,20 +18,24 @@ from edge.executor import EngineConfig
 from edge.lora import AdapterReader, AdapterSource
 from edge.media.inputs import Audio, File
 from edge.model import LoadedModel
+from edge.runtime import Core, lacking
 from edge.session import Session
-from edge.session_core import SessionCore
+from edge.session_core import SessionCore, own_core
 from edge.storage.files import user_path
 
 if TYPE_CHECKING:
+    from edge.litert_lm.model import LiteRtLmModel
     from edge.speech.spoken import Speech
     from edge.speech.transcript import Transcript
 
+_PREFIX_CACHE_MB = 128
 _ADAPTER_READER = AdapterReader(resolve.open_adapter, resolve.adapt_chat, resolve.checkpoint_files)
 
 
 class Engine:
     """Loads `model`: a bundle, or a checkpoint folder or Hub id, converted into the cache whenever it changes.
 
+    `runtime` is "edge", or "litert-lm" for the engine that phones run, which refuses whatever it has no counterpart of.
     `backend` is "cpu", "gpu" or "tflite", and each encoder has its own. `activation_data_type` is "fp32" or "fp16", on
     a GPU. `context` lowers the bundle's token limit, `prefill_chunk_size` limits the tokens of one call, and a cache
     that can grow does so by `cache_increment` tokens. `prefix_cache_mb` is the memory for what finished conversations
@@ -43,6 +47,7 @@ class Engine:
         self,
         model: str | os.PathLike[str],
         *,
+        runtime: str = "edge",
         backend: str = "cpu",
         vision_backend: str | None = None,
         audio_backend: str | None = None,
@@ -51,7 +56,7 @@ class Engine:
         context: int | None = None,
         prefill_chunk_size: int | None = None,
         cache_increment: int | None = None,
-        prefix_cache_mb: float = 128,
+        prefix_cache_mb: float = _PREFIX_CACHE_MB,
         draft_model: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
@@ -69,25 +74,38 @@ class Engine:
             prefix_cache_bytes=int(megabytes * 1e6),
         )
         Options().overridden(options)  # a mistake shows before a download begins
-        path = resolve.resolve_model(model)
-        draft_path = None if draft_model is None else resolve.resolve_model(draft_model)
-        self._model: LoadedModel | None = LoadedModel(path, config, _ADAPTER_READER, draft_path)
+        self._runtime = str(one_of(choice.RUNTIMES)("runtime", runtime))
+        self._model: LoadedModel | LiteRtLmModel | None
+        if runtime == "edge":
+            path = resolve.resolve_model(model)
+            draft_path = None if draft_model is None else resolve.resolve_model(draft_model)
+            self._model = LoadedModel(path, config, _ADAPTER_READER, draft_path)
+        else:
+            if draft_model is not None:
+                raise lacking("draft_model")
+            if megabytes not in (0, _PREFIX_CACHE_MB):
+                raise lacking("prefix_cache_mb")
+            self._model = _load_in_litert_lm(model, config, options)
         self._options = self._model.options.overridden(options)
+
+    @property
+    def runtime(self) -> str:
+        return self._runtime
 
     @property
     def path(self) -> Path:
         """The bundle's file."""
-        return self._open().path
+        return self._loaded().path
 
     @property
     def context(self) -> int:
         """The most tokens that a session or a conversation can hold."""
-        return self._open().decoder.context
+        return self._loaded().context
 
     @property
     def vocabulary_size(self) -> int:
         """The width of the logits."""
-        return self._open().decoder.vocabulary_size
+        return self._loaded().vocabulary_size
 
     @property
     def threads(self) -> int:
@@ -128,6 +146,8 @@ class Engine:
             toolbox = Toolbox(tools, rounds if automatic else 0)
         core = self._new_core(lora, lora_scale, cache_salt)
         drops = switch("drop_oldest", drop_oldest)
+        if drops:
+            own_core(core, "drop_oldest")
         return Conversation(core, system, messages, toolbox if toolbox and toolbox.schemas else None, drops)
 
     def restore(self, path: str | os.PathLike[str], *, any_model: bool = False, **settings: Any) -> Conversation:
@@ -153,7 +173,7 @@ class Engine:
         """The words of a clip of any length, with their times. None leaves a choice to the model."""
         from edge.speech.transcriber import transcribe
 
-        return transcribe(self._open(), audio, language=language, translate=translate)
+        return transcribe(self._open("transcribe"), audio, language=language, translate=translate)
 
     def speak(self, text: str, **settings: Any) -> "Speech":
         """The whole of `stream_speech`, joined."""
@@ -179,32 +199,35 @@ class Engine:
         """
         from edge.speech.synthesizer import Synthesizer
 
-        synthesizer = Synthesizer(self._open(), self._options, options)
+        synthesizer = Synthesizer(self._open("speak"), self._options, options)
         return synthesizer.speak(text, synthesizer.voice(voice), exaggeration, guidance_weight, speech_tokens)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of `text`, with no start token added."""
         if not isinstance(text, str):
             raise UsageError(f"text must be a string, not {type(text).__name__}")
-        return self._open().tokenizer.encode(text)
+        return self._loaded().tokenize(text)
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
         """The text of the ids, with special tokens spelled out."""
         if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Iterable):
             raise UsageError(f"token_ids must be a list of whole numbers, not {type(token_ids).__name__}")
-        model = self._open()
+        text = self._loaded().text
         ids = [integer(0)("each of token_ids", token) for token in token_ids]
-        model.check_ids(ids, "token_ids")
-        return model.tokenizer.decode(ids, keep_special=True)
+        text.check_ids(ids, "token_ids")
+        return text.tokenizer.decode(ids, keep_special=True)
 
     def warm_up(self) -> None:
         """Run each graph once, so that the first reply does not wait for weights to be read from the disk."""
+        if self._runtime != "edge":
+            self.session().generate("Ready", max_tokens=2)
+            return
         for task in _WARM_UPS.keys() & self._open().tasks:
             _WARM_UPS[task](self)
 
     def release(self) -> None:
         """Free the compiled graphs and the prefix cache. All goes on working, and loads again what it needs."""
-        self._open().release()
+        self._loaded().release()
 
     def close(self) -> None:
         """Free the graphs. The engine's sessions and conversations stop working."""
@@ -219,15 +242,46 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _new_core(self, lora: AdapterSource | None, scale: float, cache_salt: str | None) -> SessionCore:
-        core = SessionCore(self._open(), self._options, cache_salt)
-        core.set_lora(lora, scale)
-        return core
+    def _new_core(self, lora: AdapterSource | None, scale: float, cache_salt: str | None) -> Core:
+        model = self._loaded()
+        if isinstance(model, LoadedModel):
+            core = SessionCore(model, self._options, cache_salt)
+            core.set_lora(lora, scale)
+            return core
+        from edge.litert_lm.core import LiteRtLmCore
 
-    def _open(self) -> LoadedModel:
+        if lora is not None or scale != 1:
+            raise lacking("an adapter that is not merged")
+        if cache_salt is not None:
+            raise lacking("cache_salt")
+        return LiteRtLmCore(model, self._options)
+
+    def _loaded(self) -> "LoadedModel | LiteRtLmModel":
         if self._model is None:
             raise UsageError("the engine is closed")
         return self._model
+
+    def _open(self, feature: str = "this") -> LoadedModel:
+        """The model in edge-lm's own runtime, for a `feature` that only it has."""
+        model = self._loaded()
+        if not isinstance(model, LoadedModel):
+            raise lacking(feature)
+        return model
+
+
+def _load_in_litert_lm(
+    model: str | os.PathLike[str], config: EngineConfig, options: Mapping[str, Any]
+) -> "LiteRtLmModel":
+    from edge.litert_lm.model import LiteRtLmModel, engine_settings
+
+    engine_settings(config)  # a mistake shows before a download begins
+    loaded = LiteRtLmModel(resolve.resolve_model(model), config)
+    try:
+        loaded.translator.check(loaded.options.overridden(options))
+    except UsageError:
+        loaded.close()
+        raise
+    return loaded
 
 
 def _warm_up_completion(engine: Engine) -> None:

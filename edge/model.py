@@ -2,14 +2,12 @@
 
 import copy
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edge.bundle.container import Bundle
 from edge.bundle.metadata import read_metadata
 from edge.decoding.options import Options
-from edge.errors import ContextError, UsageError
 from edge.executor import DecoderGraphs, EngineConfig, GraphSet, PrefixCache
 from edge.executor.encoders import EncoderCache
 from edge.lora import AdapterReader, LoraCache
@@ -51,6 +49,7 @@ class LoadedModel:
             context=self.decoder.context,
             vocabulary_size=self.decoder.vocabulary_size,
             media_markers=self.prompts.markers,
+            is_lowered=config.context not in (None, metadata.context),
         )
         self.adapters = LoraCache(self.decoder, self.text, adapter_reader)
         self.options = Options().overridden(metadata.extras.sampling)
@@ -87,6 +86,17 @@ class LoadedModel:
         """The tokens as grammars see them."""
         return self.text.vocabulary.salted(self.cache_salt)
 
+    @property
+    def context(self) -> int:
+        return self.decoder.context
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.decoder.vocabulary_size
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
     def release(self) -> None:
         """Free what can be made again."""
         for part in (self.graphs, self.prefix_cache, self.drafters):
@@ -95,25 +105,6 @@ class LoadedModel:
     def close(self) -> None:
         for part in (self.graphs, self.prefix_cache, self.drafters):
             part.close()
-
-    def check_ids(self, ids: Iterable[int], where: str) -> None:
-        size = self.decoder.vocabulary_size
-        for token in ids:
-            if not 0 <= token < size:
-                raise UsageError(f"{where} has the token id {token}, but the model's ids run from 0 to {size - 1:,}")
-
-    def check_fits(self, tokens: int, *, replying: bool) -> None:
-        """Raise ContextError unless the context holds `tokens` and, if `replying`, one more."""
-        limit = self.decoder.context
-        if tokens + replying > limit:
-            was_lowered = self.graphs.config.context not in (None, self.metadata.context)
-            cure = "load it with a larger context" if was_lowered else "convert with a larger --context"
-            raise ContextError(
-                f"the prompt comes to {tokens:,} tokens{' and needs room for a reply' if replying else ''}, but the "
-                f"context holds {limit:,}: shorten it, start afresh, or {cure}",
-                tokens + replying,
-                limit,
-            )
 
     def _prompt_builder(self, tokenizer: Tokenizer) -> PromptBuilder:
         return PromptBuilder(self.metadata.extras, self.decoder, tokenizer, self._encoder_cache, self.cache_salt)

@@ -43,11 +43,11 @@ def build_request(
     echo: str = "",
 ) -> Request:
     """Raises unless the model can take the prompt and the options. Only a chat's reply is parsed."""
-    model.check_ids(ids_of([*prompt, *negative]), "the prompt")
-    model.check_ids(options.logit_bias, "logit_bias")
-    model.check_ids(options.stop_token_ids, "stop_token_ids")
+    model.text.check_ids(ids_of([*prompt, *negative]), "the prompt")
+    model.text.check_ids(options.logit_bias, "logit_bias")
+    model.text.check_ids(options.stop_token_ids, "stop_token_ids")
     length = max(len(prompt), len(negative))
-    model.check_fits(length, replying=True)
+    model.text.check_fits(length, replying=True)
     options = _resolved(options, model.options, len(prompt))
 
     markers = _chat_markers(model, prompt, options, toolbox) if is_chat else _ReplyMarkers()

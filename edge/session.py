@@ -1,7 +1,6 @@
 """Plain text completion, with no chat template."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,14 @@ import numpy as np
 from edge.decoding.options import Options, integer
 from edge.decoding.results import Reply, Score
 from edge.decoding.scheduler import Scheduler
-from edge.decoding.stream import OnPiece, PieceBuffer, Recorder, ReplySource, SingleGeneration, Stream
+from edge.decoding.stream import OnPiece, PieceBuffer, Recorder, ReplySource, Stream
 from edge.errors import UsageError
 from edge.executor import Logits, Slot, Token, ids_of
 from edge.lora import AdapterSource
-from edge.model import LoadedModel
 from edge.prompt.content import Content as Prompt
 from edge.prompt.content import items_of
-from edge.request import build_request
-from edge.session_core import SessionCore
+from edge.runtime import Core
+from edge.session_core import own_core
 
 
 class Session:
@@ -27,14 +25,10 @@ class Session:
     their ids. Any call first ends an unfinished stream, and a call that fails before its first token adds nothing.
     """
 
-    def __init__(self, core: SessionCore) -> None:
+    def __init__(self, core: Core) -> None:
         self._core = core
         self._tokens: list[Token] = []
         self._outcomes: list[list[Token]] = []
-
-    @property
-    def _model(self) -> LoadedModel:
-        return self._core.model
 
     @property
     def position(self) -> int:
@@ -47,16 +41,18 @@ class Session:
 
     def prefill(self, prompt: Prompt) -> None:
         """Append the prompt and compute its cache now. After `cancel`, the next call computes what is left."""
+        core = own_core(self._core, "Session.prefill")
         sequence = self._extended(prompt)
-        self._core.prefill(sequence)
+        core.prefill(sequence)
         self._tokens = sequence
 
     def logits(self, prompt: Prompt) -> Logits:
         """Append the prompt, and return the float32 logits that follow each of its tokens: [tokens, vocabulary]."""
+        core = own_core(self._core, "Session.logits")
         sequence = self._extended(prompt)
-        executor = self._core.executor
+        executor = core.executor
         executor.advance_to(self._tokens)
-        result = np.empty((len(sequence) - self.position, self._model.decoder.vocabulary_size), np.float32)
+        result = np.empty((len(sequence) - self.position, core.model.vocabulary_size), np.float32)
         start = 0
         for rows in executor.logits(sequence[self.position :]):
             result[start : start + len(rows)] = rows
@@ -73,8 +69,7 @@ class Session:
         def undo() -> None:
             del tokens[position:]
 
-        chosen = self._options(options)
-        source = self._begin(prompt, sequence, self._core.new_scheduler(chosen), chosen)
+        source = self._core.completion(_not_empty(sequence), self._options(options), self._echo(prompt, sequence))
         self._tokens = tokens
         return self._core.start_stream(source, Recorder(lambda piece: tokens.extend(piece.token_ids), undo))
 
@@ -95,21 +90,28 @@ class Session:
 
         With a seed, the one at index i is drawn with seed + i.
         """
+        core = own_core(self._core, "candidates")
         sequence = self._extended(prompt)
-        begin = functools.partial(self._begin, prompt, sequence)
-        replies = self._core.candidates(n, self._options(options), begin)
+        echo = self._echo(prompt, sequence)
+
+        def begin(scheduler: Scheduler, chosen: Options) -> ReplySource:
+            return core.completion(_not_empty(sequence), chosen, echo, scheduler)
+
+        replies = core.candidates(n, self._options(options), begin)
         self._outcomes = [[*sequence, *reply.token_ids] for reply in replies]
         self._tokens = self._outcomes[0]
         return replies
 
     def choose(self, index: int) -> None:
         """Go on from that one of the last `candidates` instead."""
-        self._tokens = self._outcomes[self._core.choose(index, self._outcomes, self._tokens)]
+        core = own_core(self._core, "candidates")
+        self._tokens = self._outcomes[core.choose(index, self._outcomes, self._tokens)]
 
     def score(self, continuation: Prompt) -> Score:
         """How likely the model finds it that this text, or these ids, come next. The session stays as it is."""
-        self._core.end_reply()
-        return self._core.score(_not_empty(self._tokens or [*self._model.text.encode_start("")]), continuation)
+        core = own_core(self._core, "score")
+        core.end_reply()
+        return core.score(_not_empty(self._tokens or [*core.text.encode_start("")]), continuation)
 
     def rewind(self, position: int) -> None:
         """Keep that many tokens. As in a slice, a negative position takes that many off the end."""
@@ -132,7 +134,7 @@ class Session:
 
     def set_lora(self, lora: AdapterSource | None, scale: float = 1.0) -> None:
         """Go on with another adapter or none. The next call prefills the tokens again."""
-        self._core.set_lora(lora, scale)
+        own_core(self._core, "lora").set_lora(lora, scale)
 
     def cancel(self) -> None:
         """End the current reply or prefill within one step. Any thread may call this."""
@@ -146,19 +148,19 @@ class Session:
     def _extended(self, prompt: Prompt) -> list[Token]:
         """The session's tokens with the prompt appended. The session itself does not change."""
         self._core.end_reply()
-        model = self._model
+        text = self._core.text
         sequence = list(self._tokens)
         for part in items_of(prompt):
             if isinstance(part, str):
-                sequence += (
-                    model.text.encode_after(ids_of(sequence), part) if sequence else model.text.encode_start(part)
-                )
-            elif isinstance(part, int):
+                sequence += text.encode_after(ids_of(sequence), part) if sequence else text.encode_start(part)
+                continue
+            model = own_core(self._core, "token ids, pictures and clips in a session").model
+            if isinstance(part, int):
                 sequence.append(part)
             else:
-                sequence += [*([] if sequence else model.text.encode_start("")), *model.prompts.medium(part)]
-        model.check_ids(ids_of(sequence[self.position :]), "the prompt")
-        model.check_fits(len(sequence), replying=False)
+                sequence += [*([] if sequence else text.encode_start("")), *model.prompts.medium(part)]
+        text.check_ids(ids_of(sequence[self.position :]), "the prompt")
+        text.check_fits(len(sequence), replying=False)
         return sequence
 
     def _options(self, given: Mapping[str, Any]) -> Options:
@@ -166,17 +168,11 @@ class Session:
             raise UsageError(f"{names[0]} needs the chat template: use a conversation")
         return self._core.options.overridden(given)
 
-    def _begin(self, prompt: Prompt, sequence: list[Token], scheduler: Scheduler, options: Options) -> ReplySource:
-        """Queue the reply to `sequence`, which is the session's tokens with `prompt` appended."""
-        model = self._model
-        ids = ids_of(_not_empty(sequence))
-        echo = prompt if isinstance(prompt, str) else model.tokenizer.decode(ids[self.position :])
-        negative: Sequence[Token] = ()
-        if options.guided:  # with no negative prompt, transformers takes the prompt's last token
-            negative = model.text.encode_start(options.negative_prompt) if options.negative_prompt else ()
-            negative = negative or ids[-1:]
-        request = build_request(model, sequence, options, is_chat=False, negative=negative, echo=echo)
-        return SingleGeneration(scheduler, request)
+    def _echo(self, prompt: Prompt, sequence: list[Token]) -> str:
+        """The text of `prompt`, with which `sequence` ends."""
+        return (
+            prompt if isinstance(prompt, str) else self._core.text.tokenizer.decode(ids_of(sequence[self.position :]))
+        )
 
 
 def _not_empty(sequence: list[Token]) -> list[Token]:

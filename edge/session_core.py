@@ -1,9 +1,10 @@
-"""What sessions and conversations have in common: one KV cache, and one reply at a time."""
+"""What sessions and conversations have in common in edge-lm's own runtime: one KV cache, and one reply at a time."""
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edge.bundle.metadata import why_no_text
 from edge.decoding.logits import CandidateSource, GuidedSource, LogitsSource
@@ -11,19 +12,26 @@ from edge.decoding.options import Options, integer
 from edge.decoding.results import Reply, Score
 from edge.decoding.sampler import log_probability
 from edge.decoding.scheduler import Scheduler
-from edge.decoding.stream import Recorder, ReplySource, Stream
+from edge.decoding.stream import Recorder, ReplySource, SingleGeneration, Stream
 from edge.errors import UsageError
 from edge.executor import Executor, Token, ids_of
 from edge.lora import AdapterSource
 from edge.model import LoadedModel
 from edge.prompt.content import items_of
+from edge.prompt.text_processor import TextProcessor
+from edge.request import build_request
+from edge.rounds import ScheduledRound
+from edge.runtime import Core, Responder, lacking
 from edge.speculative.drafter import Drafter
+
+if TYPE_CHECKING:
+    from edge.tools.toolbox import Toolbox
 
 _MOST_CANDIDATES = 64
 
 
 class SessionCore:
-    """Owns the executor, and makes the scheduler for each reply. `options` are the engine's defaults."""
+    """The `Core` of the runtime edge. It owns the executor, and makes the scheduler for each reply."""
 
     def __init__(self, model: LoadedModel, options: Options, cache_salt: str | None = None) -> None:
         if reason := why_no_text(model.tasks):
@@ -40,6 +48,29 @@ class SessionCore:
         self._chosen = 0
         self._prefill_cancelled = False
 
+    @property
+    def text(self) -> TextProcessor:
+        return self.model.text
+
+    def responder(
+        self, options: Options, toolbox: "Toolbox | None", *, drops_oldest: bool, scheduler: Scheduler | None = None
+    ) -> Responder:
+        """Candidates share a `scheduler`."""
+        scheduler = scheduler or self._new_scheduler(options)
+        return functools.partial(ScheduledRound, self.model, scheduler, toolbox, drops_oldest)
+
+    def completion(
+        self, sequence: list[Token], options: Options, echo: str, scheduler: Scheduler | None = None
+    ) -> ReplySource:
+        """Candidates share a `scheduler`."""
+        scheduler = scheduler or self._new_scheduler(options)
+        negative: Sequence[Token] = ()
+        if options.guided:  # with no negative prompt, transformers takes the prompt's last token
+            negative = self.text.encode_start(options.negative_prompt) if options.negative_prompt else ()
+            negative = negative or ids_of(sequence[-1:])
+        request = build_request(self.model, sequence, options, is_chat=False, negative=negative, echo=echo)
+        return SingleGeneration(scheduler, request)
+
     def prefill(self, sequence: Sequence[Token]) -> None:
         """Make the cache hold `sequence`, or as much of it as is done when `cancel` is called."""
         self._prefill_cancelled = False
@@ -47,7 +78,7 @@ class SessionCore:
             sequence = sequence[:-1]
         self.executor.advance_to(sequence, lambda: self._prefill_cancelled)
 
-    def new_scheduler(self, options: Options) -> Scheduler:
+    def _new_scheduler(self, options: Options) -> Scheduler:
         """For one reply, with the guidance or the speculation that the options call for."""
         executor = self.executor
         verifier = self.model.drafters.verifier(executor, options, self._drafters, self.model.cache_salt)
@@ -91,8 +122,8 @@ class SessionCore:
     def score(self, prompt: Sequence[Token], continuation: Any) -> Score:
         """The log-probability of each token of `continuation`, after the prompt."""
         ids = self._continuation_ids(ids_of(prompt), continuation)
-        self.model.check_ids([*ids_of(prompt), *ids], "the text to score")
-        self.model.check_fits(len(prompt) + len(ids), replying=False)
+        self.model.text.check_ids([*ids_of(prompt), *ids], "the text to score")
+        self.model.text.check_fits(len(prompt) + len(ids), replying=False)
         executor = self.executor
         executor.advance_to(prompt[:-1])
         if not executor.can_rewind:
@@ -150,3 +181,10 @@ class SessionCore:
         self.end_reply()
         self.executor = self.executor.blank()
         self._drafters = {}
+
+
+def own_core(core: Core, feature: str) -> SessionCore:
+    """The core as edge-lm's own, for a `feature` that no other runtime has."""
+    if not isinstance(core, SessionCore):
+        raise lacking(feature)
+    return core

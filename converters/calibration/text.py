@@ -1,7 +1,6 @@
 """The token ids to calibrate on: a user's text, or what the model writes itself."""
 
 import contextlib
-import json
 import math
 import os
 import tempfile
@@ -45,7 +44,7 @@ def _text_shape(spec: specs.Decoder) -> tuple[int, int]:
 def read_text(spec: specs.Decoder, chat: Chat, file: str | os.PathLike[str]) -> TokenMatrix:
     """Take windows of the file, spread evenly over it if it is longer than is needed."""
     text = read_prose("calibration", file)
-    tokenizer = load_tokenizer(json.loads(chat.tokenizer))
+    tokenizer = load_tokenizer(chat.tokenizer.definition)
     ids = list(tokenizer.encode(text, add_special_tokens=False).ids)
     rows = spec.embedding.table.shape[0]
     if len(ids) < _LEAST_GIVEN:
@@ -97,5 +96,5 @@ def _write_decoder_bundle(spec: specs.Decoder, chat: Chat, context: int, path: P
     extras = Extras(resizable=True, rotary_switch=spec.rotary_switch(context))
     metadata = Metadata(context, states, chat.start_token, chat.stop_tokens, None, extras)
     parts = [Part(Kind.GRAPH, model.write, {"model_type": name}) for name, model in graphs.items()]
-    write_bundle(path, metadata_parts(metadata, chat.tokenizer) + parts)
+    write_bundle(path, metadata_parts(metadata, chat.tokenizer.serialized()) + parts)
     return path

@@ -1,6 +1,6 @@
-"""Compares a bundle with the checkpoint that it should equal. It serves `edge check`, and is not public API."""
+"""Compares a bundle with the checkpoint that it should equal. Users reach it as `edge check` and `edge.check`."""
 
 from converters.check.procedure import check
-from converters.check.report import Agreement, Report, Scores
+from converters.check.report import Agreement, Report, Scores, WorstPosition
 
-__all__ = ["Agreement", "Report", "Scores", "check"]
+__all__ = ["Agreement", "Report", "Scores", "WorstPosition", "check"]

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import math
+import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 
 import edge
 from converters.check import prompts
+from converters.check.litert_lm import compare_runtimes
 from converters.check.original import Transformers
 from converters.check.passages import Logits, Medium, Passage, engine_logits, read_text, reply_about, windows
 from converters.check.reference import FloatGraph, Reference
@@ -19,11 +21,12 @@ from converters.check.report import Agreement, Report, Scores
 from converters.check.rotary import compare_rotary
 from converters.check.scoring import ScoreTotals, default_limit
 from converters.check.source import SourceCheckpoint
+from converters.families.gemma4_vision import USUAL_TOKENS
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.contents import quantization, read_contents
-from edge.bundle.metadata import Extras, read_metadata, read_tokenizer, why_no_text
-from edge.bundle.summary import modalities
+from edge.bundle.litert_lm import litert_lm_support
+from edge.bundle.metadata import Extras, modalities, read_metadata, read_tokenizer, why_no_text
 from edge.errors import StorageError, UsageError
 
 _MOST_SPOOLED = 1 << 30  # bytes of logits that may wait on disk, so that one model is loaded at a time
@@ -75,7 +78,10 @@ def check(
         has_template = bool(metadata.extras.source_template or metadata.template)
         template = prompts.compare_templates(engine, baseline, has_template, notes)
         rotary = compare_rotary(bundle, source.checkpoint, engine.context)
-        for kind, medium in media.items():
+        support = litert_lm_support(bundle, metadata)
+        in_litert_lm = compare_runtimes(engine, metadata, support, source, media, notes)
+        for kind, given in media.items():
+            medium = _in_full_detail(given, metadata.extras, source, notes)
             difference = prompts.media_difference(engine, baseline, kind, medium)
             if difference and template.agrees is not False:  # only the first difference is reported
                 template = Agreement(False, difference)
@@ -90,9 +96,30 @@ def check(
             totals = {}
             failures = [str(error)]
 
-    scores = _scores(bundle, totals, passages, max_kl, ours=metadata.extras.family is not None)
+    scores = _scores(bundle, source, totals, passages, max_kl, ours=metadata.extras.family is not None)
     failures += _failures(scores, {"tokenizer": tokenizer, "chat template": template, "rotary table": rotary})
-    return Report(baseline.name, scores, tokenizer, template, rotary, failures, notes)
+    if in_litert_lm.agrees is False:
+        failures.append("it does not run in LiteRT-LM as it does in edge-lm")
+    return Report(baseline.name, scores, tokenizer, template, rotary, in_litert_lm, failures, notes)
+
+
+def _in_full_detail(medium: Medium, extras: Extras, source: SourceCheckpoint, notes: list[str]) -> Medium:
+    """A picture with the source's own budget of tokens, if the bundle was converted with another."""
+    vision = extras.vision
+    if not (isinstance(medium, edge.Image) and vision and extras.family):
+        return medium
+    if vision.tiling and vision.tiling.most_views:
+        budget = sys.maxsize
+    elif vision.patches:
+        budget = source.checkpoint.processor("image_processor").size("max_soft_tokens", USUAL_TOKENS)
+        if budget == vision.patches.tokens:
+            return medium
+    else:
+        return medium
+    notes.append(
+        "The picture's logits were compared in the source's own detail, so they say nothing of --image-tokens."
+    )
+    return edge.Image(medium.pixels, token_budget=budget)
 
 
 def _read_media(
@@ -159,7 +186,7 @@ def _compare_logits(engine: edge.Engine, reference: Reference, passages: Sequenc
         for (passage, piece), actual, expected in zip(pieces, ours, theirs, strict=True):
             if expected.shape[1] != width:
                 raise _OtherModelError(f"the bundle has {width:,} tokens, and the source {expected.shape[1]:,}")
-            totals[passage.kind].add(expected, actual, passage.ids[piece.start + 1 : piece.stop + 1])
+            totals[passage.kind].add(expected, actual, passage.ids, piece.start)
     return totals
 
 
@@ -178,14 +205,21 @@ def _spool(pieces: Iterable[Logits], file: IO[bytes]) -> Iterator[Logits]:
 
 
 def _scores(
-    bundle: Bundle, totals: Mapping[str, ScoreTotals], passages: Sequence[Passage], max_kl: float | None, *, ours: bool
+    bundle: Bundle,
+    source: SourceCheckpoint,
+    totals: Mapping[str, ScoreTotals],
+    passages: Sequence[Passage],
+    max_kl: float | None,
+    *,
+    ours: bool,
 ) -> dict[str, Scores]:
     graphs = read_contents(bundle)
     scores = {}
     for kind, total in totals.items():
         weights = quantization(graphs, _GRAPHS[kind])
         limit = default_limit(weights, ours=ours) if max_kl is None else max_kl
-        scores[kind] = total.scores(sum(passage.kind == kind for passage in passages), weights, limit)
+        count = sum(passage.kind == kind for passage in passages)
+        scores[kind] = total.scores(count, weights, limit, source.decode)
     return scores
 
 

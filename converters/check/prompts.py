@@ -32,6 +32,7 @@ _CHATS = {
     "a system message": [("system", "Be brief."), *_TURNS[:1]],
     "several turns": _TURNS,
 }
+_SIDES = ("the bundle", "the reference")
 _SHOWN = 24  # characters on each side of a difference
 
 
@@ -122,7 +123,7 @@ def _chat_differences(
             notes.append(f"The template was not compared on a chat with {name}: {error}.")
             continue
         if actual is not None and expected is not None:
-            yield None if actual == expected else f"with {name}, {_text_difference(engine, actual, expected)}"
+            yield None if actual == expected else f"with {name}, {text_difference(engine, actual, expected)}"
         elif actual != expected:
             yield f"only the {'bundle' if actual is None else 'source'} refuses a chat with {name}"
 
@@ -145,27 +146,30 @@ def _prompt_ids(engine: edge.Engine, messages: Sequence[Message]) -> list[int]:
     return stream.reply.prompt_ids
 
 
-def _text_difference(engine: edge.Engine, actual: list[int], expected: list[int]) -> str:
+def text_difference(
+    engine: edge.Engine, actual: list[int], expected: list[int], sides: tuple[str, str] = _SIDES
+) -> str:
+    """Where two prompts first differ. `sides` names those that gave them."""
     ours = _detokenize(engine, actual)
     theirs = _detokenize(engine, expected)
     if ours == theirs:
-        return _id_difference(engine, actual, expected)
-    at = _common_prefix_length(ours, theirs)
+        return _id_difference(engine, actual, expected, sides)
+    at = common_prefix_length(ours, theirs)
     before = ours[max(0, at - _SHOWN) : at]
     ours = ours[at : at + _SHOWN]
     theirs = theirs[at : at + _SHOWN]
-    return f"at character {at}, after {before!r}, the bundle has {ours!r} and the reference {theirs!r}"
+    return f"at character {at}, after {before!r}, {sides[0]} has {ours!r} and {sides[1]} {theirs!r}"
 
 
-def _id_difference(engine: edge.Engine, actual: list[int], expected: list[int]) -> str:
-    at = _common_prefix_length(actual, expected)
+def _id_difference(engine: edge.Engine, actual: list[int], expected: list[int], sides: tuple[str, str] = _SIDES) -> str:
+    at = common_prefix_length(actual, expected)
     before = _detokenize(engine, actual[max(0, at - _SHOWN) : at])[-_SHOWN:]
     shown = slice(at, at + 3)
     ours = f"{actual[shown]} ({_detokenize(engine, actual[shown])!r})"
-    return f"at token {at}, after {before!r}, the bundle has {ours} and the reference {expected[shown]}"
+    return f"at token {at}, after {before!r}, {sides[0]} has {ours} and {sides[1]} {expected[shown]}"
 
 
-def _common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the prefix that two sequences share."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

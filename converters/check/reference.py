@@ -54,7 +54,7 @@ class FloatGraph:
         with tempfile.TemporaryDirectory(prefix="edge-check-", ignore_cleanup_errors=True) as folder:
             path = Path(folder, "reference.litertlm")
             context = max(context, CONTEXTS[0])
-            convert(self.source.checkpoint.name, path, quantize="none", context=context, **self.options)
+            convert(self.source.checkpoint.name, path, quantize="none", context=context, edge_only=True, **self.options)
             with cache_in(folder):
                 engine = edge.Engine(path, threads=threads)
             with engine:

@@ -4,6 +4,16 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class WorstPosition:
+    """Where the bundle departs most from the reference, and the token that each of the two finds likeliest there."""
+
+    position: int  # among those compared, counted from 0
+    after: str  # the last words before it
+    expected: str
+    found: str
+
+
+@dataclass(frozen=True)
 class Scores:
     """How close the logits are. KL is in nats, from the reference to the bundle. A non-finite figure is None."""
 
@@ -16,6 +26,8 @@ class Scores:
     reference_perplexity: float | None
     quantization: str  # the narrowest type of weight in the graphs that took part
     max_kl: float
+    meaning: str  # what the mean KL says about replies
+    worst: WorstPosition | None
 
     @property
     def passed(self) -> bool:
@@ -39,10 +51,17 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `edge.check`."""
+
     reference: str
     scores: dict[str, Scores]  # for "text", "image" and "audio"
     tokenizer: Agreement
     template: Agreement
     rotary: Agreement
+    litert_lm: Agreement  # with edge-lm's own runtime
     failures: list[str]
     notes: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures

@@ -1,6 +1,6 @@
 """The checkpoint that a bundle is checked against, and what its own files say about text."""
 
-import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from converters.chat import read_chat
@@ -8,6 +8,7 @@ from converters.pipeline import QUANTIZED_KEYS
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.prose import load_tokenizer
 from converters.sources.repository import Repository
+from converters.templates import turns
 from edge.storage.files import user_path
 
 
@@ -27,9 +28,12 @@ class SourceCheckpoint:
                 )
         chat = read_chat(self.checkpoint)
         self.template = chat.template
+        self.stop_tokens = chat.stop_tokens
+        closing = turns.reply_seam(chat.markup, chat.tokenizer).stop if chat.markup else ""
+        self.closing_token = chat.tokenizer.added_ids.get(closing)  # the one with which the template ends a reply
         self.start = [] if chat.start_token is None else [chat.start_token]
         self.definition = self.checkpoint.json("tokenizer.json")
-        amended = json.loads(chat.tokenizer)
+        amended = chat.tokenizer.definition
         self.added_tokens = [str(token["content"]) for token in amended.get("added_tokens", ())]
         self._amended = load_tokenizer(amended)
         self._as_written = load_tokenizer(self.definition)
@@ -46,6 +50,9 @@ class SourceCheckpoint:
     def encode(self, text: str) -> list[int]:
         """Encode by tokenizer.json, with the tokens and settings that tokenizer_config.json adds."""
         return list(self._amended.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._amended.decode(list(ids), skip_special_tokens=False))
 
     def encode_as_written(self, text: str, *, wrapped: bool = False) -> list[int]:
         """Encode by tokenizer.json alone. `wrapped` adds the tokens that it puts around a text."""

@@ -8,6 +8,7 @@ from converters.sources.config import Config
 from converters.weights import Weight
 from edge.bundle import media
 
+USUAL_TOKENS = 280
 _MOST_TOKENS = 1120  # the largest budget that the model was trained on
 
 
@@ -49,7 +50,7 @@ def _preprocessing(config: Config, model: Module, positions: int) -> media.Visio
     pooling = config.size("pooling_kernel_size", 3)
     processor = checkpoint.processor("image_processor")
     processor.expect(patch_size=size, pooling_kernel_size=pooling, do_normalize=False)
-    tokens = processor.size("max_soft_tokens", 280)
+    tokens = processor.size("max_soft_tokens", USUAL_TOKENS)
     token = checkpoint.token("image_token_id", 258_880)
     start = checkpoint.token("boi_token_id", 255_999)
     end = checkpoint.token("eoi_token_id", 258_882)

@@ -162,6 +162,10 @@ def mean(x: Tensor, axis: int = -1) -> Tensor:
     return _reduce("MEAN", x, axis)
 
 
+def total(x: Tensor, axis: int = -1) -> Tensor:
+    return _reduce("SUM", x, axis)
+
+
 def greatest(x: Tensor, axis: int = -1) -> Tensor:
     return _reduce("REDUCE_MAX", x, axis)
 
@@ -251,12 +255,13 @@ def fully_connected(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: tuple[int, int] = (1, 1), dilation: int = 1) -> Tensor:
-    """Convolve [1, H, W, in] with a weight of [out, h, w, in], unpadded. `dilation` spreads the weight along H."""
+    """Convolve [N, H, W, in] with a weight of [out, h, w, in], unpadded. `dilation` spreads the weight along H."""
     _require(len(x.shape) == len(weight.shape) == 4 and x.shape[3] == weight.shape[3], "CONV_2D", x, weight)
     spans = (weight.shape[1] - 1) * dilation + 1, weight.shape[2]
     sizes = ((size - span) // step + 1 for size, span, step in zip(x.shape[1:3], spans, stride, strict=True))
     options = {"padding": Padding.VALID, "strideH": stride[0], "strideW": stride[1], "dilationHFactor": dilation}
-    return Tensor((1, *sizes, weight.shape[0]), x.dtype, Op("CONV_2D", [x, weight, bias], ("Conv2DOptions", options)))
+    op = Op("CONV_2D", [x, weight, bias], ("Conv2DOptions", options))
+    return Tensor((x.shape[0], *sizes, weight.shape[0]), x.dtype, op)
 
 
 def convolve_channels(x: Tensor, weight: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ one copy in the flatbuffer.
 
 import math
 import struct
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -32,22 +32,21 @@ def _stored_size(tensor: Tensor) -> int:
 
 @dataclass(frozen=True)
 class TfliteModel:
-    """The signatures of one TFLite file."""
+    """The signatures of one TFLite file. Runtimes compile all that they see, so each may have a list of its own."""
 
     signatures: Sequence[Signature]
-    hidden: Collection[str] = ()  # the signatures that other runtimes must not see, as they would compile them all
+    for_litert_lm: Sequence[Signature] | None = None  # what other runtimes see in their place
 
     def weight_bytes(self) -> int:
         """Count the bytes that `write` will report to `advance`."""
-        tensors = {tensor for signature in self.signatures for tensor in signature.tensors()}
+        signatures = [*self.signatures, *(self.for_litert_lm or ())]
+        tensors = {tensor for signature in signatures for tensor in signature.tensors()}
         return sum(_stored_size(tensor) for tensor in tensors if isinstance(tensor.source, WeightStream))
 
     def write(self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None) -> None:
         """Write from the file's position, and leave it at the model's end."""
         encoder = _Encoder()
-        shown = [signature for signature in self.signatures if signature.name not in self.hidden]
-        hidden = [signature for signature in self.signatures if signature.name in self.hidden]
-        opening, head = encoder.encode(shown, hidden)
+        opening, head = encoder.encode(self.signatures, self.for_litert_lm)
         origin = file.tell() + len(opening)
         file.write(opening)
         file.write(head)
@@ -83,15 +82,17 @@ class _Encoder:
         self._outer_fields: dict[int, int] = {}  # the same fields of the outer model, whose offsets count from earlier
         self._row_scales: dict[Tensor, int] = {}
 
-    def encode(self, shown: Sequence[Signature], hidden: Sequence[Signature]) -> tuple[bytes, bytearray]:
+    def encode(self, own: Sequence[Signature], others: Sequence[Signature] | None) -> tuple[bytes, bytearray]:
         """Return the bytes that open the file, and the flatbuffer that follows them.
 
-        With hidden signatures, the opening makes the file an outer model of the others, which shares every table.
-        Without them it is empty.
+        The flatbuffer lists edge-lm's `own` signatures. If other runtimes have `others`, the opening makes the file an
+        outer model of those, which shares every table. If not, it is empty.
         """
-        tables = [self._signature(*entry) for entry in enumerate(shown)]
-        outer = self._model(tables, self._outer_buffers()) if hidden else None
-        tables += [self._signature(*entry) for entry in enumerate(hidden, len(shown))]
+        outer = None
+        if others is not None:
+            tables = [self._signature(*entry) for entry in enumerate(others)]
+            outer = self._model(tables, self._outer_buffers())
+        tables = [self._signature(*entry) for entry in enumerate(own)]
         self._builder.Finish(self._model(tables, self._buffers), b"TFL3")
         head = bytearray(self._builder.Output())
         self._place_weights(head)
@@ -165,6 +166,15 @@ class _Encoder:
         """Encode a signature, and return its subgraph and its entry in the list of signatures."""
         tensors = signature.tensors()
         numbers = {tensor: number for number, tensor in enumerate(tensors)}
+        graph = self._once(("subgraph", id(signature)), lambda: self._subgraph(signature, numbers))
+        inputs = self._tensor_maps(signature.inputs, numbers)
+        outputs = self._tensor_maps(signature.outputs, numbers)
+        key = self._string(signature.name)
+        return graph, self._table("SignatureDef", Inputs=inputs, Outputs=outputs, SignatureKey=key, SubgraphIndex=index)
+
+    def _subgraph(self, signature: Signature, numbers: dict[Tensor, int]) -> int:
+        """`numbers` has the index of each of the signature's tensors, in order."""
+        tensors = list(numbers)
         names = {tensor: f"{signature.name}_{name}" for name, tensor in signature.inputs.items()}
         names |= {tensor: f"{signature.name}_{name}_output" for name, tensor in signature.outputs.items()}
         block_scales: list[int] = []
@@ -176,7 +186,7 @@ class _Encoder:
             else:
                 tables.append(self._tensor(tensor, name, len(tensors), block_scales))
         ops = [self._op(tensor.source, tensor, numbers) for tensor in tensors if isinstance(tensor.source, Op)]
-        graph = self._table(
+        return self._table(
             "SubGraph",
             Tensors=self._tables(tables + block_scales),
             Inputs=self._integers([numbers[tensor] for tensor in signature.inputs.values()]),
@@ -184,10 +194,6 @@ class _Encoder:
             Operators=self._tables(ops),
             Name=self._string(signature.name),
         )
-        inputs = self._tensor_maps(signature.inputs, numbers)
-        outputs = self._tensor_maps(signature.outputs, numbers)
-        key = self._string(signature.name)
-        return graph, self._table("SignatureDef", Inputs=inputs, Outputs=outputs, SignatureKey=key, SubgraphIndex=index)
 
     def _tensor_maps(self, tensors: Mapping[str, Tensor], numbers: Mapping[Tensor, int]) -> int:
         maps = [

@@ -113,13 +113,25 @@ def attend_batch(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv:
 
 
 def encoder_attention(
-    pool: ConstantPool, spec: specs.Attention, x: Tensor, angles: Angles | None, mask: Tensor | None
+    pool: ConstantPool, spec: specs.Attention, x: Tensor, angles: Angles | None, mask: Tensor | None, sequences: int = 1
 ) -> Tensor:
     """Project and attend with no cache. It takes a head at a time, so that the scores stay in the processor's cache."""
     queries, kv = project_qkv(pool, spec, x, angles)
     rows = _group_queries(spec, queries)
-    heads = [_dot_product_attention(*select_head(rows, kv, head), mask) for head in range(spec.kv_heads)]
+    heads = [_attend_within(sequences, *select_head(rows, kv, head), mask) for head in range(spec.kv_heads)]
     return merge_heads(pool, spec, ops.concat(heads, 1))
+
+
+def _attend_within(sequences: int, queries: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
+    """Attend with one head, whose rows are those of several sequences. They take the heads' axis meanwhile."""
+    if sequences == 1:
+        return _dot_product_attention(queries, kv, mask)
+    size = queries.shape[3]
+    keys = ops.reshape(kv.keys, [1, sequences, -1, size])
+    values = ops.transpose(ops.reshape(kv.values, [1, size, sequences, -1]), [0, 2, 1, 3])
+    assert queries.shape == kv.keys.shape  # no query heads share these keys
+    mixed = _dot_product_attention(ops.reshape(queries, keys.shape), KeysValues(keys, values), mask)
+    return ops.reshape(mixed, queries.shape)
 
 
 def select_head(queries: Tensor, kv: KeysValues, head: int) -> tuple[Tensor, KeysValues]:

@@ -44,11 +44,15 @@ def encoder_blocks(
     x: Tensor,
     angles: Angles | None = None,
     mask: Tensor | None = None,
+    sequences: int = 1,
 ) -> Tensor:
-    """Apply blocks in which every row sees every other that `mask`, of [1, 1, 1, T], leaves open."""
+    """Apply blocks in which every row sees every other that `mask`, of [1, 1, 1, T], leaves open.
+
+    The rows may be those of several `sequences` of one length, each of which sees only itself.
+    """
 
     def mix(spec: specs.Mixer, rows: Tensor) -> Tensor:
-        return encoder_attention(pool, spec, rows, angles, mask)
+        return encoder_attention(pool, spec, rows, angles, mask, sequences)
 
     for block in blocks:
         x = transformer_block(pool, block, x, mix)

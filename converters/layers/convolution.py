@@ -10,7 +10,7 @@ from converters.specs.sound import Conv1d
 
 
 def conv2d(pool: ConstantPool, spec: specs.Convolution, x: Tensor) -> Tensor:
-    """Convolve [1, height, width, channels]. It is always in float: these are a model's first layers, and small."""
+    """Convolve [count, height, width, channels]. It is always in float: these are a model's first layers, and small."""
     if any(spec.padding):
         x = ops.pad(x, {axis: (amount, amount) for axis, amount in enumerate(spec.padding, 1)})
     bias = pool.exact(spec.bias) if spec.bias else constant(np.zeros(spec.weight.shape[0]))

@@ -16,8 +16,6 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from converters import specs
 from converters.graph import DType, Signature, Tensor, TfliteModel, ops, placeholder
 from converters.layers import attention, fp16
@@ -27,19 +25,18 @@ from converters.layers.kv_cache import KeysValues, cache_inputs, split_sequences
 from converters.layers.masks import group_mask, layer_mask
 from converters.layers.norm import normalize
 from converters.layers.rotary import Angles, tabled_angles
-from converters.networks.embedder import embed, embedding_row
+from converters.networks.embedder import embed
 from converters.networks.inputs import SignatureInputs
 from converters.networks.lora import LoraInputs
+from converters.networks.repairs import Embeddings, repair_embeddings
 from converters.quantize import ConstantPool
 from edge.bundle import names
 from edge.bundle.states import StateSpec
 
-# LiteRT-LM pads a chunk to one of these, and near the end of the context it needs one that still fits. Each adds to
-# its load time, so the narrowest is only for a context so small that its last tokens count.
+# LiteRT-LM pads a chunk to one of these, and near the end of the context it needs one that still fits.
 PREFILL_WIDTHS = (8, 32, 128)
-_SMALL_CONTEXT = 1024
 _VERIFY_WIDTH = 5  # LiteRT-LM drafts one token fewer
-_WIDEST_PREFILL = max(PREFILL_WIDTHS)
+_TEXT_BESIDE_PICTURES = 128  # tokens
 _LEAST_PLACEHOLDER = 11
 # The sizes that are stored in a signature that is always resized before it runs.
 _RESIZED_WIDTH = 2
@@ -73,6 +70,7 @@ class DecoderGraph:
     context: int
     takes_embeddings: bool
     end_tokens: Sequence[int] = ()  # the tokens that have an end-of-media graph
+    turn_ends: specs.TurnEnds | None = None
     memory_rows: int = 0  # how many rows of an encoder its cross-attention sees
     lora_rank: int | None = None
     dynamic: bool = False  # declare the token and cache axes dynamic, for LiteRT-LM's dynamic executor
@@ -122,10 +120,16 @@ class DecoderGraph:
         return builder.build(names.ADAPTED + name if lora else name)
 
     def _prefill_widths(self) -> list[int]:
-        widths = list(PREFILL_WIDTHS if self.context <= _SMALL_CONTEXT else PREFILL_WIDTHS[1:])
-        if self.picture_rows > _WIDEST_PREFILL:
-            widths.append(self.picture_rows + self.picture_rows % 2)  # even, so that it is not a prime
-        return [width for width in widths if width <= self.context]
+        """LiteRT-LM cuts a turn with no regard to its pictures, and gives the remainder to any narrower prefill.
+
+        So where a picture's rows must see each other, there is only one, which holds two pictures and some text. It
+        takes up no more than half of the context, as LiteRT-LM can begin no turn where less room is left.
+        """
+        if not self.picture_rows:
+            return [width for width in PREFILL_WIDTHS if width <= self.context]
+        width = min(2 * self.picture_rows + _TEXT_BESIDE_PICTURES, self.context // 2)
+        width = min(max(width, self.picture_rows + 1), self.context)
+        return [width - width % 2]  # even, so that it is not a prime
 
     def _placeholder_length(self) -> int:
         """Choose the cache's stored length.
@@ -175,8 +179,10 @@ class _DecoderBuilder:
     def build(self, name: str) -> Signature:
         spec = self._spec
         pool = self._pool
-        x = self._embeddings()
-        per_layer_inputs = self._per_layer_inputs(spec.per_layer, x) if spec.per_layer else None
+        x, per_layer_rows = self._embeddings()
+        if spec.positions:
+            x = ops.add(x, ops.lookup(pool.exact(spec.positions), self._positions))
+        per_layer_inputs = self._per_layer_inputs(x, per_layer_rows) if per_layer_rows else None
         hidden_states = []
         for layer, block in enumerate(spec.blocks):
             hidden_states.append(x)
@@ -197,39 +203,28 @@ class _DecoderBuilder:
             self._outputs[names.ACTIVATIONS] = ops.concat([hidden_states[layer] for layer in self._graph.taps], 2)
         return Signature(name, self._inputs, self._outputs)
 
-    def _embeddings(self) -> Tensor:
+    def _embeddings(self) -> Embeddings:
         spec = self._spec
-        if self._graph.takes_embeddings:
-            x = self._inputs.declare(names.EMBEDDINGS, [1, self._width, spec.embedding.table.shape[1]])
-        else:
+        graph = self._graph
+        if not graph.takes_embeddings:
             tokens = self._inputs.declare(names.TOKENS, [1, self._width], DType.INT32)
-            x = embed(self._pool, spec.embedding, tokens)
-        if spec.positions:
-            x = ops.add(x, ops.lookup(self._pool.exact(spec.positions), self._positions))
-        return x
+            return Embeddings(embed(self._pool, spec.embedding, tokens), None)
+        rows = self._inputs.declare(names.EMBEDDINGS, [1, self._width, spec.embedding.table.shape[1]])
+        per_layer = None
+        if spec.per_layer:
+            shape = [1, self._width, len(spec.blocks), spec.per_layer.width]
+            per_layer = self._inputs.declare(names.PER_LAYER_EMBEDDINGS, shape)
+        given = Embeddings(rows, per_layer)
+        if self._form.gives_logits:  # text always follows an end token, so only a prefill reads one
+            return given
+        return repair_embeddings(self._pool, spec, given, graph.turn_ends, graph.end_tokens)
 
-    def _per_layer_inputs(self, spec: specs.PerLayerEmbedding, x: Tensor) -> list[Tensor]:
+    def _per_layer_inputs(self, x: Tensor, rows: Tensor) -> list[Tensor]:
+        spec = self._spec.per_layer
+        assert spec
         count = len(self._spec.blocks)
-        rows = self._inputs.declare(names.PER_LAYER_EMBEDDINGS, [1, self._width, count, spec.width])
-        if not self._form.gives_logits:  # text always follows an end token, so only a prefill reads one
-            for token in self._graph.end_tokens:
-                rows = self._restore_end_row(spec, rows, x, token)
         blend = per_layer_blend(self._pool, spec, x, rows)
         return ops.split(ops.reshape(blend, [1, -1, count * spec.width]), 2, [spec.width] * count)
-
-    def _restore_end_row(self, spec: specs.PerLayerEmbedding, rows: Tensor, x: Tensor, token: int) -> Tensor:
-        """Give an end-of-media token its own per-layer row, where LiteRT-LM gives it that of token 0.
-
-        The graph gets no ids, so it knows the token by its embedding.
-        """
-        embedding = embedding_row(self._spec.embedding, token, x.shape[2])
-        peak = max(float(np.abs(embedding.read()).max()), 1e-6)
-        distance = ops.greatest(ops.absolute(ops.sub(x, self._pool.exact(embedding))))
-        excess = ops.sub(ops.mul(distance, 1e3 / peak), 1)
-        # This is 0 within float16's rounding, and 1 beyond twice that.
-        is_other = ops.reshape(ops.clamp(excess, 0, 1), [1, -1, 1, 1])
-        row = self._pool.exact(embedding_row(spec.embedding, token, *rows.shape[2:]))
-        return ops.add(ops.mul(rows, is_other), ops.mul(ops.one_minus(is_other), row))
 
     def _attend(self, layer: int, spec: specs.Attention, x: Tensor) -> Tensor:
         angles = self._angles(spec.rotary) if spec.rotary else None

@@ -1,11 +1,18 @@
 """Token ids to embeddings, inside the decoder or as graphs of their own."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from converters import specs
 from converters.graph import DType, Signature, Tensor, TfliteModel, ops, placeholder
 from converters.layers.activations import scale_by
 from converters.quantize import ConstantPool
-from converters.weights import Weight
+from converters.weights import Floats, Weight
 from edge.bundle import names
+
+# An embedder adds this to its rows. No sum with a real entry shows it, but a row of zeros is then no token's.
+LEAST_ENTRY = 1e-30
 
 
 def embed(pool: ConstantPool, spec: specs.Embedding, tokens: Tensor) -> Tensor:
@@ -19,9 +26,19 @@ def embedding_row(spec: specs.Embedding, token: int, *shape: int) -> Weight:
     return Weight.computed(f"{spec.table.name}.{token}", shape, lambda: spec.table.rows(token, token + 1) * spec.scale)
 
 
+def of_tokens(spec: specs.Embedding, tokens: Sequence[int]) -> specs.Embedding:
+    """Return an embedding whose table has only the rows of these tokens."""
+
+    def read() -> Floats:
+        return np.concatenate([spec.table.rows(token, token + 1) for token in tokens])
+
+    shape = (len(tokens), spec.table.shape[1])
+    return specs.Embedding(Weight.computed(f"{spec.table.name}.{tokens[0]}", shape, read), spec.scale)
+
+
 def embedder_graph(pool: ConstantPool, spec: specs.Embedding) -> TfliteModel:
     tokens = placeholder([1, 1], DType.INT32)
-    rows = embed(pool, spec, tokens)
+    rows = ops.add(embed(pool, spec, tokens), LEAST_ENTRY)
     return TfliteModel([Signature("embedder", {"token_ids": tokens}, {names.EMBEDDINGS: rows})])
 
 

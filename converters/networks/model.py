@@ -40,6 +40,7 @@ def build(
         context,
         takes_embeddings,
         end_tokens=list(end_tokens.values()),
+        turn_ends=spec.turn_ends,
         memory_rows=spec.speech.positions.shape[0] if spec.speech else 0,
         lora_rank=lora_rank,
         dynamic=dynamic,
@@ -61,7 +62,7 @@ def build(
     if text.per_layer:
         graphs[names.PER_LAYER_EMBEDDER] = per_layer_embedder_graph(pool, text.per_layer)
     if spec.vision:
-        graphs |= vision_graphs(encoder_pool, spec.vision)
+        graphs |= vision_graphs(encoder_pool, spec.vision, text.embedding)
     if spec.audio:
         graphs |= conformer_graphs(encoder_pool, spec.audio)
     if spec.speech:
@@ -76,6 +77,8 @@ def _end_of_media_tokens(spec: specs.Model) -> dict[str, int]:
     tokens = {}
     if isinstance(spec.vision, specs.PatchVision):
         tokens[names.END_OF_VISION] = spec.vision.end_token
+    elif spec.vision and spec.vision.tiles:
+        tokens[names.END_OF_VISION] = spec.vision.tiles.end_token
     if spec.audio:
         tokens[names.END_OF_AUDIO] = spec.audio.end_token
     return tokens
@@ -103,5 +106,4 @@ def _with_eagle(decoder: DecoderGraph, spec: specs.Eagle) -> dict[str, TfliteMod
 def _decoder_file(signatures: Sequence[Signature], *also_shown: str) -> TfliteModel:
     """Make the decoder's file, in which other runtimes see only the signatures that LiteRT-LM calls."""
     shown = (names.DECODE, names.PREFILL, *also_shown)
-    hidden = {signature.name for signature in signatures if not signature.name.startswith(shown)}
-    return TfliteModel(signatures, hidden)
+    return TfliteModel(signatures, [signature for signature in signatures if signature.name.startswith(shown)])

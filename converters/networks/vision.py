@@ -1,5 +1,8 @@
 """Vision encoders. Both kinds take colours from 0 to 1, which is all that LiteRT-LM can give."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from converters import specs
@@ -12,32 +15,68 @@ from converters.layers.norm import normalize
 from converters.layers.projector import project_features
 from converters.layers.rotary import rotary_angles
 from converters.networks.embedder import embed
+from converters.networks.tiles import Encode, tiled_signature
 from converters.quantize import ConstantPool
 from edge.bundle import names
 
 
-def vision_graphs(pool: ConstantPool, spec: specs.GridVision | specs.PatchVision) -> dict[str, TfliteModel]:
-    encoder = _grid_encoder(pool, spec) if isinstance(spec, specs.GridVision) else _patch_encoder(pool, spec)
-    features = placeholder(encoder.outputs[names.FEATURES].shape)
-    outputs = {"mm_embedding": project_features(pool, spec.adapter, features)}
-    adapter = Signature(f"vision_adapter_{features.shape[1]}", {"soft_tokens": features}, outputs)
+def vision_graphs(
+    pool: ConstantPool, spec: specs.GridVision | specs.PatchVision, embedding: specs.Embedding
+) -> dict[str, TfliteModel]:
+    if isinstance(spec, specs.GridVision) and spec.tiles:
+        return _tiling_graphs(pool, spec, embedding)
+    if isinstance(spec, specs.GridVision):
+        encoder = _view_signature(spec, functools.partial(_encode_views, pool, spec))
+    else:
+        encoder = _patch_encoder(pool, spec)
+    adapter = _adapter_signature(encoder, functools.partial(project_features, pool, spec.adapter))
     return {names.VISION_ENCODER: TfliteModel([encoder]), names.VISION_ADAPTER: TfliteModel([adapter])}
 
 
-def _grid_encoder(pool: ConstantPool, spec: specs.GridVision) -> Signature:
+def _tiling_graphs(pool: ConstantPool, spec: specs.GridVision, embedding: specs.Embedding) -> dict[str, TfliteModel]:
+    """An encoder of one view for edge-lm, and of a whole picture for LiteRT-LM.
+
+    Both do the adapter's work too. An adapter only copies, but without one LiteRT-LM would not count the rows.
+    """
+
+    def encode(views: Tensor) -> Tensor:
+        return project_features(pool, spec.adapter, _encode_views(pool, spec, views))
+
+    def copy(features: Tensor) -> Tensor:
+        return ops.mul(features, 1)
+
+    of_view = _view_signature(spec, encode)
+    of_picture = tiled_signature(pool, spec, embedding, encode)
+    adapters = TfliteModel([_adapter_signature(of_view, copy)], [_adapter_signature(of_picture, copy)])
+    return {names.VISION_ENCODER: TfliteModel([of_view], [of_picture]), names.VISION_ADAPTER: adapters}
+
+
+def _adapter_signature(encoder: Signature, adapt: Callable[[Tensor], Tensor]) -> Signature:
+    features = placeholder(encoder.outputs[names.FEATURES].shape)
+    outputs = {"mm_embedding": adapt(features)}
+    return Signature(f"vision_adapter_{features.shape[1]}", {"soft_tokens": features}, outputs)
+
+
+def _view_signature(spec: specs.GridVision, encode: Encode) -> Signature:
     image = placeholder([1, spec.side, spec.side, 3])
-    pixels = ops.mul(ops.sub(image, constant(spec.mean)), constant(np.reciprocal(spec.deviation)))
+    return Signature(f"vision_{spec.rows}", {names.IMAGES: image}, {names.FEATURES: encode(image)})
+
+
+def _encode_views(pool: ConstantPool, spec: specs.GridVision, views: Tensor) -> Tensor:
+    """Take [count, side, side, 3] to the rows of one view after another, [1, count * rows, width]."""
+    pixels = ops.mul(ops.sub(views, constant(spec.mean)), constant(np.reciprocal(spec.deviation)))
     patches = conv2d(pool, spec.patch, pixels)
-    _, side, _, width = patches.shape
-    x = ops.add(ops.reshape(patches, [1, -1, width]), pool.exact(spec.positions))
-    x = normalize(pool, spec.norm, encoder_blocks(pool, spec.blocks, x))
+    count, side, _, width = patches.shape
+    positions = ops.concat([pool.exact(spec.positions)] * count, 0)
+    x = ops.add(ops.reshape(patches, [1, -1, width]), ops.reshape(positions, [1, -1, width]))
+    x = encoder_blocks(pool, spec.blocks, x, sequences=count)
+    x = normalize(pool, spec.norm, x)
 
     across = side // spec.merge
-    squares = ops.reshape(x, [across, spec.merge, across, spec.merge * width])
+    squares = ops.reshape(x, [count * across, spec.merge, across, spec.merge * width])
     members = ops.reshape(ops.transpose(squares, [0, 2, 1, 3]), [-1, spec.merge**2, width])
     merged = ops.mean(members, 1) if spec.averages else members
-    rows = ops.reshape(merged, [1, across**2, -1])
-    return Signature(f"vision_{rows.shape[1]}", {names.IMAGES: image}, {names.FEATURES: rows})
+    return ops.reshape(merged, [1, count * across**2, -1])
 
 
 def _patch_encoder(pool: ConstantPool, spec: specs.PatchVision) -> Signature:

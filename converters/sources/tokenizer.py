@@ -46,6 +46,10 @@ class SourceTokenizer:
     def added_ids(self) -> dict[str, int]:
         return {token["content"]: token["id"] for token in self.definition["added_tokens"]}
 
+    @property
+    def special_texts(self) -> set[str]:
+        return {token["content"] for token in self.definition["added_tokens"] if token["special"]}
+
     def named_id(self, name: str) -> int | None:
         return self.added_ids.get(self.named_tokens.get(name, ""))
 

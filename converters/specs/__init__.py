@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from converters.specs.decoders import Assistant, Clusters, Decoder, Eagle, Embedding, PerLayerEmbedding
+from converters.specs.decoders import Assistant, Clusters, Decoder, Eagle, Embedding, PerLayerEmbedding, TurnEnds
 from converters.specs.encoders import (
     Conformer,
     ConformerBlock,
@@ -13,6 +13,8 @@ from converters.specs.encoders import (
     PatchVision,
     Projector,
     SpeechEncoder,
+    TileLayout,
+    Tiles,
 )
 from converters.specs.parts import (
     ACTIVATIONS,
@@ -57,6 +59,9 @@ __all__ = [
     "Rotary",
     "SpeechEncoder",
     "Synthesis",
+    "TileLayout",
+    "Tiles",
+    "TurnEnds",
 ]
 
 
@@ -71,4 +76,5 @@ class Model:
     synthesis: Synthesis | None = None
     assistant: Assistant | None = None
     eagle: Eagle | None = None
+    turn_ends: TurnEnds | None = None
     kind: str = "generic_model"  # which of LiteRT-LM's processors prepares its prompts

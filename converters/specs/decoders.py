@@ -54,6 +54,15 @@ class Decoder:
         return None
 
 
+@dataclass(frozen=True)
+class TurnEnds:
+    """The token that ends a reply. If another ends a tool call, it is known by the token that always follows it."""
+
+    reply: int
+    call: int | None = None
+    after_call: int | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Clusters:
     """A vocabulary in equal parts, of which only those with the best centroids get logits."""

@@ -17,6 +17,23 @@ class Projector:
 
 
 @dataclass(frozen=True)
+class TileLayout:
+    """A grid of tiles, and the tokens between the first and the last that mark such a picture. None is a view."""
+
+    grid: tuple[int, int]  # columns and rows
+    tokens: Sequence[int | None]
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Every grid that a picture can get, for a graph that cuts the tiles itself."""
+
+    thresholds: Sequence[float]  # the ratios of a picture's long side to its short side at which the grid changes
+    layouts: Sequence[TileLayout]  # from the tallest picture's to the widest's
+    end_token: int
+
+
+@dataclass(frozen=True)
 class GridVision:
     """A vision transformer for square views of one size, in the manner of SigLIP."""
 
@@ -31,6 +48,7 @@ class GridVision:
     merge: int  # each square of this many patches a side becomes one row
     adapter: Projector
     averages: bool = False  # if not, a square's patches are laid side by side
+    tiles: Tiles | None = None
 
     @property
     def rows(self) -> int:

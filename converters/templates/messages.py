@@ -1,19 +1,30 @@
 """Writes the Jinja that turns LiteRT-LM's messages into those that a template was written for."""
 
 from converters.templates.literals import literal
+from converters.templates.spellings import FILTERS
 from converters.templates.statements import block, tag
 from edge.templates.markup import CallFormat, Markup
 
 IN_MINIJINJA = "'split' is filter"
 
 
-def prepare_messages(markup: Markup) -> list[str]:
-    """The lines that set `_lm.messages` to the messages in the form that the template expects."""
-    lines = [tag("set _lm = namespace(messages=messages)")]
-    # Some versions of LiteRT-LM's Kotlin API give an earlier reply this role.
-    lines += _set_fields("message.role == 'model'", "role='assistant'")
+def normalise_messages() -> list[str]:
+    """The lines that set `_lm.messages` and `_lm.tools` to what the app meant by LiteRT-LM's."""
+    tools = FILTERS["default"]("tools", "none")
+    in_litert_lm = [*_system_json_as_text(), *rebuild_messages(_join_texts())]
+    return [
+        tag(f"set _lm = namespace(messages=messages, tools={tools})"),
+        # Some versions of LiteRT-LM's Kotlin API give an earlier reply this role.
+        *_set_fields("message.role == 'model'", "role='assistant'"),
+        *block(f"if {IN_MINIJINJA}", in_litert_lm),
+    ]
+
+
+def adapt_messages(markup: Markup) -> list[str]:
+    """The lines that bring `_lm.messages` into the form that the template expects."""
+    lines = []
     if markup.calls or markup.reads_tools:
-        lines += _rebuild_messages(_split_results())
+        lines += rebuild_messages(_split_results())
     if markup.calls or markup.reads_tools or markup.thinks:
         # LiteRT-LM leaves the content out of a reply that has only calls or only reasoning.
         lines += _set_fields("message.content is undefined", "content=''")
@@ -21,25 +32,41 @@ def prepare_messages(markup: Markup) -> list[str]:
         # Templates show reasoning only until the next question, but LiteRT-LM lets no rendering change the last one.
         lines += _set_fields(f"{IN_MINIJINJA} and message.reasoning_content", "reasoning_content=''")
     if markup.calls and not markup.writes_a_call:
-        lines += _rebuild_messages(_calls_as_text(markup.calls))
+        lines += rebuild_messages(_calls_as_text(markup.calls))
     if markup.reads_system_tools:
-        lines += block("if tools", _tools_in_system_message())
+        lines += block("if _lm.tools", _tools_in_system_message())
     return lines + _content(markup)
 
 
-def _rebuild_messages(body: list[str]) -> list[str]:
+def rebuild_messages(body: list[str]) -> list[str]:
     """A loop that builds the messages anew, from those that `body` keeps."""
     return [tag("set _lm.given = _lm.messages"), tag("set _lm.messages = []"), *block("for message in _lm.given", body)]
 
 
-def _keep(message: str) -> str:
+def keep(message: str) -> str:
     """A tag that appends `message` to the new messages."""
     return tag(f"set _lm.messages = (_lm.messages + [{message}])|list")
 
 
 def _set_fields(condition: str, fields: str) -> list[str]:
     """A loop that sets `fields` in each message that meets `condition`."""
-    return _rebuild_messages([_keep(f"dict(message, {fields}) if {condition} else message")])
+    return rebuild_messages([keep(f"dict(message, {fields}) if {condition} else message")])
+
+
+def _system_json_as_text() -> list[str]:
+    """A loop that makes text again of a system message that is valid JSON, which LiteRT-LM has parsed."""
+    is_parsed = "message.role == 'system' and message.content is defined and not _lm_is_content(message.content)"
+    return _set_fields(is_parsed, "content=[{'type': 'text', 'text': _lm_unparse(message.content)}]")
+
+
+def _join_texts() -> list[str]:
+    """A loop body that joins a message's adjacent texts, which together could spell a control token."""
+    joined = "_lm.parts[:-1] + [{'type': 'text', 'text': _lm.parts[-1].text ~ part.text}]"
+    follows_text = "_lm.parts and _lm.parts[-1].type == 'text' and part.type == 'text'"
+    add_part = tag(f"set _lm.parts = ({joined} if {follows_text} else _lm.parts + [part])|list")
+    rebuild = [tag("set _lm.parts = []"), *block("for part in message.content", [add_part])]
+    has_parts = "message.content is sequence and message.content is not string"
+    return block(f"if {has_parts}", [*rebuild, keep("dict(message, content=_lm.parts)"), tag("else"), keep("message")])
 
 
 def _split_results() -> list[str]:
@@ -52,8 +79,8 @@ def _split_results() -> list[str]:
         "message.role == 'tool' and message.content and message.content is not string "
         "and message.content is not mapping and message.content[0].type == 'tool_response'"
     )
-    split = block("for part in message.content", [_keep(result)])
-    return block(f"if {is_results}", [*split, tag("else"), _keep("message")])
+    split = block("for part in message.content", [keep(result)])
+    return block(f"if {is_results}", [*split, tag("else"), keep("message")])
 
 
 def _calls_as_text(form: CallFormat) -> list[str]:
@@ -74,9 +101,9 @@ def _calls_as_text(form: CallFormat) -> list[str]:
             "for call in message.tool_calls",
             [tag(f"set _lm.text = _lm.text ~ {call} ~ ({literal(closing)} if loop.last else {literal(between)})")],
         ),
-        _keep("dict(message, content=_lm.text)"),
+        keep("dict(message, content=_lm.text)"),
     ]
-    return block("if message.tool_calls", [*calls, tag("else"), _keep("message")])
+    return block("if message.tool_calls", [*calls, tag("else"), keep("message")])
 
 
 def _tools_in_system_message() -> list[str]:
@@ -86,7 +113,7 @@ def _tools_in_system_message() -> list[str]:
             "if _lm.messages[0].role != 'system'",
             [tag("set _lm.messages = ([{'role': 'system', 'content': ''}] + _lm.messages)|list")],
         ),
-        tag("set _lm.text = _lm_json(tools|map(attribute='function')|list)"),
+        tag("set _lm.text = _lm_json(_lm.tools|map(attribute='function')|list)"),
         *_set_fields("loop.first", "tools=_lm.text"),
     ]
 

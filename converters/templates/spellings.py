@@ -38,6 +38,20 @@ def _split(text: str, sep: str = "none", maxsplit: str = "-1") -> str:
     return f"({text}.split({sep}, {maxsplit})|list)"
 
 
+def _rsplit(text: str, sep: str = "none", maxsplit: str = "-1") -> str:
+    backwards = _split(f"({text}|reverse)", sep if sep == "none" else f"({sep}|reverse)", maxsplit)
+    return f"({backwards}|map('reverse')|list|reverse|list)"
+
+
+def _splitlines(text: str) -> str:
+    lines = _split(f"_lm_lines({text})", literal("\n"))
+    return f"({lines} if {text} else [])"
+
+
+def _indent(text: str, width: str = "4", first: str = "false", blank: str = "false") -> str:
+    return f"_lm_indent({text}, {width}, {first}, {blank})"
+
+
 def _replace(text: str, old: str, new: str, count: str = "none") -> str:
     if count == "none":
         return f"({text}|replace({old}, {new}))"
@@ -144,6 +158,8 @@ METHODS: dict[str, Spelling] = {
     "lstrip": lambda text, chars="none": _strip(f"({text} + {_GUARD})", chars) + " [:-1]",
     "rstrip": lambda text, chars="none": _strip(f"({_GUARD} + {text})", chars) + " [1:]",
     "split": _split,
+    "rsplit": _rsplit,
+    "splitlines": _splitlines,
     "find": lambda text, sub: f"({_split(text, sub)}|first|length if {sub} in {text} else -1)",
     "replace": _replace,
     "join": lambda separator, items: _join(items, separator),
@@ -165,6 +181,7 @@ FILTERS: dict[str, Spelling] = {
     "safe": _on_text(lambda text: text),
     "trim": _on_text(_strip),
     "replace": _on_text(_replace),
+    "indent": _on_text(_indent),
     "title": _on_text(lambda text: f"_lm_title({text}, _lm_blank ~ '-({{[<')"),
     "format": lambda pattern, *args: f"({pattern}|format({', '.join(args)}))",
     "sort": _native("sort", "reverse", "case_sensitive", "attribute"),

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+RUNTIMES = ("edge", "litert-lm")  # edge-lm's own, and Google's
 KINDS = ("cpu", "gpu", "tflite")
 ACTIVATIONS = ("fp32", "fp16")
 

@@ -1,9 +1,24 @@
-"""A chat template for a bundle that has only a prefix and a suffix for each role."""
+"""The prefix and the suffix of each role, which are all that LiteRT-LM's sessions know of a chat's form."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 _ROLES = {"user": "user", "assistant": "model", "system": "system"}
+
+
+class Affixes(NamedTuple):
+    """The texts around a user's message, up to where the reply begins, and the text that ends the reply."""
+
+    before: str
+    after: str
+    after_reply: str
+
+
+def describe(proto: Any, affixes: Affixes) -> None:
+    """Fill a `PromptTemplates` proto."""
+    proto.user.prefix = affixes.before
+    proto.model.prefix = affixes.after
+    proto.model.suffix = affixes.after_reply
 
 
 def build_template(affixes: Any) -> str:

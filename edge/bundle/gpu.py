@@ -13,6 +13,8 @@ from edge.bundle.contents import Contents
 from edge.bundle.tflite import OP_NAMES, block_size, composite_options, each, op_codes, reading, schema
 
 ACTIVATIONS_KEY = "prefer_activation_type"
+BACKENDS_KEY = "backend_constraint"
+EDGE_LM_BACKEND = "edge-lm"  # no backend of LiteRT-LM's, so it refuses a graph that allows only this one
 _LOOKUP = "EMBEDDING_LOOKUP"
 _RELEVANT_BUILTINS = (_LOOKUP, "ADD", "SOFTMAX")
 
@@ -53,8 +55,12 @@ def rejected_ops(bundle: Bundle, graphs: Mapping[str, Contents]) -> dict[str, li
 
 
 def _allows_gpu(section: Section) -> bool:
-    backends = section.items.get("backend_constraint") or "gpu"
-    return "gpu" in map(str.strip, backends.lower().split(","))
+    return "gpu" in allowed_backends(section)
+
+
+def allowed_backends(section: Section) -> list[str]:
+    """The backends that a graph's section names. One that names none allows the CPU and the GPU."""
+    return section.items.get(BACKENDS_KEY, "").lower().replace(",", " ").split() or ["cpu", "gpu"]
 
 
 def preferred_activations(section: Section) -> str:

@@ -39,6 +39,7 @@ class Tiling:
     tile_prefix: str  # with {row} and {column}, counted from 1
     row_suffix: str
     grid_suffix: str
+    most_views: Dimension | None = None  # the whole's among them, unless a picture brings a budget of its own
 
 
 @dataclass(frozen=True)

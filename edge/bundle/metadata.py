@@ -13,17 +13,18 @@ from google.protobuf.message import DecodeError
 from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_pb2, sampler_params_pb2
 
 from edge.bundle import affixes, model_types, names
+from edge.bundle.affixes import Affixes
 from edge.bundle.container import Bundle, Kind, Part
 from edge.bundle.media import Hearing, SynthesisConfig, Transcription, Vision
 from edge.bundle.states import StateSpec, from_state_buffer, infer_states, to_state_buffer
 from edge.errors import BundleError
 from edge.templates.markup import Thought
 
-FORMAT_VERSION = 2  # of edge-lm's own section; see docs/reference/bundle-format.md
+FORMAT_VERSION = 3  # of edge-lm's own section; see docs/reference/bundle-format.md
 MOST_TOKENIZER_BYTES = 128 << 20  # once inflated; Gemma's has 32 MiB
 _OWN_SECTION = "edge-lm"
 _THOUGHT = "thought"  # the channel in which apps look for reasoning
-_WIDE_K = 256  # LiteRT-LM has no "top-k off", and its GPU sampler takes a pass over the logits for every four of k
+WIDE_K = 256  # LiteRT-LM has no "top-k off", and its GPU sampler takes a pass over the logits for every four of k
 _MASK_FIELDS = {names.MASK: "attention_mask_type", names.LOCAL_MASK: "local_attention_mask_type"}
 _BIDIRECTIONAL = executor_metadata_pb2.ATTENTION_MASK_TYPE_BIDIRECTIONAL
 _BIDIRECTIONAL_IMAGES = executor_metadata_pb2.ATTENTION_MASK_TYPE_VISION_BIDIRECTIONAL
@@ -44,6 +45,8 @@ class Extras:
     quantization: str | None = None
     resizable: bool = False  # the graphs stay right when their token and cache axes are resized
     rotary_switch: Length | None = None  # a cache that is longer gets other rotary frequencies
+    context: Length | None = None  # with a rotary switch, LiteRT-LM's own metadata ends the context there
+    litert_lm_problem: str | None = None  # why LiteRT-LM cannot run the bundle
     source_template: str | None = None  # the checkpoint's own, before it was rewritten for LiteRT-LM
     template_tokens: Mapping[str, str] = field(default_factory=dict)
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the default generation options
@@ -71,6 +74,13 @@ class Metadata:
     sliding_window: int | None = None  # of the local mask
     pad_token: TokenRef | None = None
     stop_sequences: Sequence[Sequence[int]] = ()
+    affixes: Affixes | None = None  # for LiteRT-LM's sessions
+    format_version: int | None = None  # of the edge-lm section that it was read with, if the bundle has one
+
+    @property
+    def litert_lm_context(self) -> int | None:
+        """LiteRT-LM's token limit, unless an app gives another. A higher one would change every chat's frequencies."""
+        return self.extras.rotary_switch if self.extras.context else self.context
 
     @property
     def tasks(self) -> tuple[Task, ...]:
@@ -80,6 +90,14 @@ class Metadata:
         if self.extras.transcription:
             return ("transcription",)
         return ("chat", "completion") if self.extras.source_template or self.template else ("completion",)
+
+
+def modalities(bundle: Bundle, metadata: Metadata) -> list[str]:
+    """What the model takes as input."""
+    if metadata.extras.transcription:
+        return ["audio"]
+    graphs = {"text": names.DECODER, "image": names.VISION_ENCODER, "audio": names.AUDIO_ENCODER}
+    return [modality for modality, name in graphs.items() if bundle.find(Kind.GRAPH, name)]
 
 
 def why_no_text(tasks: Sequence[Task]) -> str | None:
@@ -103,7 +121,11 @@ def metadata_parts(metadata: Metadata, tokenizer: bytes) -> list[Part]:
 
 
 def _llm_proto(metadata: Metadata) -> Any:
-    proto = llm_metadata_pb2.LlmMetadata(max_num_tokens=metadata.context, jinja_prompt_template=metadata.template)
+    proto = llm_metadata_pb2.LlmMetadata(
+        max_num_tokens=metadata.litert_lm_context, jinja_prompt_template=metadata.template
+    )
+    if metadata.affixes:
+        affixes.describe(proto.prompt_templates, metadata.affixes)
     model_types.describe(proto.llm_model_type, metadata.kind, metadata.extras.vision, metadata.extras.hearing)
     proto.supports_thinking = metadata.thought is not None
     proto.supports_function_calling = metadata.calls_tools
@@ -119,7 +141,7 @@ def _llm_proto(metadata: Metadata) -> Any:
     # LiteRT-LM's CPU sampler knows only TOP_P, so greedy decoding is spelled k = 1.
     sampler = proto.sampler_params
     sampler.type = sampler_params_pb2.SamplerParameters.TOP_P
-    top_k = sampling.get("top_k") or _WIDE_K
+    top_k = sampling.get("top_k") or WIDE_K
     sampler.k = int(top_k) if sampling.get("temperature") else 1
     sampler.p = sampling.get("top_p", 1.0)
     sampler.temperature = sampling.get("temperature") or 1.0
@@ -150,17 +172,16 @@ def read_metadata(bundle: Bundle) -> Metadata:
         executor = _read_proto(bundle, Kind.EXECUTOR_METADATA, executor_metadata_pb2.ExecutorMetadata)
     masks = executor.llm_executor_metadata.attention_mask_settings
     kinds = {name: getattr(masks, key) or masks.attention_mask_type for name, key in _MASK_FIELDS.items()}
-    context = llm.max_num_tokens if llm.max_num_tokens > 0 else None
-    extras = _read_extras(bundle, llm)
+    extras, format_version = _read_extras(bundle, llm)
+    context = extras.context or (llm.max_num_tokens if llm.max_num_tokens > 0 else None)
     # The stop strings at the end of this list are there for LiteRT-LM. To edge-lm they are an option.
     stops = llm.stop_tokens[: len(llm.stop_tokens) - len(extras.sampling.get("stop", ()))]
+    start_ids = llm.start_token.token_ids.ids
     listed_states = [from_state_buffer(buffer) for buffer in executor.llm_executor_metadata.state_buffers]
     return Metadata(
         context=context,
         states=listed_states or infer_states(bundle, context),
-        start_token=next(
-            iter(llm.start_token.token_ids.ids), _read_token(llm.start_token)
-        ),  # of several, the first counts
+        start_token=start_ids[0] if start_ids else _read_token(llm.start_token),  # of several, the first counts
         stop_tokens=[token for token in map(_read_token, stops) if token is not None],
         template=llm.jinja_prompt_template or _affix_template(llm),
         extras=extras,
@@ -172,6 +193,7 @@ def read_metadata(bundle: Bundle) -> Metadata:
         sliding_window=masks.sliding_window_size or None,
         pad_token=_read_token(llm.pad_token),
         stop_sequences=[list(stop.token_ids.ids) for stop in llm.stop_tokens if len(stop.token_ids.ids) > 1],
+        format_version=format_version,
     )
 
 
@@ -220,8 +242,8 @@ def _read_token(union: Any) -> TokenRef | None:
     return str(union.token_str) or None
 
 
-def _read_extras(bundle: Bundle, llm: Any) -> Extras:
-    """Read edge-lm's own section or, if there is none, derive what it would say from LiteRT-LM's metadata."""
+def _read_extras(bundle: Bundle, llm: Any) -> tuple[Extras, int | None]:
+    """Read edge-lm's own section and its version. Without one, derive what it would say from LiteRT-LM's metadata."""
     section = bundle.find(Kind.DATA, _OWN_SECTION)
     if section is None:
         model_type = model_types.infer_model_type(llm)
@@ -229,7 +251,7 @@ def _read_extras(bundle: Bundle, llm: Any) -> Extras:
         sampling: dict[str, Any] = _read_sampling(llm.sampler_params)
         if suppressed := [token for token in llm.suppress_tokens.ids if token >= 0]:
             sampling["suppress_tokens"] = suppressed
-        return Extras(sampling=sampling, vision=vision, hearing=hearing)
+        return Extras(sampling=sampling, vision=vision, hearing=hearing), None
     try:
         values = json.loads(bytes(bundle.view(section)))
         version = values.pop("format_version")
@@ -238,7 +260,7 @@ def _read_extras(bundle: Bundle, llm: Any) -> Extras:
                 f"{bundle.path} has format version {version}, and this edge-lm reads up to {FORMAT_VERSION}: upgrade it"
             )
         extras = msgspec.convert(values, Extras)
-        return dataclasses.replace(extras, sampling=_restore_option_types(extras.sampling))
+        return dataclasses.replace(extras, sampling=_restore_option_types(extras.sampling)), version
     except (msgspec.ValidationError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise bundle.damaged(f"{section.label} section") from error
 

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from edge.bundle.media import USM_MEL, Hearing, Levels, Markers, Mel, Patches, Slicing, Spectrum, Vision
+from edge.bundle.tiling import most_tiles, patches_for_tiles
 
 _USM_BINS = 128  # as many as the normalising tables have
 _GEMMA3N_SPECTRUM = Spectrum(
@@ -22,6 +23,8 @@ _GEMMA3N_MEL = Mel("generic", rate=16_000, frame=512, hop=160, fft=1024, bins=_U
 _GEMMA4_SAMPLES = Mel("generic", rate=16_000, frame=640, hop=640, fft=512, bins=640, semicausal=True)
 
 _SOFT_TOKEN = "<image_soft_token>"
+_GEMMA4_IMAGE = "<|image|>"
+_GEMMA4_PLACEHOLDERS = (_GEMMA4_IMAGE, "<|audio|>", "<start_of_image>", "<start_of_audio>")
 _AROUND_ZERO = Levels(1 / 255, mean=(0.5, 0.5, 0.5), deviation=(0.5, 0.5, 0.5))
 _MINICPM_SLICING = Slicing(
     side=448,
@@ -37,7 +40,7 @@ _MINICPM_SLICING = Slicing(
 
 
 def describe(proto: Any, kind: str, vision: Vision | None, hearing: Hearing | None) -> None:
-    """Fill an `LlmModelType`. LiteRT-LM cannot tile, so there a picture is its one view of the whole."""
+    """Fill an `LlmModelType`."""
     model = getattr(proto, kind)
     model.SetInParent()
     if kind == "function_gemma":
@@ -45,20 +48,44 @@ def describe(proto: Any, kind: str, vision: Vision | None, hearing: Hearing | No
     if vision and vision.patches:
         model.start_of_image_token.token_str = vision.markers.prefix
         model.end_of_image_token.token_str = vision.markers.end
-        model.patch_width = vision.patches.size
-        model.patch_height = vision.patches.size
-        model.pooling_kernel_size = vision.patches.pooling
-        model.max_num_patches = vision.patches.tokens * vision.patches.pooling**2
+        patches = vision.patches
+        _describe_patches(model, patches.size, patches.pooling, patches.tokens * patches.pooling**2)
+    elif vision and vision.size and vision.tiling and kind == "gemma4":  # the encoder's graph cuts the tiles
+        model.start_of_image_token.token_str = vision.markers.suffix
+        model.end_of_image_token.token_str = vision.markers.suffix
+        side = vision.size[0]
+        patch_side, count = patches_for_tiles(most_tiles(vision.tiling, side), side)
+        _describe_patches(model, patch_side, 1, count)
     elif vision and vision.size:
         model.image_enabled = True
         model.image_tensor_width, model.image_tensor_height = vision.size
         model.image_token_regex = re.escape(vision.markers.placeholder)
         model.delimiter_regex = f"({model.image_token_regex})"
         model.image_prefix = vision.markers.prefix
-        model.image_suffix = vision.markers.end + vision.markers.suffix
     if hearing:
         model.start_of_audio_token.token_str = hearing.markers.prefix
         model.end_of_audio_token.token_str = hearing.markers.end
+
+
+def _describe_patches(model: Any, side: int, pooling: int, count: int) -> None:
+    model.patch_width = side
+    model.patch_height = side
+    model.pooling_kernel_size = pooling
+    model.max_num_patches = count
+
+
+def image_placeholder(kind: str, vision: Vision) -> str:
+    """What the stored template writes for a picture.
+
+    The text that follows a picture's rows is the template's to write, as LiteRT-LM would tokenize it by itself.
+    """
+    markers = vision.markers
+    return _GEMMA4_IMAGE if kind == "gemma4" else markers.placeholder + markers.end + markers.suffix
+
+
+def fixed_placeholders(kind: str) -> tuple[str, ...]:
+    """The texts that LiteRT-LM takes for pictures and clips under this model type, whatever the metadata says."""
+    return _GEMMA4_PLACEHOLDERS if kind == "gemma4" else ()
 
 
 def infer_model_type(llm: Any) -> Any:

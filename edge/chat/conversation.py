@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edge import disk_cache
-from edge.chat.history import ChatRenderer, History
+from edge.chat.history import History
 from edge.chat.tool_loop import ToolLoop
 from edge.decoding.options import Options, integer
 from edge.decoding.results import Reply, Score
@@ -21,7 +21,9 @@ from edge.executor import Snapshot, Token
 from edge.lora import AdapterSource
 from edge.prompt.content import Content, normalise_content
 from edge.prompt.messages import ChatMessage, extend_history, history_of, instructions
-from edge.session_core import SessionCore
+from edge.rounds import ChatRenderer
+from edge.runtime import Core
+from edge.session_core import SessionCore, own_core
 from edge.storage.files import user_path
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class Conversation:
 
     def __init__(
         self,
-        core: SessionCore,
+        core: Core,
         system: str | None,
         messages: Iterable[Mapping[str, Any]],
         toolbox: "Toolbox | None",
@@ -46,7 +48,7 @@ class Conversation:
     ) -> None:
         self._core = core
         self._toolbox = toolbox
-        markup = core.model.text.markup
+        markup = core.text.markup
         if toolbox and not markup.calls:
             shown = markup.reads_tools or markup.reads_system_tools
             problem = "has a format of tool calls that edge-lm does not know" if shown else "ignores tools"
@@ -79,14 +81,15 @@ class Conversation:
         core.end_reply()
         history = self._history
         messages = extend_history(history.messages, content)
-        chosen = core.options.overridden(options)
+        chosen = self._options(options)
         before = dataclasses.replace(history)
 
         def undo() -> None:
             history.messages = before.messages
             history.position = before.position
 
-        tool_loop = ToolLoop(core.model, core.new_scheduler(chosen), history, messages, chosen, self._toolbox)
+        responder = core.responder(chosen, self._toolbox, drops_oldest=history.drops_oldest)
+        tool_loop = ToolLoop(responder, history, messages, chosen, self._toolbox)
         self._outcomes = []
         return core.start_stream(tool_loop, Recorder(undo=undo))
 
@@ -107,7 +110,7 @@ class Conversation:
 
         With a seed, the reply at index i is drawn with seed + i. Tool calls are returned and not run.
         """
-        core = self._core
+        core = own_core(self._core, "candidates")
         core.end_reply()
         messages = extend_history(self._history.messages, content)
         toolbox = self._toolbox and self._toolbox.manual()
@@ -116,9 +119,10 @@ class Conversation:
         def begin(scheduler: Scheduler, chosen: Options) -> ToolLoop:
             history = dataclasses.replace(self._history)
             outcomes.append(history)
-            return ToolLoop(core.model, scheduler, history, messages, chosen, toolbox)
+            responder = core.responder(chosen, toolbox, drops_oldest=history.drops_oldest, scheduler=scheduler)
+            return ToolLoop(responder, history, messages, chosen, toolbox)
 
-        replies = core.candidates(n, core.options.overridden(options), begin)
+        replies = core.candidates(n, self._options(options), begin)
         self._outcomes = outcomes
         self._history = outcomes[0]
         return replies
@@ -126,13 +130,15 @@ class Conversation:
     def choose(self, index: int) -> None:
         """Go on from that one of the last `candidates` instead."""
         outcomes = [outcome.messages for outcome in self._outcomes]
-        self._history = self._outcomes[self._core.choose(index, outcomes, self._history.messages)]
+        core = own_core(self._core, "candidates")
+        self._history = self._outcomes[core.choose(index, outcomes, self._history.messages)]
 
     def score(self, content: Content, reply: Content) -> Score:
         """How likely the model finds it that its reply to the message begins so. The chat stays as it is."""
-        self._core.end_reply()
+        core = own_core(self._core, "score")
+        core.end_reply()
         messages = extend_history(self._history.messages, content)
-        return self._core.score(self._prompt(messages), reply)
+        return core.score(self._prompt(core, messages), reply)
 
     def rewind(self, keep: int) -> None:
         """Keep that many messages. As in a slice, a negative number takes that many off the end."""
@@ -153,7 +159,7 @@ class Conversation:
 
     def set_lora(self, lora: AdapterSource | None, scale: float = 1.0) -> None:
         """Go on with another adapter or none. The next reply prefills the history again."""
-        self._core.set_lora(lora, scale)
+        own_core(self._core, "lora").set_lora(lora, scale)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history and the filled part of the cache to a file, for `Engine.restore`.
@@ -166,12 +172,13 @@ class Conversation:
         """Without its cache the file is small and quick to write, and the chat is prefilled when it is restored."""
         from edge.chat import serialization
 
-        self._core.end_reply()
+        core = own_core(self._core, "saved chats")
+        core.end_reply()
         history = self._history
         tools = self._toolbox.schemas if self._toolbox else []
-        snapshot = self._core.executor.snapshot() if with_cache else Snapshot([], {})
-        chat = serialization.SavedChat(self._computed(), history.messages, history.position, tools, snapshot)
-        serialization.write(path, chat, inputs={"the model's bundle": self._core.model.path})
+        snapshot = core.executor.snapshot() if with_cache else Snapshot([], {})
+        chat = serialization.SavedChat(_computed(core), history.messages, history.position, tools, snapshot)
+        serialization.write(path, chat, inputs={"the model's bundle": core.model.path})
 
     def cancel(self) -> None:
         """End the current reply within one step. Any thread may call this."""
@@ -182,39 +189,49 @@ class Conversation:
         self._core.reset()
         self._history = History(instructions(self._history.messages), drops_oldest=self._history.drops_oldest)
 
-    def _prompt(self, messages: list[ChatMessage]) -> list[Token]:
-        return ChatRenderer(self._core.model, self._toolbox, self._core.options).prompt(messages)
+    def _options(self, given: Mapping[str, Any]) -> Options:
+        options = self._core.options.overridden(given)
+        if options.thinking and not self._core.text.markup.thinks:
+            raise UsageError("this model has no thinking mode: leave out thinking and thinking_budget, or use another")
+        return options
+
+    def _prompt(self, core: SessionCore, messages: list[ChatMessage]) -> list[Token]:
+        return ChatRenderer(core.model, self._toolbox, core.options).prompt(messages)
 
     def _length_of(self, messages: list[ChatMessage]) -> int:
-        """How many tokens the messages take, up to where the next reply would begin."""
+        """How many tokens the messages take, up to where the next reply would begin. LiteRT-LM tells only then."""
+        if not (messages and isinstance(self._core, SessionCore)):
+            return 0
         # Some templates refuse a history that has no user's message, and one that was given may not fit.
         with contextlib.suppress(TemplateError, ContextError):
-            return len(self._prompt(messages)) if messages else 0
+            return len(self._prompt(self._core, messages))
         return 0
-
-    def _computed(self) -> "serialization.Computed":
-        """What identifies the bundle and the adapter that the cache was computed with."""
-        from edge.chat import serialization
-
-        model = self._core.model
-        adapter = self._core.executor.adapter
-        sources = (entry.source for entry in disk_cache.entries() if entry.path == model.path)
-        converted = next((hashlib.sha256(os.fsencode(source)).hexdigest() for source in sources), None)
-        return serialization.Computed(model.bundle.digest, converted, adapter.key if adapter else None)
 
     def _resume(self, chat: "serialization.SavedChat", path: Path, any_model: bool) -> None:
         """Take the cache of the saved chat whose messages this one has."""
+        core = own_core(self._core, "saved chats")
         then = chat.computed
-        now = self._computed()
+        now = _computed(core)
         # A later edge-lm converts a checkpoint to other bytes. Its chats stay usable, though their caches do not.
         same_model = then.bundle == now.bundle or (now.converted and then.converted == now.converted)
         if not (any_model or (same_model and then.adapter == now.adapter)):
             other = "adapter or scale: give the same lora" if same_model else "model: load that one"
             raise SavedChatError(f"{path} was saved with another {other}, or take only its messages with --any-model")
         self._history.position = chat.position
-        fits = len(chat.snapshot.tokens) < self._core.model.decoder.context
+        fits = len(chat.snapshot.tokens) < core.model.context
         if fits and (then.bundle, then.adapter) == (now.bundle, now.adapter):
             try:
-                self._core.executor.load(chat.snapshot)
+                core.executor.load(chat.snapshot)
             except (LookupError, ValueError) as error:
                 raise SavedChatError(f"{path} is damaged (its cache has another shape): use another copy") from error
+
+
+def _computed(core: SessionCore) -> "serialization.Computed":
+    """What identifies the bundle and the adapter that the cache was computed with."""
+    from edge.chat import serialization
+
+    model = core.model
+    adapter = core.executor.adapter
+    sources = (entry.source for entry in disk_cache.entries() if entry.path == model.path)
+    converted = next((hashlib.sha256(os.fsencode(source)).hexdigest() for source in sources), None)
+    return serialization.Computed(model.bundle.digest, converted, adapter.key if adapter else None)

@@ -5,16 +5,13 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from edge.chat.history import ChatRenderer, History
+from edge.chat.history import History
 from edge.decoding.options import Options
 from edge.decoding.results import FinishReason, Piece, Stats, ToolCall, sum_stats
-from edge.decoding.scheduler import Generation, Scheduler
-from edge.errors import ContextError, UsageError
-from edge.executor import ids_of
-from edge.model import LoadedModel
+from edge.errors import ContextError
 from edge.prompt.content import text_of
 from edge.prompt.messages import ChatMessage, add_result, call_entry
-from edge.request import build_request
+from edge.runtime import Responder, Round
 from edge.text.history import short_id
 
 if TYPE_CHECKING:
@@ -29,33 +26,30 @@ class ToolLoop:
 
     def __init__(
         self,
-        model: LoadedModel,
-        scheduler: Scheduler,
+        responder: Responder,
         history: History,
         messages: list[ChatMessage],
         options: Options,
         toolbox: "Toolbox | None",
     ) -> None:
-        if options.thinking and not model.text.markup.thinks:
-            raise UsageError("this model has no thinking mode: leave out thinking and thinking_budget, or use another")
         self.cancelled = threading.Event()
         self.finish_reason: FinishReason = "cancelled"  # unless it is read to its end
         self.tool_calls: Sequence[ToolCall] = ()  # those that were not run
-        self._model = model
-        self._scheduler = scheduler
+        self._responder = responder
         self._history = history
         self._toolbox = toolbox
-        self._rounds: list[Generation] = []
+        self._rounds: list[Round] = []
         self._answer: ChatMessage = {}  # the current round's message in the history
         self._earlier_text = False
         self._earlier_reasoning = False
         self._finished = False
-        self._begin_round(messages, options, echo=text_of(messages[-1]["content"]))
-        self.request = self._rounds[0].request
+        self._begin_round(messages, options)
+        self.prompt_ids = self._rounds[0].prompt_ids
+        self.echo = text_of(messages[-1]["content"]) if options.echo else ""
 
     def next_piece(self) -> Piece | None:
         while not self._finished:
-            if piece := self._scheduler.next_piece(self._rounds[-1]):
+            if piece := self._rounds[-1].next_piece():
                 return self._record(piece)
             if reason := self._end_round():
                 self.finish_reason = reason
@@ -63,24 +57,17 @@ class ToolLoop:
         return None
 
     def stats(self, load_s: float) -> Stats:
-        return sum_stats([generation.stats(load_s) for generation in self._rounds])
+        return sum_stats([each.stats(load_s) for each in self._rounds])
 
     def close(self) -> None:
-        self._scheduler.abort(self._rounds[-1])
+        self._rounds[-1].abort()
 
-    def _begin_round(self, messages: list[ChatMessage], options: Options, echo: str = "") -> None:
-        renderer = ChatRenderer(self._model, self._toolbox, options)
-        if self._history.drops_oldest:
-            messages = renderer.without_oldest(messages)
-        prompt = renderer.prompt(messages)
-        negative = renderer.negative_prompt(messages)
-        request = build_request(
-            self._model, prompt, options, is_chat=True, toolbox=self._toolbox, negative=negative, echo=echo
-        )
-        self._rounds.append(self._scheduler.add(request, self.cancelled))
+    def _begin_round(self, messages: list[ChatMessage], options: Options) -> None:
+        new_round = self._responder(messages, options, self.cancelled)
+        self._rounds.append(new_round)
         self._answer = {"role": "assistant", "content": ""}
-        self._history.messages = [*messages, self._answer]
-        self._history.position = len(prompt)
+        self._history.messages = [*new_round.messages, self._answer]
+        self._update_position()
 
     def _record(self, piece: Piece) -> Piece:
         """Add the piece to the history. In what is returned, an empty line parts this round from the earlier ones."""
@@ -94,20 +81,20 @@ class ToolLoop:
         answer["content"] += piece.text
         if piece.reasoning:
             answer["reasoning_content"] = answer.get("reasoning_content", "") + piece.reasoning
-        self._history.position += len(piece.token_ids)
+        self._update_position()
         return Piece(text, piece.token_ids, piece.logprobs, reasoning)
 
     def _end_round(self) -> FinishReason | None:
         """Run the round's calls, and begin the next round. If there is to be none, return why."""
-        generation = self._rounds[-1]
+        current = self._rounds[-1]
+        self._update_position()
         self._earlier_text |= bool(self._answer["content"])
         self._earlier_reasoning |= "reasoning_content" in self._answer
-        if reason := self._answer_calls(generation):
+        if reason := self._answer_calls(current):
             return reason
-        options = generation.request.options
+        options = current.options
         if options.max_tokens is not None:
-            used = self._history.position - len(generation.request.prompt)
-            options = dataclasses.replace(options, max_tokens=options.max_tokens - used)
+            options = dataclasses.replace(options, max_tokens=options.max_tokens - current.generated)
         if options.forces_call:
             options = dataclasses.replace(options, tool_choice="auto")
         try:
@@ -116,15 +103,18 @@ class ToolLoop:
             return "context"
         return None
 
-    def _calls_of(self, generation: Generation) -> list[ToolCall]:
+    def _update_position(self) -> None:
+        current = self._rounds[-1]
+        self._history.position = current.prompt_length + current.generated
+
+    def _calls_of(self, current: Round) -> list[ToolCall]:
         """The round's calls, each checked against its tool."""
-        parser = generation.request.parser
-        if not (self._toolbox and parser and parser.calls):
+        if not (self._toolbox and current.calls):
             return []
         # Some templates show the ids to the model, so random ones would make a seeded reply unrepeatable.
-        origin = short_id(str(ids_of(generation.request.prompt)))
+        origin = short_id(str(current.prompt_ids))
         calls = []
-        for index, call in enumerate(parser.calls):
+        for index, call in enumerate(current.calls):
             error = call.error or self._toolbox.problem(call.name, call.arguments)
             calls.append(ToolCall(short_id(f"{origin}{index}{call[:2]}"), call.name, call.arguments, call.raw, error))
         return calls
@@ -150,18 +140,17 @@ class ToolLoop:
     def _add_result(self, call: ToolCall, content: str) -> None:
         add_result(self._history.messages, {"role": "tool", "tool_call_id": call.id, "content": content})
 
-    def _answer_calls(self, generation: Generation) -> FinishReason | None:
+    def _answer_calls(self, current: Round) -> FinishReason | None:
         """Run the calls that are ours to run. Returns why the reply ends here, or None if the model is to go on."""
         toolbox = self._toolbox
-        calls = self._calls_of(generation)
+        calls = self._calls_of(current)
         if not (toolbox and calls):
-            return generation.finish_reason
-        ended_turn = generation.finish_reason == "stop" and not generation.output.stopped
-        automatic = ended_turn and len(self._rounds) <= toolbox.rounds
+            return current.finish_reason
+        automatic = current.ended_turn and len(self._rounds) <= toolbox.rounds
         self.tool_calls = [*self.tool_calls, *calls]
         self._record_calls(calls, automatic=automatic)
         if not automatic:
-            return generation.finish_reason
+            return current.finish_reason
         for call in filter(toolbox.runs, calls):
             if self.cancelled.is_set():
                 break

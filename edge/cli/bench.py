@@ -11,6 +11,7 @@ from edge.cli.output import echo
 from edge.engine import Engine
 from edge.errors import ContextError
 from edge.evaluation import benchmark
+from edge.runtime import lacking
 
 _LEAST_SHARE = 0.005  # an operator that takes less of a phase's time is not shown
 
@@ -34,6 +35,8 @@ def command(
     engine_args: dict[str, Any],
 ) -> None:
     """Time a prefill, and the greedy decoding that follows it."""
+    if profile and engine_args["runtime"] != "edge":
+        raise lacking("--profile")
     with Engine(common.bundle_path(model), prefix_cache_mb=0, **engine_args) as engine:
         needed = prefill_tokens + decode_tokens + 1  # the prefill gives one token of its own
         if needed > engine.context:
@@ -51,17 +54,14 @@ def command(
 
 
 def _measure(engine: Engine, prompt: list[int], steps: int, runs: int) -> dict[str, Any]:
-    engine.warm_up()
-    options: dict[str, Any] = {"max_tokens": steps + 1, "temperature": 0, "ignore_eos": True, "speculate": "off"}
-    options["stop"] = ()  # a bundle's own stop strings would end a run early
-    samples = [engine.session().generate(prompt, **options).stats for _ in range(runs)]
+    samples = benchmark.timed_runs(engine, prompt, steps, runs)
     timings = ("prefill_tok_s", "decode_tok_s", "first_token_s", "sampling_s", "load_s")
     result = {name: statistics.median(getattr(sample, name) for sample in samples) for name in timings}
     mean_length = len(prompt) + steps / 2
-    step_bytes = benchmark.step_bytes(engine._open(), mean_length)
+    step_bytes = benchmark.step_bytes(engine.path, mean_length)
     result["bandwidth_gb_s"] = step_bytes * result["decode_tok_s"] / 1e9
     counts = {name: getattr(samples[-1], name) for name in ("prefill_tokens", "decode_tokens", "peak_memory_bytes")}
-    return result | counts | {"threads": engine.threads}
+    return result | counts | {"threads": engine.threads, "runtime": engine.runtime}
 
 
 def _show(result: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from edge.cli import common
 from edge.cli.output import echo
 
 if TYPE_CHECKING:
-    from converters.check import Agreement, Report, Scores
+    from edge.evaluation.checking import Agreement, CheckReport, Scores
 
 _FAILED = 1
 # For each row of the table, the field of `Scores` that it shows and the format of its cells.
@@ -33,7 +33,7 @@ _ROWS = {
 @click.option("--image", metavar="FILE", help="Also compare a reply about this picture.")
 @click.option("--audio", metavar="FILE", help="Also compare a reply about this clip.")
 @click.option("--lora", metavar="DIR", help="The PEFT adapter that was merged into the bundle.")
-@click.option("--max-kl", type=float, help="The most mean KL that passes. By default it follows the quantisation.")
+@click.option("--max-kl", type=float, help="The most mean KL that passes. By default 0.3, and far less for float.")
 @click.option(
     "--reference",
     type=click.Choice(["auto", "transformers", "graph"]),
@@ -48,7 +48,7 @@ _ROWS = {
 @common.verbose_flag
 def command(bundle: str, against: str, as_json: bool, **options: Any) -> None:
     """Compare a bundle with its checkpoint. The exit status is 0 if it passes, and 1 if it fails."""
-    from converters.check import check
+    from edge.evaluation.checking import check
 
     report = check(common.bundle_path(bundle), against, **options)
     if as_json:
@@ -59,17 +59,18 @@ def command(bundle: str, against: str, as_json: bool, **options: Any) -> None:
         click.get_current_context().exit(_FAILED)
 
 
-def _as_json(report: "Report") -> dict[str, Any]:
+def _as_json(report: "CheckReport") -> dict[str, Any]:
     """The report as one object, with the scores for text at the top level."""
     facts = dataclasses.asdict(report)
     scores = facts.pop("scores")
-    no_scores = dict.fromkeys(key for key, _ in _ROWS.values())
+    no_scores = dict.fromkeys(key for key, _ in _ROWS.values()) | {"meaning": None, "worst": None}
     text = scores.pop("text", no_scores)
-    return {"passed": not report.failures, **text, "image": None, "audio": None, **scores, **facts}
+    return {"passed": report.passed, **text, "image": None, "audio": None, **scores, **facts}
 
 
-def _show(report: "Report") -> None:
+def _show(report: "CheckReport") -> None:
     agreements = {"Tokenizer": report.tokenizer, "Chat template": report.template, "Rotary table": report.rotary}
+    agreements["LiteRT-LM"] = report.litert_lm
     verdicts = [[name, _verdict(agreement)] for name, agreement in agreements.items()]
     common.print_table([["Reference", report.reference], *verdicts])
     if report.scores:
@@ -79,6 +80,12 @@ def _show(report: "Report") -> None:
             cells = [_cell(scores, key, format_spec) for scores in report.scores.values()]
             rows.append([label, *cells])
         common.print_table(rows)
+    for kind, scores in report.scores.items():
+        echo()
+        echo(f"For the {kind}, this means: {scores.meaning}.")
+        if worst := scores.worst:
+            choices = f"the reference favours {worst.expected!r}, and the bundle {worst.found!r}"
+            echo(f"The worst position is {worst.position:,}, after {worst.after!r}: {choices}.")
     echo()
     for note in report.notes:
         echo(f"Note: {note}")
@@ -92,5 +99,5 @@ def _cell(scores: "Scores", key: str, format_spec: str) -> str:
 
 def _verdict(agreement: "Agreement") -> str:
     if agreement.agrees is None:
-        return "nothing to compare"
+        return "not compared"
     return "agrees" if agreement.agrees else f"differs: {agreement.difference}"

@@ -7,7 +7,7 @@ import logging
 import sys
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
@@ -17,6 +17,9 @@ from edge.errors import UsageError
 from edge.printable import printable_line
 from edge.resolve import Progress, resolve_model
 from edge.storage.texts import decode_text
+
+if TYPE_CHECKING:
+    from edge.bundle.litert_lm import LiteRtLmSupport
 
 Command = Callable[..., None]
 
@@ -41,6 +44,13 @@ threads_option = click.option(
 )
 _BACKEND = click.Choice(choice.KINDS)
 _ENGINE_OPTIONS = {
+    "runtime": click.option(
+        "--runtime",
+        type=click.Choice(choice.RUNTIMES),
+        default="edge",
+        show_default=True,
+        help="litert-lm is Google's engine, which phones run.",
+    ),
     "backend": click.option("--backend", type=_BACKEND, default="cpu", show_default=True, help="Runs the decoder."),
     "vision_backend": click.option("--vision-backend", type=_BACKEND, help="Runs the vision encoder."),
     "audio_backend": click.option("--audio-backend", type=_BACKEND, help="Runs the audio encoder."),
@@ -115,6 +125,19 @@ def print_table(rows: list[list[str]]) -> None:
     for row in rows:
         padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         echo("  ".join(padded).rstrip())
+
+
+def print_litert_lm_support(support: "LiteRtLmSupport") -> None:
+    if not support.runs:
+        echo(printable_line(f"It is not for LiteRT-LM, as {support.problem}."))
+        return
+    settings = ", ".join(f"{name} ({value})" for name, value in support.settings.items())
+    lines = [f"It runs in LiteRT-LM, on these backends: {', '.join(support.backends)}."]
+    lines.append(f"An app must pass: {settings}." if settings else "An app needs no settings for it.")
+    if support.lost_options:
+        lines.append(f"LiteRT-LM has no counterpart of the model's own {', '.join(support.lost_options)}.")
+    for line in [*lines, *support.notes]:
+        echo(printable_line(line))
 
 
 @contextlib.contextmanager

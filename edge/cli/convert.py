@@ -5,7 +5,10 @@ from typing import Any
 
 import click
 
-from edge.cli.common import conversion_progress, size_text, verbose_flag
+from edge.bundle.container import Bundle
+from edge.bundle.litert_lm import litert_lm_support
+from edge.bundle.metadata import read_metadata
+from edge.cli.common import conversion_progress, print_litert_lm_support, size_text, verbose_flag
 from edge.cli.output import echo
 from edge.errors import UsageError
 from edge.resolve import convert
@@ -18,6 +21,7 @@ from edge.resolve import convert
 @click.option("--calibration", metavar="FILE", help="Text to calibrate int4 on. By default the model writes its own.")
 @click.option("--no-calibration", is_flag=True, help="Make int4 in seconds, and less true to the model.")
 @click.option("--context", type=int, help="Most tokens in a chat. By default 4096, or the model's limit if less.")
+@click.option("--image-tokens", type=int, help="Most tokens for a picture, in every runtime. Fewer is faster.")
 @click.option("--lora", metavar="DIR", help="A PEFT adapter, as a folder or a Hub id, to merge into the weights.")
 @click.option("--lora-rank", type=int, help="Add inputs for adapters of up to this rank, to switch at run time.")
 @click.option("--drafter", metavar="DIR", help="A Gemma 4 assistant or an EAGLE head, as a folder or a Hub id.")
@@ -29,6 +33,7 @@ from edge.resolve import convert
     default="fp32",
     help="The decoder's precision on a GPU. fp16 is faster, but some models outgrow it.",
 )
+@click.option("--edge-only", is_flag=True, help="Convert a model that LiteRT-LM would run wrongly, for edge-lm alone.")
 @click.option(
     "--ignore-setting",
     "ignore_settings",
@@ -49,3 +54,5 @@ def command(source: str, output: str, calibration: str | None, no_calibration: b
     with conversion_progress(source) as progress:
         path = convert(source, output, progress=progress, **options)
     echo(f"Wrote {path} ({size_text(path.stat().st_size)}) in {time.perf_counter() - started:.1f} s")
+    bundle = Bundle(path)
+    print_litert_lm_support(litert_lm_support(bundle, read_metadata(bundle)))

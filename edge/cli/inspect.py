@@ -1,5 +1,6 @@
 """`edge inspect` describes a bundle without running it."""
 
+import dataclasses
 import json
 import logging
 from collections import Counter
@@ -10,11 +11,14 @@ import click
 
 from edge.bundle.container import Bundle
 from edge.bundle.metadata import read_metadata
-from edge.bundle.summary import summarize
+from edge.bundle.signatures import TensorInfo
 from edge.cli import common
 from edge.cli.output import echo
+from edge.evaluation.inspection import BundleInfo, SectionInfo, inspect
 
 _LOG = logging.getLogger("edge")
+_FACTS = ("path", "bytes", "checksums", "family", "modalities", "quantization", "context")
+_CHAT_FACTS = ("start_token", "stop_tokens", "sampling", "chat_template")
 _MEMORY = {
     "weights": "weights",
     "encoders": "encoders, from the first picture, clip or spoken sentence",
@@ -31,47 +35,49 @@ _MEMORY = {
 @common.json_flag
 @common.verbose_flag
 def command(model: str, verify: bool, as_json: bool) -> None:
-    """Show what a bundle holds and the memory that it needs, without loading its graphs."""
-    bundle = Bundle(common.bundle_path(model))
-    if verify:
-        bundle.verify()
-    metadata = read_metadata(bundle)
-    facts = summarize(bundle, metadata)
-    if verify and bundle.has_checksums:
-        facts["checksums"] = "verified"
-    elif verify:
-        _LOG.warning("%s has no checksums, so damage to its weights would not show: convert it again", bundle.path)
+    """Show what a bundle holds, the memory that it needs, and how LiteRT-LM runs it, without loading its graphs."""
+    info = inspect(common.bundle_path(model), verify=verify)
+    if verify and info.checksums == "none":
+        _LOG.warning("%s has no checksums, so damage to its weights would not show: convert it again", info.path)
     if as_json:
-        common.print_json(facts)
+        sections = list(map(_section_json, info.sections))
+        common.print_json(dataclasses.asdict(info) | {"path": str(info.path), "sections": sections})
     else:
-        _show(dict(facts), {state.name for state in metadata.states})
-    for graph, ops in facts["gpu_rejected_ops"].items():
+        _show(info)
+    for graph, ops in info.gpu_rejected_ops.items():
         _LOG.warning("%s uses %s, which phone GPUs reject: run it on the CPU there", graph, ", ".join(ops))
 
 
-def _show(facts: dict[str, Any], states: set[str]) -> None:
-    memory = facts.pop("memory")
-    sections = facts.pop("sections")
-    del facts["gpu_rejected_ops"]  # these become warnings
-    facts["bytes"] = f"{facts['bytes']:,}"
-    facts["chat_template"] = "yes" if facts["chat_template"] else "no"
-    facts["modalities"] = ", ".join(facts["modalities"]) or None
+def _section_json(section: SectionInfo) -> dict[str, Any]:
+    facts = {key: value for key, value in dataclasses.asdict(section).items() if value is not None}
+    for sides in facts.get("signatures", {}).values():
+        for side, tensors in sides.items():
+            sides[side] = {name: tensor._asdict() for name, tensor in tensors.items()}
+    return facts
+
+
+def _show(info: BundleInfo) -> None:
+    facts = {key: getattr(info, key) for key in (*_FACTS, *_CHAT_FACTS)}
+    facts["path"] = str(info.path)
+    facts["bytes"] = f"{info.bytes:,}"
+    facts["chat_template"] = "yes" if info.chat_template else "no"
+    facts["modalities"] = ", ".join(info.modalities) or None
     common.print_table([[key.replace("_", " ").capitalize(), _text(value)] for key, value in facts.items()])
+    echo()
+    common.print_litert_lm_support(info.litert_lm)
     echo()
     echo("Memory, estimated")
     for key, label in _MEMORY.items():
-        if memory[key]:
-            echo(f"{common.size_text(memory[key]):>10}  {label}")
+        if size := getattr(info.memory, key):
+            echo(f"{common.size_text(size):>10}  {label}")
     echo()
     echo("Sections")
-    for section in sections:
-        quantization = section.get("quantization", "none")
-        weights = "" if quantization == "none" else f", {quantization}"
-        echo(f"{common.size_text(section['bytes']):>10}  {section['name']}{weights}")
-        for name, sides in section.get("signatures", {}).items():
-            inputs = _summary(sides["inputs"], states)
-            outputs = _summary(sides["outputs"], states)
-            echo(f"{'':14}{name}: {inputs} -> {outputs}")
+    states = {state.name for state in read_metadata(Bundle(info.path)).states}
+    for section in info.sections:
+        weights = "" if section.quantization in (None, "none") else f", {section.quantization}"
+        echo(f"{common.size_text(section.bytes):>10}  {section.name}{weights}")
+        for name, tensors in (section.signatures or {}).items():
+            echo(f"{'':14}{name}: {_summary(tensors.inputs, states)} -> {_summary(tensors.outputs, states)}")
 
 
 def _text(value: Any) -> str:
@@ -80,8 +86,8 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _summary(tensors: Mapping[str, Any], states: set[str]) -> str:
+def _summary(tensors: Mapping[str, TensorInfo], states: set[str]) -> str:
     """List a signature's tensors with their shapes. Those in `states` are only counted."""
-    parts = [f"{name} {list(info['shape'])}" for name, info in tensors.items() if name not in states]
-    caches = Counter(info["dtype"] for name, info in tensors.items() if name in states)
+    parts = [f"{name} {list(info.shape)}" for name, info in tensors.items() if name not in states]
+    caches = Counter(info.dtype for name, info in tensors.items() if name in states)
     return ", ".join(parts + [f"{count} {dtype} cache tensors" for dtype, count in caches.items()])

@@ -22,6 +22,7 @@ from edge.decoding.stream import Stream
 from edge.engine import Engine
 from edge.errors import UsageError
 from edge.media.inputs import Audio, Image
+from edge.runtime import lacking
 from edge.session import Session
 from edge.storage.files import require_writable, user_path
 
@@ -82,6 +83,8 @@ def command(
         raise UsageError("a saved chat has its own system message, so --system cannot go with --restore")
     if lora is None and lora_scale != 1:
         raise UsageError("--lora-scale needs an adapter: give one with --lora")
+    if engine_args["runtime"] != "edge" and (lora, save, restore) != (None, None, None):
+        raise lacking("--lora, --save and --restore")
     if save is not None:
         from edge.chat.serialization import CHAT_FILE
 

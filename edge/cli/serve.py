@@ -80,7 +80,7 @@ def _parse_hosts(_context: click.Context, _flag: click.Parameter, given: tuple[s
 @click.option("--prefix-cache-mb", type=float, default=128, help="Memory for what earlier requests have computed.")
 @click.option("--voice", "voices", multiple=True, metavar="FILE", help="For speech: offer this voice, by its name.")
 @generation_flags
-@common.engine_options()
+@common.engine_options(without=("runtime",))
 @common.verbose_flag
 def command(
     *,

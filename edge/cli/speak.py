@@ -31,7 +31,7 @@ from edge.storage.files import require_writable, user_path
 )
 @sampling_flags
 @common.json_flag
-@common.engine_options(without=("vision_backend", "audio_backend", "draft_model"))
+@common.engine_options(without=("runtime", "vision_backend", "audio_backend", "draft_model"))
 @common.verbose_flag
 def command(
     model: str, text: str | None, output: str, as_json: bool, engine_args: dict[str, Any], **options: Any

@@ -59,7 +59,7 @@ _TRANSCRIPT_FILE = FileKind("a transcript as edge-lm writes it", _is_transcript,
 )
 @common.json_flag
 @click.option("-o", "--output", metavar="OUT", help="Write to this file instead of standard output.")
-@common.engine_options(without=("vision_backend", "draft_model"))
+@common.engine_options(without=("runtime", "vision_backend", "draft_model"))
 @common.verbose_flag
 def command(
     *,

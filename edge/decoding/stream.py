@@ -19,7 +19,8 @@ OnPiece = Callable[[Piece], object]
 class ReplySource(Protocol):
     """What a `Stream` reads: one generation, or several with tools run between them."""
 
-    request: Request
+    prompt_ids: list[int]
+    echo: str  # the text to begin with, before the reply's own
     cancelled: threading.Event
     tool_calls: Sequence[ToolCall]
 
@@ -37,7 +38,8 @@ class SingleGeneration:
     """The `ReplySource` of a reply that calls no tools."""
 
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
-        self.request = request
+        self.prompt_ids = ids_of(request.prompt)
+        self.echo = request.echo
         self.cancelled = threading.Event()
         self.tool_calls: Sequence[ToolCall] = ()
         self._scheduler = scheduler
@@ -70,7 +72,7 @@ class Stream:
     def __init__(self, source: ReplySource, recorder: Recorder, load_s: float) -> None:
         self._source: ReplySource | None = source  # dropped at the end, so that a kept stream holds no KV cache
         self._cancelled = source.cancelled
-        self._echo = source.request.echo
+        self._echo = source.echo
         self._recorder = recorder
         self._load_s = load_s
         self._pieces: list[Piece] = []
@@ -132,7 +134,7 @@ class Stream:
             whole = join_pieces(self._pieces)
             self._reply = Reply(
                 text=whole.text,
-                prompt_ids=ids_of(source.request.prompt),
+                prompt_ids=source.prompt_ids,
                 token_ids=whole.token_ids,
                 finish_reason=source.finish_reason,
                 logprobs=whole.logprobs,

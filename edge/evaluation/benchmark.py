@@ -1,15 +1,20 @@
-"""What `edge bench` measures besides rates: the memory traffic of a step, and the time in each kind of operator."""
+"""What `edge bench` measures: rates, the memory traffic of a step, and the time in each kind of operator."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from edge.bundle import footprint, names
+from edge.bundle.container import Bundle
 from edge.bundle.contents import read_contents
 from edge.bundle.metadata import read_metadata
+from edge.decoding.results import Stats
+from edge.engine import Engine
 from edge.executor import Executor
 from edge.model import LoadedModel
 
@@ -17,9 +22,20 @@ _PROBE_BYTES = 512 << 20  # far more than a processor caches
 _PROFILED_CHUNK = 128  # the profiler's buffer is emptied after each
 
 
-def step_bytes(model: LoadedModel, tokens: float) -> float:
+def timed_runs(engine: Engine, prompt: list[int], steps: int, runs: int) -> list[Stats]:
+    """Prefill the prompt and decode greedily, with no drafts. LiteRT-LM takes only the prompt's length."""
+    model = engine._loaded()
+    if not isinstance(model, LoadedModel):
+        return [model.benchmark(len(prompt), steps) for _ in range(runs)]
+    engine.warm_up()
+    options: dict[str, Any] = {"max_tokens": steps + 1, "temperature": 0, "ignore_eos": True, "speculate": "off"}
+    options["stop"] = ()  # a bundle's own stop strings would end a run early
+    return [engine.session().generate(prompt, **options).stats for _ in range(runs)]
+
+
+def step_bytes(path: Path, tokens: float) -> float:
     """The bytes that a decode step must read: the KV cache of `tokens` tokens, and each weight that is multiplied."""
-    bundle = model.bundle
+    bundle = Bundle(path)
     contents = read_contents(bundle)[names.DECODER]
     memory = footprint.estimate(bundle, read_metadata(bundle), {names.DECODER: contents})
     return memory.weights + memory.cache_per_token * tokens

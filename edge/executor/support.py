@@ -2,6 +2,7 @@
 
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind, Section
+from edge.bundle.gpu import EDGE_LM_BACKEND, allowed_backends
 from edge.bundle.tflite import each, reading
 from edge.errors import BundleError
 
@@ -24,8 +25,8 @@ def require_support(bundle: Bundle, name: str, backend: str) -> None:
 
 
 def _problem(bundle: Bundle, section: Section, device: str) -> str | None:
-    allowed = section.items.get("backend_constraint", "").lower().replace(",", " ").split()
-    if allowed and device not in allowed:
+    allowed = allowed_backends(section)
+    if device not in allowed and EDGE_LM_BACKEND not in allowed:
         cure = f"choose that backend, or {_CURE}" if {"cpu", "gpu"} & set(allowed) else _CURE
         return f"is only for the {' or '.join(allowed)} backend: {cure}"
     if bundle.find(Kind.WEIGHTS, section.name):

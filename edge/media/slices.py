@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.bundle.media import Slicing
-from edge.media.views import Size
+from edge.bundle.tiling import Size
 
 
 def grid(size: Size, side: int, most: int) -> Size:

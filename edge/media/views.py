@@ -1,4 +1,4 @@
-"""Resizes a picture for a vision encoder, and cuts it into tiles or patches. Sizes are (width, height)."""
+"""Resizes a picture for a vision encoder, and cuts it into patches. Sizes are (width, height)."""
 
 import math
 
@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from edge.bundle.media import Levels, Patches, Resampling
-
-Size = tuple[int, int]
+from edge.bundle.tiling import Size, orient_like
 
 
 def resize(picture: Image.Image, size: Size, filter_name: Resampling) -> Image.Image:
@@ -24,28 +23,6 @@ def pixel_values(picture: Image.Image, levels: Levels | None = None) -> NDArray[
     return np.asarray((values * np.float32(levels.scale) - mean) / deviation)
 
 
-def fit_size(size: Size, longest_edge: int) -> Size:
-    """Scale a size in proportion to that longest edge, and round its shorter edge up to an even number."""
-    short = _shorter_edge(size, longest_edge)
-    return _orient_like(size, longest_edge, max(1, short + short % 2))
-
-
-def tile_grid(size: Size, side: int) -> Size:
-    """The columns and rows of tiles that cover a picture."""
-    along = math.ceil(max(size) / side)
-    return _orient_like(size, along, max(1, math.ceil(_shorter_edge(size, along * side) / side)))
-
-
-def _shorter_edge(size: Size, longest_edge: int) -> int:
-    ratio = size[0] / size[1]  # transformers divides in this order, and the rounding decides some sizes
-    return int(longest_edge / ratio) if size[0] >= size[1] else int(longest_edge * ratio)
-
-
-def _orient_like(size: Size, longer: int, shorter: int) -> Size:
-    """Order two edges as a width and a height, so that they are landscape if `size` is."""
-    return (longer, shorter) if size[0] >= size[1] else (shorter, longer)
-
-
 def pooled_grid(size: Size, config: Patches, budget: int) -> Size:
     """The columns and rows of pooled squares, each one token: the most that fit the budget, nearly in proportion."""
     side = config.size * config.pooling
@@ -55,7 +32,7 @@ def pooled_grid(size: Size, config: Patches, budget: int) -> Size:
     if shorter == 0:
         longer = min(max(size) // min(size), budget)
         shorter = 1
-    return _orient_like(size, longer, shorter)
+    return orient_like(size, longer, shorter)
 
 
 def patchify(

@@ -13,12 +13,12 @@ import PIL.Image
 
 from edge.bundle import names
 from edge.bundle.media import Patches, Resampling, Slicing, Vision
+from edge.bundle.tiling import Size, plan_tiles, tiles_text
 from edge.errors import UsageError
 from edge.executor import Slot
 from edge.executor.encoders import Embeddings
 from edge.media import slices, views
 from edge.media.inputs import Image
-from edge.media.views import Size
 from edge.prompt.processor import Expansion, MediaProcessor
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
@@ -57,41 +57,16 @@ class ImageProcessor:
     def _process_tiles(self, image: Image, tile_size: Size) -> Expansion:
         """Lay out the picture's tiles row by row, if it has any, and then a view of the whole."""
         tiling = self._config.tiling
-        width, height = tile_size
-        steps, (columns, rows) = self._plan_tiles(image, width)
-        text = ""
-        slots = []
-        for row in range(rows):
-            assert tiling
-            for column in range(columns):
-                slots.append(self._view_slots(image, steps, _cell(column, row, width, height)))
-                text += tiling.tile_prefix.replace("{row}", str(row + 1)).replace("{column}", str(column + 1))
-                text += self._media.markers.token
-            text += tiling.row_suffix
-            if row == rows - 1:
-                text += tiling.grid_suffix
-        slots.append(self._view_slots(image, steps, None))
-        return self._media.expansion(slots, before=text)
-
-    def _plan_tiles(self, image: Image, side: int) -> tuple[tuple[Size, ...], Size]:
-        """Returns the sizes that the picture is resized to in turn, and the largest grid of tiles within its budget."""
-        tiling = self._config.tiling
         view_tokens = self._tokens_per_view()
-        budget = image.token_budget
         _require_budget(image, view_tokens)
         if tiling is None:
-            return (), (0, 0)
-        if not tiling.split:
-            return (views.fit_size(image.size, tiling.longest_edge),), (0, 0)
-        shorter_edges = range((tiling.longest_edge - 1) // side * side, 0, -side)
-        for edge in (tiling.longest_edge, *shorter_edges):
-            fitted = views.fit_size(image.size, edge)
-            columns, rows = views.tile_grid(fitted, side)
-            if budget is None or (columns * rows + 1) * view_tokens <= budget:
-                break
-        steps = (fitted, (columns * side, rows * side))
-        grid = (columns, rows) if columns * rows > 1 else (0, 0)
-        return steps, grid
+            return self._media.expansion([self._view_slots(image, (), None)])
+        width, height = tile_size
+        most_views = tiling.most_views if image.token_budget is None else image.token_budget // view_tokens
+        steps, (columns, rows) = plan_tiles(image.size, tiling, width, most_views)
+        boxes = [_cell(column, row, width, height) for row in range(rows) for column in range(columns)]
+        slots = [self._view_slots(image, steps, box) for box in (*boxes, None)]
+        return self._media.expansion(slots, before=tiles_text(tiling, (columns, rows), self._media.markers.token))
 
     def _tokens_per_view(self) -> int:
         return self._tower.rows(self._tower.signature_for(1))

@@ -1,13 +1,13 @@
 """All that a model knows of text: its tokenizer, its chat template, and the tokens that start and end a text."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edge.bundle.metadata import Metadata
 from edge.decoding.request import StopSequence
-from edge.errors import ContextError, TemplateError
+from edge.errors import ContextError, TemplateError, UsageError
 from edge.templates.chat_template import ChatTemplate
 from edge.templates.markup import Markup
 from edge.text.chat import ChatEncoder
@@ -23,6 +23,7 @@ class TextProcessor:
     """A bundle has one, and so has each LoRA adapter that was saved with a tokenizer or a template of its own.
 
     `media_markers` are the texts that stand for pictures and clips in a prompt, which a message may not forge.
+    `is_lowered` says that the engine has asked for a smaller `context` than the bundle's.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class TextProcessor:
         context: int,
         vocabulary_size: int,
         media_markers: Collection[str],
+        is_lowered: bool,
     ) -> None:
         self.metadata = metadata
         self.tokenizer = tokenizer
@@ -43,6 +45,7 @@ class TextProcessor:
         self._vocabulary_size = vocabulary_size
         self._media_markers = media_markers
         self._context = context
+        self._is_lowered = is_lowered
 
     def replaced(self, metadata: Metadata, definition: str) -> "TextProcessor":
         """One for the same graphs, with other metadata and with `definition` as its tokenizer.json."""
@@ -56,6 +59,7 @@ class TextProcessor:
             context=self._context,
             vocabulary_size=self._vocabulary_size,
             media_markers=self._media_markers,
+            is_lowered=self._is_lowered,
         )
 
     @cached_property
@@ -105,6 +109,24 @@ class TextProcessor:
         """The special tokens that have no text in a reply. Those that end one come only with `ignore_eos`."""
         special = self.tokenizer.special_ids
         return special if skip_special_tokens else special & self.end_tokens
+
+    def check_ids(self, ids: Iterable[int], where: str) -> None:
+        size = self._vocabulary_size
+        for token in ids:
+            if not 0 <= token < size:
+                raise UsageError(f"{where} has the token id {token}, but the model's ids run from 0 to {size - 1:,}")
+
+    def check_fits(self, tokens: int, *, replying: bool) -> None:
+        """Raise ContextError unless the context holds `tokens` and, if `replying`, one more."""
+        limit = self._context
+        if tokens + replying > limit:
+            cure = "load it with a larger context" if self._is_lowered else "convert with a larger --context"
+            raise ContextError(
+                f"the prompt comes to {tokens:,} tokens{' and needs room for a reply' if replying else ''}, but the "
+                f"context holds {limit:,}: shorten it, start afresh, or {cure}",
+                tokens + replying,
+                limit,
+            )
 
     def check_length(self, characters: int, messages: int = 0) -> None:
         """Refuse a prompt that is too large to fit, before it is tokenized."""

@@ -54,7 +54,7 @@ def resolve_model(model: str | os.PathLike[str], progress: Progress | None = Non
 
     def convert_into_cache(checkpoint: str) -> None:
         _require_cache(entry)
-        convert(checkpoint, entry.path, lora_rank=rank, progress=progress)
+        convert(checkpoint, entry.path, lora_rank=rank, edge_only=True, progress=progress)
 
     update(entry, convert_into_cache)
     return entry.path

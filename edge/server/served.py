@@ -6,7 +6,7 @@ from pathlib import Path
 
 from starlette.requests import Request
 
-from edge.bundle.summary import modalities
+from edge.bundle.metadata import modalities
 from edge.chat.conversation import Conversation
 from edge.engine import Engine
 from edge.errors import UsageError

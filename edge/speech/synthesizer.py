@@ -129,7 +129,7 @@ class Synthesizer:
         ids = wording.token_ids(text, self._model.tokenizer, config)
         if max(ids) >= config.text_tokens or len(ids) > config.text_positions:
             raise self._model.bundle.damaged("tokenizer section", "it gives tokens that the model lacks")
-        self._model.check_fits(config.conditioning_rows + len(ids), replying=True)
+        self._model.text.check_fits(config.conditioning_rows + len(ids), replying=True)
         prefix = self._text_to_token.prefill_voice(voice, emotion)
         options = dataclasses.replace(self._options, seed=seed)
         request = self._text_to_token.build_request(prefix, ids, given, options)

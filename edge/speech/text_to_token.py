@@ -47,7 +47,7 @@ class TextToToken:
             raise self._graph.refusal(f"lacks the signature {min(missing)}")
         self._start_token = config.codes
         self._end_token = config.codes + 1
-        model.check_ids([self._end_token], str(model.path))
+        model.text.check_ids([self._end_token], str(model.path))
 
     def conditioning_slots(self, voice: Voice, emotion: float) -> list[Slot]:
         inputs = {names.SPEAKER: voice.speaker[None, None], names.EMOTION: np.full((1, 1, 1), emotion, np.float32)}
@@ -96,7 +96,7 @@ class TextToToken:
         """Make a request whose prompt is the speech alone, since the repetition penalty must count nothing else."""
         prompt = [self._start_token, *given]
         length = len(prefix.cache.tokens) + len(text) + 1 + len(prompt)
-        self._model.check_fits(length, replying=True)
+        self._model.text.check_fits(length, replying=True)
         room = min(self._model.decoder.context - length, self._config.speech_positions - len(given))
         min_p = _MinPConstraint(options.temperature * math.log(options.min_p)) if options.min_p else None
         return Request(prompt, replace(options, min_p=0), {self._end_token}, room, constraint=min_p)

@@ -74,9 +74,9 @@ class _Transcriber:
         self._samples_per_tick = _FRAMES_PER_TICK * config.mel.hop  # in samples
         controls = [config.start, *config.end_tokens, config.no_timestamps + 1, *config.languages.values()]
         controls += [*config.tasks.values(), *config.suppressed, *config.suppressed_first]
-        model.check_ids(controls, str(model.path))
+        model.text.check_ids(controls, str(model.path))
         any_language = next(iter(config.languages), "en")
-        model.check_fits(len(self._prompt(any_language)), replying=True)
+        model.text.check_fits(len(self._prompt(any_language)), replying=True)
         self._encoder = WhisperEncoder(model, config)
 
     def segments(self, audio: Audio, before_window: Callable[[], object]) -> Iterator[tuple[Segment, SegmentOrigin]]:

@@ -74,7 +74,8 @@ CALL_FORMATS = (
 _QUESTION: Message = {"role": "user", "content": "?"}
 _ANSWER: Message = {"role": "assistant", "content": _REPLY}
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "."}}, "required": [_KEY]}
-_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": ".", "parameters": _PARAMETERS}}]
+_FUNCTION = {"name": _TOOL, "description": ".", "parameters": _PARAMETERS}
+SAMPLE_TOOLS: list[dict[str, Any]] = [{"type": "function", "function": _FUNCTION}]
 
 
 class Markup:
@@ -106,7 +107,7 @@ class Markup:
 
     @cached_property
     def reads_tools(self) -> bool:
-        return _TOOL in self._try_render([_QUESTION], tools=_TOOLS)
+        return _TOOL in self._try_render([_QUESTION], tools=SAMPLE_TOOLS)
 
     @cached_property
     def reads_system_tools(self) -> bool:
@@ -133,6 +134,12 @@ class Markup:
         return self._second_turn.partition(_REPLY)[2].partition(_NEXT)[0]
 
     @cached_property
+    def before_result(self) -> str:
+        """What the template writes between a call's arguments, or a reply that spells out a call, and its result."""
+        sample = self._render_tool_chat(1, content="" if self.writes_a_call else _VALUE)
+        return sample.partition(_VALUE)[2].partition(_RESULT)[0]
+
+    @cached_property
     def reply_padding(self) -> tuple[str, str]:
         """The white space that the template puts before and after a finished reply, which the model writes itself.
 
@@ -157,14 +164,14 @@ class Markup:
     def _second_turn(self) -> str:
         return self._try_render([_QUESTION, _ANSWER, {"role": "user", "content": _NEXT}])
 
-    def _render_tool_chat(self, count: int) -> str:
+    def _render_tool_chat(self, count: int, content: str = "") -> str:
         """Render a sample chat in which the model makes `count` calls and gets their results."""
         function = {"name": _TOOL, "arguments": {_KEY: _VALUE}}
         calls = [{"id": f"{index:09}", "type": "function", "function": function} for index in range(count)]
         results = [{"role": "tool", "tool_call_id": call["id"], "name": _TOOL, "content": _RESULT} for call in calls]
         opening = [_system_message(_TOOL)] if self.reads_system_tools else []
-        reply = {"role": "assistant", "content": "", "tool_calls": calls}
-        return self._try_render([*opening, _QUESTION, reply, *results], tools=_TOOLS)
+        reply = {"role": "assistant", "content": content, "tool_calls": calls}
+        return self._try_render([*opening, _QUESTION, reply, *results], tools=SAMPLE_TOOLS)
 
     def _try_render(self, messages: Sequence[Message], **variables: Any) -> str:
         """Render messages, or return "" if the template refuses them."""

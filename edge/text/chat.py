@@ -17,7 +17,8 @@ from typing import Any
 
 from edge.errors import TemplateError
 from edge.templates.chat_template import Message
-from edge.templates.markup import CALL_FORMATS, Markup
+from edge.templates.controls import find_control_tokens
+from edge.templates.markup import Markup
 from edge.text.history import adapt_history
 from edge.text.tokenizer import Tokenizer
 
@@ -56,13 +57,10 @@ class ChatEncoder:
         self._markup = markup
         self._template = markup.template
 
-        template = markup.template
-        added = tokenizer.added_tokens.values()
-        special = tokenizer.special_texts | set(reserved)
-        # Some tokenizers do not flag their role markers as special, but the template gives them away.
-        markers = {token.content for token in added if _is_marker(token.content) and token.content in template.source}
-        call_markers = {text for form in CALL_FORMATS for text in (form.start, form.end, form.handover)}
-        self._controls = special | markers | {token.content for token in added if token.content in call_markers}
+        added = {token.content for token in tokenizer.added_tokens.values()}
+        ends = {tokenizer.spelling(token) or "" for token in end_tokens}
+        controls = find_control_tokens(markup, added, tokenizer.special_texts, reserved, ends)
+        self._controls = controls.in_message
         # No message holds these digits, and no filter changes them, not even one that escapes all but ASCII.
         self._mark = str(1 << 96 | secrets.randbits(96))
         self._key = secrets.randbits(96)
@@ -70,12 +68,8 @@ class ChatEncoder:
 
         # Each of these patterns finds the places for a mark, in one kind of message.
         self._before_control = re.compile(f"(?={_any_of(self._controls)})")
-        structural = {text for text in special if text in markup.written_text or text in call_markers}
-        boundaries = map(template.tokens.get, ("bos_token", "eos_token"))
-        structural |= special & {*reserved, *boundaries, *map(tokenizer.spelling, end_tokens)}
-        self._before_structure = re.compile(f"(?={_any_of(structural | markers)})")
-        # The model writes markers such as <think> itself, and must find them again in its own turns.
-        self._before_structure_in_reply = re.compile(f"(?={_any_of(structural)})")
+        self._before_structure = re.compile(f"(?={_any_of(controls.in_parsed_message)})")
+        self._before_structure_in_reply = re.compile(f"(?={_any_of(controls.in_reply)})")
 
     def encode(
         self,
@@ -189,10 +183,6 @@ class ChatEncoder:
             if new_id is not None:
                 originals[new_id] = original_id
         return tokenizer, originals
-
-
-def _is_marker(token: str) -> bool:
-    return len(token) > 2 and token[0] in "<[" and token[-1] in ">]"
 
 
 def _any_of(texts: Collection[str]) -> str:

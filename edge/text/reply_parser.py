@@ -21,7 +21,7 @@ from edge.text.tool_parser import ParsedCall, read_bare, read_calls
 _BARE_OPENINGS = ('{"name"', '{"type":"function"')  # how a call with no marker begins, without its white space
 
 
-class _TextChannel:
+class TextChannel:
     """Collects the reasoning or the answer. It holds back white space at the end, in case a marker follows."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class _TextChannel:
         self._ready = []
         return text
 
-    def fork(self) -> "_TextChannel":
+    def fork(self) -> "TextChannel":
         fork = copy.copy(self)
         fork._ready = list(self._ready)
         fork._trailing_space = list(self._trailing_space)
@@ -80,9 +80,9 @@ class ReplyParser:
 
         self._thought = thought
         self._form = form
-        self._reasoning = _TextChannel()
+        self._reasoning = TextChannel()
         self._reasoning.note_marker()
-        self._answer = _TextChannel()
+        self._answer = TextChannel()
         self._in_answer_markers = False  # whether the text is between the markers of `thought.around_answer`
         self._call_buffer: list[str] | None = None  # None until a call is opened
         self._calls_parsed = False

@@ -126,7 +126,7 @@ def test_calibration_brings_a_family_nearer_to_float_and_litert_lm_runs_it(tmp_p
     assert mean_kl(expected, after) < 0.9 * mean_kl(expected, before)
     question = "Alice counts the boats in the harbour. " * 6  # past each window and the rotary switch
     reply = calibrated.conversation().send(question, max_tokens=8, temperature=0)
-    (official,) = chat_in_litert_lm(calibrated.path, [question], max_output_tokens=8)
+    (official,) = chat_in_litert_lm(calibrated.path, [question], max_tokens=8, context=calibrated.context)
     assert printable(official), "two empty replies would agree"
     assert printable(official) == printable(calibrated.detokenize(reply.token_ids))
 
@@ -278,5 +278,5 @@ def test_smollm2_in_int4_is_within_100_mb_and_nearer_to_float_than_q4_0(load):
     assert engine.path.stat().st_size <= 100e6
     assert mean_kl(reference_logits(model, ids), engine.session().logits(ids)) < 0.13  # 0.7 times Q4_0's
     reference.cache_clear()
-    (reply,) = chat_in_litert_lm(engine.path, ["What is the capital of France?"], max_num_tokens=512)
+    (reply,) = chat_in_litert_lm(engine.path, ["What is the capital of France?"], context=512)
     assert "Paris" in reply

@@ -1,5 +1,6 @@
 """`edge check` passes what is right, fails what is wrong, and says why."""
 
+import dataclasses
 import importlib.util
 import json
 import math
@@ -15,7 +16,10 @@ import edge
 from converters.check import check, procedure
 from converters.check.passages import read_text
 from converters.check.scoring import ScoreTotals
+from converters.templates import make_portable
 from tests.support.checkpoints import (
+    END,
+    PAD,
     PROSE,
     TEMPLATE,
     byte_fallback_tokenizer,
@@ -58,6 +62,7 @@ def test_the_right_source_passes_and_other_weights_or_rotary_settings_fail(run, 
     for reference in REFERENCES:
         report = run(bundle, checkpoint, reference=reference)
         assert (report.failures, report.tokenizer.agrees, report.template.agrees) == ([], True, True)
+        assert report.litert_lm.agrees
         assert report.scores["text"].quantization == quantize
         for source, others in ((other, []), (turned, ["the rotary table differs"])):
             failure, *rest = run(bundle, source, reference=reference).failures
@@ -80,6 +85,9 @@ def test_the_figures_are_those_of_the_whole_logits(run, checkpoint, tmp_path):
     assert scores.positions == len(ids) > 64
     assert scores.mean_kl == pytest.approx(mean_kl(expected, actual), rel=0.01)
     assert scores.worst_kl == pytest.approx(max(map(mean_kl, expected, actual)), rel=0.05)
+    worst = int(np.argmax(list(map(mean_kl, expected, actual))))
+    assert scores.worst.position == worst
+    assert scores.worst.after in PROSE * 2
     assert scores.top1_agreement == pytest.approx(np.mean(actual.argmax(-1) == expected.argmax(-1)), abs=0.02)
     for found, logits in ((scores.perplexity, actual), (scores.reference_perplexity, expected)):
         loss = torch.nn.functional.cross_entropy(torch.tensor(logits[:-1]), torch.tensor(ids[1:]))
@@ -89,8 +97,8 @@ def test_the_figures_are_those_of_the_whole_logits(run, checkpoint, tmp_path):
 def test_logits_that_are_not_finite_never_pass():
     totals = ScoreTotals()
     logits = np.zeros((2, 4), np.float32)
-    totals.add(logits, logits + np.float32([[0], [np.nan]]), [1, 1])
-    scores = totals.scores(1, "none", 1e9)
+    totals.add(logits, logits + np.float32([[0], [np.nan]]), [1, 1, 1], 0)
+    scores = totals.scores(1, "none", 1e9, str)
     assert (scores.passed, scores.mean_kl, scores.worst_kl, scores.perplexity) == (False, None, None, None)
 
 
@@ -123,7 +131,7 @@ def test_a_rare_token_a_start_token_and_a_missing_template_count(run, bundle, ed
 
 def test_a_tokenizer_class_that_departs_from_the_file_gets_a_note(run, editable, tmp_path):
     edit_json(editable / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", unk_token="<pad>")
-    report = run(converters.convert(editable, tmp_path / "b"), editable)
+    report = run(converters.convert(editable, tmp_path / "b.litertlm"), editable)
     assert (report.failures, len(report.notes)) == ([], 1)
     assert "follows tokenizer.json" in report.notes[0]
 
@@ -202,7 +210,42 @@ def test_pictures_go_through_the_processor_of_transformers(run, tmp_path, save):
     edit_json(source / "processor_config.json", image_processor=settings | {"image_mean": [0.1, 0.9, 0.2]})
     (failure,) = run(bundle, source, image=MEDIA["image"]).failures
     assert "on the image" in failure
-    assert "--image" in run(bundle, source).notes[0]
+    assert any("--image" in note for note in run(bundle, source).notes)
+
+
+def test_a_bundle_whose_first_message_fails_in_litert_lm_fails(run, checkpoint, tmp_path, monkeypatch):
+    """This template works in jinja2, and LiteRT-LM's engine lacks the method."""
+    unportable = TEMPLATE.replace("message['content']", "message['content'].expandtabs()")
+    monkeypatch.setattr("converters.portability.make_portable", with_source(unportable))
+    report = run(converters.convert(checkpoint, tmp_path / "b"), checkpoint)
+    assert report.failures == ["it does not run in LiteRT-LM as it does in edge-lm"]
+    assert "expandtabs" in report.litert_lm.difference
+
+
+def test_a_second_turn_that_differs_in_litert_lm_fails(run, checkpoint, tmp_path, monkeypatch):
+    as_it_came = TEMPLATE.replace("message['content']", "message['content'][0]['text']")
+    monkeypatch.setattr("converters.portability.make_portable", with_source(as_it_came))
+    report = run(converters.convert(checkpoint, tmp_path / "b"), checkpoint)
+    assert (report.passed, report.litert_lm.difference[:9]) == (False, "in turn 2")
+
+
+def with_source(template):
+    return lambda *arguments: dataclasses.replace(make_portable(*arguments), source=template)
+
+
+def test_a_token_at_which_litert_lm_does_not_stop_fails(run, bundle, editable):
+    edit_json(editable / "generation_config.json", eos_token_id=[END, PAD])
+    assert run(bundle, editable).litert_lm.difference == "it does not stop at '<pad>'"
+
+
+def test_without_litert_lm_a_note_says_that_it_did_not_run(run, bundle, checkpoint, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *more: (name != "litert_lm" and find(name, *more)) or None
+    )
+    report = run(bundle, checkpoint)
+    assert (report.passed, report.litert_lm.agrees) == (True, None)
+    assert "edge-lm[litert-lm]" in report.notes[-1]
 
 
 def test_a_picture_with_another_number_of_tokens_fails(run, tmp_path):

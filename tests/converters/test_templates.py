@@ -6,9 +6,12 @@ import litert_lm
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from converters.sources.tokenizer import SourceTokenizer
 from converters.templates import make_portable
 from edge.errors import TemplateError
 from edge.templates.chat_template import ChatTemplate
+from edge.templates.controls import find_control_tokens
+from edge.templates.markup import Markup
 from tests.support.paths import ROOT
 
 HERE = ROOT / "tests"
@@ -62,8 +65,14 @@ def in_jinja2(portable, messages, add_generation_prompt=True, **variables):
     return "<bos>" * portable.start_token + text
 
 
-def portable_form(source):
-    return make_portable(ChatTemplate(source, TOKENS))
+def portable_form(source, tokens=TOKENS):
+    """With a tokenizer whose added tokens are the markers that the template spells."""
+    added = sorted({*re.findall(r"<\|[^\s<>]+>|<end>|\[/?INST\]", source), *tokens.values()})
+    flags = {"special": True, "normalized": False, "rstrip": False}
+    definition = {"added_tokens": [{"id": index, "content": text, **flags} for index, text in enumerate(added)]}
+    markup = Markup(ChatTemplate(source, tokens), ())
+    controls = find_control_tokens(markup, added, added, (), ())
+    return make_portable(markup, SourceTokenizer(definition, tokens), controls, {})
 
 
 def as_read_by(family, messages):
@@ -81,7 +90,7 @@ def test_every_turn_renders_as_in_transformers(engine, family, system):
         asking = length % 2 == 1
         expected = in_transformers(FAMILIES[family], as_read_by(family, messages), asking)
         assert in_jinja2(portable, messages, asking) == expected
-        if asking:
+        if asking and (family, bool(system), length > 1) != ("mistral", True, True):
             assert in_litert_lm(engine, portable, messages) == expected
 
 
@@ -90,7 +99,7 @@ def test_every_turn_renders_as_in_transformers(engine, family, system):
     [
         ("llama2", "<bos>[INST] Bye [/INST]"),
         ("llama3", "<|head|>user<|/head|>\n\nBye<|eot|><|head|>assistant<|/head|>\n\n"),
-        ("mistral", "[INST] S\n\nBye[/INST]"),
+        ("mistral", "[INST] Bye[/INST]"),
         ("phi", "\n<|user|>\nBye<|end|>\n<|assistant|>\n"),
         ("qwen3", "\n<|im_start|>user\nBye<|im_end|>\n<|im_start|>assistant\n"),
         ("smolvlm", "\nUser: Bye<end>\nAssistant:"),
@@ -104,6 +113,11 @@ def test_a_live_chat_is_fed_all_that_follows_the_end_token(engine, family, added
         before = conversation.token_count
         conversation.send_message("Bye")
         assert conversation.token_count - before == len(engine.tokenize(added)) + 2
+
+
+def test_a_system_message_that_would_move_on_stays_in_the_first_turn(engine):
+    text = in_litert_lm(engine, portable_form(FAMILIES["mistral"]), [said("system", "S"), *CHAT[2:]])
+    assert text == "<bos>[INST] S\n\nAnd\\now?[/INST] Yes.<eos>[INST] Bye[/INST]"
 
 
 def test_the_start_token_is_fed_once(engine):
@@ -134,7 +148,7 @@ def test_the_start_token_is_set_only_if_every_chat_opens_with_the_variable(engin
 
 
 def test_a_token_that_the_checkpoint_lacks_is_undefined(engine):
-    portable = make_portable(ChatTemplate("{{ bos_token }}{{ eos_token is defined }}", {}))
+    portable = portable_form("{{ bos_token }}{{ eos_token is defined }}", {})
     assert in_litert_lm(engine, portable, CHAT[:1]) == "False"
 
 
@@ -205,6 +219,9 @@ EXPRESSIONS = [
     "[3 > 2 > 1, 1 < 3 < 2, 1 not in [2], -2 ** 2, 7 // 2, 7 / 2, 1 - (2 - 3), not 1 == 2, 0 or 'a', +1]",
     "[['b', 'A', 'c']|sort(true), data|dictsort|map('first')|list, [1, 1, 2]|unique|sum, '7'|int, [1, 2]|max]",
     "'x.strip() y.items() z.startswith(1) {% generation %} }} \\\\ \\' \\r \\u2028 \\x01 😀'",
+    "['a\\r\\nb\\x0c\\nc\\n'.splitlines(), ''.splitlines(), '\\n'.splitlines(), 'a\\u2028b'.splitlines()]",
+    "['a, b, c'.rsplit(', ', 1), 'a b c'.rsplit(maxsplit=1), 'ab'.rsplit('x'), 'a,b'.rsplit(',')]",
+    "['a\\n\\nb\\n'|indent, 'a\\n\\nb'|indent(2, true), 'a\\n\\nb'|indent('> ', blank=true), ''|indent(first=true)]",
     "strftime_now('%Y')|length",
 ]
 STATEMENTS = [
@@ -261,5 +278,4 @@ def test_what_cannot_be_carried_over_is_named(source, named):
 
 
 def test_the_output_does_not_depend_on_the_order_of_the_tokens():
-    reordered = ChatTemplate(FAMILIES["gemma"], dict(reversed(TOKENS.items())))
-    assert make_portable(reordered) == portable_form(FAMILIES["gemma"])
+    assert portable_form(FAMILIES["gemma"], dict(reversed(TOKENS.items()))) == portable_form(FAMILIES["gemma"])

@@ -111,8 +111,8 @@ def test_an_adapter_that_the_bundle_cannot_take_is_refused_and_the_chat_goes_on(
 
 def test_litert_lm_runs_such_a_bundle_as_the_base_model(checkpoint, engine, load):
     with_inputs = load(checkpoint, lora_rank=4)
-    (expected,) = chat_in_litert_lm(engine.path, ["Who is there?"], max_output_tokens=8)
-    (found,) = chat_in_litert_lm(with_inputs.path, ["Who is there?"], max_output_tokens=8)
+    (expected,) = chat_in_litert_lm(engine.path, ["Who is there?"], max_tokens=8)
+    (found,) = chat_in_litert_lm(with_inputs.path, ["Who is there?"], max_tokens=8)
     assert printable(expected) != ""
     assert found == expected
 

@@ -14,8 +14,6 @@ import converters
 import edge
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.media import SynthesisConfig
-from edge.bundle.metadata import read_metadata
-from edge.bundle.summary import summarize
 from edge.bundle.tflite import schema
 from edge.bundle.voice import read_voice
 from edge.chat import serialization as saving
@@ -106,7 +104,7 @@ def bundles(folder):
         (path := folder / f"{os.getpid()}.litertlm").write_bytes(damaged(data, random, regions))
         try:
             if random.random() < 0.25:
-                summarize(bundle := Bundle(path), read_metadata(bundle))
+                edge.inspect(path)
             _use(path)
         finally:
             path.unlink()

@@ -26,10 +26,10 @@ FAMILIES += ["Gemma 4"]
 # Only the first, which takes a prefill and a decode step: on a busy machine its later ones vary from run to run.
 OFFICIAL_FIRST_TOKENS = """
 import litert_lm
-from tests.support.litert_lm import official_engine
+from tests.support.litert_lm import bare_engine
 path, questions = arguments
 result = []
-with official_engine(path, backend=litert_lm.Backend.GPU(gpu_decode_steps_per_sync=1)) as engine:
+with bare_engine(path, backend=litert_lm.Backend.GPU(gpu_decode_steps_per_sync=1)) as engine:
     for question in questions:
         with engine.create_conversation(max_output_tokens=1) as chat:
             result.append(chat.send_message(question)["content"][0]["text"])

@@ -17,10 +17,10 @@ pytestmark = pytest.mark.gpu
 QUESTIONS = ["Who is there?", "the wet street", "A small train leaves the station at seven and climbs slowly " * 2]
 OFFICIAL_FIRST_TOKENS = """
 import litert_lm
-from tests.support.litert_lm import official_engine
+from tests.support.litert_lm import bare_engine
 path, questions = arguments
 result, backend = [], litert_lm.Backend.GPU(gpu_decode_steps_per_sync=1)
-with official_engine(path, backend=backend, activation_data_type=litert_lm.ActivationDataType.FLOAT32) as engine:
+with bare_engine(path, backend=backend, activation_data_type=litert_lm.ActivationDataType.FLOAT32) as engine:
     for question in questions:
         with engine.create_conversation(max_output_tokens=1) as chat:
             result.append(chat.send_message(question)["content"][0]["text"])

@@ -3,10 +3,11 @@
 import pytest
 from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
 
+import edge
 from edge.bundle.container import Bundle, Kind
 from tests.support.checkpoints import TEMPLATE, edit_json, save_llama, save_tokenizer
-from tests.support.completions import QUESTIONS, official_completion, our_completion
-from tests.support.litert_lm import chat_in_litert_lm, official_engine, printable
+from tests.support.completions import QUESTIONS, completion
+from tests.support.litert_lm import bare_engine, chat_in_litert_lm, in_litert_lm, printable
 from tests.support.templates import T6_TEMPLATE
 
 
@@ -17,9 +18,9 @@ from tests.support.templates import T6_TEMPLATE
 )
 def test_a_completion_is_the_same_as_here(checkpoint, load, options):
     engine = load(checkpoint, **options)
-    with official_engine(engine.path) as official:
+    with in_litert_lm(engine.path) as phone:
         for prompt in QUESTIONS:
-            assert official_completion(official, prompt) == our_completion(engine, prompt)
+            assert completion(phone, prompt) == completion(engine, prompt)
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, "{{ bos_token }}" + TEMPLATE, T6_TEMPLATE], ids=["plain", "bos", "t6"])
@@ -27,30 +28,34 @@ def test_the_bundled_template_gives_the_same_reply_as_here(editable, load, templ
     save_tokenizer(editable, template=template, adds_start=True)
     engine = load(editable)
     reply = engine.conversation().send(QUESTIONS[0], max_tokens=12)
-    (text,) = chat_in_litert_lm(engine.path, QUESTIONS[:1], max_output_tokens=12)
+    (text,) = chat_in_litert_lm(engine.path, QUESTIONS[:1], max_tokens=12)
     assert printable(text) == printable(engine.detokenize(reply.token_ids)) != ""
 
 
 @pytest.mark.parametrize("context", [40, 100, 300])
 def test_an_app_can_choose_a_smaller_context(engine, context):
-    with official_engine(engine.path, max_num_tokens=context) as official:
-        assert official_completion(official, QUESTIONS[0]) == our_completion(engine, QUESTIONS[0])
-        with pytest.raises(RuntimeError):
-            official_completion(official, " ferry" * (context + 1))
+    with in_litert_lm(engine.path, context=context) as phone:
+        assert completion(phone, QUESTIONS[0]) == completion(engine, QUESTIONS[0])
+        with pytest.raises(edge.ContextError):
+            completion(phone, " ferry" * (context + 1))
 
 
 def test_the_placeholder_length_divides_no_other_dimension(tmp_path, load):
     engine = load(save_llama(tmp_path / "source", intermediate_size=2 * 131), context=128)
-    with official_engine(engine.path, max_num_tokens=64) as official:
-        assert official_completion(official, QUESTIONS[0]) == our_completion(engine, QUESTIONS[0])
+    with in_litert_lm(engine.path, context=64) as phone:
+        assert completion(phone, QUESTIONS[0]) == completion(engine, QUESTIONS[0])
 
 
 def test_sampling_defaults_reach_it(editable, load, engine):
     edit_json(editable / "generation_config.json", do_sample=True, temperature=3.0, top_k=0)
-    with official_engine(load(editable).path) as official:
-        drawn = {question: official_completion(official, question) for question in QUESTIONS}
+    drawn = {}
+    with bare_engine(load(editable).path) as bare:
+        for question in QUESTIONS:
+            with bare.create_session(apply_prompt_template=False, max_output_tokens=8) as session:
+                session.run_prefill([question])
+                drawn[question] = printable(session.run_decode().texts[0])
     assert any(drawn.values())  # a draw may have only stray bytes
-    assert all(text != our_completion(engine, question) for question, text in drawn.items())
+    assert all(text != completion(engine, question) for question, text in drawn.items())
 
 
 def test_top_k_off_is_stored_as_a_k_that_its_gpu_sampler_can_finish(editable, load):
@@ -61,5 +66,5 @@ def test_top_k_off_is_stored_as_a_k_that_its_gpu_sampler_can_finish(editable, lo
 
 def test_an_earlier_reply_may_have_the_role_that_the_kotlin_api_gives_it(engine):
     history = [{"role": "user", "content": QUESTIONS[0]}, {"role": "model", "content": "Alice."}]
-    with official_engine(engine.path) as official, official.create_conversation(messages=history) as chat:
+    with bare_engine(engine.path) as phone, phone.create_conversation(messages=history) as chat:
         assert "<|turn|>assistant\nAlice.<|end|>\n" in chat.render_message_to_string(QUESTIONS[2])

@@ -5,7 +5,7 @@ import soundfile
 
 import edge
 from tests.support.gemma4 import CASES, E2B
-from tests.support.litert_lm import chat_in_litert_lm, official_engine, printable
+from tests.support.litert_lm import bare_engine, chat_in_litert_lm, printable
 from tests.support.multimodal import RATE, picture, save_gemma3, save_gemma4, save_idefics3, waveform
 
 
@@ -15,10 +15,10 @@ def test_the_fixtures_give_the_text_of_transformers(load, folder, case):
     bundle, count = load(folder / "checkpoint").path, len(case["greedy_ids"])
     if "messages" in case:
         content = [folder / part["path"] if "path" in part else part["text"] for part in case["messages"][0]["content"]]
-        (text,) = chat_in_litert_lm(bundle, [content], max_output_tokens=count)
+        (text,) = chat_in_litert_lm(bundle, [content], max_tokens=count)
     else:
         with (
-            official_engine(bundle) as engine,
+            bare_engine(bundle) as engine,
             engine.create_session(apply_prompt_template=False, max_output_tokens=count) as session,
         ):
             session.run_prefill([case["prompt"]])
@@ -40,7 +40,7 @@ def is_clear(reply):
 
 def assert_same_reply(engine, content, count=16, **options):
     reply = our_reply(engine, content, count)
-    (text,) = chat_in_litert_lm(engine.path, [content], max_output_tokens=count, **options)
+    (text,) = chat_in_litert_lm(engine.path, [content], max_tokens=count, **options)
     assert printable(text) == printable(engine.detokenize(reply.token_ids)) != ""
 
 
@@ -55,7 +55,7 @@ def test_gemma4_answers_about_a_picture_and_a_clip(tmp_path, load, settings, qua
     contents = ([tmp_path / "a.png", tmp_path / "a.wav", f"grass {number}"] for number in range(500))
     if quantize == "int8":
         contents = (content for content in contents if is_clear(our_reply(engine, content, 2)))
-    assert_same_reply(engine, next(contents), 16 if quantize == "none" else 2, max_num_tokens=512)
+    assert_same_reply(engine, next(contents), 16 if quantize == "none" else 2, context=512)
 
 
 def test_gemma3_answers_about_a_picture(tmp_path, load):

@@ -8,7 +8,7 @@ import pytest
 from edge.bundle.container import Bundle
 from edge.bundle.metadata import read_metadata
 from tests.support.dialects import OSLO, ROME, WEATHER, save_reciter, weather
-from tests.support.litert_lm import official_engine
+from tests.support.litert_lm import bare_engine
 
 _HERMES = ["<think>", "Ask.", "</think>", "<tool_call>", json.dumps(OSLO), "</tool_call>"]
 _GEMMA = ["<|tool_call>", 'call:weather{city:<|"|>Oslo<|"|>}', "<tool_call|>"]
@@ -45,7 +45,7 @@ def test_a_bundle_declares_what_litert_lm_can_do_with_it(dialects, name, thinks,
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_is_read_and_the_chat_goes_on_from_its_result(tmp_path, load, name):
     engine = load(save_reciter(tmp_path / "source", name, CALLS[name]))
-    with official_engine(engine.path) as official:
+    with bare_engine(engine.path) as official:
         for thinking in (False,) if name == "functiongemma" else (True, False):
             ours = engine.conversation(tools=[WEATHER])
             prompt = engine.detokenize(ours.send("Rain?", thinking=thinking, strict_tools=False).prompt_ids)
@@ -71,7 +71,7 @@ def test_reasoning_comes_in_its_channel_on_every_turn(tmp_path, load, name, word
     engine = load(save_reciter(tmp_path / "source", name, words))
     prompt = engine.detokenize(engine.conversation().send("How many?", thinking=True).prompt_ids)
     with (
-        official_engine(engine.path) as official,
+        bare_engine(engine.path) as official,
         official.create_conversation(thinking_config=litert_lm.ThinkingConfig(True)) as chat,
     ):
         assert chat.render_message_to_string("How many?") == prompt
@@ -88,7 +88,7 @@ def test_an_earlier_chat_with_calls_renders_as_here(dialects, name):
     sent = [{"role": "tool", "content": {"sky": sky}} for sky in ("grey", "blue")]
     expected = engine.conversation(messages=history, tools=[weather]).send(sent, max_tokens=0).prompt_ids
     with (
-        official_engine(engine.path) as official,
+        bare_engine(engine.path) as official,
         official.create_conversation(messages=history, tools=[weather]) as chat,
     ):
         assert chat.render_message_to_string(results("grey", "blue")) == engine.detokenize(expected)

@@ -52,17 +52,16 @@ def test_three_turns_in_litert_lm_are_the_same_as_here(load, model, context):
     engine = load(model)
     chat = engine.conversation()
     replies = [chat.send(question).text for question in QUESTIONS]
-    assert chat_in_litert_lm(engine.path, QUESTIONS, max_num_tokens=context) == replies
+    assert chat_in_litert_lm(engine.path, QUESTIONS, context=context) == replies
 
 
 @pytest.mark.parametrize(("quantize", "separate"), [("int8", False), ("int4", False), ("int4", True)])
 def test_a_quantised_bundle_gives_the_same_replies_in_litert_lm(load, quantize, separate):
     engine = load(SMALL, calibration=False, quantize=quantize, separate_embedder=separate)
-    # With a separate embedder, LiteRT-LM feeds zeros for the token that ends a reply, so later turns differ.
-    chat, questions = engine.conversation(), QUESTIONS[: 1 if separate else 2]
+    chat, questions = engine.conversation(), QUESTIONS[:2]
     replies = [chat.send(question).text for question in questions]
     assert "Paris" in replies[0]
-    assert chat_in_litert_lm(engine.path, questions, max_num_tokens=512) == replies
+    assert chat_in_litert_lm(engine.path, questions, context=512) == replies
 
 
 def test_the_main_job(home):

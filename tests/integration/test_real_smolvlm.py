@@ -44,11 +44,13 @@ def test_int8_stays_near_float(load):
     assert mean_kl(*logits) < 0.03  # as for SmolLM2
 
 
-def test_it_answers_about_a_picture_in_litert_lm(load):
-    questions = [[HOUSE, QUESTION], "What stands beside it?"]
-    colour, neighbour = chat_in_litert_lm(load(MODEL, quantize="int8").path, questions, max_num_tokens=512)
-    assert "red" in colour.lower()
-    assert "tree" in neighbour.lower()
+def test_it_reads_small_print_in_litert_lm(load):
+    """With one view of the whole, it gets the total and the date wrong."""
+    answers = {"What is the total?": "63.19", "What is the date?": "2031-03-17", "How much is the coffee?": "7.85"}
+    first, *later = answers
+    engine = load(MODEL, quantize="int8", context=2048)
+    replies = chat_in_litert_lm(engine.path, [[ASSETS / "receipt.jpg", first], *later], max_tokens=20)
+    assert [answer in reply for answer, reply in zip(answers.values(), replies, strict=True)] == [True] * 3
 
 
 def test_the_command(home):

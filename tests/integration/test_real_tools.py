@@ -4,14 +4,13 @@ import shutil
 from typing import Literal
 
 import huggingface_hub
-import litert_lm
 import pytest
 
 import converters
 import edge
 from tests.support.checkpoints import save_llama
 from tests.support.dialects import OSLO, hermes, prompt_in_transformers
-from tests.support.litert_lm import official_engine
+from tests.support.litert_lm import in_litert_lm
 from tests.support.released import GRANITE, SMOLLM3, get_temperature
 
 pytestmark = pytest.mark.models
@@ -32,11 +31,6 @@ def test_granite_answers_from_a_function_on_two_turns(granite):
     assert ("17" in first.text, "29" in second.text, "tool_call" in first.text + second.text) == (True, True, False)
     assert second.prompt_ids == prompt_in_transformers(GRANITE, chat.messages[:5], tools=[get_temperature])
     assert second.stats.cached_tokens > len(first.prompt_ids) + len(first.token_ids)
-
-
-def test_granite_calls_a_function_in_litert_lm(granite):
-    with official_engine(granite.path) as official, official.create_conversation(tools=[get_temperature]) as chat:
-        assert "17" in chat.send_message(QUESTION)["content"][0]["text"]
 
 
 def test_granite_has_tokens_for_thoughts_but_does_not_think(granite):
@@ -61,9 +55,9 @@ def test_the_template_of_smollm3(tmp_path, load, script, thinking):
     messages[1] = {"role": "assistant", "content": call}  # the template passes over `tool_calls`
     variables = {"tools": [get_temperature], "enable_thinking": thinking}
     assert later.prompt_ids == prompt_in_transformers(source, messages, **variables)
-    options = {"tools": [get_temperature], "thinking_config": litert_lm.ThinkingConfig(thinking)}
-    with official_engine(engine.path) as official, official.create_conversation(**options) as theirs:
-        assert official.tokenize(theirs.render_message_to_string(QUESTION)) == reply.prompt_ids
+    with in_litert_lm(engine.path) as phone:
+        theirs = phone.conversation(tools=[get_temperature]).send(QUESTION, thinking=thinking, max_tokens=0)
+    assert theirs.prompt_ids == reply.prompt_ids
 
 
 def test_granite_asks_for_a_city_whose_name_it_escapes(granite):

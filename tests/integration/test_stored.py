@@ -17,6 +17,8 @@ STORED = FIXTURES / "format-1"
 EXPECTED = load_file(STORED / "expected.safetensors")
 FORMAT_2 = STORED.with_name("format-2")
 EXPECTED_2 = json.loads((FORMAT_2 / "expected.json").read_text())
+FORMAT_3 = STORED.with_name("format-3")
+EXPECTED_3 = json.loads((FORMAT_3 / "expected.json").read_text())
 PICTURE, CLIP = edge.Image(FIXTURES / "gemma4-omni/image.png"), edge.Audio(FIXTURES / "gemma4-omni/audio.wav")
 
 
@@ -59,6 +61,18 @@ def test_a_bundle_keeps_its_generation_settings_and_its_checksums():
     with edge.Engine(path) as engine:
         assert engine.session().generate(EXPECTED_2["prompt"]).token_ids == EXPECTED_2["reply"]
     assert edge_json("inspect", path, "--verify")["checksums"] == "verified"
+
+
+def test_a_bundle_keeps_its_budget_for_a_picture():
+    with edge.Engine(FORMAT_3 / "tiles.litertlm") as engine:
+        reply = ask(engine.conversation(), [PICTURE, "the town"], 6)
+    assert {"prompt": reply.prompt_ids, "reply": reply.token_ids} == EXPECTED_3["tiles"]
+
+
+def test_a_bundle_keeps_its_context_past_the_rotary_switch():
+    expected = EXPECTED_3["switch"]
+    with edge.Engine(FORMAT_3 / "switch.litertlm", max_tokens=6, ignore_eos=True) as engine:
+        assert (engine.context, engine.session().generate(expected["prompt"]).token_ids) == (128, expected["reply"])
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def weather(city: str, days: int = 1):
 WEATHER = transformers.utils.get_json_schema(weather)
 
 
-def _tokenizer(name, words=()):
+def dialect_tokenizer(name, words=()):
     dialect, tokenizer = DIALECTS[name], byte_level_tokenizer()
     tokenizer.add_special_tokens(list(dialect.special))
     tokenizer.add_tokens([*dialect.added, *(word for word in words if word not in dialect.special)])
@@ -110,13 +110,13 @@ def _tokenizer(name, words=()):
 
 def save_dialect(folder, name):
     save_llama(folder, max_position_embeddings=4096)
-    save_tokenizer(folder, _tokenizer(name), DIALECTS[name].template)
+    save_tokenizer(folder, dialect_tokenizer(name), DIALECTS[name].template)
     return folder
 
 
 def save_reciter(folder, name, words):
     """A model that says `words` after a line break, in any runtime: each is a token that leads to the next."""
-    tokenizer = _tokenizer(name, words)
+    tokenizer = dialect_tokenizer(name, words)
     ids = [*tokenizer.encode("\n").ids, *map(tokenizer.token_to_id, words)]
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA | {"max_position_embeddings": 2048}))
     with torch.no_grad():

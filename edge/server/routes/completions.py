@@ -95,8 +95,8 @@ class _TextCompletionHandler:
             ids = self._encode(prompt)
             if not ids:
                 raise APIError("a prompt is empty: give it at least one token", param="prompt")
-            self._model.check_ids(ids, "the prompt")
-            self._model.check_fits(len(ids), replying=True)
+            self._model.text.check_ids(ids, "the prompt")
+            self._model.text.check_fits(len(ids), replying=True)
         self._salt = salt
         self._session = served.engine.session(cache_salt=salt)
         self.session: Conversation | Session = self._session

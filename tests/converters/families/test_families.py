@@ -15,7 +15,7 @@ from tests.support.checkpoints import (
     reference_logits,
 )
 from tests.support.families import CONFIGS, SLIDING, SWITCH, save_published
-from tests.support.litert_lm import chat_in_litert_lm, official_engine, printable
+from tests.support.litert_lm import bare_engine, chat_in_litert_lm, printable
 
 each_family = pytest.mark.parametrize("name", CONFIGS)
 
@@ -43,7 +43,7 @@ def test_litert_lm_gives_the_same_reply(tmp_path, load, name):
     engine = load(save_published(tmp_path / "source", name))
     question = "Alice counts the boats in the harbour. " * 6  # past each window and the rotary switch
     reply = engine.conversation().send(question, max_tokens=16)
-    (text,) = chat_in_litert_lm(engine.path, [question], max_output_tokens=16)
+    (text,) = chat_in_litert_lm(engine.path, [question], max_tokens=16, context=engine.context)
     assert len(reply.prompt_ids) > SWITCH
     assert printable(text) == printable(engine.detokenize(reply.token_ids)) != ""
 
@@ -75,7 +75,7 @@ class TestRotarySwitch:
     def test_a_context_that_ends_there_has_the_short_ones_in_litert_lm(self, source, load, options):
         engine = load(source, **options)
         with (
-            official_engine(engine.path, max_num_tokens=SWITCH) as official,
+            bare_engine(engine.path, max_num_tokens=SWITCH) as official,
             official.create_session(apply_prompt_template=False, max_output_tokens=16) as session,
         ):
             session.run_prefill(["The ferry leaves the island at seven"])
@@ -122,5 +122,5 @@ def test_ids_that_pad_the_vocabulary_have_no_text_in_either_runtime(tmp_path, lo
     reply = engine.conversation().send("Who is there?", max_tokens=24)
     known = [token for token in reply.token_ids if token < 440]
     assert 0 < len(known) < len(reply.token_ids)
-    (text,) = chat_in_litert_lm(engine.path, ["Who is there?"], max_output_tokens=24)
+    (text,) = chat_in_litert_lm(engine.path, ["Who is there?"], max_tokens=24)
     assert printable(reply.text) == printable(text) == printable(engine.detokenize(known))

@@ -182,5 +182,5 @@ def test_the_command_and_litert_lm_suppress_tokens_too(editable, engine, load):
     scores[plain.token_ids[:2]] = -100
     assert reply["token_ids"][0] == scores.argmax()
     assert len(reply["token_ids"]) == 8
-    (theirs,) = chat_in_litert_lm(path, ["Who is there?"], max_output_tokens=8)
+    (theirs,) = chat_in_litert_lm(path, ["Who is there?"], max_tokens=8)
     assert printable(theirs) == printable(reply["text"]) != printable(plain.text)

@@ -120,7 +120,7 @@ def test_the_token_that_closes_a_turn_ends_the_reply_in_both_runtimes(editable, 
     engine = load(editable)
     reply = engine.conversation().send("Who is there?", max_tokens=12)
     assert (reply.token_ids, reply.finish_reason) == (plain.token_ids[:3], "stop")
-    (theirs,) = chat_in_litert_lm(engine.path, ["Who is there?"], max_output_tokens=12)
+    (theirs,) = chat_in_litert_lm(engine.path, ["Who is there?"], max_tokens=12)
     assert printable(theirs) == printable(reply.text) != printable(plain.text)
 
 

@@ -10,8 +10,6 @@ import converters
 import edge
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind, Part, write_bundle
-from edge.bundle.metadata import read_metadata
-from edge.bundle.summary import summarize
 from tests.support.checkpoints import LLAMA, save_llama
 from tests.support.command import edge_command
 from tests.support.multimodal import OMNI, save_gemma3, save_idefics3
@@ -25,8 +23,7 @@ LINEAR = LAYERS * WIDTH * (2 * WIDTH + 2 * KV_WIDTH + 3 * LLAMA["intermediate_si
 
 
 def facts(path):
-    bundle = Bundle(path)
-    return summarize(bundle, read_metadata(bundle))
+    return dataclasses.asdict(edge.inspect(path))
 
 
 def edited(path, output, section, change=lambda model: None, **items):

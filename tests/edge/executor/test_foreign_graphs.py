@@ -118,7 +118,7 @@ def test_float16_tensors_and_rings_give_the_text_of_litert_lm(tmp_path, name):
     with edge.Engine(path, threads=1) as engine:
         text = words(engine.conversation().send("Who is there?", max_tokens=24).text)
     assert len(text) > 8
-    assert text == words(*chat_in_litert_lm(path, ["Who is there?"], max_output_tokens=24))
+    assert text == words(*chat_in_litert_lm(path, ["Who is there?"], max_tokens=24))
 
 
 @pytest.mark.parametrize("name", CANNOT_REWIND)
@@ -233,7 +233,7 @@ def test_our_dynamic_bundle_runs_here_and_in_litert_lm(checkpoint, tmp_path, nam
             assert_close(logits_after(engine, 150), reference_logits(source, IDS[:155])[150:])
             text = words(engine.conversation().send("Who is there?", max_tokens=40).text)
     assert len(text) > 8
-    assert text == words(*chat_in_litert_lm(path, ["Who is there?"], max_output_tokens=40))
+    assert text == words(*chat_in_litert_lm(path, ["Who is there?"], max_tokens=40))
 
 
 def test_a_dynamic_bundle_is_refused_where_nothing_can_be_resized(checkpoint, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import edge
 from tests.support.checkpoints import assert_close, random_ids
 from tests.support.foreign import words
-from tests.support.litert_lm import chat_in_litert_lm
+from tests.support.litert_lm import bare_engine
 from tests.support.recurrent import CONTEXT, PAD, reference_logits, save_hybrid
 
 IDS = random_ids(CONTEXT)
@@ -64,7 +64,8 @@ def test_two_turns_give_the_text_of_litert_lm(hybrid, path):
     turns = (f"<|turn>user\n{question}<turn|>\n<|turn>assistant\n" for question in QUESTIONS)
     texts = [words(session.generate(turn, max_tokens=count).text) for turn in turns]
     assert min(map(len, texts)) > 8
-    assert texts == [words(text) for text in chat_in_litert_lm(path, QUESTIONS, max_output_tokens=count)]
+    with bare_engine(path) as bare, bare.create_conversation(max_output_tokens=count) as chat:
+        assert texts == [words(str(chat.send_message(question))) for question in QUESTIONS]
 
 
 def test_a_second_turn_feeds_only_what_is_new(hybrid, calls):

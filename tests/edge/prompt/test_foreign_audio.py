@@ -2,6 +2,7 @@
 
 import io
 
+import litert_lm
 import numpy as np
 import pytest
 import sentencepiece
@@ -15,7 +16,7 @@ from edge.executor.encoders import Tower
 from edge.executor.step import TokenInputs
 from tests.support.checkpoints import PROSE
 from tests.support.foreign import fixture, repacked, words
-from tests.support.litert_lm import chat_in_litert_lm
+from tests.support.litert_lm import bare_engine, chat_in_litert_lm
 from tests.support.multimodal import RATE, clip, waveform
 
 WIDTH, INNER = 64, 24  # of the decoder's rows, and of those that an adapter takes
@@ -153,7 +154,7 @@ def assert_answers_as_litert_lm(path, content):
     with edge.Engine(path, threads=1, max_tokens=16) as engine:
         reply = engine.conversation().send([part if isinstance(part, str) else edge.Audio(part) for part in content])
     assert len(words(reply.text)) > 5
-    assert words(reply.text) == words(*chat_in_litert_lm(path, [content], max_output_tokens=16))
+    assert words(reply.text) == words(*chat_in_litert_lm(path, [content], max_tokens=16))
 
 
 @pytest.mark.parametrize(
@@ -247,7 +248,13 @@ def test_each_clip_starts_from_a_fresh_state(tmp_path):
 def test_a_second_turn_differs_from_litert_lm_in_three_known_ways(tmp_path, monkeypatch):
     """It keeps the encoder's state, feeds zeros for a reply's last token, and leaves a turn that was cut short open."""
     path, clips = bundled(tmp_path, streaming()), [recorded(tmp_path, 74), recorded(tmp_path, 60, seed=1)]
-    theirs = chat_in_litert_lm(path, [[clips[0], "town"], [clips[1], "And?"]], max_output_tokens=12)
+    with (
+        bare_engine(path, audio_backend=litert_lm.Backend.CPU()) as bare,
+        bare.create_conversation(max_output_tokens=12) as chat,
+    ):
+        files = [litert_lm.Content.AudioFile(str(file)) for file in clips]
+        messages = map(litert_lm.Contents.of, files, ["town", "And?"])
+        theirs = [str(chat.send_message(message)) for message in messages]
     state, run = {}, Tower.run
 
     def carrying(tower, signature, inputs, rows):

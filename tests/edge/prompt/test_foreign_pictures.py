@@ -17,7 +17,7 @@ from edge.bundle.container import Bundle, Kind, Part, write_bundle
 from tests.support.checkpoints import assert_close
 from tests.support.exported import dynamic_llama_logits
 from tests.support.foreign import fixture, repacked, words
-from tests.support.litert_lm import chat_in_litert_lm, official_engine
+from tests.support.litert_lm import bare_engine, chat_in_litert_lm
 
 WIDTH = 64  # of the decoder's embeddings
 SOFT = "<image_soft_token>"
@@ -104,7 +104,7 @@ def replies(path, messages):
 def assert_answers_as_litert_lm(path, *messages):
     ours = [words(reply.text) for reply in replies(path, messages)]
     assert min(map(len, ours)) > 5
-    assert ours == [words(text) for text in chat_in_litert_lm(path, messages, max_output_tokens=16)]
+    assert ours == [words(text) for text in chat_in_litert_lm(path, messages, max_tokens=16)]
     return ours
 
 
@@ -188,7 +188,7 @@ def test_an_adapter_that_pools_gets_every_patch_where_litert_lm_gives_it_the_fir
     quarter = built("quarter", ops.mul(features, constant((np.arange(24) < 6)[None, :, None] * 1.0)), [pooling])
     whole, part = (words(replies(path, [message])[0].text) for path in (apart, quarter))
     assert [whole] == assert_answers_as_litert_lm(fused, message)
-    assert whole != part == words(*chat_in_litert_lm(apart, [message], max_output_tokens=16))
+    assert whole != part == words(*chat_in_litert_lm(apart, [message], max_tokens=16))
 
 
 @pytest.fixture(scope="module")
@@ -298,7 +298,7 @@ def test_a_dynamic_graph_with_an_open_mask_begins_its_reply_as_litert_lm(tmp_pat
     texts = [(STORY * 2)[:length] for length in (5, 10, 15, 20, 25, 30, 40, 60, 100, 190)]
     with edge.Engine(path, threads=1, max_tokens=1) as engine:
         ours = [engine.conversation().send(text).text for text in texts]
-    theirs = [chat_in_litert_lm(path, [text], max_output_tokens=1)[0] for text in texts]
+    theirs = [chat_in_litert_lm(path, [text], max_tokens=1)[0] for text in texts]
     assert len(set(ours)) > 3
     assert ours == theirs
 
@@ -327,7 +327,7 @@ def test_a_later_turn_looks_ahead_too(tmp_path):
     with edge.Engine(path, threads=1) as engine:
         chat = engine.conversation()
         ours = [chat.send(text, max_tokens=most).text for text, most in TURNS]
-    with official_engine(path) as engine, engine.create_conversation() as chat:
+    with bare_engine(path) as engine, engine.create_conversation() as chat:
         theirs = [chat.send_message(text, max_output_tokens=most)["content"][0]["text"] for text, most in TURNS]
     assert len(words(ours[1])) > 5
     assert list(map(words, ours)) == list(map(words, theirs))

@@ -35,7 +35,7 @@ def assert_answers_as_litert_lm(path, content):
     with edge.Engine(path, threads=1) as engine:
         reply = engine.conversation().send([part(item) for item in content], max_tokens=24)
     assert len(words(reply.text)) > 5
-    assert words(reply.text) == words(*chat_in_litert_lm(path, [content], max_output_tokens=24))
+    assert words(reply.text) == words(*chat_in_litert_lm(path, [content], max_tokens=24))
     return reply
 
 
@@ -153,7 +153,7 @@ def test_a_sampler_of_no_type_is_top_p_as_in_litert_lm(tmp_path):
             return engine.conversation().send("Who?").text
 
     paths = with_sampler(tmp_path, p=0.9), with_sampler(tmp_path, p=0.9, type="TOP_P"), fixture("llama-static")
-    for reply in (ours, lambda path: chat_in_litert_lm(path, ["Who?"], max_output_tokens=10)):
+    for reply in (ours, lambda path: chat_in_litert_lm(path, ["Who?"], max_tokens=10)):
         untyped, typed, greedy = map(reply, paths)
         assert untyped == typed != greedy
 
@@ -260,11 +260,11 @@ def test_our_bundle_has_a_width_for_a_picture_of_the_released_size(tmp_path, loa
     monkeypatch.setattr(GraphSet, "resizes", lambda *_: False)
     engine = load(source)
     assert len(assert_answers_as_transformers(engine.conversation(), source, [picture(), "grass"]).prompt_ids) > 256
-    assert chat_in_litert_lm(engine.path, ["the town"], max_output_tokens=4) != [""]
+    assert chat_in_litert_lm(engine.path, ["the town"], max_tokens=4) != [""]
 
 
 def test_a_picture_that_no_width_holds_sees_what_has_been_fed_as_in_litert_lm(tmp_path, square, monkeypatch):
-    monkeypatch.setattr("converters.networks.decoder.PREFILL_WIDTHS", (8,))
+    monkeypatch.setattr("converters.networks.decoder.DecoderGraph._prefill_widths", lambda _: [8])
     own = converters.convert(save_gemma3(tmp_path / "source"), tmp_path / "own", quantize="none")
     path = repacked(own, tmp_path / "b.litertlm")
     with edge.Engine(path, threads=1, max_tokens=0) as engine:  # LiteRT-LM cuts its chunks from the prompt's start

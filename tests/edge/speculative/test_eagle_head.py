@@ -13,10 +13,10 @@ from converters.sources import hub
 from edge.executor import Executor
 from edge.speculative.eagle_head import EagleCache, EagleHead
 from tests.support.checkpoints import assert_close, edit_json, mean_kl, random_ids, reference, save_llama
-from tests.support.completions import QUESTIONS, official_completion, our_completion
+from tests.support.completions import QUESTIONS, completion
 from tests.support.eagles import TAPS, random_head
 from tests.support.families import save_published
-from tests.support.litert_lm import official_engine
+from tests.support.litert_lm import in_litert_lm
 
 IDS = random_ids(80)
 SOME = range(3, 448, 7)
@@ -85,8 +85,8 @@ def test_a_head_leaves_the_model_as_it_is_here_and_in_litert_lm(checkpoint, tmp_
     for session in sessions:
         session.prefill(IDS[:50])
     np.testing.assert_array_equal(*(session.logits(IDS[50:]) for session in sessions))
-    with official_engine(engine.path) as official:
-        assert official_completion(official, QUESTIONS[1]) == our_completion(plain, QUESTIONS[1])
+    with in_litert_lm(engine.path) as phone:
+        assert completion(phone, QUESTIONS[1]) == completion(plain, QUESTIONS[1])
     if quantize == "int8":
         assert mean_kl(expected_logits(head, [9, 79]), head_logits(engine, [9, 79])) < 0.01
 
@@ -95,8 +95,8 @@ def test_the_placeholder_length_divides_no_dimension_of_the_head(checkpoint, tmp
     folder = random_head(reference(checkpoint), intermediate_size=2 * 131).save(tmp_path / "head")
     engine = load(checkpoint, drafter=folder, context=128)
     assert engine._model.decoder.tensors.length == 137
-    with official_engine(engine.path, max_num_tokens=64) as official:
-        assert official_completion(official, QUESTIONS[0]) == our_completion(engine, QUESTIONS[0])
+    with in_litert_lm(engine.path, context=64) as phone:
+        assert completion(phone, QUESTIONS[0]) == completion(engine, QUESTIONS[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

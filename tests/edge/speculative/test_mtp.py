@@ -19,7 +19,7 @@ from tests.support.assistants import FULL, learning, reference_drafts, save_assi
 from tests.support.checkpoints import assert_close, edit_json, random_ids
 from tests.support.command import edge_json
 from tests.support.drafting import assert_same
-from tests.support.litert_lm import official_engine
+from tests.support.litert_lm import bare_engine
 from tests.support.multimodal import OMNI, picture, reference_inputs, save_gemma4
 
 IDS = [token + 10 for token in random_ids(70)]
@@ -147,7 +147,7 @@ def test_litert_lm_accepts_as_many_drafts(taught, monkeypatch, capfd, quantize, 
     calls = sum(start + 1 < len(reply.prompt_ids) + limit for start in starts)
     share = (starts[calls] - starts[0] - calls) / (4 * calls)
 
-    with official_engine(taught[quantize], enable_speculative_decoding=True, max_num_tokens=context) as official:
+    with bare_engine(taught[quantize], enable_speculative_decoding=True, max_num_tokens=context) as official:
         with official.create_conversation(max_output_tokens=limit) as chat:
             [part] = chat.send_message(QUESTION)["content"]
         litert_lm.set_min_log_severity(litert_lm.LogSeverity.INFO)

@@ -1,0 +1,26 @@
+"""Sets how much detail a model sees in a picture."""
+
+from dataclasses import replace
+
+from converters import specs
+from edge.errors import UsageError
+
+_MOST_VIEWS = 1 << 16  # the most that a bundle can store, and more than any grid has
+
+
+def with_image_tokens(spec: specs.Model, tokens: int) -> specs.Model:
+    """The model with that budget for each picture that brings none of its own."""
+    vision = spec.vision
+    if vision is None:
+        raise UsageError("this model takes no pictures: leave out --image-tokens")
+    settings = vision.settings
+    if settings.patches:
+        if tokens > (most := settings.patches.most_tokens):
+            raise UsageError(f"a picture takes at most {most:,} tokens in this model, not {tokens:,}")
+        settings = replace(settings, patches=replace(settings.patches, tokens=tokens))
+    elif tokens < vision.rows:
+        raise UsageError(f"a picture takes at least {vision.rows:,} tokens in this model, not {tokens:,}")
+    elif settings.tiling:
+        most_views = min(tokens // vision.rows, _MOST_VIEWS)
+        settings = replace(settings, tiling=replace(settings.tiling, most_views=most_views))
+    return replace(spec, vision=replace(vision, settings=settings))

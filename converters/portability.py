@@ -1,0 +1,128 @@
+"""What a bundle needs beyond the model's own files, for LiteRT-LM to give the answers that edge-lm gives."""
+
+import bisect
+from dataclasses import dataclass, replace
+
+from converters import specs
+from converters.chat import Chat
+from converters.sources.prose import load_tokenizer
+from converters.sources.tokenizer import SourceTokenizer
+from converters.templates import PortableTemplate, make_portable, turns
+from edge.bundle import model_types
+from edge.bundle.litert_lm import task_problem
+from edge.bundle.tiling import Size, most_tiles, plan_tiles, tiles_text
+from edge.errors import CheckpointError, TemplateError
+from edge.templates.controls import find_control_tokens
+
+_SHORT_SIDE = 1 << 16  # of the pictures that are tried, to find where the grid changes
+_MOST_OBLONG = 64
+
+
+@dataclass(frozen=True)
+class Portability:
+    """`spec` is the model with what its graphs must make up for. With a `problem`, LiteRT-LM cannot run the bundle."""
+
+    spec: specs.Model
+    template: PortableTemplate | None = None
+    problem: str | None = None
+
+
+def prepare(spec: specs.Model, chat: Chat, context: int, *, dynamic: bool, edge_only: bool) -> Portability:
+    """Raises CheckpointError for a chat model that LiteRT-LM would run wrongly, unless `edge_only` allows that."""
+    if spec.speech or spec.synthesis:
+        return Portability(spec, problem=task_problem(("transcription",) if spec.speech else ("speech",)))
+    if dynamic and (switch := spec.decoder.rotary_switch(context)):
+        problem = f"with --dynamic, the rotary frequencies would change in mid-chat, after {switch:,} tokens"
+        return _refused(spec, problem, "leave out --dynamic", edge_only)
+    portable_spec = _with_turn_ends(_with_tiles(spec, chat.tokenizer), chat)
+    try:
+        return Portability(portable_spec, _template(portable_spec, chat))
+    except TemplateError as error:
+        return _refused(spec, str(error), "change the template", edge_only)
+
+
+def _refused(spec: specs.Model, problem: str, cure: str, edge_only: bool) -> Portability:
+    if not edge_only:
+        other_cure = "pass --edge-only for a bundle that only edge-lm runs"
+        raise CheckpointError(f"LiteRT-LM could not run this bundle rightly: {problem}. So {cure}, or {other_cure}")
+    return Portability(spec, problem=problem)
+
+
+def _template(spec: specs.Model, chat: Chat) -> PortableTemplate | None:
+    if chat.markup is None:
+        return None
+    tokenizer = chat.tokenizer
+    vision = spec.vision.settings if spec.vision else None
+    media = [encoder.settings.markers for encoder in (spec.vision, spec.audio) if encoder]
+    kind = chat.kind(spec)
+    reserved = {text for markers in media for text in (markers.placeholder, markers.token)}
+    reserved |= set(model_types.fixed_placeholders(kind))
+    placeholders = {markers.placeholder: markers.placeholder for markers in media}
+    if vision:
+        placeholders[vision.markers.placeholder] = model_types.image_placeholder(kind, vision)
+    ends = {text for text, token in tokenizer.added_ids.items() if token in chat.stop_tokens}
+    controls = find_control_tokens(chat.markup, tokenizer.added_ids, tokenizer.special_texts, reserved, ends)
+    return make_portable(chat.markup, tokenizer, controls, placeholders)
+
+
+def _with_turn_ends(spec: specs.Model, chat: Chat) -> specs.Model:
+    """Name the tokens with which the template ends a reply and a tool call. Without one, the model's own serves."""
+    tokenizer = chat.tokenizer
+    own_end = tokenizer.named_id("eos_token")
+    if own_end is None:
+        own_end = next((token for token in chat.stop_tokens if isinstance(token, int)), None)
+    ends = None if own_end is None else specs.TurnEnds(own_end)
+    if chat.markup:
+        reply = turns.reply_seam(chat.markup, tokenizer)
+        call = turns.call_seam(chat.markup, tokenizer)
+        if reply.stop:
+            ends = specs.TurnEnds(_last_id(tokenizer, reply.stop))
+        if ends and call and call.stop and call.rest and call.stop != reply.stop:
+            with_rest = _ids(tokenizer, call.stop + call.rest)
+            after_call = with_rest[len(_ids(tokenizer, call.stop))]
+            ends = replace(ends, call=_last_id(tokenizer, call.stop), after_call=after_call)
+    rows = spec.decoder.embedding.table.shape[0]
+    if ends is None or max(ends.reply, ends.call or 0, ends.after_call or 0) >= rows:
+        return spec
+    return replace(spec, turn_ends=ends)
+
+
+def _with_tiles(spec: specs.Model, tokenizer: SourceTokenizer) -> specs.Model:
+    """Lay out each grid of tiles that a picture can get. Only LiteRT-LM's Gemma 4 route tells a picture's shape."""
+    vision = spec.vision
+    if not (isinstance(vision, specs.GridVision) and vision.settings.tiling):
+        return spec
+    tiling = vision.settings.tiling
+    markers = vision.settings.markers
+    if not most_tiles(tiling, vision.side):
+        return spec
+
+    def grid_of(long_side: int) -> Size:
+        return plan_tiles((long_side, _SHORT_SIDE), tiling, vision.side, tiling.most_views).grid
+
+    long_sides = range(_SHORT_SIDE, _SHORT_SIDE * _MOST_OBLONG)
+    changes = [_SHORT_SIDE]
+    while grid_of(changes[-1]) != grid_of(long_sides[-1]):
+        grid = grid_of(changes[-1])
+        start = changes[-1] - _SHORT_SIDE
+        changes.append(long_sides[bisect.bisect_left(long_sides, True, start, key=lambda side: grid_of(side) != grid)])
+    landscape = [grid_of(long_side) for long_side in changes]
+    portrait = [(rows, columns) for columns, rows in reversed(landscape[1:])]
+
+    native = load_tokenizer(tokenizer.definition)
+    view_token = tokenizer.added_ids.get(markers.token)
+    layouts = []
+    for grid in (*portrait, *landscape):
+        text = tiles_text(tiling, grid, markers.token) + markers.prefix + markers.token + markers.suffix
+        _, *inner, end_token = native.encode(text, add_special_tokens=False).ids
+        layouts.append(specs.TileLayout(grid, [None if token == view_token else token for token in inner]))
+    thresholds = [long_side / _SHORT_SIDE for long_side in changes[1:]]
+    return replace(spec, vision=replace(vision, tiles=specs.Tiles(thresholds, layouts, end_token)), kind="gemma4")
+
+
+def _ids(tokenizer: SourceTokenizer, text: str) -> list[int]:
+    return list(load_tokenizer(tokenizer.definition).encode(text, add_special_tokens=False).ids)
+
+
+def _last_id(tokenizer: SourceTokenizer, text: str) -> int:
+    return tokenizer.added_ids[text] if text in tokenizer.added_ids else _ids(tokenizer, text)[-1]

@@ -1,0 +1,112 @@
+"""Whether stock LiteRT-LM runs a bundle, and what an app must tell it. Nothing here loads a graph."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from edge.bundle import gpu, names
+from edge.bundle.container import Bundle, Kind
+from edge.bundle.metadata import Metadata
+from edge.bundle.signatures import read_signatures
+
+SUFFIX = ".litertlm"  # LiteRT-LM tells a file's format by its name
+
+_GPU_CONTEXT = 4096  # most GPUs get no more unless the app asks
+_FIRST_FORMAT_THAT_AGREES = 3
+_MEDIA_BACKENDS = {names.VISION_ENCODER: "vision_backend", names.AUDIO_ENCODER: "audio_backend"}
+# The bundle's generation options that LiteRT-LM reads from it, and those that an app can pass under these names.
+_STORED_OPTIONS = ("temperature", "top_k", "top_p", "seed", "stop", "suppress_tokens")
+_APP_OPTIONS = {
+    "repetition_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram_size",
+    "max_tokens": "max_output_tokens",
+}
+
+
+@dataclass(frozen=True)
+class LiteRtLmSupport:
+    """What an app's developer must know of a bundle.
+
+    `settings` are what the app must pass to get edge-lm's answers, under the names of LiteRT-LM's Python API.
+    `lost_options` are the model's own generation options that LiteRT-LM has no counterpart of.
+    """
+
+    runs: bool
+    problem: str | None = None  # why it does not run
+    backends: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    lost_options: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def litert_lm_support(bundle: Bundle, metadata: Metadata) -> LiteRtLmSupport:
+    if problem := metadata.extras.litert_lm_problem or task_problem(metadata.tasks):
+        return LiteRtLmSupport(runs=False, problem=problem)
+    section = bundle.find(Kind.GRAPH, names.DECODER)
+    decode = read_signatures(bundle, section).get(names.DECODE) if section else None
+    if section is None or decode is None:
+        return LiteRtLmSupport(runs=False, problem="it has no decoder that a CPU or a GPU runs")
+    backends = gpu.allowed_backends(section)
+    if any(map(decode.dynamic_axes, decode.inputs)):
+        backends = [backend for backend in backends if backend == "cpu"]
+    lost = [name for name in _options_in_effect(metadata) if name not in (*_STORED_OPTIONS, *_APP_OPTIONS)]
+    settings = _settings(bundle, metadata)
+    if settings.get("repetition_penalty", 1) < 1:
+        del settings["repetition_penalty"]
+        lost.append("repetition_penalty")
+    return LiteRtLmSupport(True, None, backends, settings, sorted(lost), _notes(bundle, metadata))
+
+
+def task_problem(tasks: tuple[str, ...]) -> str | None:
+    """Why LiteRT-LM cannot do a bundle's task, if it cannot."""
+    if "transcription" in tasks:
+        return "LiteRT-LM's released libraries have no interface for transcribing speech"
+    return "LiteRT-LM's released libraries have no interface for speaking" if "speech" in tasks else None
+
+
+def _options_in_effect(metadata: Metadata) -> dict[str, Any]:
+    """The bundle's generation options, without those that are stored as off."""
+    off = {"repetition_penalty": 1, "top_p": 1}
+    return {name: value for name, value in metadata.extras.sampling.items() if value and value != off.get(name)}
+
+
+def _settings(bundle: Bundle, metadata: Metadata) -> dict[str, Any]:
+    sampling = _options_in_effect(metadata)
+    settings: dict[str, Any] = {}
+    if (metadata.litert_lm_context or 0) > _GPU_CONTEXT:
+        settings["max_num_tokens"] = metadata.litert_lm_context
+    settings |= {setting: "cpu or gpu" for graph, setting in _MEDIA_BACKENDS.items() if bundle.find(Kind.GRAPH, graph)}
+    if bundle.find(Kind.GRAPH, names.MTP_DRAFTER):
+        settings["enable_speculative_decoding"] = True
+    if metadata.thought:
+        settings["filter_channel_content_from_kv_cache"] = True
+    if sampling.get("temperature") and "seed" not in sampling:
+        settings["seed"] = "a new one for each chat"
+    return settings | {theirs: sampling[ours] for ours, theirs in _APP_OPTIONS.items() if ours in sampling}
+
+
+def _notes(bundle: Bundle, metadata: Metadata) -> list[str]:
+    notes = []
+    if metadata.format_version is not None and metadata.format_version < _FIRST_FORMAT_THAT_AGREES:
+        notes.append("An earlier edge-lm made this bundle, and its replies can differ in LiteRT-LM. Convert it again.")
+    if bundle.path.suffix != SUFFIX:
+        notes.append(f"In an app, the file's name must end in {SUFFIX}.")
+    if "chat" not in metadata.tasks:
+        notes.append("It has no chat template, so only a session with apply_prompt_template off can use it.")
+    if metadata.extras.context:
+        switch = metadata.litert_lm_context
+        notes.append(
+            f"A chat holds {switch:,} tokens. For a longer one, load the bundle again with a max_num_tokens of up to "
+            f"{metadata.context:,}, and give it the history: any limit above {switch:,} changes the rotary frequencies."
+        )
+    if metadata.bidirectional_masks and (width := _only_prefill_width(bundle)):
+        notes.append(
+            f"Pictures must lie within a turn's first {width:,} tokens, and a turn needs that much of the context free."
+        )
+    return notes
+
+
+def _only_prefill_width(bundle: Bundle) -> int | None:
+    signatures = read_signatures(bundle, bundle.require(Kind.GRAPH, names.DECODER))
+    prefills = [signature for name, signature in signatures.items() if name.startswith(f"{names.PREFILL}_")]
+    positions = names.find_tensor(names.POSITIONS, prefills[0].inputs) if len(prefills) == 1 else None
+    return prefills[0].inputs[positions].shape[-1] if positions else None

@@ -1,0 +1,169 @@
+"""A conversation or a session in LiteRT-LM.
+
+LiteRT-LM keeps a chat's history itself, and can only add to it. While the history here is that one, each turn goes to
+the same conversation, as in an app. When it is not, a new conversation is opened with the history, which is also what
+an app must do after a cancel, an error, or a reply that a limit has cut short.
+"""
+
+import copy
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from edge.decoding.options import Options
+from edge.decoding.stream import Recorder, ReplySource, Stream
+from edge.errors import BackendError, TemplateError, UsageError
+from edge.executor import Token, ids_of
+from edge.litert_lm.messages import message_json, start_of_turn, turn_json
+from edge.litert_lm.model import LiteRtLmModel
+from edge.litert_lm.process import Json, WorkerProcess
+from edge.litert_lm.rounds import LiteRtLmRound
+from edge.litert_lm.settings import seeded
+from edge.prompt.content import text_of
+from edge.prompt.messages import ChatMessage
+from edge.prompt.text_processor import TextProcessor
+from edge.runtime import Responder, lacking
+
+if TYPE_CHECKING:
+    from edge.tools.toolbox import Toolbox
+
+_CONVERSATION_IDS = itertools.count()
+_MEDIA_NAMES = {"image": "pictures", "audio": "audio"}
+
+
+@dataclass
+class _OpenConversation:
+    """A conversation in the worker, which is closed when nothing refers to this."""
+
+    process: WorkerProcess
+    settings: Json
+    id: int = field(default_factory=_CONVERSATION_IDS.__next__)
+    last_round: LiteRtLmRound | None = None
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, self.process.notify, "close", conversation=self.id)
+
+    def holds(self, history: Sequence[ChatMessage]) -> bool:
+        """Whether it can go on from this history."""
+        last = self.last_round
+        if not (history and last and last.ended_turn and history[:-1] == last.messages):
+            return False
+        reply = history[-1]
+        return bool(reply["content"] == last.answer and len(reply.get("tool_calls", ())) == len(last.calls))
+
+
+class LiteRtLmCore:
+    """The `Core` of the runtime litert-lm."""
+
+    def __init__(self, model: LiteRtLmModel, options: Options) -> None:
+        self.options = options
+        self._model = model
+        self._conversation: _OpenConversation | None = None
+        self._stream: Stream | None = None
+
+    @property
+    def text(self) -> TextProcessor:
+        return self._model.text
+
+    def responder(self, options: Options, toolbox: "Toolbox | None", *, drops_oldest: bool) -> Responder:
+        self._model.translator.check(options)
+        assert not drops_oldest  # the engine has refused it
+        calls = self.text.markup.calls
+        if toolbox:
+            if not (calls and self._model.metadata.kind in calls.kinds):
+                raise UsageError("LiteRT-LM cannot read this model's tool calls: leave the tools out, or use another")
+            toolbox.check_schemas()
+        return functools.partial(self._begin_round, toolbox.schemas if toolbox else [])
+
+    def _begin_round(
+        self, tools: Sequence[Any], messages: list[ChatMessage], options: Options, cancelled: threading.Event
+    ) -> LiteRtLmRound:
+        model = self._model
+        self._check_messages(messages)
+        start = start_of_turn(messages)
+        message = turn_json(messages[start:])
+        conversation = self._conversation_with(messages[:start], model.translator.for_conversation(options, tools))
+        process = conversation.process
+        try:
+            fed = process.call("render", conversation=conversation.id, message=message)
+        except BackendError as error:
+            if process.is_running:
+                raise TemplateError(str(error)) from error
+            raise
+        start_token = self.text.start_token
+        opening = [] if fed["position"] or start_token is None else [start_token]
+        arguments = {"conversation": conversation.id, "message": message}
+        arguments["settings"] = model.translator.for_message(options)
+        new_round = LiteRtLmRound(
+            model, process, ("send", arguments), opening + fed["ids"], fed["position"], options, cancelled
+        )
+        new_round.messages = copy.deepcopy(messages)
+        conversation.last_round = new_round
+        return new_round
+
+    def _check_messages(self, messages: Sequence[ChatMessage]) -> None:
+        self.text.check_length(sum(len(text_of(message["content"])) for message in messages), len(messages))
+        contents = (message["content"] for message in messages if isinstance(message["content"], list))
+        kinds = {part["type"] for content in contents for part in content}
+        for kind in sorted(kinds & _MEDIA_NAMES.keys() - set(self._model.modalities)):
+            raise UsageError(f"this model takes no {_MEDIA_NAMES[kind]}: use one that has an encoder for that")
+
+    def _conversation_with(self, history: Sequence[ChatMessage], settings: Json) -> _OpenConversation:
+        """The open conversation if it has this history and these settings, and else a new one."""
+        process = self._model.process()
+        current = self._conversation
+        if current and current.process is process and current.settings == settings and current.holds(history):
+            return current
+        del current  # so that LiteRT-LM frees the old cache before it makes the new one
+        self._conversation = None
+        conversation = _OpenConversation(process, settings)
+        seeded_settings = {**settings, "sampler": seeded(settings["sampler"])}
+        earlier = list(map(message_json, history))
+        process.call("open", conversation=conversation.id, history=earlier, settings=seeded_settings)
+        self._conversation = conversation
+        return conversation
+
+    def completion(self, sequence: list[Token], options: Options, echo: str) -> ReplySource:
+        """LiteRT-LM's sessions take text, so each completion feeds the session's whole text again."""
+        model = self._model
+        model.translator.check(options, in_chat=False)
+        ids = ids_of(sequence)
+        opening = ids[:1] if ids[0] == self.text.start_token else []  # LiteRT-LM adds it
+        text = self.text.tokenizer.decode(ids[len(opening) :], keep_special=True)
+        if not text:
+            raise lacking("an empty prompt")
+        arguments = {
+            "text": text,
+            "sampler": seeded(model.translator.sampler(options)),
+            "max_tokens": options.max_tokens,
+            "speculates": model.translator.speculates(options),
+        }
+        fed = opening + model.tokenize(text)
+        source = LiteRtLmRound(model, model.process(), ("complete", arguments), fed, 0, options, threading.Event())
+        source.echo = echo if options.echo else ""
+        return source
+
+    def start_stream(self, source: ReplySource, recorder: Recorder) -> Stream:
+        self._stream = Stream(source, recorder, self._model.load_s)
+        return self._stream
+
+    def end_reply(self) -> None:
+        if self._stream:
+            self._stream.close()
+        self._stream = None
+
+    def cancel(self) -> None:
+        if stream := self._stream:
+            stream.cancel()
+
+    def reset(self) -> None:
+        self.end_reply()
+        self._conversation = None
+
+    def fork(self) -> "LiteRtLmCore":
+        self.end_reply()
+        return LiteRtLmCore(self._model, self.options)

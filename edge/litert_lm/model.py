@@ -1,0 +1,152 @@
+"""A bundle that LiteRT-LM has loaded: what every session and conversation of one engine shares."""
+
+import contextlib
+import logging
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from edge import disk_cache
+from edge.bundle import names
+from edge.bundle.container import Bundle, Kind
+from edge.bundle.litert_lm import SUFFIX, litert_lm_support
+from edge.bundle.metadata import WIDE_K, Metadata, modalities, read_metadata
+from edge.bundle.signatures import read_signatures
+from edge.decoding.options import Options
+from edge.decoding.results import Stats
+from edge.errors import BundleError, ContextError
+from edge.executor import EngineConfig, placeholders
+from edge.litert_lm.process import Json, WorkerProcess
+from edge.litert_lm.settings import Translator
+from edge.prompt.text_processor import TextProcessor
+from edge.runtime import lacking
+from edge.text.loading import load_tokenizer
+
+_LOG = logging.getLogger("edge")
+_USUAL_CONTEXT = 4096
+_MEDIA_BACKENDS = {"image": "vision_backend", "audio": "audio_backend"}
+
+
+class LiteRtLmModel:
+    """Holds the worker in which the engine runs. After a crash or `release`, the next use starts another."""
+
+    def __init__(self, path: Path, config: EngineConfig) -> None:
+        self.path = path
+        self.bundle = bundle = Bundle(path)
+        disk_cache.verify_once(bundle)
+        self.metadata = metadata = read_metadata(bundle)
+        self.tasks = metadata.tasks
+        support = litert_lm_support(bundle, metadata)
+        if support.problem:
+            raise BundleError(f"{path} is not for LiteRT-LM, as {support.problem}: use the runtime edge")
+        for option in support.lost_options:
+            _LOG.warning("the model's own %s has no counterpart in LiteRT-LM, so no app can apply it", option)
+        self.modalities = modalities(bundle, metadata)
+        decoder = read_signatures(bundle, bundle.require(Kind.GRAPH, names.DECODER))
+        if names.DECODE not in decoder or names.LOGITS not in decoder[names.DECODE].outputs:
+            raise BundleError(f"LiteRT-LM cannot run {path}: its decoder has no signature that decodes")
+        self.vocabulary_size = decoder[names.DECODE].outputs[names.LOGITS].shape[-1]
+        self.context = _context(bundle, metadata, config.context)
+        self.text = TextProcessor(
+            path,
+            metadata,
+            load_tokenizer(bundle),
+            context=self.context,
+            vocabulary_size=self.vocabulary_size,
+            media_markers=(),
+            is_lowered=self.context < (metadata.context or self.context),
+        )
+        self.options = Options().overridden(metadata.extras.sampling)
+        has_assistant = bundle.find(Kind.GRAPH, names.MTP_DRAFTER) is not None
+        every_token = WIDE_K if config.backend == "gpu" else self.vocabulary_size
+        self.translator = Translator(self.options, has_assistant, every_token)
+
+        self._file = path.resolve()
+        if self._file.suffix != SUFFIX:  # the Hub's cache, for one, names a file by its hash
+            self._links = tempfile.TemporaryDirectory()
+            self._file = Path(self._links.name, f"model{SUFFIX}")
+            self._file.symlink_to(path.resolve())
+        self._threads = config.threads
+        self._settings = engine_settings(config) | {"max_num_tokens": self.context}
+        for modality in self.modalities:
+            if setting := _MEDIA_BACKENDS.get(modality):
+                self._settings[setting] = getattr(config, setting) or "cpu"
+        if has_assistant:
+            self._settings["enable_speculative_decoding"] = True
+        self._process: WorkerProcess | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        self.load_s = 0.0
+        self.process()
+
+    def process(self) -> WorkerProcess:
+        """The running worker, with the bundle loaded."""
+        with self._lock:
+            if self._process and (self._closed or self._process.is_running):
+                return self._process
+            started = time.perf_counter()
+            process = WorkerProcess()
+            try:
+                process.call("load", path=str(self._file), settings=self._settings, threads=self._threads)
+            except BaseException:
+                process.close()
+                raise
+            self._process = process
+            self.load_s = time.perf_counter() - started
+            return process
+
+    def tokenize(self, text: str) -> list[int]:
+        self.text.tokenizer.encode(text)  # it refuses what is not Unicode
+        return list(self.process().call("tokenize", text=text)["ids"])
+
+    def benchmark(self, prefill_tokens: int, decode_tokens: int) -> Stats:
+        """Run LiteRT-LM's own benchmark. It loads the decoder by itself, so it gets a process of its own."""
+        self.release()
+        decoder_settings = {name: self._settings[name] for name in self._settings.keys() - _MEDIA_BACKENDS.values()}
+        decoder_settings["enable_speculative_decoding"] = False
+        arguments = {"path": str(self._file), "settings": decoder_settings, "threads": self._threads}
+        with contextlib.closing(WorkerProcess()) as process:
+            measures = process.call("benchmark", **arguments, prefill=prefill_tokens, decode=decode_tokens)
+        return Stats(
+            load_s=self.load_s,
+            first_token_s=measures["time_to_first_token_in_second"],
+            encoder_s=0.0,
+            cached_tokens=0,
+            prefill_tokens=measures["last_prefill_token_count"],
+            prefill_tok_s=measures["last_prefill_tokens_per_second"],
+            decode_tokens=measures["last_decode_token_count"],
+            decode_tok_s=measures["last_decode_tokens_per_second"],
+            sampling_s=0.0,
+            peak_memory_bytes=measures["peak_memory_bytes"],
+        )
+
+    def release(self) -> None:
+        if self._process:
+            self._process.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self.release()
+
+
+def engine_settings(config: EngineConfig) -> Json:
+    """LiteRT-LM's names for the settings of its decoder. Raises UsageError for one that it lacks."""
+    if "tflite" in (config.backend, config.vision_backend, config.audio_backend):
+        raise lacking("the backend tflite")
+    for name, value in {"prefill_chunk_size": config.chunk_size, "cache_increment": config.cache_increment}.items():
+        if value is not None:
+            raise lacking(name)
+    settings = {"backend": config.backend, "max_num_tokens": config.context, "activation_data_type": config.activations}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _context(bundle: Bundle, metadata: Metadata, wanted: int | None) -> int:
+    """The token limit that the engine asked for, or else the one that an app gets."""
+    limit = metadata.context
+    if wanted is not None and limit is not None and wanted > limit:
+        advice = f"ask for less, or convert it again with --context {wanted}"
+        raise ContextError(f"{bundle.path} holds {limit:,} tokens, not {wanted:,}: {advice}", wanted, limit)
+    usual = metadata.litert_lm_context or _USUAL_CONTEXT
+    is_placeholder = metadata.extras.family is None and placeholders.is_placeholder(usual)
+    return wanted or (placeholders.rounded(usual) if is_placeholder else usual)

@@ -1,0 +1,96 @@
+"""What LiteRT-LM lacks is refused, and never ignored."""
+
+import dataclasses
+
+import pytest
+
+import edge
+from edge.decoding.options import Options
+from tests.support.checkpoints import edit_json
+from tests.support.dialects import weather
+from tests.support.litert_lm import in_litert_lm
+from tests.support.multimodal import clip, picture
+
+TAKEN = {
+    *("max_tokens", "temperature", "top_k", "top_p", "seed", "echo", "suppress_tokens", "no_repeat_ngram_size"),
+    *("presence_penalty", "frequency_penalty", "json_schema", "regex", "thinking", "thinking_budget"),
+    "chat_template_kwargs",
+}
+REFUSED = {
+    "max_length": 9,
+    "min_tokens": 1,
+    "min_p": 0.1,
+    "repetition_penalty": 0.5,
+    "logit_bias": {9: 1.0},
+    "begin_suppress_tokens": [9],
+    "logprobs": True,
+    "top_logprobs": 1,
+    "stop": "a",
+    "stop_token_ids": [9],
+    "ignore_eos": True,
+    "skip_special_tokens": True,
+    "parse_special_tokens": True,
+    "negative_prompt": "a",
+    "guidance_scale": 2,
+    "grammar": 'start: "a"',
+    "tool_choice": "none",
+    "strict_tools": True,
+    "speculate": "ngram",
+    "draft_tokens": 2,
+    "draft_tree": [[0]],
+    "posterior_threshold": 0.5,
+}
+
+
+def test_every_option_is_either_taken_or_refused(phone):
+    assert TAKEN | REFUSED.keys() == {field.name for field in dataclasses.fields(Options)}
+    chat = phone.conversation()
+    for name, value in REFUSED.items():
+        with pytest.raises(edge.UsageError, match=f"no counterpart of .*{name}"):
+            chat.send("Hi", **{name: value})
+    assert chat.messages == []
+    with pytest.raises(edge.UsageError, match="regex outside a chat"):
+        phone.session().generate("Hi", regex="a")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"backend": "tflite"}, {"prefill_chunk_size": 8}, {"cache_increment": 8}, {"prefix_cache_mb": 9}, {"min_p": 0.1}],
+    ids=str,
+)
+def test_a_setting_of_the_engine(bundle, setting):
+    with pytest.raises(edge.UsageError, match="no counterpart"):
+        in_litert_lm(bundle, **setting)
+
+
+def test_what_only_edge_lms_runtime_does(phone, tmp_path):
+    for attempt in [
+        lambda: phone.conversation(lora=tmp_path),
+        lambda: phone.conversation(drop_oldest=True),
+        lambda: phone.conversation(cache_salt="a"),
+        lambda: phone.conversation().candidates("Hi", 2),
+        lambda: phone.conversation().score("Hi", "Ho"),
+        lambda: phone.conversation().save(tmp_path / "chat"),
+        lambda: phone.conversation().send([9, "Hi"]),
+        lambda: phone.session().logits("Hi"),
+        lambda: phone.session().generate([9]),
+        lambda: phone.transcribe(clip()),
+    ]:
+        with pytest.raises(edge.UsageError, match="no counterpart"):
+            attempt()
+
+
+def test_what_the_model_cannot_take(phone, dialects):
+    with pytest.raises(edge.UsageError, match="takes no pictures"):
+        phone.conversation().send([picture(), "Hi"])
+    with pytest.raises(edge.UsageError, match="not valid Unicode"):
+        phone.conversation().send("\ud800")
+    with in_litert_lm(dialects("llama3")[1].path) as engine, pytest.raises(edge.UsageError, match="cannot read"):
+        engine.conversation(tools=[weather]).send("Rain?")
+
+
+def test_an_option_of_the_models_own_that_no_app_can_apply_is_named(editable, load, caplog):
+    edit_json(editable / "generation_config.json", min_new_tokens=3)
+    with in_litert_lm(load(editable).path) as engine:
+        assert engine.conversation().send("Hi", max_tokens=1).finish_reason == "length"
+    assert "min_tokens has no counterpart" in caplog.text
