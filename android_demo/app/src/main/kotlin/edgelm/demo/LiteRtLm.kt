@@ -12,6 +12,7 @@ import com.google.ai.edge.litertlm.ExperimentalFlags
 import com.google.ai.edge.litertlm.Message
 import com.google.ai.edge.litertlm.MessageCallback
 import com.google.ai.edge.litertlm.ModelInfo
+import com.google.ai.edge.litertlm.RepetitionPenaltyConfig
 import edgelm.chat.Abilities
 import edgelm.chat.Dialogue
 import edgelm.chat.Event
@@ -54,7 +55,7 @@ private class EngineModel(private val engine: Engine) : Model {
 }
 
 private class ConversationDialogue(private val conversation: Conversation) : Dialogue {
-    override fun send(prompt: Prompt, listener: (Event) -> Unit) {
+    override fun send(prompt: Prompt, repetitionPenalty: Float?, listener: (Event) -> Unit) {
         val callback = object : MessageCallback {
             override fun onMessage(message: Message) = listener(Event.Piece(message.toString(), message.channels.values.joinToString("")))
 
@@ -62,7 +63,8 @@ private class ConversationDialogue(private val conversation: Conversation) : Dia
 
             override fun onError(throwable: Throwable) = listener(Event.Failed(throwable))
         }
-        conversation.sendMessageAsync(message(prompt), callback)
+        val penalty = repetitionPenalty?.let { RepetitionPenaltyConfig(repetitionPenalty = it) }
+        conversation.sendMessageAsync(message(prompt), callback, repetitionPenaltyConfig = penalty)
     }
 
     override fun cancel() = conversation.cancelProcess()

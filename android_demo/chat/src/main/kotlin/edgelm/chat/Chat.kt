@@ -146,14 +146,17 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
             update { copy(bundles = shelf.names()) }
             throw Problem("The file of $name is missing. Add it again.")
         }
-        val abilities = describe(file, name).run { copy(context = if (context in 1..MAX_CONTEXT) context else MAX_CONTEXT) }
+        val (stored, settings) = describe(file, name)
+        val abilities = stored.copy(context = if (stored.context in 1..MAX_CONTEXT) stored.context else MAX_CONTEXT)
+        val cannotChat = "$name is not a model that LiteRT-LM can chat with."
+        if (!settings.isForLiteRtLm) throw Problem(cannotChat)
         val advice = if (state.processor == Processor.GPU) "Try the CPU." else "It may be damaged, or too large for this device."
         val model = explained("$name did not load on the ${state.processor}. $advice") {
             runtime.load(file, abilities, state.processor, shelf.cache(name))
         }
-        val loaded = Speaker(model, abilities.context)
+        val loaded = Speaker(model, abilities.context, settings)
         try {
-            explained("$name is not a model that LiteRT-LM can chat with.") { loaded.prepare(state.turns) }
+            explained(cannotChat) { loaded.prepare(state.turns) }
             speaker = loaded
         } finally {
             if (speaker == null) loaded.close()
@@ -161,8 +164,8 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
         update { copy(abilities = abilities) }
     }
 
-    private fun describe(file: File, name: String): Abilities = try {
-        runtime.describe(file)
+    private fun describe(file: File, name: String): Pair<Abilities, Settings> = try {
+        runtime.describe(file) to readSettings(file)
     } catch (_: Exception) {
         throw Problem("$name is damaged or incomplete. Copy it to this device again.")
     }

@@ -10,7 +10,7 @@ const val SAMPLE_RATE = 16_000
 /** As much as Gemma 4's encoder takes at once. */
 internal const val MAX_CLIP_SECONDS = 30
 
-private const val MAX_PICTURE_SIDE = 1024
+private const val MAX_PICTURE_SIDE = 2048
 
 /** Mono sound at [SAMPLE_RATE]. */
 interface Microphone : AutoCloseable {

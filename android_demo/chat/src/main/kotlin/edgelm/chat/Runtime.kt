@@ -17,7 +17,7 @@ interface Model : AutoCloseable {
 
 interface Dialogue : AutoCloseable {
     /** Starts a reply. [listener] is called on any thread, and last with [Event.Done] or [Event.Failed]. */
-    fun send(prompt: Prompt, listener: (Event) -> Unit)
+    fun send(prompt: Prompt, repetitionPenalty: Float?, listener: (Event) -> Unit)
 
     fun cancel()
 

@@ -4,7 +4,7 @@ import java.util.concurrent.LinkedBlockingQueue
 import java.util.concurrent.TimeUnit.MILLISECONDS
 
 /** A loaded model and its place in the chat. One thread makes every call, so a cancel cannot race a close. */
-internal class Speaker(private val model: Model, private val context: Int) : AutoCloseable {
+internal class Speaker(private val model: Model, private val context: Int, private val settings: Settings) : AutoCloseable {
     private var dialogue: Dialogue? = null
 
     /** How much of the context the last reply left in use. */
@@ -43,7 +43,7 @@ internal class Speaker(private val model: Model, private val context: Int) : Aut
     private fun stream(dialogue: Dialogue, prompt: Prompt, isStopped: () -> Boolean, show: (Turn) -> Unit): Turn {
         val events = LinkedBlockingQueue<Event>()
         var turn = Turn(prompt)
-        dialogue.send(prompt, events::put)
+        dialogue.send(prompt, settings.repetitionPenalty, events::put)
         while (true) {
             if (isStopped()) {
                 turn = turn.copy(ending = Ending.STOPPED)

@@ -10,6 +10,7 @@ import kotlin.test.assertContains
 import kotlin.test.assertContentEquals
 import kotlin.test.assertEquals
 import kotlin.test.assertFalse
+import kotlin.test.assertNotEquals
 import kotlin.test.assertNotNull
 import kotlin.test.assertNull
 import kotlin.test.assertTrue
@@ -78,6 +79,19 @@ class BundlesTest : ChatFixture() {
     fun `a speech recogniser is refused`() {
         assertEquals("whisper is not a model that LiteRT-LM can chat with.", problem { add("whisper") })
         assertEquals(0, runtime.open)
+    }
+
+    @Test
+    fun `the model's own repetition penalty is passed`() {
+        assertEquals(Settings(repetitionPenalty = 9.5f), readSettings(File(INPUTS, "penalised.litertlm")))
+        assertEquals(Settings(), readSettings(File(INPUTS, "exported.litertlm")))
+        val (plain, penalised) = listOf("float", "penalised").map { name ->
+            succeed { add(name) }
+            stopWhen { state -> state.turns.any { it.reply.length > 200 } }
+            chat.settle { say("Hello") }.turns.single().reply
+        }
+        assertEquals(plain.first(), penalised.first())
+        assertNotEquals(plain, penalised)
     }
 
     @Test

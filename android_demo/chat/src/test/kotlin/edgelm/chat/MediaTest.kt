@@ -102,8 +102,8 @@ class MediaTest : ChatFixture() {
 
     @Test
     fun `a photo shrinks, and never grows or vanishes`() {
-        assertEquals(768 to 1024, pictureSize(3000, 4000))
+        assertEquals(1536 to 2048, pictureSize(3000, 4000))
         assertEquals(640 to 480, pictureSize(640, 480))
-        assertEquals(1024 to 1, pictureSize(9000, 2))
+        assertEquals(2048 to 1, pictureSize(9000, 2))
     }
 }

@@ -62,11 +62,20 @@ class NativeRuntime : Runtime {
         // JNA frees a callback that nothing refers to.
         private val callbacks = mutableListOf<ChunkCallback>()
 
-        override fun send(prompt: Prompt, listener: (Event) -> Unit) {
+        override fun send(prompt: Prompt, repetitionPenalty: Float?, listener: (Event) -> Unit) {
             val callback = ChunkCallback { _, chunk -> events(chunk).forEach(listener) }.also(callbacks::add)
             val json = Gson().toJson(message("user", prompt))
-            if (call<Int>("conversation_send_message_stream", handle, json, "{}", null, callback, null) != 0) fail()
+            using("conversation_optional_args", create("conversation_optional_args_create")) { options ->
+                repetitionPenalty?.let { setPenalty(options, it) }
+                if (call<Int>("conversation_send_message_stream", handle, json, "{}", options, callback, null) != 0) fail()
+            }
         }
+
+        private fun setPenalty(options: Pointer, penalty: Float) =
+            using("repetition_penalty_config", create("repetition_penalty_config_create")) {
+                perform("repetition_penalty_config_set_repetition_penalty", it, penalty)
+                perform("conversation_optional_args_set_repetition_penalty_config", options, it)
+            }
 
         override fun cancel() = perform("conversation_cancel_process", handle)
 
