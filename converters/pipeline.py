@@ -12,7 +12,7 @@ from converters import portability, specs
 from converters.chat import Chat, read_chat
 from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
-from converters.families.pictures import with_image_tokens
+from converters.families.pictures import warn_of_large_pictures, with_image_tokens
 from converters.families.whisper_generation import apply_generation_config
 from converters.graph import TfliteModel
 from converters.networks.decoder import PREFILL_WIDTHS
@@ -101,6 +101,7 @@ def convert(
         spec = with_image_tokens(spec, image_tokens)
     portable = portability.prepare(spec, chat, context, dynamic=dynamic, edge_only=edge_only)
     spec = portable.spec
+    warn_of_large_pictures(spec, context)
     options: Mapping[str, Any]
     if spec.speech:
         spec, options = apply_generation_config(spec, checkpoint, ignore_settings)

@@ -1,10 +1,13 @@
 """Sets how much detail a model sees in a picture."""
 
+import logging
 from dataclasses import replace
 
 from converters import specs
+from edge.bundle.tiling import most_tiles
 from edge.errors import UsageError
 
+_LOG = logging.getLogger("edge")
 _MOST_VIEWS = 1 << 16  # the most that a bundle can store, and more than any grid has
 
 
@@ -24,3 +27,13 @@ def with_image_tokens(spec: specs.Model, tokens: int) -> specs.Model:
         most_views = min(tokens // vision.rows, _MOST_VIEWS)
         settings = replace(settings, tiling=replace(settings.tiling, most_views=most_views))
     return replace(spec, vision=replace(vision, settings=settings))
+
+
+def warn_of_large_pictures(spec: specs.Model, context: int) -> None:
+    """In LiteRT-LM, a caller cannot give such a picture a smaller budget."""
+    vision = spec.vision
+    if isinstance(vision, specs.GridVision) and vision.settings.tiling:
+        tokens = (most_tiles(vision.settings.tiling, vision.side) + 1) * vision.rows
+        if tokens >= context:
+            advice = "lower --image-tokens, or raise --context"
+            _LOG.warning("a picture takes up to %d tokens, and the context holds %d: %s", tokens, context, advice)

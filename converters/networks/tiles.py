@@ -29,7 +29,10 @@ _LANCZOS_LOBES = 3
 
 
 class _Axis(NamedTuple):
-    """The picture across, or down. Each tensor is one number, but for `places`."""
+    """The picture across, or down. Each tensor but `places` is one number, as [1, 1].
+
+    A GPU would take the only axis of a vector for a batch, and broadcast it wrongly.
+    """
 
     pixels: Tensor
     tiles: Tensor
@@ -55,7 +58,7 @@ def tiled_signature(
     patches = placeholder([1, patch_count, 3 * patch_side**2])
     positions = placeholder([1, patch_count, 2], DType.INT32)  # padding has the position -1
     extent = ops.add(ops.greatest(ops.cast(positions, DType.FLOAT32), 1), 1)
-    columns, rows = ops.split(ops.reshape(extent, [2]), 0, [1, 1])
+    columns, rows = ops.split(ops.reshape(extent, [1, 2]), 1, [1, 1])
     choice = _choose_layout(spec.tiles.thresholds, columns, rows)
 
     grids = [(max(layout.grid[0], 1), max(layout.grid[1], 1)) for layout in layouts]  # with no tiles, one is sampled
@@ -63,14 +66,14 @@ def tiled_signature(
     numbers = np.arange(count)
     across = _Axis(
         pixels=ops.mul(columns, patch_side),
-        tiles=_chosen(grid_columns, choice, [1]),
+        tiles=_chosen(grid_columns, choice, [1, 1]),
         places=_chosen(numbers % grid_columns, choice, [count, 1]),
         patch_stride=constant([patch_side**2]),
         pixel_stride=1,
     )
     down = _Axis(
         pixels=ops.mul(rows, patch_side),
-        tiles=_chosen(grid_rows, choice, [1]),
+        tiles=_chosen(grid_rows, choice, [1, 1]),
         places=_chosen(numbers // grid_columns, choice, [count, 1]),
         patch_stride=ops.mul(columns, patch_side**2),
         pixel_stride=patch_side,
@@ -97,14 +100,14 @@ def _choose_layout(thresholds: Sequence[float], columns: Tensor, rows: Tensor) -
     The numbers of patches were rounded down. Common proportions such as 4:3 lie exactly on a threshold, so each
     picture counts as the most oblong that it can have been.
     """
-    ratios = constant([*thresholds, 1e9])  # never empty
+    ratios = constant([[*thresholds, 1e9]])  # never empty
 
     def thresholds_passed(longer: Tensor, shorter: Tensor) -> Tensor:
         passed = ops.greater(ops.add(longer, 1), ops.mul(ratios, shorter))
         return ops.total(ops.cast(passed, DType.FLOAT32))
 
     wideness = ops.sub(thresholds_passed(columns, rows), thresholds_passed(rows, columns))
-    return ops.cast(ops.add(wideness, len(thresholds)), DType.INT32)
+    return ops.cast(ops.reshape(ops.add(wideness, len(thresholds)), [1]), DType.INT32)
 
 
 def _chosen(table: ArrayLike, choice: Tensor, shape: Sequence[int]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,9 +24,11 @@ from edge.bundle import names
 def vision_graphs(
     pool: ConstantPool, spec: specs.GridVision | specs.PatchVision, embedding: specs.Embedding
 ) -> dict[str, TfliteModel]:
-    if isinstance(spec, specs.GridVision) and spec.tiles:
-        return _tiling_graphs(pool, spec, embedding)
     if isinstance(spec, specs.GridVision):
+        # They are added to each of several views, and a GPU broadcasts only between tensors of one rank.
+        spec = replace(spec, positions=spec.positions.reshaped(1, 1, *spec.positions.shape[-2:]))
+        if spec.tiles:
+            return _tiling_graphs(pool, spec, embedding)
         encoder = _view_signature(spec, functools.partial(_encode_views, pool, spec))
     else:
         encoder = _patch_encoder(pool, spec)
@@ -67,9 +70,8 @@ def _encode_views(pool: ConstantPool, spec: specs.GridVision, views: Tensor) -> 
     pixels = ops.mul(ops.sub(views, constant(spec.mean)), constant(np.reciprocal(spec.deviation)))
     patches = conv2d(pool, spec.patch, pixels)
     count, side, _, width = patches.shape
-    positions = ops.concat([pool.exact(spec.positions)] * count, 0)
-    x = ops.add(ops.reshape(patches, [1, -1, width]), ops.reshape(positions, [1, -1, width]))
-    x = encoder_blocks(pool, spec.blocks, x, sequences=count)
+    x = ops.add(ops.reshape(patches, [1, count, -1, width]), pool.exact(spec.positions))
+    x = encoder_blocks(pool, spec.blocks, ops.reshape(x, [1, -1, width]), sequences=count)
     x = normalize(pool, spec.norm, x)
 
     across = side // spec.merge

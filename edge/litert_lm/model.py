@@ -62,16 +62,18 @@ class LiteRtLmModel:
         every_token = WIDE_K if config.backend == "gpu" else self.vocabulary_size
         self.translator = Translator(self.options, has_assistant, every_token)
 
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._file = path.resolve()
         if self._file.suffix != SUFFIX:  # the Hub's cache, for one, names a file by its hash
-            self._links = tempfile.TemporaryDirectory()
-            self._file = Path(self._links.name, f"model{SUFFIX}")
+            self._file = Path(self._folder.name, f"model{SUFFIX}")
             self._file.symlink_to(path.resolve())
         self._threads = config.threads
         self._settings = engine_settings(config) | {"max_num_tokens": self.context}
         for modality in self.modalities:
             if setting := _MEDIA_BACKENDS.get(modality):
                 self._settings[setting] = getattr(config, setting) or "cpu"
+        # In a cache that lasts, LiteRT-LM would find the packed weights of an earlier bundle of the same name.
+        self._settings["cache_dir"] = self._folder.name if "gpu" in self._settings.values() else ":memory"
         if has_assistant:
             self._settings["enable_speculative_decoding"] = True
         self._process: WorkerProcess | None = None
@@ -128,6 +130,7 @@ class LiteRtLmModel:
     def close(self) -> None:
         self._closed = True
         self.release()
+        self._folder.cleanup()
 
 
 def engine_settings(config: EngineConfig) -> Json:

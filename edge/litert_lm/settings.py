@@ -48,7 +48,10 @@ class Translator:
             raise UsageError("speculate='mtp' needs a bundle with an assistant: convert the model with --drafter")
 
     def speculates(self, options: Options) -> bool:
-        return self.has_assistant and options.speculate != "off"
+        """LiteRT-LM fails if a draft runs past the end of a grammar."""
+        if options.speculate == "auto":
+            return self.has_assistant and options.answer_grammar is None
+        return options.speculate == "mtp"
 
     def sampler(self, options: Options) -> Json | None:
         """None leaves it to the bundle. Without a seed of the caller's, `seeded` adds one."""

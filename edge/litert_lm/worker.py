@@ -21,7 +21,6 @@ from edge.decoding.results import peak_memory
 
 Json = dict[str, Any]
 
-_PACKED_WEIGHTS_IN_MEMORY = ":memory"  # on disk, LiteRT-LM would take those of an earlier bundle of the same name
 _ACTIVATIONS = {"fp32": litert_lm.ActivationDataType.FLOAT32, "fp16": litert_lm.ActivationDataType.FLOAT16}
 _FORMATS = {"json_schema": litert_lm.ResponseFormat.json, "regex": litert_lm.ResponseFormat.regex}
 
@@ -162,7 +161,7 @@ class Worker:
 
 
 def _engine_arguments(settings: Json, threads: int) -> Json:
-    arguments = dict(settings, cache_dir=_PACKED_WEIGHTS_IN_MEMORY)
+    arguments = dict(settings)
     for name in settings.keys() & {"backend", "vision_backend", "audio_backend"}:
         on_gpu = settings[name] == "gpu"
         arguments[name] = litert_lm.Backend.GPU() if on_gpu else litert_lm.Backend.CPU(thread_count=threads)

@@ -25,7 +25,7 @@ from tests.support.command import edge_command
 from tests.support.dialects import WEATHER, save_reciter
 from tests.support.families import SWITCH, save_published
 from tests.support.litert_lm import bare_engine, in_litert_lm, printable
-from tests.support.multimodal import picture, save_gemma3, save_gemma4
+from tests.support.multimodal import picture, save_gemma3, save_gemma4, save_idefics3
 from tests.support.whisper import save_whisper
 
 QUESTIONS = ["Who is there?", "the boats", "Is it raining?"]
@@ -220,6 +220,13 @@ class TestImageTokens:
         engine = load(source, image_tokens=12)
         assert len(engine.conversation().send(content, max_tokens=0).prompt_ids) < len(usual.prompt_ids) - 20
         assert_same_chat(engine.path, [content, "Why?"])
+
+    def test_a_context_that_a_picture_overfills_gets_a_warning(self, tmp_path, load, caplog):
+        source = save_idefics3(tmp_path / "source")
+        load(source, context=128, image_tokens=80)
+        assert not caplog.text
+        load(source, context=128)
+        assert "up to 160 tokens" in caplog.text
 
     def test_what_a_model_cannot_do_is_refused(self, tmp_path, load, checkpoint):
         for source, tokens, message in [

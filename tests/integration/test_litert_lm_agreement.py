@@ -7,12 +7,13 @@ import pytest
 
 import converters
 import edge
-from tests.support.agreement import DIGITS, assert_same_chat
+from tests.support.agreement import DIGITS, assert_same_chat, short_reply
+from tests.support.assistants import save_assistant
 from tests.support.checkpoints import PROSE, SPECIAL, reference, save_llama, save_tokenizer
 from tests.support.dialects import DIALECTS, WEATHER, dialect_tokenizer
 from tests.support.families import CONFIGS, save_published
 from tests.support.gemma4 import E2B
-from tests.support.multimodal import RATE, clip, picture, save_gemma3, save_gemma4, save_idefics3
+from tests.support.multimodal import OMNI, RATE, clip, picture, save_gemma3, save_gemma4, save_idefics3
 from tests.support.paths import FIXTURES
 
 WORDS = [*PROSE.split(), "Zürich", "世界", "🙂", "\n", '{"a": 1}', *SPECIAL, "<turn|>", "<|image|>", "<start_of_image>"]
@@ -85,6 +86,23 @@ def test_a_model_with_encoders(tmp_path, name):
     save, media, opening = MULTIMODAL[name]
     path = converters.convert(save(tmp_path / "source"), tmp_path / "b", quantize="none", context=2048)
     assert_agrees_on_random_chats(path, name, count=4, media=media, opening=opening)
+
+
+def test_a_bundle_with_dynamic_shapes(tmp_path):
+    path = converters.convert(OMNI, tmp_path / "b", quantize="none", context=2048, dynamic=True)
+    assert_agrees_on_random_chats(path, "dynamic", count=2, media=[pictures(108, 84), clips])
+
+
+def test_a_bundle_with_an_assistant(tmp_path):
+    assistant = save_assistant(tmp_path / "assistant")
+    path = converters.convert(OMNI, tmp_path / "b", quantize="none", context=2048, drafter=assistant)
+    assert_agrees_on_random_chats(path, "assistant", count=1, media=[pictures(108, 84)])  # a grammar stops the drafts
+    with edge.Engine(path, threads=1) as desktop, edge.Engine(path, runtime="litert-lm", threads=1) as phone:
+        until_it_stops = short_reply(desktop) | {"regex": None, "frequency_penalty": 0.3, "speculate": "mtp"}
+        ours, theirs = desktop.conversation(), phone.conversation()
+        for content in random_chat(random.Random(0), [pictures(108, 84)]):
+            assert theirs.send(content, **until_it_stops).text == ours.send(content, **until_it_stops).text
+            assert theirs.position == ours.position
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma4"])
