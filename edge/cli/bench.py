@@ -1,6 +1,5 @@
 """`edge bench` times a model's prefill and decoding."""
 
-import random
 import statistics
 from typing import Any
 
@@ -42,7 +41,7 @@ def command(
         if needed > engine.context:
             message = f"the run needs {needed:,} tokens, but the context holds {engine.context:,}: lower -p or -d"
             raise ContextError(message, needed, engine.context)
-        prompt = random.Random(0).choices(range(engine.vocabulary_size), k=prefill_tokens)
+        prompt = benchmark.benchmark_prompt(engine, prefill_tokens)
         result = _measure(engine, prompt, decode_tokens, runs)
         if profile:
             result["profile"] = benchmark.operator_times(engine._open(), prompt, decode_tokens)

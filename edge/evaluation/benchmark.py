@@ -1,5 +1,6 @@
 """What `edge bench` measures: rates, the memory traffic of a step, and the time in each kind of operator."""
 
+import random
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,22 +16,32 @@ from edge.bundle.contents import read_contents
 from edge.bundle.metadata import read_metadata
 from edge.decoding.results import Stats
 from edge.engine import Engine
+from edge.errors import BackendError
 from edge.executor import Executor
 from edge.model import LoadedModel
 
+_SENTENCE = "The ferry leaves the island at seven, and Alice counts the boats. "
 _PROBE_BYTES = 512 << 20  # far more than a processor caches
 _PROFILED_CHUNK = 128  # the profiler's buffer is emptied after each
 
 
 def timed_runs(engine: Engine, prompt: list[int], steps: int, runs: int) -> list[Stats]:
-    """Prefill the prompt and decode greedily, with no drafts. LiteRT-LM takes only the prompt's length."""
-    model = engine._loaded()
-    if not isinstance(model, LoadedModel):
-        return [model.benchmark(len(prompt), steps) for _ in range(runs)]
+    """Prefill the prompt and decode greedily, with no drafts."""
     engine.warm_up()
-    options: dict[str, Any] = {"max_tokens": steps + 1, "temperature": 0, "ignore_eos": True, "speculate": "off"}
-    options["stop"] = ()  # a bundle's own stop strings would end a run early
-    return [engine.session().generate(prompt, **options).stats for _ in range(runs)]
+    options: dict[str, Any] = {"max_tokens": steps + 1, "temperature": 0, "speculate": "off"}
+    if engine.runtime == "edge":
+        options |= {"ignore_eos": True, "stop": ()}  # a bundle's own stop strings would end a run early
+    samples = [engine.session().generate(prompt, **options).stats for _ in range(runs)]
+    if not all(sample.decode_tokens for sample in samples):
+        raise BackendError("the model stopped at once, and LiteRT-LM cannot be made to go on: try another -p")
+    return samples
+
+
+def benchmark_prompt(engine: Engine, length: int) -> list[int]:
+    """Random ids or, since LiteRT-LM takes text and stops at an end token, a sentence that a model will repeat."""
+    if engine.runtime == "edge":
+        return random.Random(0).choices(range(engine.vocabulary_size), k=length)
+    return engine.tokenize(_SENTENCE * length)[:length]
 
 
 def step_bytes(path: Path, tokens: float) -> float:

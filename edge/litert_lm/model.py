@@ -1,6 +1,5 @@
 """A bundle that LiteRT-LM has loaded: what every session and conversation of one engine shares."""
 
-import contextlib
 import logging
 import tempfile
 import threading
@@ -14,7 +13,6 @@ from edge.bundle.litert_lm import SUFFIX, litert_lm_support
 from edge.bundle.metadata import WIDE_K, Metadata, modalities, read_metadata
 from edge.bundle.signatures import read_signatures
 from edge.decoding.options import Options
-from edge.decoding.results import Stats
 from edge.errors import BundleError, ContextError
 from edge.executor import EngineConfig, placeholders
 from edge.litert_lm.process import Json, WorkerProcess
@@ -101,27 +99,6 @@ class LiteRtLmModel:
     def tokenize(self, text: str) -> list[int]:
         self.text.tokenizer.encode(text)  # it refuses what is not Unicode
         return list(self.process().call("tokenize", text=text)["ids"])
-
-    def benchmark(self, prefill_tokens: int, decode_tokens: int) -> Stats:
-        """Run LiteRT-LM's own benchmark. It loads the decoder by itself, so it gets a process of its own."""
-        self.release()
-        decoder_settings = {name: self._settings[name] for name in self._settings.keys() - _MEDIA_BACKENDS.values()}
-        decoder_settings["enable_speculative_decoding"] = False
-        arguments = {"path": str(self._file), "settings": decoder_settings, "threads": self._threads}
-        with contextlib.closing(WorkerProcess()) as process:
-            measures = process.call("benchmark", **arguments, prefill=prefill_tokens, decode=decode_tokens)
-        return Stats(
-            load_s=self.load_s,
-            first_token_s=measures["time_to_first_token_in_second"],
-            encoder_s=0.0,
-            cached_tokens=0,
-            prefill_tokens=measures["last_prefill_token_count"],
-            prefill_tok_s=measures["last_prefill_tokens_per_second"],
-            decode_tokens=measures["last_decode_token_count"],
-            decode_tok_s=measures["last_decode_tokens_per_second"],
-            sampling_s=0.0,
-            peak_memory_bytes=measures["peak_memory_bytes"],
-        )
 
     def release(self) -> None:
         if self._process:

@@ -71,11 +71,6 @@ class Worker:
         self._engine = litert_lm.Engine(path, enable_benchmark=True, **arguments)  # it then counts tokens
         yield {}
 
-    def benchmark(self, path: str, settings: Json, threads: int, prefill: int, decode: int) -> Iterator[Json]:
-        arguments = _engine_arguments(settings, threads)
-        info = litert_lm.Benchmark(path, prefill_tokens=prefill, decode_tokens=decode, **arguments).run()
-        yield _measures(info)
-
     def tokenize(self, text: str) -> Iterator[Json]:
         yield {"ids": self._engine.tokenize(text) if text else []}
 

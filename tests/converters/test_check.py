@@ -309,11 +309,11 @@ def test_the_exit_status_suits_a_pipeline(checkpoint, tmp_path):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
-def test_smollm2_passes_with_its_own_splitting_of_digits(run, tmp_path, quantize):
+@pytest.mark.parametrize(("quantize", "meaning"), [("int8", "as good"), ("int4", "noticeably worse")])
+def test_smollm2_passes_with_its_own_splitting_of_digits(run, tmp_path, quantize, meaning):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     plain = {"calibration": False, "lora_rank": 1}  # the rounding that the limits must admit
     report = run(converters.convert(model, tmp_path / "b", quantize=quantize, **plain), model, text=None)
     assert (report.reference, report.failures) == ("transformers", [])
     assert "follows tokenizer.json" in report.notes[0]
-    assert report.scores["text"].mean_kl > report.scores["text"].max_kl / 10  # or the limit would say little
+    assert meaning in report.scores["text"].meaning
