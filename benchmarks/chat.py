@@ -47,8 +47,6 @@ def runtimes(peers: Path, size: str, bundle: Path, prompt: int) -> dict[str, Cal
         "edge-lm": lambda: ours(bundle, prompt),
         "LiteRT-LM, Google's export": lambda: litert_lm(peers, default, prompt, CONTEXT),
         "LiteRT-LM, Google's export, context cut to fit": lambda: litert_lm(peers, resizable, prompt, prompt + 256),
-        "LiteRT-LM, our bundle": lambda: litert_lm(peers, bundle, prompt, CONTEXT),
-        "LiteRT-LM, our bundle, context cut to fit": lambda: litert_lm(peers, bundle, prompt, prompt + 256),
         "llama.cpp, Q8_0": lambda: llama_cpp(peers, peers / f"{size}-Q8_0.gguf", prompt),
     }
 
@@ -63,7 +61,6 @@ def main() -> None:
     parser.add_argument("peers", type=Path)
     parser.add_argument("--size", default="135M", choices=["135M", "360M"])
     parser.add_argument("--prompts", type=int, nargs="+", default=[256], help="their lengths")
-    parser.add_argument("--json", type=Path, help="also write the speeds to this file")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--skip-export", action="store_true", help="do not time litert-torch, which takes minutes")
     arguments = parser.parse_args()
@@ -90,8 +87,6 @@ def main() -> None:
     print_machine()
     for length, rows in results.items():
         print_table(f"SmolLM2-{size}, {length:,} tokens in, {DECODED} out", rows)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results))
     print_table(f"Converting SmolLM2-{size} to int8", converters)
 
 

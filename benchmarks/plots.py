@@ -1,4 +1,4 @@
-"""Draws the plots in docs/images/ from the files that chat.py and fidelity.py write with --json."""
+"""Draws the plots in docs/images/ from the files that phone.py and fidelity.py write with --json."""
 
 import argparse
 import json
@@ -16,8 +16,8 @@ def speed(results: dict[str, dict[str, dict[str, float]]]) -> None:
     for panel, column in zip(panels, ("Prefill, tokens/s", "Decode, tokens/s"), strict=True):
         for name in next(iter(results.values())):
             rates = [rows[name][column] for rows in results.values()]
-            panel.plot(lengths, rates, "o-", label=name, linewidth=2.5 if name == "edge-lm" else 1.2)
-        panel.set(xlabel="Tokens in the prompt", ylabel=column, xticks=lengths, ylim=(0, None))
+            panel.plot(lengths, rates, "o-", label=name, linewidth=2.5 if name == "Our bundle" else 1.2)
+        panel.set(xlabel="Tokens in use", ylabel=column, xticks=lengths, ylim=(0, None))
         panel.grid(alpha=0.3)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(IMAGES / "speed.svg", metadata={"Date": None})
@@ -41,12 +41,12 @@ def fidelity(rows: dict[str, dict[str, float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chat", type=Path)
+    parser.add_argument("--phone", type=Path)
     parser.add_argument("--fidelity", type=Path)
     arguments = parser.parse_args()
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "edge-lm"})
-    if arguments.chat:
-        speed(json.loads(arguments.chat.read_text()))
+    if arguments.phone:
+        speed(json.loads(arguments.phone.read_text()))
     if arguments.fidelity:
         fidelity(json.loads(arguments.fidelity.read_text())["rows"])
 

@@ -25,6 +25,7 @@ GEMMA_270M = {  # the smallest model with 262,144 tokens, so the one in which sa
     "num_key_value_heads": 1,
     "sliding_window": 512,
 }
+GEMMA_1B = GEMMA_270M | {"hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 26}
 
 
 def llama_3b(layers: int = 28) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Read a checkpoint, build its graphs, and pack them into a bundle."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -121,7 +122,9 @@ def convert(
     parts = metadata_parts(metadata, tokenizer.serialized())
     if spec.synthesis:
         parts.append(voice_part(spec.synthesis.voice))
-    parts += _graph_parts(graphs, activation_data_type, progress, edge_only=portable.problem is not None)
+    parts += _graph_parts(
+        _with_table_once(graphs), activation_data_type, progress, edge_only=portable.problem is not None
+    )
     write_bundle(path, parts)
     return path
 
@@ -253,6 +256,16 @@ def _context(spec: specs.Decoder, wanted: int | None) -> int:
     return context
 
 
+def _with_table_once(graphs: Mapping[str, TfliteModel]) -> Mapping[str, TfliteModel]:
+    """Make the embedder the decoder's guest, if its table is also the decoder's head."""
+    decoder = graphs[names.DECODER]
+    embedder = graphs.get(names.EMBEDDER)
+    if not (embedder and embedder.weights() & decoder.weights()):
+        return graphs
+    others = {name: model for name, model in graphs.items() if name != names.EMBEDDER}
+    return others | {names.DECODER: dataclasses.replace(decoder, guest=embedder.signatures)}
+
+
 def _graph_parts(
     graphs: Mapping[str, TfliteModel], precision: str, progress: Progress | None, *, edge_only: bool
 ) -> list[Part]:
@@ -275,6 +288,8 @@ def _graph_parts(
         backends = {BACKENDS_KEY: EDGE_LM_BACKEND} if edge_only else {}
         return {"model_type": name, ACTIVATIONS_KEY: precision if may_use_fp16 else "fp32", **backends}
 
-    return [
-        Part(Kind.GRAPH, functools.partial(model.write, advance=advance), items(name)) for name, model in graphs.items()
-    ]
+    def part(name: str, model: TfliteModel) -> Part:
+        guest_items = items(names.EMBEDDER) if model.guest else None
+        return Part(Kind.GRAPH, functools.partial(model.write, advance=advance), items(name), guest_items)
+
+    return [part(name, model) for name, model in graphs.items()]

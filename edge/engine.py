@@ -219,10 +219,11 @@ class Engine:
 
     def warm_up(self) -> None:
         """Run each graph once, so that the first reply does not wait for weights to be read from the disk."""
-        if self._runtime != "edge":
-            self.session().generate("Ready", max_tokens=2)
+        model = self._loaded()
+        if not isinstance(model, LoadedModel):
+            model.warm_up()
             return
-        for task in _WARM_UPS.keys() & self._open().tasks:
+        for task in _WARM_UPS.keys() & model.tasks:
             _WARM_UPS[task](self)
 
     def release(self) -> None:

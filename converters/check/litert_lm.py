@@ -1,6 +1,5 @@
 """Chats with the bundle in LiteRT-LM, as an app would, and holds what it does to what edge-lm does."""
 
-import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +10,10 @@ from converters.check.prompts import common_prefix_length, text_difference
 from converters.check.report import Agreement
 from converters.check.source import SourceCheckpoint
 from converters.templates import turns
-from edge.bundle.litert_lm import LiteRtLmSupport
+from edge.bundle.litert_lm import INSTALL, LiteRtLmSupport, is_installed
 from edge.bundle.metadata import FORMAT_VERSION, Metadata
 from edge.errors import BackendError, ContextError, TemplateError
 
-_INSTALL = "pip install 'edge-lm[litert-lm]'"
 _SYSTEM = "Be brief."
 _GREETING = "Say hello to Zoë."
 _REPLY_TOKENS = 32
@@ -40,19 +38,23 @@ def compare_runtimes(
     if not support.runs:
         notes.append(f"The bundle was not run in LiteRT-LM, as {support.problem}.")
         return Agreement(None)
-    if importlib.util.find_spec("litert_lm") is None:
-        notes.append(f"The bundle was not run in LiteRT-LM, which is not installed: run `{_INSTALL}`.")
+    if not is_installed():
+        notes.append(f"The bundle was not run in LiteRT-LM, which is not installed: run `{INSTALL}`.")
         return Agreement(None)
     notes += support.notes
     try:
         with edge.Engine(engine.path, runtime="litert-lm", threads=engine.threads) as phone:
             comparison = _Comparison(engine, phone, metadata, source, notes)
             return Agreement.unless(next(comparison.differences(media), None))
-    except ContextError as error:
+    except _SmallContextError as error:
         notes.append(f"The bundle was not run to the end in LiteRT-LM: {error}.")
         return Agreement(None)
-    except (BackendError, TemplateError) as error:
+    except (BackendError, ContextError, TemplateError) as error:
         return Agreement(False, str(error))
+
+
+class _SmallContextError(Exception):
+    """A chat of the check's does not fit the bundle in edge-lm either."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class _Comparison:
         if "chat" not in self.metadata.tasks:
             yield from self._completion()
             return
+        self._desktop_reply([], _GREETING)
         yield from self._stops()
         yield from self._first_reply()
         yield from self._turns()
@@ -78,7 +81,8 @@ class _Comparison:
             yield from self._medium(kind, medium)
 
     def _completion(self) -> Iterator[str]:
-        ours, theirs = (engine.session().generate("Once upon", max_tokens=2) for engine in (self.desktop, self.phone))
+        options = {**_GREEDY, "max_tokens": 2}
+        ours, theirs = (engine.session().generate("Once", **options) for engine in (self.desktop, self.phone))
         yield from self._prompts("in a completion", theirs.prompt_ids, ours.prompt_ids)
 
     def _stops(self) -> Iterator[str]:
@@ -161,7 +165,13 @@ class _Comparison:
             yield f"with the {kind}, its prompt has {found:,} tokens, and edge-lm's {expected:,}"
 
     def _desktop_reply(self, history: Sequence[Mapping[str, Any]], content: Any, **settings: Any) -> edge.Reply:
-        return self.desktop.conversation(messages=history, **settings).send(content, max_tokens=0)
+        try:
+            reply = self.desktop.conversation(messages=history, **settings).send(content, max_tokens=0)
+        except ContextError as error:
+            raise _SmallContextError(error) from error
+        if len(reply.prompt_ids) + _REPLY_TOKENS > self.phone.context:
+            raise _SmallContextError(f"a context of {self.phone.context:,} tokens leaves no room for a reply")
+        return reply
 
     def _prompts(self, where: str, fed: list[int], expected: list[int]) -> Iterator[str]:
         if fed != expected:

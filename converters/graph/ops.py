@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 from ai_edge_litert.schema_py_generated import Padding
+from flatbuffers import flexbuffers
 
-from converters.graph.tensor import DType, Op, Tensor, WeightStream, constant
+from converters.graph.tensor import DType, Op, Signature, Tensor, WeightStream, constant
 
 Operand = Tensor | float
 
@@ -204,6 +205,19 @@ def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     return Tensor(_with_axis(x.shape, axis, length), x.dtype, op)
 
 
+def narrow_from(x: Tensor, axis: int, start: Tensor, length: int) -> Tensor:
+    """Take `length` entries of one axis, from a `start` of [1] that is computed. Only a CPU can."""
+    shape = _with_axis(x.shape, axis, length)
+    begin = concat([start if each == axis else _integers([0]) for each in range(len(shape))], 0)
+    return Tensor(shape, x.dtype, Op("SLICE", [x, begin, _integers(shape)]))
+
+
+def length_of(x: Tensor, axis: int) -> Tensor:
+    """Give, as [1], the length that an axis has at run time. Only a CPU can."""
+    shape = Tensor((len(x.shape),), DType.INT32, Op("SHAPE", [x], ("ShapeOptions", {"outType": int(DType.INT32)})))
+    return narrow(shape, 0, axis, 1)
+
+
 def drop_last(x: Tensor, axis: int, count: int) -> Tensor:
     _require(0 < count < x.shape[axis], f"dropping {count} on axis {axis}", x)
     zeros = [0] * len(x.shape)
@@ -300,3 +314,22 @@ def update_slice(x: Tensor, update: Tensor, start: Tensor) -> Tensor:
     fits = len(x.shape) == len(update.shape) and all(a >= b for a, b in zip(x.shape, update.shape, strict=True))
     _require(fits and start.shape == (len(x.shape),), "DYNAMIC_UPDATE_SLICE", x, update, start)
     return Tensor(x.shape, x.dtype, Op("DYNAMIC_UPDATE_SLICE", [x, update, start]))
+
+
+def branch(condition: Tensor, inputs: Sequence[Tensor], then: Signature, otherwise: Signature) -> Tensor:
+    """Call one of two subgraphs, each of which has one output. Only a CPU can."""
+    (result,) = then.outputs.values()
+    callees = {"thenSubgraphIndex": then, "elseSubgraphIndex": otherwise}
+    return Tensor(result.shape, result.dtype, Op("IF", [condition, *inputs], ("IfOptions", {}), callees=callees))
+
+
+def composite(name: str, attributes: Mapping[str, Any], inputs: Sequence[Tensor], decomposition: Signature) -> Tensor:
+    """An op for which a delegate may have a kernel. Any other runs the `decomposition`.
+
+    Its one result has the shape of its first input.
+    """
+    result = inputs[0]
+    options = {"name": name, "compositeAttributes": bytes(flexbuffers.Dumps(dict(attributes)))}
+    callees = {"decompositionSubgraphIndex": decomposition}
+    op = Op("STABLEHLO_COMPOSITE", inputs, ("StableHLOCompositeOptions", options), callees=callees)
+    return Tensor(result.shape, result.dtype, op)

@@ -52,6 +52,7 @@ class Op:
     options: tuple[str, Mapping[str, Any]] | None = None
     version: int = 1
     unread: Sequence["Tensor"] = ()  # results that come before the one in use
+    callees: Mapping[str, "Signature"] = field(default_factory=dict)  # subgraphs, by the option that names each
     order: int = field(default_factory=itertools.count().__next__)  # ops are written in the order they were made
 
 
@@ -78,7 +79,7 @@ def constant(value: ArrayLike, dtype: DType = DType.FLOAT32) -> Tensor:
 
 @dataclass(frozen=True)
 class Signature:
-    """A named entry point. It holds only the ops that its outputs need."""
+    """A named entry point, or a subgraph that an op calls. It holds only the ops that its outputs need."""
 
     name: str
     inputs: Mapping[str, Tensor]

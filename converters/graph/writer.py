@@ -15,10 +15,11 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from converters.graph.tensor import DType, Op, Shape, Signature, Tensor, WeightStream
-from edge.bundle.container import OWN_MODEL_AT, OWN_MODEL_MARK
+from edge.bundle.container import BLOCK, OWN_MODEL_AT, OWN_MODEL_MARK
 
 _ALIGNMENT = 64
 _SCHEMA_VERSION = 3
+_IDENTIFIER = b"TFL3"
 _BITS = {DType.FLOAT32: 32, DType.FLOAT16: 16, DType.INT8: 8, DType.INT4: 4}
 
 
@@ -36,17 +37,25 @@ class TfliteModel:
 
     signatures: Sequence[Signature]
     for_litert_lm: Sequence[Signature] | None = None  # what other runtimes see in their place
+    uncalled: Signature | None = None  # a subgraph of their model that follows the signatures, and is none
+    guest: Sequence[Signature] | None = None  # another section's model, which shares weights with this one
+
+    def weights(self) -> set[Tensor]:
+        signatures = [*self.signatures, *(self.for_litert_lm or ()), *(self.guest or ())]
+        tensors = {tensor for signature in signatures for tensor in signature.tensors()}
+        return {tensor for tensor in tensors if isinstance(tensor.source, WeightStream)}
 
     def weight_bytes(self) -> int:
         """Count the bytes that `write` will report to `advance`."""
-        signatures = [*self.signatures, *(self.for_litert_lm or ())]
-        tensors = {tensor for signature in signatures for tensor in signature.tensors()}
-        return sum(_stored_size(tensor) for tensor in tensors if isinstance(tensor.source, WeightStream))
+        return sum(map(_stored_size, self.weights()))
 
-    def write(self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None) -> None:
-        """Write from the file's position, and leave it at the model's end."""
+    def write(self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None) -> int | None:
+        """Write from the file's position, and leave it at the model's end.
+
+        With a guest, its model begins there and this one a block later. The position of the guest's end is returned.
+        """
         encoder = _Encoder()
-        opening, head = encoder.encode(self.signatures, self.for_litert_lm)
+        opening, head = encoder.encode(self)
         origin = file.tell() + len(opening)
         file.write(opening)
         file.write(head)
@@ -65,6 +74,7 @@ class TfliteModel:
         # Kernels may read a few bytes past the last weight.
         file.seek(origin + encoder.end)
         file.write(bytes(_ALIGNMENT))
+        return origin + encoder.guest_end + _ALIGNMENT if self.guest else None
 
 
 class _Encoder:
@@ -73,42 +83,48 @@ class _Encoder:
     def __init__(self) -> None:
         self.places: dict[Tensor, tuple[int, int]] = {}  # values and scales: buffer indices, and at last offsets
         self.end = 0
+        self.guest_end = 0
         self._builder = flatbuffers.Builder(1 << 20)
         self._shared: dict[Hashable, int] = {}
         self._buffers = [self._table("Buffer")]
         self._opcodes: dict[tuple[str, int], int] = {}
         # The builder works backwards, so until it finishes a place is known by its distance from the end.
         self._offset_fields: dict[int, tuple[int, int]] = {}  # buffer index: (its offset field, its size)
-        self._outer_fields: dict[int, int] = {}  # the same fields of the outer model, whose offsets count from earlier
+        # The same fields of outer models: (buffer index, its offset field, how much earlier the model begins).
+        self._outer_fields: list[tuple[int, int, int]] = []
         self._row_scales: dict[Tensor, int] = {}
+        self._subgraphs: list[Signature] = []  # of the model that is being encoded: its signatures, then their callees
 
-    def encode(self, own: Sequence[Signature], others: Sequence[Signature] | None) -> tuple[bytes, bytearray]:
+    def encode(self, model: TfliteModel) -> tuple[bytes, bytearray]:
         """Return the bytes that open the file, and the flatbuffer that follows them.
 
-        The flatbuffer lists edge-lm's `own` signatures. If other runtimes have `others`, the opening makes the file an
-        outer model of those, which shares every table. If not, it is empty.
+        The flatbuffer lists edge-lm's own signatures. The opening holds the roots of outer models, which share all its
+        tables: first the guest's, whose weights therefore come first, and then the one that other runtimes see.
         """
-        outer = None
-        if others is not None:
-            tables = [self._signature(*entry) for entry in enumerate(others)]
-            outer = self._model(tables, self._outer_buffers())
-        tables = [self._signature(*entry) for entry in enumerate(own)]
-        self._builder.Finish(self._model(tables, self._buffers), b"TFL3")
+        others_lead = OWN_MODEL_AT if model.for_litert_lm else 0
+        guest = self._outer_model(model.guest, BLOCK + others_lead) if model.guest else None
+        others = self._outer_model(model.for_litert_lm, others_lead, model.uncalled) if model.for_litert_lm else None
+        self._builder.Finish(self._model(*self._signatures(model.signatures), self._buffers), _IDENTIFIER)
         head = bytearray(self._builder.Output())
         self._place_weights(head)
-        if outer is None:
-            return b"", head
-        opening = struct.pack("<I", OWN_MODEL_AT + len(head) - outer) + OWN_MODEL_MARK
-        return opening.ljust(OWN_MODEL_AT, b"\0"), head
+        opening = b""
+        if others:
+            opening = (struct.pack("<I", others_lead + len(head) - others) + OWN_MODEL_MARK).ljust(others_lead, b"\0")
+        if guest:
+            root = struct.pack("<I", BLOCK + others_lead + len(head) - guest) + _IDENTIFIER
+            opening = root.ljust(BLOCK, b"\0") + opening
+        return opening, head
 
-    def _outer_buffers(self) -> list[int]:
+    def _outer_model(self, signatures: Sequence[Signature], lead: int, uncalled: Signature | None = None) -> int:
+        """Encode a model that begins `lead` bytes before the flatbuffer, and so has other offsets for its weights."""
+        graphs, entries = self._signatures(signatures, uncalled)
         buffers = list(self._buffers)
         for index, (_, size) in self._offset_fields.items():
-            buffers[index], self._outer_fields[index] = self._unplaced_buffer(size)
-        return buffers
+            buffers[index], field = self._unplaced_buffer(size)
+            self._outer_fields.append((index, field, lead))
+        return self._model(graphs, entries, buffers)
 
-    def _model(self, signatures: Sequence[tuple[int, int]], buffers: Sequence[int]) -> int:
-        graphs, entries = zip(*signatures, strict=True)
+    def _model(self, graphs: Sequence[int], entries: Sequence[int], buffers: Sequence[int]) -> int:
         codes = [self._opcode(code, version) for code, version in self._opcodes]
         return self._table(
             "Model",
@@ -128,8 +144,10 @@ class _Encoder:
             struct.pack_into("<Q", head, len(head) - distance, self.end)
             offsets[index] = self.end
             self.end = _aligned(self.end + size)
-        for index, distance in self._outer_fields.items():
-            struct.pack_into("<Q", head, len(head) - distance, OWN_MODEL_AT + offsets[index])
+        for index, distance, lead in self._outer_fields:
+            struct.pack_into("<Q", head, len(head) - distance, lead + offsets[index])
+            if lead >= BLOCK:
+                self.guest_end = max(self.guest_end, offsets[index] + self._offset_fields[index][1])
         for tensor, (values, scales) in self.places.items():
             if tensor in self._row_scales:  # these lie in the flatbuffer, after their vector's length
                 scales_at = len(head) - self._row_scales[tensor] + 4
@@ -162,15 +180,38 @@ class _Encoder:
     def _integers(self, values: Sequence[int], use: str = "indices") -> int:
         return self._once((use, *values), lambda: self._builder.CreateNumpyVector(np.array(values, "<i4")))
 
-    def _signature(self, index: int, signature: Signature) -> tuple[int, int]:
-        """Encode a signature, and return its subgraph and its entry in the list of signatures."""
-        tensors = signature.tensors()
-        numbers = {tensor: number for number, tensor in enumerate(tensors)}
-        graph = self._once(("subgraph", id(signature)), lambda: self._subgraph(signature, numbers))
+    def _signatures(
+        self, signatures: Sequence[Signature], uncalled: Signature | None = None
+    ) -> tuple[list[int], list[int]]:
+        """Encode a model's subgraphs, and the entries of its list of signatures."""
+        self._subgraphs = [*signatures, uncalled] if uncalled else list(signatures)
+        graphs = []
+        entries = []
+        for index, subgraph in enumerate(self._subgraphs):  # encoding one appends its callees
+            numbers = {tensor: number for number, tensor in enumerate(subgraph.tensors())}
+            graphs.append(self._shared_subgraph(subgraph, numbers))
+            if index < len(signatures):
+                entries.append(self._signature_entry(index, subgraph, numbers))
+        return graphs, entries
+
+    def _shared_subgraph(self, subgraph: Signature, numbers: dict[Tensor, int]) -> int:
+        """The two models cannot share a subgraph that has callees, as it names them by their places in its own."""
+        if any(isinstance(tensor.source, Op) and tensor.source.callees for tensor in numbers):
+            return self._subgraph(subgraph, numbers)
+        return self._once(("subgraph", id(subgraph)), lambda: self._subgraph(subgraph, numbers))
+
+    def _callee_index(self, callee: Signature) -> int:
+        for index, subgraph in enumerate(self._subgraphs):
+            if subgraph is callee:
+                return index
+        self._subgraphs.append(callee)
+        return len(self._subgraphs) - 1
+
+    def _signature_entry(self, index: int, signature: Signature, numbers: dict[Tensor, int]) -> int:
         inputs = self._tensor_maps(signature.inputs, numbers)
         outputs = self._tensor_maps(signature.outputs, numbers)
         key = self._string(signature.name)
-        return graph, self._table("SignatureDef", Inputs=inputs, Outputs=outputs, SignatureKey=key, SubgraphIndex=index)
+        return self._table("SignatureDef", Inputs=inputs, Outputs=outputs, SignatureKey=key, SubgraphIndex=index)
 
     def _subgraph(self, signature: Signature, numbers: dict[Tensor, int]) -> int:
         """`numbers` has the index of each of the signature's tensors, in order."""
@@ -285,9 +326,11 @@ class _Encoder:
         }
         if op.options:
             kind, values = op.options
+            values = {**values, **{option: self._callee_index(callee) for option, callee in op.callees.items()}}
             options = getattr(schema, f"{kind}T")(**values)
-            fields["BuiltinOptions"] = self._once((kind, *values.items()), lambda: options.Pack(self._builder))
-            fields["BuiltinOptionsType"] = getattr(schema.BuiltinOptions, kind)
+            union = "BuiltinOptions" if hasattr(schema.BuiltinOptions, kind) else "BuiltinOptions2"
+            fields[union] = self._once((kind, *values.items()), lambda: options.Pack(self._builder))
+            fields[f"{union}Type"] = getattr(getattr(schema, union), kind)
         return self._table("Operator", **fields)
 
     def _opcode(self, name: str, version: int) -> int:

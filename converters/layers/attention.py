@@ -66,8 +66,25 @@ def merge_heads(pool: ConstantPool, spec: specs.Attention | specs.LocalAttention
 
 def attend(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
     """Attend in the plain form. Query heads that share keys become rows of one product, so no key is repeated."""
-    mixed = _dot_product_attention(_group_queries(spec, queries), kv, mask)
+    mixed = dot_product_attention(group_queries(spec, queries), kv, mask)
     return merge_heads(pool, spec, mixed)
+
+
+def attend_by_head(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor) -> Tensor:
+    """Attend with one query head at a time. The `mask` is not grouped."""
+    return merge_heads(pool, spec, mix_by_head(queries, kv, mask, 1))
+
+
+def mix_by_head(queries: Tensor, kv: KeysValues, mask: Tensor, heads_at_once: int) -> Tensor:
+    """Take [1, H, T, d] to the same, with only the scores of a few query heads in memory. Those share their keys."""
+    kv_heads = kv.keys.shape[1]
+    group_size = queries.shape[1] // kv_heads
+    mixed = []
+    for head in range(kv_heads):
+        own = KeysValues(ops.narrow(kv.keys, 1, head, 1), ops.narrow(kv.values, 1, head, 1))
+        for first in range(head * group_size, (head + 1) * group_size, heads_at_once):
+            mixed.append(dot_product_attention(ops.narrow(queries, 1, first, heads_at_once), own, mask))
+    return ops.concat(mixed, 1)
 
 
 def attend_unpacked(
@@ -79,7 +96,7 @@ def attend_unpacked(
     to a whole tile of columns, which costs less unless the vectors are very wide.
     """
     swap_last_axes = [0, 1, 3, 2]
-    scores = ops.matmul(kv.keys, _group_queries(spec, queries), transpose_b=True)
+    scores = ops.matmul(kv.keys, group_queries(spec, queries), transpose_b=True)
     weights = _masked_softmax(ops.transpose(scores, swap_last_axes), mask)
     mixed = ops.matmul(kv.values, weights, transpose_b=True)
     return merge_heads(pool, spec, ops.transpose(mixed, swap_last_axes))
@@ -98,7 +115,7 @@ def attend_tree(
         ancestors = ops.mul(ops.matmul(x, source, transpose_b=True), tree.ancestors)
         return ops.add(ops.mul(x, tree.past), ops.matmul(ancestors, target))
 
-    scores = ops.matmul(_group_queries(spec, queries), kv.keys, transpose_b=True)
+    scores = ops.matmul(group_queries(spec, queries), kv.keys, transpose_b=True)
     weights = _masked_softmax(move_columns(scores, tree.slots, tree.places), mask)
     weights = move_columns(weights, tree.places, tree.slots)
     return merge_heads(pool, spec, ops.matmul(weights, kv.values, transpose_b=True))
@@ -108,7 +125,7 @@ def attend_batch(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv:
     """Attend from a batch, in which each token has its own row of `kv` and of `mask`."""
     rows = ops.transpose(queries, [2, 1, 0, 3])
     rows = ops.reshape(rows, [-1, spec.kv_heads, spec.group_size, spec.head_size])
-    mixed = _dot_product_attention(rows, kv, mask)
+    mixed = dot_product_attention(rows, kv, mask)
     return linear(pool, spec.output, ops.reshape(mixed, [1, -1, spec.heads * spec.head_size]))
 
 
@@ -117,7 +134,7 @@ def encoder_attention(
 ) -> Tensor:
     """Project and attend with no cache. It takes a head at a time, so that the scores stay in the processor's cache."""
     queries, kv = project_qkv(pool, spec, x, angles)
-    rows = _group_queries(spec, queries)
+    rows = group_queries(spec, queries)
     heads = [_attend_within(sequences, *select_head(rows, kv, head), mask) for head in range(spec.kv_heads)]
     return merge_heads(pool, spec, ops.concat(heads, 1))
 
@@ -125,12 +142,12 @@ def encoder_attention(
 def _attend_within(sequences: int, queries: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
     """Attend with one head, whose rows are those of several sequences. They take the heads' axis meanwhile."""
     if sequences == 1:
-        return _dot_product_attention(queries, kv, mask)
+        return dot_product_attention(queries, kv, mask)
     size = queries.shape[3]
     keys = ops.reshape(kv.keys, [1, sequences, -1, size])
     values = ops.transpose(ops.reshape(kv.values, [1, size, sequences, -1]), [0, 2, 1, 3])
     assert queries.shape == kv.keys.shape  # no query heads share these keys
-    mixed = _dot_product_attention(ops.reshape(queries, keys.shape), KeysValues(keys, values), mask)
+    mixed = dot_product_attention(ops.reshape(queries, keys.shape), KeysValues(keys, values), mask)
     return ops.reshape(mixed, queries.shape)
 
 
@@ -148,12 +165,13 @@ def _normalize_and_rotate(pool: ConstantPool, spec: specs.Attention, heads: Tens
     return rotate(ops.transpose(heads, [0, 2, 1, 3]), angles)
 
 
-def _group_queries(spec: specs.Attention, queries: Tensor) -> Tensor:
+def group_queries(spec: specs.Attention, queries: Tensor) -> Tensor:
     """Reshape [1, H, T, d] to [1, G, H/G * T, d]."""
     return ops.reshape(queries, [1, spec.kv_heads, -1, spec.head_size])
 
 
-def _dot_product_attention(rows: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
+def dot_product_attention(rows: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
+    """Mix the values for each row of queries, [1, G, R, d]."""
     scores = ops.matmul(rows, kv.keys, transpose_b=True)
     return ops.matmul(_masked_softmax(scores, mask), kv.values, transpose_b=True)
 

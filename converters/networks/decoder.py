@@ -7,6 +7,9 @@
 - `tree` verifies a tree of drafts. Only a bundle with an EAGLE head has it.
 - `lora_*` are `decode`, one prefill and `batch` again, with inputs for a LoRA adapter. They need a `lora_rank`.
 
+edge-lm resizes these to the tokens in use. LiteRT-LM cannot, so it gets `decode`, the prefills and `verify` once more,
+with attention that finds the live part of the cache itself.
+
 One builder makes them all, and an `_AttentionForm` tells it how they differ.
 """
 
@@ -14,14 +17,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from converters import specs
-from converters.graph import DType, Signature, Tensor, TfliteModel, ops, placeholder
+from converters.graph import DType, Signature, Tensor, TfliteModel, ops, placeholder, rewrites
 from converters.layers import attention, fp16
 from converters.layers.activations import soft_cap
 from converters.layers.block import per_layer_blend, transformer_block
 from converters.layers.kv_cache import KeysValues, cache_inputs, split_sequences, write_cache, write_indices
+from converters.layers.live_attention import LiveAttention, hide_branches
 from converters.layers.masks import group_mask, layer_mask
 from converters.layers.norm import normalize
 from converters.layers.rotary import Angles, tabled_angles
@@ -52,10 +56,14 @@ class _AttentionForm:
     gives_logits: bool = True  # if not, the signature ends with the last write to the cache
     batched: bool = False  # each token belongs to a sequence of its own
     branches: bool = False  # the tokens are a tree, and `attend` also takes its `Branching`
+    groups_mask: bool = True  # `attend` takes the mask's rows once for each query head of a group
+    is_live: bool = False  # `LiveAttention` takes the place of `attend`
 
 
 _DECODE = _AttentionForm(attention.attend)
 _PREFILL = _AttentionForm(attention.attend, gives_logits=False)
+# With dynamic shapes, LiteRT-LM reads a prompt in one call.
+_WHOLE_PROMPT = _AttentionForm(attention.attend_by_head, gives_logits=False, groups_mask=False)
 _VERIFY = _AttentionForm(attention.attend_unpacked, cross_attend=attention.attend_unpacked)
 _BATCH = _AttentionForm(attention.attend_batch, batched=True)
 _TREE = _AttentionForm(attention.attend_tree, branches=True)
@@ -77,6 +85,7 @@ class DecoderGraph:
     picture_rows: int = 0  # if they attend both ways, a runtime that cannot resize needs a prefill that holds them
     taps: Sequence[int] = ()  # the layers whose inputs a drafter reads; one past the last is the head's input
     has_eagle_head: bool = False  # such a head reads the taps for the prompt too, and drafts trees
+    has_assistant: bool = False  # LiteRT-LM then calls `verify`
     other_sizes: Collection[int] = ()  # the dimensions of a graph that reads this one's cache
 
     def model(self) -> TfliteModel:
@@ -105,11 +114,16 @@ class DecoderGraph:
             if has_batch:
                 signatures.append(self._signature(names.BATCH, _BATCH, _RESIZED_WIDTH, _RESIZED_LENGTH, lora=True))
         if self.dynamic:
-            larger_decode = self._signature(names.DECODE, _DECODE, 1, length + 1)
-            larger_prefill = self._signature(names.PREFILL, _PREFILL, _RESIZED_WIDTH + 1, length + 1)
-            signatures[0] = signatures[0].with_dynamic_axes(larger_decode)
-            signatures[1] = signatures[1].with_dynamic_axes(larger_prefill)
-        return TfliteModel(signatures)
+            signatures[0] = self._dynamic_signature(names.DECODE, _DECODE)
+            signatures[1] = self._dynamic_signature(names.PREFILL, _PREFILL)
+            return TfliteModel(signatures, [signatures[0], self._dynamic_signature(names.PREFILL, _WHOLE_PROMPT)])
+        if self.memory_rows:  # LiteRT-LM cannot run it
+            return TfliteModel(signatures)
+        called = [(names.DECODE, _DECODE, 1), *((name, _PREFILL, width) for name, width in prefills.items())]
+        if self.has_assistant:
+            called.append((names.VERIFY, _VERIFY, _VERIFY_WIDTH))
+        live = [self._live_signature(name, form, width, length) for name, form, width in called]
+        return TfliteModel(signatures, live, hide_branches(live))
 
     def states(self) -> list[StateSpec]:
         """List the tensors that the decoder carries from call to call, as its blocks declare them."""
@@ -118,6 +132,15 @@ class DecoderGraph:
     def _signature(self, name: str, form: _AttentionForm, width: int, length: int, lora: bool = False) -> Signature:
         builder = _DecoderBuilder(self, form, width, length, self.lora_rank if lora else None)
         return builder.build(names.ADAPTED + name if lora else name)
+
+    def _dynamic_signature(self, name: str, form: _AttentionForm) -> Signature:
+        widths = (1, 1) if name == names.DECODE else (_RESIZED_WIDTH, _RESIZED_WIDTH + 1)
+        stored = self._signature(name, form, widths[0], _RESIZED_LENGTH)
+        larger = self._signature(name, form, widths[1], _RESIZED_LENGTH + 1)
+        return rewrites.with_strided_slices(stored).with_dynamic_axes(rewrites.with_strided_slices(larger))
+
+    def _live_signature(self, name: str, form: _AttentionForm, width: int, length: int) -> Signature:
+        return rewrites.with_strided_slices(self._signature(name, replace(form, is_live=True), width, length))
 
     def _prefill_widths(self) -> list[int]:
         """LiteRT-LM cuts a turn with no regard to its pictures, and gives the remainder to any narrower prefill.
@@ -170,6 +193,8 @@ class _DecoderBuilder:
         # Cached keys keep the frequencies that they were written with, so the cache's length chooses among them.
         switch = self._spec.rotary_switch(graph.context)
         self._is_long = fp16.longer_than(self._mask, self._positions, switch) if switch else None
+
+        self._live_attention = LiveAttention(self._positions, self._mask) if form.is_live else None
 
         # Layers that are alike share these, and the first to need one makes it.
         self._angles = functools.cache(self._make_angles)
@@ -234,7 +259,9 @@ class _DecoderBuilder:
         else:
             queries = attention.project_queries(self._pool, spec, x, angles)
             kv = self._caches[spec.shared_kv_layer]
-        mask = self._masks(spec.window, spec.group_size)
+        mask = self._masks(spec.window, spec.group_size if self._form.groups_mask else 1)
+        if self._live_attention:
+            return self._live_attention.attend(self._pool, spec, queries, kv, mask)
         tree = [self._branching(spec.group_size)] if self._form.branches else []
         return self._form.attend(self._pool, spec, queries, kv, mask, *tree)
 

@@ -1,10 +1,9 @@
 """Builds all the graphs of a model."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from converters import specs
-from converters.graph import Signature, TfliteModel
+from converters.graph import TfliteModel
 from converters.networks.assistant import assistant_signature
 from converters.networks.conformer import conformer_graphs
 from converters.networks.decoder import DecoderGraph
@@ -51,7 +50,7 @@ def build(
     elif spec.eagle:
         graphs = _with_eagle(decoder, spec.eagle)
     else:
-        graphs = {names.DECODER: _decoder_file(decoder.model().signatures)}
+        graphs = {names.DECODER: decoder.model()}
     if takes_embeddings:
         graphs[names.EMBEDDER] = embedder_graph(pool, text.embedding)
     if spec.synthesis:
@@ -87,10 +86,10 @@ def _end_of_media_tokens(spec: specs.Model) -> dict[str, int]:
 def _with_assistant(decoder: DecoderGraph, spec: specs.Assistant, recipe: Recipe) -> dict[str, TfliteModel]:
     pool = ConstantPool(recipe.for_encoders(), fp16_safe=True)  # it is small, and each rounding error costs drafts
     sizes = assistant_signature(pool, spec, decoder.context, length=1).sizes()
-    signatures = replace(decoder, taps=[len(decoder.spec.blocks)], other_sizes=sizes).model().signatures
-    length = signatures[0].inputs[names.MASK].shape[-1]
+    model = replace(decoder, taps=[len(decoder.spec.blocks)], has_assistant=True, other_sizes=sizes).model()
+    length = model.signatures[0].inputs[names.MASK].shape[-1]
     return {
-        names.DECODER: _decoder_file(signatures, names.VERIFY),
+        names.DECODER: model,
         names.MTP_DRAFTER: TfliteModel([assistant_signature(pool, spec, decoder.context, length)]),
     }
 
@@ -99,11 +98,5 @@ def _with_eagle(decoder: DecoderGraph, spec: specs.Eagle) -> dict[str, TfliteMod
     embedder = decoder.spec.embedding if decoder.takes_embeddings else None
     head = eagle_signatures(decoder.pool, spec, embedder)
     sizes = {size for signature in head for size in signature.sizes()}
-    signatures = replace(decoder, taps=spec.taps, has_eagle_head=True, other_sizes=sizes).model().signatures
-    return {names.DECODER: _decoder_file([*signatures, *head])}
-
-
-def _decoder_file(signatures: Sequence[Signature], *also_shown: str) -> TfliteModel:
-    """Make the decoder's file, in which other runtimes see only the signatures that LiteRT-LM calls."""
-    shown = (names.DECODE, names.PREFILL, *also_shown)
-    return TfliteModel(signatures, [signature for signature in signatures if signature.name.startswith(shown)])
+    model = replace(decoder, taps=spec.taps, has_eagle_head=True, other_sizes=sizes).model()
+    return {names.DECODER: replace(model, signatures=[*model.signatures, *head])}

@@ -27,7 +27,7 @@ _MAGIC = b"LITERTLM"
 _VERSION = (1, 7, 0)
 _PREAMBLE = struct.Struct("<8s3I4xQ")  # magic, version, end of the header
 _DIGEST_PIECE = 8 << 20
-_BLOCK = 16 * 1024
+BLOCK = 16 * 1024
 
 # A graph's section may hold a second TFLite model, which starts this far in and adds edge-lm's own signatures to the
 # first. Other runtimes then spend no time on them. The mark follows the first model's root offset.
@@ -84,11 +84,16 @@ class Section:
 
 @dataclass(frozen=True)
 class Part:
-    """A section to write: its bytes, or a function that writes them and leaves the file at their end."""
+    """A section to write: its bytes, or a function that writes them and leaves the file at their end.
+
+    With `guest_items`, the function writes two sections that overlap, and so share bytes. The guest begins a block
+    before the other, and ends at the position that the function returns.
+    """
 
     kind: Kind
-    content: bytes | Callable[[BinaryIO], None]
+    content: bytes | Callable[[BinaryIO], int | None]
     items: Mapping[str, str] = field(default_factory=dict)
+    guest_items: Mapping[str, str] | None = None
 
 
 def _is_bundle(path: Path) -> bool:
@@ -104,14 +109,15 @@ def write_bundle(path: Path, parts: Sequence[Part]) -> None:
     """Write a bundle atomically. The header has no date or random id, so equal parts give equal bytes."""
     with replacing(path, BUNDLE_FILE) as draft, draft.open("r+b") as file:
         sections = []
-        end = _BLOCK
+        end = BLOCK
         for part in parts:
-            blocks_used = -(-end // _BLOCK)
-            begin = file.seek(blocks_used * _BLOCK)
+            blocks_used = -(-end // BLOCK)
+            begin = file.seek(blocks_used * BLOCK)
             if isinstance(part.content, bytes):
                 file.write(part.content)
-            else:
-                part.content(file)
+            elif (guest_end := part.content(file)) and part.guest_items:
+                sections.append(Section(part.kind, part.guest_items, begin, guest_end))
+                begin += BLOCK
             end = file.tell()
             sections.append(Section(part.kind, part.items, begin, end))
         # A graph's weights are not written in order, so its checksum comes from reading it back.

@@ -1,5 +1,6 @@
 """Whether stock LiteRT-LM runs a bundle, and what an app must tell it. Nothing here loads a graph."""
 
+import importlib.util
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ from edge.bundle.container import Bundle, Kind
 from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import read_signatures
 
+INSTALL = "pip install 'edge-lm[litert-lm]'"
 SUFFIX = ".litertlm"  # LiteRT-LM tells a file's format by its name
 
 _GPU_CONTEXT = 4096  # most GPUs get no more unless the app asks
@@ -36,6 +38,10 @@ class LiteRtLmSupport:
     settings: dict[str, Any] = field(default_factory=dict)
     lost_options: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("litert_lm") is not None
 
 
 def litert_lm_support(bundle: Bundle, metadata: Metadata) -> LiteRtLmSupport:

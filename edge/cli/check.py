@@ -83,8 +83,10 @@ def _show(report: "CheckReport") -> None:
     for kind, scores in report.scores.items():
         echo()
         echo(f"For the {kind}, this means: {scores.meaning}.")
-        if worst := scores.worst:
+        if (worst := scores.worst) and scores.worst_kl:
             choices = f"the reference favours {worst.expected!r}, and the bundle {worst.found!r}"
+            if worst.expected == worst.found:
+                choices = f"both favour {worst.found!r}"
             echo(f"The worst position is {worst.position:,}, after {worst.after!r}: {choices}.")
     echo()
     for note in report.notes:

@@ -25,12 +25,15 @@ _PROBE_BYTES = 512 << 20  # far more than a processor caches
 _PROFILED_CHUNK = 128  # the profiler's buffer is emptied after each
 
 
-def timed_runs(engine: Engine, prompt: list[int], steps: int, runs: int) -> list[Stats]:
-    """Prefill the prompt and decode greedily, with no drafts."""
+def timed_runs(engine: Engine, ids: list[int], steps: int, runs: int) -> list[Stats]:
+    """Prefill the ids and decode greedily, with no drafts."""
     engine.warm_up()
     options: dict[str, Any] = {"max_tokens": steps + 1, "temperature": 0, "speculate": "off"}
     if engine.runtime == "edge":
         options |= {"ignore_eos": True, "stop": ()}  # a bundle's own stop strings would end a run early
+    else:
+        options |= {"repetition_penalty": 1, "no_repeat_ngram_size": 0}  # its sessions take neither
+    prompt = ids if engine.runtime == "edge" else engine.detokenize(ids)
     samples = [engine.session().generate(prompt, **options).stats for _ in range(runs)]
     if not all(sample.decode_tokens for sample in samples):
         raise BackendError("the model stopped at once, and LiteRT-LM cannot be made to go on: try another -p")

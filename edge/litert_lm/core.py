@@ -139,7 +139,7 @@ class LiteRtLmCore:
         arguments = {
             "text": text,
             "sampler": seeded(model.translator.sampler(options)),
-            "max_tokens": options.max_tokens,
+            "max_tokens": model.translator.max_tokens(options),
             "speculates": model.translator.speculates(options),
         }
         fed = opening + model.tokenize(text)

@@ -37,7 +37,7 @@ def message_json(message: ChatMessage) -> Json:
     if message["role"] == "tool":
         if not isinstance(content, str) and any(part["type"] != "text" for part in content):
             raise lacking("a tool's result that is not text")
-        result = {"type": "tool_response", "name": message.get("name", ""), "response": _checked(text_of(content))}
+        result = {"type": "tool_response", "name": message.get("name", ""), "response": checked_text(text_of(content))}
         return {"role": "tool", "content": [result]}
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     calls = {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {}
@@ -47,14 +47,16 @@ def message_json(message: ChatMessage) -> Json:
 def _part_json(part: dict[str, Any]) -> Json:
     kind = part["type"]
     if kind == "text":
-        return {"type": kind, "text": _checked(part[kind])}
+        return {"type": kind, "text": checked_text(part[kind])}
     if kind == "token_ids":
         raise lacking("token ids in a message")
     data = _png(part[kind]) if kind == "image" else _wav(part[kind])
     return {"type": kind, "blob": base64.b64encode(data).decode()}
 
 
-def _checked(text: str) -> str:
+def checked_text(text: str) -> str:
+    if "\0" in text:
+        raise UsageError("LiteRT-LM's interface ends a text at a NUL character: remove it")
     try:
         text.encode()
     except UnicodeEncodeError as error:

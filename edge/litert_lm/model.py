@@ -4,6 +4,7 @@ import logging
 import tempfile
 import threading
 import time
+import weakref
 from pathlib import Path
 
 from edge import disk_cache
@@ -13,8 +14,9 @@ from edge.bundle.litert_lm import SUFFIX, litert_lm_support
 from edge.bundle.metadata import WIDE_K, Metadata, modalities, read_metadata
 from edge.bundle.signatures import read_signatures
 from edge.decoding.options import Options
-from edge.errors import BundleError, ContextError
+from edge.errors import BundleError, ContextError, UsageError
 from edge.executor import EngineConfig, placeholders
+from edge.litert_lm.messages import checked_text
 from edge.litert_lm.process import Json, WorkerProcess
 from edge.litert_lm.settings import Translator
 from edge.prompt.text_processor import TextProcessor
@@ -58,7 +60,7 @@ class LiteRtLmModel:
         self.options = Options().overridden(metadata.extras.sampling)
         has_assistant = bundle.find(Kind.GRAPH, names.MTP_DRAFTER) is not None
         every_token = WIDE_K if config.backend == "gpu" else self.vocabulary_size
-        self.translator = Translator(self.options, has_assistant, every_token)
+        self.translator = Translator(self.options, has_assistant, every_token, self.vocabulary_size, self.context)
 
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._file = path.resolve()
@@ -75,6 +77,7 @@ class LiteRtLmModel:
         if has_assistant:
             self._settings["enable_speculative_decoding"] = True
         self._process: WorkerProcess | None = None
+        self._processes = weakref.WeakSet[WorkerProcess]()  # with those that were released and are still in use
         self._closed = False
         self._lock = threading.Lock()
         self.load_s = 0.0
@@ -83,7 +86,9 @@ class LiteRtLmModel:
     def process(self) -> WorkerProcess:
         """The running worker, with the bundle loaded."""
         with self._lock:
-            if self._process and (self._closed or self._process.is_running):
+            if self._closed:
+                raise UsageError("the engine is closed")
+            if self._process and self._process.is_running:
                 return self._process
             started = time.perf_counter()
             process = WorkerProcess()
@@ -93,20 +98,27 @@ class LiteRtLmModel:
                 process.close()
                 raise
             self._process = process
+            self._processes.add(process)
             self.load_s = time.perf_counter() - started
             return process
 
     def tokenize(self, text: str) -> list[int]:
-        self.text.tokenizer.encode(text)  # it refuses what is not Unicode
-        return list(self.process().call("tokenize", text=text)["ids"])
+        return list(self.process().call("tokenize", text=checked_text(text))["ids"])
+
+    def warm_up(self) -> None:
+        request = self.process().request("complete", text="Ready", sampler=None, max_tokens=2, speculates=False)
+        while request.next_event():
+            pass
 
     def release(self) -> None:
-        if self._process:
-            self._process.close()
+        """Let the worker go. It ends once no open reply or conversation refers to it."""
+        with self._lock:
+            self._process = None
 
     def close(self) -> None:
         self._closed = True
-        self.release()
+        for process in list(self._processes):
+            process.close()
         self._folder.cleanup()
 
 

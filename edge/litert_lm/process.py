@@ -1,7 +1,6 @@
 """Starts the worker in which LiteRT-LM runs, sends it requests, and turns its failures into errors."""
 
 import contextlib
-import importlib.util
 import itertools
 import json
 import logging
@@ -17,21 +16,16 @@ import weakref
 from pathlib import Path
 from typing import IO, Any
 
+from edge.bundle.litert_lm import INSTALL, is_installed
 from edge.errors import BackendError, UsageError
 
 Json = dict[str, Any]
 Events = queue.SimpleQueue[Json]
 
-INSTALL = "pip install 'edge-lm[litert-lm]'"
-
 _LOG = logging.getLogger("edge")
 _ERROR_LINE = re.compile(r"^[EF]\d+ [^\]]*\] (.+)$", re.MULTILINE)
 _LONGEST_CAUSE = 300  # characters
 _ENDED = {"ended": True}  # the event that every open request gets when the worker is gone
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("litert_lm") is not None
 
 
 class WorkerProcess:

@@ -13,6 +13,7 @@ from edge.runtime import lacking
 
 _SAMPLING = ("temperature", "top_k", "top_p", "seed")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_SENT_WITH_MESSAGES = ("repetition_penalty", "no_repeat_ngram_size")
 _IN_SESSIONS = ("max_tokens", "echo", "speculate", *_SAMPLING)
 _IN_CHATS = (
     *_IN_SESSIONS,
@@ -30,6 +31,8 @@ class Translator:
     bundled: Options
     has_assistant: bool
     every_token: int  # the `k` that stands for "top-k off"
+    vocabulary_size: int
+    context: int
 
     def check(self, options: Options, *, in_chat: bool = True) -> None:
         """Raise UsageError if the caller has set an option that LiteRT-LM lacks."""
@@ -38,9 +41,11 @@ class Translator:
         for field in dataclasses.fields(options):
             value = getattr(options, field.name)
             is_off = value == getattr(plain, field.name) and field.name not in ("stop", "suppress_tokens")
-            if not (field.name in known or is_off or value == getattr(self.bundled, field.name)):
+            # The engine has warned of the bundle's options that no app can pass. A chat could pass the others.
+            is_excused = value == getattr(self.bundled, field.name) and field.name not in _SENT_WITH_MESSAGES
+            if not (field.name in known or is_off or is_excused):
                 raise lacking(f"the option {field.name}{'' if field.name not in _IN_CHATS else ' outside a chat'}")
-        if options.repetition_penalty < 1:
+        if options.repetition_penalty < 1 and options.repetition_penalty != self.bundled.repetition_penalty:
             raise lacking("a repetition_penalty below 1")
         if options.speculate not in ("off", "auto", "mtp"):
             raise lacking(f"speculate={options.speculate!r}")
@@ -80,17 +85,24 @@ class Translator:
             "speculates": self.speculates(options),
         }
 
+    def max_tokens(self, options: Options) -> int | None:
+        """LiteRT-LM takes 32 bits."""
+        return options.max_tokens and min(options.max_tokens, self.context)
+
     def for_message(self, options: Options) -> Json:
         plain = Options()
         penalties = {
             name: getattr(options, name) for name in _PENALTIES if getattr(options, name) != getattr(plain, name)
         }
+        if options.repetition_penalty < 1:
+            del penalties["repetition_penalty"]
         has_further_bans = options.suppress_tokens != self.bundled.suppress_tokens
+        banned = (*self.bundled.suppress_tokens, *options.suppress_tokens) if has_further_bans else ()
         return {
-            "max_tokens": options.max_tokens,
+            "max_tokens": self.max_tokens(options),
             "penalties": penalties,
             "no_repeat_ngram_size": options.no_repeat_ngram_size,
-            "suppress_tokens": [*self.bundled.suppress_tokens, *options.suppress_tokens] if has_further_bans else [],
+            "suppress_tokens": [token for token in banned if token < self.vocabulary_size],
             "grammar": options.answer_grammar,
         }
 

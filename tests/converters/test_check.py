@@ -229,6 +229,13 @@ def test_a_second_turn_that_differs_in_litert_lm_fails(run, checkpoint, tmp_path
     assert (report.passed, report.litert_lm.difference[:9]) == (False, "in turn 2")
 
 
+def test_a_turn_that_fits_only_in_edge_lm_fails(run, tmp_path):
+    """Its one prefill takes half of the context, and LiteRT-LM begins no turn in less room."""
+    source = save_gemma3(tmp_path / "source")
+    report = run(converters.convert(source, tmp_path / "b", quantize="none", context=128), source)
+    assert (report.passed, "no room" in report.litert_lm.difference) == (False, True)
+
+
 def with_source(template):
     return lambda *arguments: dataclasses.replace(make_portable(*arguments), source=template)
 

@@ -28,7 +28,9 @@ def test_the_same_input_gives_the_same_bytes_from_any_folder(checkpoint, editabl
     assert first.read_bytes() == second.read_bytes()
 
 
-def test_signatures_share_one_set_of_weights_and_other_runtimes_see_only_their_own(checkpoint, bundle):
+def test_signatures_share_one_set_of_weights_and_other_runtimes_see_only_their_own(tmp_path):
+    checkpoint = save_llama(tmp_path / "source", intermediate_size=2048)  # so that the graphs are small beside them
+    bundle = converters.convert(checkpoint, tmp_path / "b", quantize="none")
     opened = Bundle(bundle)
     section = opened.require(Kind.GRAPH)
     official = ["decode", "prefill_8", "prefill_32", "prefill_128"]

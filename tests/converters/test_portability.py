@@ -248,3 +248,14 @@ def test_the_settings_that_an_app_must_pass_are_named(editable, tmp_path):
     assert support.settings.keys() == {"seed", "repetition_penalty", "max_output_tokens"}
     for text in (output, edge_command("inspect", tmp_path / "b")[0]):
         assert all(words in text for words in ("backends: cpu.", "repetition_penalty (1.3)", "min_p"))
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_a_tied_table_is_stored_once(tmp_path, load, quantize):
+    source = save_llama(tmp_path / "source", tie_word_embeddings=True, vocab_size=16_384)
+    plain, separate = (load(source, quantize=quantize, separate_embedder=each) for each in (False, True))
+    assert separate.path.stat().st_size - plain.path.stat().st_size < 16_384 * 64 / 4
+    assert edge.inspect(separate.path, verify=True).checksums == "verified"
+    assert_close(separate.session().logits([9, 16_000]), plain.session().logits([9, 16_000]))
+    if quantize == "none":
+        assert_same_chat(separate.path, QUESTIONS)

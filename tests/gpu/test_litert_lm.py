@@ -3,7 +3,11 @@
 import pytest
 
 import edge
+from tests.gpu.compare import last_logits
 from tests.support.agreement import DIGITS
+from tests.support.checkpoints import assert_close, random_ids
+from tests.support.families import save_published
+from tests.support.foreign import as_litert_lm_sees
 from tests.support.litert_lm import in_litert_lm
 from tests.support.multimodal import OMNI, picture, save_idefics3
 
@@ -20,8 +24,19 @@ def test_the_encoder_cuts_the_same_tiles(tmp_path, convert):
     assert found[0] == found[1]
 
 
+@pytest.mark.parametrize(("name", "context"), [("Llama 3.2", 512), ("Gemma 3", 300)])
+def test_attention_that_stops_at_the_live_length_gives_the_logits_of_the_cpu(tmp_path, convert, name, context):
+    """edge-lm drives the same delegate here, since it gives logits, and LiteRT-LM's replies vary on a busy machine."""
+    path = convert(save_published(tmp_path / "source", name), context=512)
+    seen = as_litert_lm_sees(path, tmp_path / "seen.litertlm")
+    ids = random_ids(context - 1)
+    with edge.Engine(path, threads=1) as cpu, edge.Engine(seen, backend="gpu", context=context) as gpu:
+        for end in (20, 130, 258, context - 1):
+            assert_close(last_logits(gpu, ids[:end]), last_logits(cpu, ids[:end]))
+
+
 def test_a_second_turn_reads_the_token_that_ended_the_first(convert):
-    """Each reply is the end token alone, and only the last chat's first token is free."""
+    """The first reply is the end token alone, and the second is one digit."""
     path = convert(OMNI)
     with edge.Engine(path, threads=1) as desktop, in_litert_lm(path, backend="gpu") as phone:
         every_token = set(range(desktop.vocabulary_size))

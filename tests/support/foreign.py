@@ -11,7 +11,7 @@ from converters.graph import DType, Signature, TfliteModel, ops, placeholder
 from converters.graph.tensor import Op, constant
 from converters.networks.decoder import DecoderGraph
 from edge.bundle import checksums
-from edge.bundle.container import Bundle, Kind, Part, write_bundle
+from edge.bundle.container import OWN_MODEL_MARK, Bundle, Kind, Part, write_bundle
 from tests.support.litert_lm import printable
 from tests.support.paths import FIXTURES
 
@@ -50,6 +50,17 @@ def repacked(source, target, *, llm=None, executor=None, without=(), items=None,
         if section.kind not in (Kind.DATA, *without):
             parts.append(Part(section.kind, data, keys))
     write_bundle(target, [*parts, *extra])
+    return target
+
+
+def as_litert_lm_sees(source, target):
+    """With only the signatures that other runtimes see, for edge-lm to run in place of its own."""
+    data = source.read_bytes()
+    sections = [section for section in Bundle(source).sections if section.kind != Kind.DATA]
+    unmarked = [data[each.begin : each.end].replace(OWN_MODEL_MARK[:-1], b"TFL3-------", 1) for each in sections]
+    write_bundle(
+        target, [Part(each.kind, content, each.items) for each, content in zip(sections, unmarked, strict=True)]
+    )
     return target
 
 

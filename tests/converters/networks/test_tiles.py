@@ -7,9 +7,10 @@ import converters
 import edge
 from edge.backends import Backend, Graph
 from edge.bundle import names
-from edge.bundle.container import Bundle, Kind, Part, write_bundle
+from edge.bundle.container import Bundle
 from edge.executor import Slot
 from edge.media import views
+from tests.support.foreign import as_litert_lm_sees
 from tests.support.litert_lm import in_litert_lm
 from tests.support.multimodal import picture, save_idefics3
 
@@ -32,14 +33,6 @@ def test_a_picture_of_any_shape_takes_as_many_tokens_in_both_runtimes(source, lo
             expected = engine.conversation().send(content, max_tokens=0).prompt_ids
             assert phone.conversation().send(content, max_tokens=1).stats.prefill_tokens == len(expected), size
             assert expected.count(row) <= (image_tokens or 17 * 16)
-
-
-def litert_lms_encoder(path, folder):
-    """The graph that LiteRT-LM sees, in a bundle of its own. Without the mark, edge-lm reads that one too."""
-    section = Bundle(path).require(Kind.GRAPH, names.VISION_ENCODER)
-    data = path.read_bytes()[section.begin : section.end].replace(b"TFL3edge-lm", b"TFL3-------", 1)
-    write_bundle(folder / "encoder.litertlm", [Part(Kind.GRAPH, data, section.items)])
-    return Graph(Bundle(folder / "encoder.litertlm"), names.VISION_ENCODER, Backend("cpu", 1, None))
 
 
 def rows_from_graph(graph, image):
@@ -73,7 +66,7 @@ def rows_from_edge_lm(engine, image):
 
 def test_each_row_is_near_the_one_that_edge_lm_computes(source, tmp_path):
     path = converters.convert(source, tmp_path / "b", quantize="none")
-    graph = litert_lms_encoder(path, tmp_path)
+    graph = Graph(Bundle(as_litert_lm_sees(path, tmp_path / "seen")), names.VISION_ENCODER, Backend("cpu", 1, None))
     with edge.Engine(path, threads=1) as engine:
         for size in [(128, 128), *SIZES[1:-1]]:
             expected = rows_from_edge_lm(engine, picture(*size))

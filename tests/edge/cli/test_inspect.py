@@ -1,6 +1,7 @@
 """What `edge inspect` works out from a bundle's tables."""
 
 import dataclasses
+import json
 
 import flatbuffers
 import pytest
@@ -89,7 +90,8 @@ def test_a_tied_table_counts_once_and_int4_counts_its_scales(tmp_path):
 def test_embedders_stay_on_disk_and_each_graph_has_its_own_quantisation(tmp_path):
     found = facts(converters.convert(OMNI, tmp_path / "b", quantize="int4", context=256))
     graphs = {section["name"].removesuffix(" graph"): section for section in found["sections"]}
-    tables = graphs[names.EMBEDDER]["bytes"] + graphs[names.PER_LAYER_EMBEDDER]["bytes"]
+    text = json.loads((OMNI / "config.json").read_text())["text_config"]
+    tables = text["vocab_size"] * text["hidden_size"] + graphs[names.PER_LAYER_EMBEDDER]["bytes"]
     looked_up = found["memory"]["on_disk"] - rotary_tables(256, 16) - rotary_tables(256, 32)
     assert 0.8 * tables < looked_up < 1.2 * tables
     assert 0 < found["memory"]["encoders"] < found["memory"]["total"]

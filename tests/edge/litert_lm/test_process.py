@@ -81,3 +81,10 @@ def test_without_the_package_the_error_names_the_extra(bundle, monkeypatch):
     monkeypatch.setitem(sys.modules, "litert_lm", None)
     with pytest.raises(edge.BackendError, match=r"edge-lm\[litert-lm\]"):
         in_litert_lm(bundle)
+
+
+def test_a_reply_outlasts_a_release(bundle):
+    with in_litert_lm(bundle, regex="[0-9]{8}") as engine:
+        stream = engine.conversation().stream("Who?")
+        engine.release()
+        assert stream.reply.text == engine.conversation().send("Who?").text

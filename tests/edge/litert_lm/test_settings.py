@@ -94,3 +94,24 @@ def test_an_option_of_the_models_own_that_no_app_can_apply_is_named(editable, lo
     with in_litert_lm(load(editable).path) as engine:
         assert engine.conversation().send("Hi", max_tokens=1).finish_reason == "length"
     assert "min_tokens has no counterpart" in caplog.text
+
+
+def test_a_session_refuses_the_penalty_that_only_a_chat_can_pass(editable, load):
+    edit_json(editable / "generation_config.json", repetition_penalty=1.8)
+    with in_litert_lm(load(editable).path) as engine:
+        engine.warm_up()
+        with pytest.raises(edge.UsageError, match="repetition_penalty outside a chat"):
+            engine.session().generate("Hi")
+        assert engine.session().generate("Hi", repetition_penalty=1, max_tokens=1).finish_reason == "length"
+
+
+@pytest.mark.parametrize("options", [{"max_tokens": 2**31}, {"max_tokens": 2**32 + 2}, {"suppress_tokens": [448]}])
+def test_a_number_past_litert_lms_range_changes_nothing(phone, options):
+    plain, found = (phone.conversation().send("Hi", regex="[0-9]{8}", **each).text for each in ({}, options))
+    assert found == plain
+
+
+def test_a_nul_is_refused(phone):
+    for attempt in (phone.tokenize, phone.conversation().send, phone.session().generate):
+        with pytest.raises(edge.UsageError, match="NUL"):
+            attempt("a\0b")

@@ -1,0 +1,199 @@
+"""Attention that reads only the live part of the cache, for LiteRT-LM, which cannot resize a cache as edge-lm does.
+
+A layer attends through the composite op `odml.sdpa_transposed`. A GPU has a kernel for that, which stops at the call's
+end. A CPU runs the op's decomposition: a tree of IF ops that picks the shortest of some fixed spans of the cache,
+copies that out and attends to it. All the layers of one shape share one tree.
+
+One span whose length is computed would need no tree. But then LiteRT moves tensors while a graph runs, and XNNPACK can
+take a stale address for its own and skip a copy, with no error.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from converters import specs
+from converters.graph import DType, Signature, Tensor, ops, placeholder, rewrites
+from converters.layers.attention import dot_product_attention, group_queries, merge_heads, mix_by_head
+from converters.layers.kv_cache import KeysValues
+from converters.quantize import ConstantPool
+from converters.specs.parts import KEY_AXIS, VALUE_AXIS
+
+# A span begins and ends at multiples of this. From 64, sums keep their order and so their bits. A GPU needs 32.
+STEP = 128
+
+_COMPOSITE = "odml.sdpa_transposed"
+_ATTRIBUTES = {"is_causal": False, "k_ts_idx": KEY_AXIS, "v_ts_idx": VALUE_AXIS}
+_BOUNDS = 7  # integers: the call's first position, its end twice, and zeros
+_MANY_TOKENS = 32  # their scores are worth taking a head at a time
+_MASK_AXIS = 3
+# At each call, LiteRT prepares all the spans under the first branch that is taken. So the shortest have their own.
+_SHORT_SPANS = 4
+
+
+class _Operands(NamedTuple):
+    rows: Tensor  # [1, G, H/G * T, d]: the queries, with the heads that share keys as rows
+    keys: Tensor  # [1, G, S, d]
+    values: Tensor  # [1, G, d, S]
+    mask: Tensor  # [1, 1, H/G * T, S]
+    bounds: Tensor  # [1, 1, 1, _BOUNDS] or, within the tree, only the end
+
+
+_Body = Callable[[_Operands], Tensor]
+
+
+class _Pace(NamedTuple):
+    """How closely the spans follow the live length. Each span takes time, to load and at each call."""
+
+    spans_per_doubling: int
+    # If more of the cache is live, the call attends to all of it. No span that is chosen then passes the cache's end.
+    most_percent: int
+
+
+_ONE_TOKEN = _Pace(8, 62)  # past that share, the copy takes longer than it saves
+_WIDEST_PREFILL = _Pace(8, 88)
+_FEW_TOKENS = _Pace(2, 66)  # a turn has few such calls
+
+
+class LiveAttention:
+    """The attention of one signature, whose tokens have these `positions` and this `mask`."""
+
+    def __init__(self, positions: Tensor, mask: Tensor) -> None:
+        self._tokens = positions.shape[0]
+        self._length = mask.shape[_MASK_AXIS]
+        first = ops.narrow(positions, 0, 0, 1)
+        steps = ops.floor_div(ops.add(first, self._tokens + STEP - 1), STEP)
+        end = ops.minimum(ops.mul(steps, STEP), _count_columns(mask))
+        zeros = [ops.mul(first, 0)] * (_BOUNDS - 3)
+        self._bounds = ops.reshape(ops.concat([first, end, end, *zeros], 0), [1, 1, 1, _BOUNDS])
+        # A callee has one set of shapes at a time, so signatures cannot share one.
+        self._decomposition = functools.cache(_Tree.decomposition)
+
+    def attend(
+        self, pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor
+    ) -> Tensor:
+        """Give what `attention.attend` gives."""
+        tree = _Tree(spec.kv_heads, spec.group_size, spec.head_size, self._tokens, self._length, spec.window)
+        operands = [group_queries(spec, queries), *kv, mask, self._bounds]
+        return merge_heads(pool, spec, ops.composite(_COMPOSITE, _ATTRIBUTES, operands, self._decomposition(tree)))
+
+
+def hide_branches(signatures: Sequence[Signature]) -> Signature | None:
+    """Make a subgraph that nothing calls, and that names each branch as the decomposition of a tiny composite.
+
+    A GPU refuses IF, and compiles every subgraph that it has not yet met as a decomposition.
+    """
+    operands = _Tree(1, 1, 32, 1, 32, None).placeholders([1, 1, 1, _BOUNDS])
+    mixed = operands.rows
+    for branch in rewrites.branches(signatures):
+        mixed = ops.composite(_COMPOSITE, _ATTRIBUTES, operands._replace(rows=mixed), branch)
+    if mixed is operands.rows:
+        return None
+    return Signature("hide_branches", operands._asdict(), {"mixed": mixed})
+
+
+@dataclass(frozen=True)
+class _Tree:
+    """Builds the subgraphs for one shape of layer. `length` is the cache's as it is stored: an app may ask for less."""
+
+    kv_heads: int
+    group_size: int
+    head_size: int
+    tokens: int
+    length: int
+    window: int | None
+
+    def decomposition(self) -> Signature:
+        operands = self.placeholders([1, 1, 1, _BOUNDS])
+        return Signature("attention", operands._asdict(), {"mixed": self._root(operands)})
+
+    def placeholders(self, bounds_shape: Sequence[int]) -> _Operands:
+        rows = self.group_size * self.tokens
+        return _Operands(
+            rows=placeholder([1, self.kv_heads, rows, self.head_size]),
+            keys=placeholder([1, self.kv_heads, self.length, self.head_size]),
+            values=placeholder([1, self.kv_heads, self.head_size, self.length]),
+            mask=placeholder([1, 1, rows, self.length]),
+            bounds=placeholder(bounds_shape, DType.INT32),
+        )
+
+    @property
+    def _pace(self) -> _Pace:
+        if self.tokens == 1:
+            return _ONE_TOKEN
+        return _WIDEST_PREFILL if self.tokens > _MANY_TOKENS else _FEW_TOKENS
+
+    @property
+    def _reach(self) -> int:
+        """How far before its rounded end a call can see."""
+        if self.window is None:
+            return self.length
+        return _round_up(self.window + self.tokens + STEP - 2)
+
+    def _spans(self) -> list[int]:
+        """The lengths to choose from, in rising order."""
+        longest_live = min(self._reach, self.length * self._pace.most_percent // 100)
+        spans = [_round_up(self.tokens)]
+        while spans[-1] < longest_live:
+            doubling = 1 << (spans[-1].bit_length() - 1)
+            spans.append(spans[-1] + max(STEP, doubling // self._pace.spans_per_doubling))
+        return [min(span, self._reach) for span in spans if min(span, self._reach) < self.length]
+
+    def _root(self, operands: _Operands) -> Tensor:
+        spans = self._spans()
+        if not spans:
+            return self._attend(operands)
+        end = ops.narrow(ops.reshape(operands.bounds, [_BOUNDS]), 0, 1, 1)
+        live = end if self.window is None else ops.minimum(end, self._reach)
+        cache_length = ops.length_of(operands.mask, _MASK_AXIS)
+        is_most = ops.greater(ops.mul(live, 100), ops.mul(cache_length, self._pace.most_percent))
+        end = ops.add(end, ops.mul(ops.cast(is_most, DType.INT32), self.length))  # past every span
+        return self._choose([*spans, None], operands._replace(bounds=end), min(_SHORT_SPANS, len(spans)))
+
+    def _choose(self, spans: Sequence[int | None], operands: _Operands, split: int | None = None) -> Tensor:
+        """Attend to the first of the spans that serves the call's end. None is the whole cache."""
+        split = split or len(spans) // 2
+        if (span := spans[split - 1]) is None:
+            return self._attend(operands)
+        slides = span == self._reach
+        if len(spans) == 1:
+            return self._attend(_span_of(operands, span, slides=slides))
+        is_longer = ops.greater(operands.bounds, self.length if slides else span)
+        longer = self._subgraph(functools.partial(self._choose, spans[split:]))
+        shorter = self._subgraph(functools.partial(self._choose, spans[:split]))
+        return ops.branch(is_longer, operands, longer, shorter)
+
+    def _subgraph(self, body: _Body) -> Signature:
+        operands = self.placeholders([1])
+        return rewrites.with_strided_slices(Signature("attention_span", operands._asdict(), {"mixed": body(operands)}))
+
+    def _attend(self, operands: _Operands) -> Tensor:
+        if self.tokens < _MANY_TOKENS:
+            return dot_product_attention(operands.rows, KeysValues(operands.keys, operands.values), operands.mask)
+        mask = ops.narrow(operands.mask, 2, 0, self.tokens)  # its rows repeat for each query head
+        queries = ops.reshape(operands.rows, [1, -1, self.tokens, self.head_size])
+        mixed = mix_by_head(queries, KeysValues(operands.keys, operands.values), mask, self.group_size)
+        return ops.reshape(mixed, operands.rows.shape)
+
+
+def _span_of(operands: _Operands, length: int, *, slides: bool) -> _Operands:
+    """Copy out the cache's first positions or, if the span `slides`, the last before the call's end."""
+    start = ops.maximum(ops.sub(operands.bounds, length), 0)
+
+    def copy(x: Tensor, axis: int) -> Tensor:
+        return ops.narrow_from(x, axis, start, length) if slides else ops.narrow(x, axis, 0, length)
+
+    keys = copy(operands.keys, KEY_AXIS)
+    values = copy(operands.values, VALUE_AXIS)
+    return operands._replace(keys=keys, values=values, mask=copy(operands.mask, _MASK_AXIS))
+
+
+def _count_columns(mask: Tensor) -> Tensor:
+    """Give, as [1], the cache's length, which an app chooses. A GPU has no op that tells a shape."""
+    zeros = ops.cast(ops.mul(ops.narrow(mask, 2, 0, 1), 0), DType.INT32)
+    return ops.reshape(ops.total(ops.add(zeros, 1)), [1])
+
+
+def _round_up(length: int) -> int:
+    return -(-length // STEP) * STEP
