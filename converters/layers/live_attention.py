@@ -1,20 +1,23 @@
 """Attention that reads only the live part of the cache, for LiteRT-LM, which cannot resize a cache as edge-lm does.
 
 A layer attends through the composite op `odml.sdpa_transposed`. A GPU has a kernel for that, which stops at the call's
-end. A CPU runs the op's decomposition: a tree of IF ops that picks the shortest of some fixed spans of the cache,
-copies that out and attends to it. All the layers of one shape share one tree.
+end. A CPU runs the op's decomposition: IF ops that pick the shortest of some fixed spans of the cache,
+copies that out and attends to it. All the layers of one shape share them.
 
-One span whose length is computed would need no tree. But then LiteRT moves tensors while a graph runs, and XNNPACK can
+One span whose length is computed would need no IF. But then LiteRT moves tensors while a graph runs, and XNNPACK can
 take a stale address for its own and skip a copy, with no error.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from converters import specs
-from converters.graph import DType, Signature, Tensor, ops, placeholder, rewrites
+from converters.graph import DType, Signature, Tensor, constant, ops, placeholder, rewrites
 from converters.layers.attention import dot_product_attention, group_queries, merge_heads, mix_by_head
 from converters.layers.kv_cache import KeysValues
 from converters.quantize import ConstantPool
@@ -28,8 +31,6 @@ _ATTRIBUTES = {"is_causal": False, "k_ts_idx": KEY_AXIS, "v_ts_idx": VALUE_AXIS}
 _BOUNDS = 7  # integers: the call's first position, its end twice, and zeros
 _MANY_TOKENS = 32  # their scores are worth taking a head at a time
 _MASK_AXIS = 3
-# At each call, LiteRT prepares all the spans under the first branch that is taken. So the shortest have their own.
-_SHORT_SPANS = 4
 
 
 class _Operands(NamedTuple):
@@ -37,7 +38,7 @@ class _Operands(NamedTuple):
     keys: Tensor  # [1, G, S, d]
     values: Tensor  # [1, G, d, S]
     mask: Tensor  # [1, 1, H/G * T, S]
-    bounds: Tensor  # [1, 1, 1, _BOUNDS] or, within the tree, only the end
+    bounds: Tensor  # [1, 1, 1, _BOUNDS] or, within a branch, only the end
 
 
 _Body = Callable[[_Operands], Tensor]
@@ -68,15 +69,15 @@ class LiveAttention:
         zeros = [ops.mul(first, 0)] * (_BOUNDS - 3)
         self._bounds = ops.reshape(ops.concat([first, end, end, *zeros], 0), [1, 1, 1, _BOUNDS])
         # A callee has one set of shapes at a time, so signatures cannot share one.
-        self._decomposition = functools.cache(_Tree.decomposition)
+        self._decomposition = functools.cache(_Decomposition.build)
 
     def attend(
         self, pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor
     ) -> Tensor:
         """Give what `attention.attend` gives."""
-        tree = _Tree(spec.kv_heads, spec.group_size, spec.head_size, self._tokens, self._length, spec.window)
+        shape = _Decomposition(spec.kv_heads, spec.group_size, spec.head_size, self._tokens, self._length, spec.window)
         operands = [group_queries(spec, queries), *kv, mask, self._bounds]
-        return merge_heads(pool, spec, ops.composite(_COMPOSITE, _ATTRIBUTES, operands, self._decomposition(tree)))
+        return merge_heads(pool, spec, ops.composite(_COMPOSITE, _ATTRIBUTES, operands, self._decomposition(shape)))
 
 
 def hide_branches(signatures: Sequence[Signature]) -> Signature | None:
@@ -84,7 +85,7 @@ def hide_branches(signatures: Sequence[Signature]) -> Signature | None:
 
     A GPU refuses IF, and compiles every subgraph that it has not yet met as a decomposition.
     """
-    operands = _Tree(1, 1, 32, 1, 32, None).placeholders([1, 1, 1, _BOUNDS])
+    operands = _Decomposition(1, 1, 32, 1, 32, None).placeholders([1, 1, 1, _BOUNDS])
     mixed = operands.rows
     for branch in rewrites.branches(signatures):
         mixed = ops.composite(_COMPOSITE, _ATTRIBUTES, operands._replace(rows=mixed), branch)
@@ -94,7 +95,7 @@ def hide_branches(signatures: Sequence[Signature]) -> Signature | None:
 
 
 @dataclass(frozen=True)
-class _Tree:
+class _Decomposition:
     """Builds the subgraphs for one shape of layer. `length` is the cache's as it is stored: an app may ask for less."""
 
     kv_heads: int
@@ -104,7 +105,7 @@ class _Tree:
     length: int
     window: int | None
 
-    def decomposition(self) -> Signature:
+    def build(self) -> Signature:
         operands = self.placeholders([1, 1, 1, _BOUNDS])
         return Signature("attention", operands._asdict(), {"mixed": self._root(operands)})
 
@@ -141,6 +142,10 @@ class _Tree:
         return [min(span, self._reach) for span in spans if min(span, self._reach) < self.length]
 
     def _root(self, operands: _Operands) -> Tensor:
+        """A row of IF ops, each for a group of spans. One attends, and the others pass the rows on.
+
+        At each call LiteRT prepares every span under a branch that is taken, so one deep tree would be slower.
+        """
         spans = self._spans()
         if not spans:
             return self._attend(operands)
@@ -148,21 +153,30 @@ class _Tree:
         live = end if self.window is None else ops.minimum(end, self._reach)
         cache_length = ops.length_of(operands.mask, _MASK_AXIS)
         is_most = ops.greater(ops.mul(live, 100), ops.mul(cache_length, self._pace.most_percent))
-        end = ops.add(end, ops.mul(ops.cast(is_most, DType.INT32), self.length))  # past every span
-        return self._choose([*spans, None], operands._replace(bounds=end), min(_SHORT_SPANS, len(spans)))
+        steps = ops.floor_div(live, STEP)
+        steps = ops.sub(steps, ops.mul(steps, ops.cast(is_most, DType.INT32)))  # 0 is in no group
 
-    def _choose(self, spans: Sequence[int | None], operands: _Operands, split: int | None = None) -> Tensor:
-        """Attend to the first of the spans that serves the call's end. None is the whole cache."""
-        split = split or len(spans) // 2
-        if (span := spans[split - 1]) is None:
-            return self._attend(operands)
-        slides = span == self._reach
+        pass_on = self._subgraph(lambda given: given.rows)
+        operands = operands._replace(bounds=end)
+        rows = ops.branch(is_most, operands, self._subgraph(self._attend), pass_on)
+        lengths = np.arange(spans[-1] // STEP + 1) * STEP
+        group_size = math.isqrt(len(spans)) + 1
+        for first in range(0, len(spans), group_size):
+            group = spans[first : first + group_size]
+            served = (lengths > (spans[first - 1] if first else 0)) & (lengths <= group[-1])
+            is_served = ops.gather(constant(served, DType.BOOL), steps)
+            choose = self._subgraph(functools.partial(self._choose, group))
+            rows = ops.branch(is_served, operands._replace(rows=rows), choose, pass_on)
+        return rows
+
+    def _choose(self, spans: Sequence[int], operands: _Operands) -> Tensor:
+        """Attend to the shortest of the spans that reaches the call's end."""
         if len(spans) == 1:
-            return self._attend(_span_of(operands, span, slides=slides))
-        is_longer = ops.greater(operands.bounds, self.length if slides else span)
-        longer = self._subgraph(functools.partial(self._choose, spans[split:]))
-        shorter = self._subgraph(functools.partial(self._choose, spans[:split]))
-        return ops.branch(is_longer, operands, longer, shorter)
+            return self._attend(_span_of(operands, spans[0], slides=spans[0] == self._reach))
+        half = len(spans) // 2
+        longer = self._subgraph(functools.partial(self._choose, spans[half:]))
+        shorter = self._subgraph(functools.partial(self._choose, spans[:half]))
+        return ops.branch(ops.greater(operands.bounds, spans[half - 1]), operands, longer, shorter)
 
     def _subgraph(self, body: _Body) -> Signature:
         operands = self.placeholders([1])

@@ -7,7 +7,7 @@ import pytest
 
 import converters
 import edge
-from converters.layers.live_attention import STEP, _Tree
+from converters.layers.live_attention import STEP, _Decomposition
 from edge.backends import Backend, Graph
 from edge.bundle import names
 from edge.bundle.container import Bundle
@@ -76,10 +76,10 @@ def test_the_rest_of_the_cache_is_not_read(path, tmp_path, position, live):
 @pytest.mark.parametrize("tokens", [1, 5, 8, 32, 128, 640])
 @pytest.mark.parametrize("window", [None, 8, 512, 4096])
 def test_no_span_that_is_chosen_passes_the_caches_end(tokens, window):
-    tree = _Tree(1, 1, 64, tokens, 32_771, window)
-    spans = tree._spans()
+    shape = _Decomposition(1, 1, 64, tokens, 32_771, window)
+    spans = shape._spans()
     for limit in (*range(tokens, 2100), *range(2100, 32_771, 97)):
         for end in range(-(-tokens // STEP) * STEP, limit + 1, STEP):
-            live = min(end, tree._reach)
-            if live * 100 <= limit * tree._pace.most_percent:
+            live = min(end, shape._reach)
+            if live * 100 <= limit * shape._pace.most_percent:
                 assert next(span for span in spans if span >= live) <= limit

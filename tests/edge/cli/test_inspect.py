@@ -91,7 +91,8 @@ def test_embedders_stay_on_disk_and_each_graph_has_its_own_quantisation(tmp_path
     found = facts(converters.convert(OMNI, tmp_path / "b", quantize="int4", context=256))
     graphs = {section["name"].removesuffix(" graph"): section for section in found["sections"]}
     text = json.loads((OMNI / "config.json").read_text())["text_config"]
-    tables = text["vocab_size"] * text["hidden_size"] + graphs[names.PER_LAYER_EMBEDDER]["bytes"]
+    row_bytes = text["hidden_size"] + 12  # with its scale and its zero point
+    tables = text["vocab_size"] * row_bytes + graphs[names.PER_LAYER_EMBEDDER]["bytes"]
     looked_up = found["memory"]["on_disk"] - rotary_tables(256, 16) - rotary_tables(256, 32)
     assert 0.8 * tables < looked_up < 1.2 * tables
     assert 0 < found["memory"]["encoders"] < found["memory"]["total"]
