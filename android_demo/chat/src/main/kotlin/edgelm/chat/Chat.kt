@@ -178,5 +178,5 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
     }
 }
 
-/** A longer cache costs a phone memory and speed from the first token on. */
+/** A longer cache costs a phone memory from the first token on. */
 private const val MAX_CONTEXT = 4096
