@@ -1,8 +1,8 @@
 """Attention that reads only the live part of the cache, for LiteRT-LM, which cannot resize a cache as edge-lm does.
 
 A layer attends through the composite op `odml.sdpa_transposed`. A GPU has a kernel for that, which stops at the call's
-end. A CPU runs the op's decomposition: IF ops that pick the shortest of some fixed spans of the cache,
-copies that out and attends to it. All the layers of one shape share them.
+end. A CPU runs the op's decomposition: IF ops pick the shortest of some fixed spans of the cache, and
+their branch copies that out and attends to it. All the layers of one shape share the branches.
 
 One span whose length is computed would need no IF. But then LiteRT moves tensors while a graph runs, and XNNPACK can
 take a stale address for its own and skip a copy, with no error.

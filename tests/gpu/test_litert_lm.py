@@ -3,7 +3,7 @@
 import pytest
 
 import edge
-from tests.gpu.compare import last_logits
+from tests.gpu.compare import distance, last_logits
 from tests.support.agreement import DIGITS
 from tests.support.checkpoints import assert_close, random_ids
 from tests.support.families import save_published
@@ -33,6 +33,16 @@ def test_attention_that_stops_at_the_live_length_gives_the_logits_of_the_cpu(tmp
     with edge.Engine(path, threads=1) as cpu, edge.Engine(seen, backend="gpu", context=context) as gpu:
         for end in (20, 130, 258, context - 1):
             assert_close(last_logits(gpu, ids[:end]), last_logits(cpu, ids[:end]))
+
+
+def test_the_live_length_is_exact_in_float16(tmp_path, convert):
+    """Past 2,048, float16 no longer counts."""
+    source = save_published(tmp_path / "source", "Llama 3.2", num_hidden_layers=2, max_position_embeddings=4096)
+    path = convert(source, context=2500, activation_data_type="fp16")
+    seen = as_litert_lm_sees(path, tmp_path / "seen.litertlm")
+    ids = random_ids(2400)
+    with edge.Engine(path, threads=1) as cpu, edge.Engine(seen, backend="gpu", context=2500) as gpu:
+        assert distance(last_logits(gpu, ids), last_logits(cpu, ids)) < 0.03
 
 
 def test_a_second_turn_reads_the_token_that_ended_the_first(convert):
