@@ -1,7 +1,7 @@
 """Writes signatures as one TFLite file: the flatbuffer first, then the weights, streamed piece by piece.
 
-Everything that repeats is stored once. Signatures share buffers and scales, and equal vectors and option tables share
-one copy in the flatbuffer.
+Everything that repeats is stored once. Signatures share buffers and scales, and equal vectors, ops and option tables
+share one copy in the flatbuffer.
 """
 
 import math
@@ -169,10 +169,10 @@ class _Encoder:
         return int(self._builder.EndObject())
 
     def _tables(self, offsets: Sequence[int]) -> int:
-        self._builder.StartVector(4, len(offsets), 4)
-        for offset in reversed(offsets):
-            self._builder.PrependUOffsetTRelative(offset)
-        return int(self._builder.EndVector())
+        """A vector of tables. Each entry is the distance from itself to its table, and the last is written first."""
+        self._builder.Prep(4, 0)
+        places = self._builder.Offset() + 4 * np.arange(len(offsets), 0, -1)
+        return int(self._builder.CreateNumpyVector((places - np.array(offsets, np.int64)).astype("<u4")))
 
     def _string(self, text: str) -> int:
         return self._once(text, lambda: self._builder.CreateString(text))
@@ -331,7 +331,7 @@ class _Encoder:
             union = "BuiltinOptions" if hasattr(schema.BuiltinOptions, kind) else "BuiltinOptions2"
             fields[union] = self._once((kind, *values.items()), lambda: options.Pack(self._builder))
             fields[f"{union}Type"] = getattr(getattr(schema, union), kind)
-        return self._table("Operator", **fields)
+        return self._once(("op", *fields.items()), lambda: self._table("Operator", **fields))
 
     def _opcode(self, name: str, version: int) -> int:
         code = getattr(schema.BuiltinOperator, name)
