@@ -99,12 +99,14 @@ class _Encoder:
         """Return the bytes that open the file, and the flatbuffer that follows them.
 
         The flatbuffer lists edge-lm's own signatures. The opening holds the roots of outer models, which share all its
-        tables: first the guest's, whose weights therefore come first, and then the one that other runtimes see.
+        tables: the guest's, whose weights come first, and the one that other runtimes see.
         """
         others_lead = OWN_MODEL_AT if model.for_litert_lm else 0
         guest = self._outer_model(model.guest, BLOCK + others_lead) if model.guest else None
+        # A model lists the kinds of op that were met before it, and tflite-runtime refuses a list with a composite.
+        own = self._model(*self._signatures(model.signatures), self._buffers)
         others = self._outer_model(model.for_litert_lm, others_lead, model.uncalled) if model.for_litert_lm else None
-        self._builder.Finish(self._model(*self._signatures(model.signatures), self._buffers), _IDENTIFIER)
+        self._builder.Finish(own, _IDENTIFIER)
         head = bytearray(self._builder.Output())
         self._place_weights(head)
         opening = b""
