@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from harness import THREADS, Figures, in_a_process, medians, print_machine, print_table, scratch_home
@@ -23,15 +24,20 @@ SOURCES = {
     "SmolVLM": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "gemma-1b": None,  # random weights in the shape of Gemma 3 1B
 }
+OURS: dict[str, dict[str, Any]] = {
+    "Our bundle": {},
+    "Ours, with an int8 cache": {"kv_cache_type": "int8"},
+    "Plain attention": {"sliding_cache": "full"},
+}
 
 
-def convert(source: str, bundle: str, context: int, plain: bool) -> None:
+def convert(source: str, bundle: str, context: int, name: str) -> None:
     import converters
     from converters.networks.decoder import DecoderGraph
 
-    signature = DecoderGraph._signature if plain else DecoderGraph._live_signature
+    signature = DecoderGraph._signature if name == "Plain attention" else DecoderGraph._live_signature
     with mock.patch.object(DecoderGraph, "_live_signature", signature):
-        converters.convert(source, bundle, context=context)
+        converters.convert(source, bundle, context=context, **OURS[name])
 
 
 def generate(bundle: str, cache: str, context: int, prompt: int) -> Figures:
@@ -71,14 +77,15 @@ def bundles(peers: Path, model: str, context: int, folder: Path) -> dict[str, Pa
         import shapes
 
         in_a_process(shapes.write, source, shapes.GEMMA_1B)
-    found = {"Our bundle": folder / "ours.litertlm"}
-    in_a_process(convert, source, found["Our bundle"], context, False)
-    if context == EXPORTED_CONTEXT and (peers / f"{model}-default").exists():
+    has_export = context == EXPORTED_CONTEXT and (peers / f"{model}-default").exists()
+    found = {}
+    for number, name in enumerate(OURS):
+        if not (has_export and name == "Plain attention"):
+            found[name] = folder / f"ours-{number}.litertlm"
+            in_a_process(convert, source, found[name], context, name)
+    if has_export:
         found["Google's export"] = peers / f"{model}-default/model.litertlm"
         found["Google's export, cut to fit"] = peers / f"{model}-resizable/model.litertlm"
-    else:
-        found["Plain attention"] = folder / "plain.litertlm"
-        in_a_process(convert, source, found["Plain attention"], context, True)
     return found
 
 

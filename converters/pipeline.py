@@ -20,7 +20,7 @@ from converters.networks.decoder import PREFILL_WIDTHS
 from converters.networks.model import build
 from converters.portability import Portability
 from converters.quantize import RECIPES, Recipe
-from converters.rotation import rotate_model
+from converters.rotation import rotate_model, with_int8_cache
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.generation import GenerationConfig, default_options
 from edge.bundle import names
@@ -57,6 +57,8 @@ def convert(
     drafter: str | os.PathLike[str] | None = None,
     separate_embedder: bool = False,
     dynamic: bool = False,
+    kv_cache_type: str = "fp32",
+    sliding_cache: str = "auto",
     activation_data_type: str = "fp32",
     edge_only: bool = False,
     ignore_settings: Collection[str] = (),
@@ -74,12 +76,19 @@ def convert(
         drafter: A Gemma 4 assistant's or an EAGLE head's folder or Hub id, for speculative decoding.
         separate_embedder: Look tokens up in a graph of their own, and give the decoder embeddings.
         dynamic: Declare dynamic shapes, so that LiteRT-LM's cache too grows with the chat. No GPU runs such a bundle.
+        kv_cache_type: "fp32", or "int8" for a cache of about a quarter the size, which no GPU runs.
+        sliding_cache: What LiteRT-LM keeps for a sliding layer: a "ring" of its window, or the "full" context, in which
+            it can rewind any distance. "auto" is a ring, unless the model thinks: LiteRT-LM rewinds to drop a thought.
         activation_data_type: What the decoder asks of a GPU: "fp32", or "fp16", which some models outgrow.
         edge_only: Convert a model that LiteRT-LM would run wrongly. It then refuses to load the bundle.
         ignore_settings: Keys of config.json or generation_config.json that edge-lm would refuse, to convert without.
         progress: Called with the work done so far, and its total: bytes of weights or, with calibration, thousandths.
     """
-    _check_choices(quantize, calibration, context, lora_rank, activation_data_type)
+    _require_among("quantize", quantize, RECIPES)
+    _require_among("kv_cache_type", kv_cache_type, ["fp32", "int8"])
+    _require_among("sliding_cache", sliding_cache, ["auto", "ring", "full"])
+    _require_among("activation_data_type", activation_data_type, ["fp32", "fp16"])
+    _check_choices(quantize, calibration, context, lora_rank)
     _check_types(image_tokens, ignore_settings, progress)
     user_path("source", source)
     for name, value in {"lora": lora, "drafter": drafter}.items():
@@ -112,30 +121,32 @@ def convert(
     recipe = RECIPES[quantize]
     if quantize == "int8" and not lora_rank:  # an adapter given at run time was trained on unrotated weights
         spec = rotate_model(spec)
+    if kv_cache_type == "int8":
+        spec = with_int8_cache(spec)
     if quantize == "int4" and calibration is not False:
         calibration_file = None if calibration is True else calibration
         recipe, progress = _calibrate(spec, chat, calibration_file, progress)
-    graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic)
+    thinks = bool(chat.markup and chat.markup.thought)
+    rings = not thinks if sliding_cache == "auto" else sliding_cache == "ring"
+    graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic, rings)
     extras = _extras(spec, chat, options, family, quantize, context)
     metadata = _metadata(spec, chat, portable, extras, context, states)
     tokenizer = portable.template.tokenizer if portable.template else chat.tokenizer
     parts = metadata_parts(metadata, tokenizer.serialized())
     if spec.synthesis:
         parts.append(voice_part(spec.synthesis.voice))
-    parts += _graph_parts(
-        _with_table_once(graphs), activation_data_type, progress, edge_only=portable.problem is not None
-    )
+    constraints = _backend_constraints(graphs, portable, kv_cache_type)
+    parts += _graph_parts(_with_table_once(graphs), activation_data_type, constraints, progress)
     write_bundle(path, parts)
     return path
 
 
-def _check_choices(
-    quantize: object, calibration: Any, context: object, lora_rank: object, activation_data_type: object
-) -> None:
-    if not isinstance(quantize, str) or quantize not in RECIPES:
-        raise UsageError(f"quantize must be one of {', '.join(RECIPES)}, not {quantize!r}")
-    if activation_data_type not in ("fp32", "fp16"):
-        raise UsageError(f"activation_data_type must be fp32 or fp16, not {activation_data_type!r}")
+def _require_among(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _check_choices(quantize: object, calibration: Any, context: object, lora_rank: object) -> None:
     if context is not None and (type(context) is not int or context not in CONTEXTS):
         raise UsageError(f"context must be a whole number from {CONTEXTS[0]} to {CONTEXTS[-1]:,}, not {context!r}")
     if lora_rank is not None and (type(lora_rank) is not int or not 1 <= lora_rank <= _HIGHEST_RANK):
@@ -193,6 +204,7 @@ def _extras(
     return Extras(
         family=family,
         quantization=quantize,
+        kv_cache_type="int8" if spec.decoder.blocks[0].mixer.int8_cache else "fp32",
         resizable=True,
         rotary_switch=rotary_switch,
         context=context if rotary_switch else None,
@@ -256,6 +268,13 @@ def _context(spec: specs.Decoder, wanted: int | None) -> int:
     return context
 
 
+def _backend_constraints(graphs: Collection[str], portable: Portability, kv_cache_type: str) -> dict[str, str]:
+    """The only backends that may run a graph, for each that has such a limit."""
+    if portable.problem:
+        return dict.fromkeys(graphs, EDGE_LM_BACKEND)
+    return dict.fromkeys([names.DECODER, names.MTP_DRAFTER], "cpu") if kv_cache_type == "int8" else {}
+
+
 def _with_table_once(graphs: Mapping[str, TfliteModel]) -> Mapping[str, TfliteModel]:
     """Make the embedder the decoder's guest, if its table is also the decoder's head."""
     decoder = graphs[names.DECODER]
@@ -267,7 +286,7 @@ def _with_table_once(graphs: Mapping[str, TfliteModel]) -> Mapping[str, TfliteMo
 
 
 def _graph_parts(
-    graphs: Mapping[str, TfliteModel], precision: str, progress: Progress | None, *, edge_only: bool
+    graphs: Mapping[str, TfliteModel], precision: str, constraints: Mapping[str, str], progress: Progress | None
 ) -> list[Part]:
     """The bundle's sections for the graphs, which report progress as their weights are written."""
     done = 0
@@ -285,7 +304,7 @@ def _graph_parts(
         A GPU computes in float16 unless told otherwise, and the squares in an encoder's norms overflow that.
         """
         may_use_fp16 = name in (names.DECODER, names.MTP_DRAFTER)
-        backends = {BACKENDS_KEY: EDGE_LM_BACKEND} if edge_only else {}
+        backends = {BACKENDS_KEY: constraints[name]} if name in constraints else {}
         return {"model_type": name, ACTIVATIONS_KEY: precision if may_use_fp16 else "fp32", **backends}
 
     def part(name: str, model: TfliteModel) -> Part:

@@ -102,6 +102,25 @@ def rotate_model(model: specs.Model) -> specs.Model:
     return replace(model, decoder=decoder, vision=replace(vision, adapter=adapter))
 
 
+def with_int8_cache(model: specs.Model) -> specs.Model:
+    """Mix each key's entries, and round the cache. An assistant reads it too. An EAGLE head's stays in float."""
+
+    def changed(block: specs.Block) -> specs.Block:
+        attention = replace(block.mixer, int8_cache=True, mixing=_head_mixing_matrix(block.mixer.head_size))
+        return replace(block, mixer=attention)
+
+    decoder = replace(model.decoder, blocks=[changed(block) for block in model.decoder.blocks])
+    assistant = model.assistant
+    if assistant:
+        assistant = replace(assistant, blocks=[changed(block) for block in assistant.blocks])
+    return replace(model, decoder=decoder, assistant=assistant)
+
+
+@functools.cache
+def _head_mixing_matrix(size: int) -> Weight:
+    return Weight.computed(f"head_mixing_{size}", (size, size), lambda: _Rotation(size)(np.eye(size, dtype=np.float32)))
+
+
 def _rotate_synthesis(spec: specs.Synthesis, stream: _Rotation) -> specs.Synthesis:
     width = spec.text.shape[1]
     return replace(

@@ -112,7 +112,8 @@ class _Comparison:
         is_whole_text = "\ufffd" not in ours.text  # each runtime shows stray bytes in its own way
         if _words(ours) != _words(theirs) and is_whole_text:
             difference = f"it replies {theirs.text!r}, and edge-lm {ours.text!r}"
-            if is_clear and self.metadata.extras.quantization == "none":
+            extras = self.metadata.extras
+            if is_clear and extras.quantization == "none" and extras.kv_cache_type != "int8":
                 yield difference
             else:
                 self.notes.append(f"In LiteRT-LM, rounding leads to another reply: {difference}.")

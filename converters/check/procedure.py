@@ -96,7 +96,7 @@ def check(
             totals = {}
             failures = [str(error)]
 
-    scores = _scores(bundle, source, totals, passages, max_kl, ours=metadata.extras.family is not None)
+    scores = _scores(bundle, source, totals, passages, max_kl, metadata.extras)
     failures += _failures(scores, {"tokenizer": tokenizer, "chat template": template, "rotary table": rotary})
     if in_litert_lm.agrees is False:
         failures.append("it does not run in LiteRT-LM as it does in edge-lm")
@@ -210,14 +210,14 @@ def _scores(
     totals: Mapping[str, ScoreTotals],
     passages: Sequence[Passage],
     max_kl: float | None,
-    *,
-    ours: bool,
+    extras: Extras,
 ) -> dict[str, Scores]:
     graphs = read_contents(bundle)
     scores = {}
     for kind, total in totals.items():
         weights = quantization(graphs, _GRAPHS[kind])
-        limit = default_limit(weights, ours=ours) if max_kl is None else max_kl
+        narrowest = "int8" if weights == "none" and extras.kv_cache_type == "int8" else weights
+        limit = default_limit(narrowest, ours=extras.family is not None) if max_kl is None else max_kl
         count = sum(passage.kind == kind for passage in passages)
         scores[kind] = total.scores(count, weights, limit, source.decode)
     return scores

@@ -126,6 +126,10 @@ def exp(x: Tensor) -> Tensor:
     return _unary("EXP", x)
 
 
+def log(x: Tensor) -> Tensor:
+    return _unary("LOG", x)
+
+
 def tanh(x: Tensor) -> Tensor:
     return _unary("TANH", x)
 
@@ -157,6 +161,18 @@ def softmax(x: Tensor) -> Tensor:
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else Tensor(x.shape, dtype, Op("CAST", [x]))
+
+
+def quantize(x: Tensor) -> Tensor:
+    """Round to the nearest int8."""
+    _require(x.dtype == DType.FLOAT32, "QUANTIZE", x)
+    return Tensor(x.shape, DType.INT8, Op("QUANTIZE", [x]))
+
+
+def dequantize(x: Tensor) -> Tensor:
+    """Give an int8 as a float. XNNPACK takes this, but no CAST."""
+    _require(x.dtype == DType.INT8, "DEQUANTIZE", x)
+    return Tensor(x.shape, DType.FLOAT32, Op("DEQUANTIZE", [x], version=2))
 
 
 def mean(x: Tensor, axis: int = -1) -> Tensor:
@@ -294,10 +310,11 @@ def top_indices(x: Tensor, count: int) -> Tensor:
     return Tensor(values.shape, DType.INT32, Op("TOPK_V2", [x, constant(count, DType.INT32)], unread=[values]))
 
 
-def gather(x: Tensor, ids: Tensor) -> Tensor:
-    """Take the entries of the first axis that a vector of ids names."""
+def gather(x: Tensor, ids: Tensor, axis: int = 0) -> Tensor:
+    """Take the entries of one axis that a vector of ids names."""
     _require(len(ids.shape) == 1 and ids.dtype == DType.INT32, "GATHER", x, ids)
-    return Tensor((*ids.shape, *x.shape[1:]), x.dtype, Op("GATHER", [x, ids], ("GatherOptions", {})))
+    op = Op("GATHER", [x, ids], ("GatherOptions", {"axis": axis}))
+    return Tensor(_with_axis(x.shape, axis, ids.shape[0]), x.dtype, op)
 
 
 def lookup(table: Tensor, ids: Tensor) -> Tensor:

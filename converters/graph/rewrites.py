@@ -9,7 +9,7 @@ from converters.graph.tensor import DType, Op, Signature, Tensor, constant
 
 
 def with_strided_slices(signature: Signature) -> Signature:
-    """Spell each `narrow` of floats as a STRIDED_SLICE.
+    """Spell each `narrow` of floats or of int8 as a STRIDED_SLICE.
 
     XNNPACK takes that, but no SLICE that leaves a size open. Each op that it leaves out cuts the graph in two.
     """
@@ -17,7 +17,7 @@ def with_strided_slices(signature: Signature) -> Signature:
     for tensor in signature.tensors():
         if isinstance(op := tensor.source, Op):
             op = replace(op, inputs=[operand and rebuilt.get(operand, operand) for operand in op.inputs])
-            is_slice = op.code == "SLICE" and tensor.dtype == DType.FLOAT32
+            is_slice = op.code == "SLICE" and tensor.dtype in (DType.FLOAT32, DType.INT8)
             rebuilt[tensor] = replace(tensor, source=_strided(op) if is_slice else op)
     return replace(signature, outputs={name: rebuilt.get(tensor, tensor) for name, tensor in signature.outputs.items()})
 

@@ -224,10 +224,7 @@ class _Encoder:
         tables = []
         for tensor in tensors:
             name = names.get(tensor, tensor.name)
-            if tensor in signature.dynamic:
-                tables.append(self._tensor_table(tensor.shape, tensor.dtype, 0, name, None, signature.dynamic[tensor]))
-            else:
-                tables.append(self._tensor(tensor, name, len(tensors), block_scales))
+            tables.append(self._tensor(tensor, name, signature.dynamic.get(tensor, ()), len(tensors), block_scales))
         ops = [self._op(tensor.source, tensor, numbers) for tensor in tensors if isinstance(tensor.source, Op)]
         return self._table(
             "SubGraph",
@@ -245,7 +242,7 @@ class _Encoder:
         ]
         return self._tables(maps)
 
-    def _tensor(self, tensor: Tensor, name: str, count: int, block_scales: list[int]) -> int:
+    def _tensor(self, tensor: Tensor, name: str, dynamic: Shape, count: int, block_scales: list[int]) -> int:
         """Encode a tensor. `block_scales` collects the tensors of scales, which follow the graph's own `count`."""
         source = tensor.source
         buffer = 0
@@ -259,12 +256,12 @@ class _Encoder:
                 shape = (tensor.shape[0], tensor.shape[1] // source.block)
                 block_scales.append(self._tensor_table(shape, DType.FLOAT16, scales, f"{name}.scales", None))
             elif source.bare:  # with no scale at all, it crashes the GPU delegate
-                scale = self._builder.CreateNumpyVector(np.ones(1, "<f4"))
-                zero = self._builder.CreateNumpyVector(np.zeros(1, "<i8"))
-                quantization = self._table("QuantizationParameters", Scale=scale, ZeroPoint=zero)
+                quantization = self._once("unit scale", self._unit_quantization)
             elif tensor.dtype in (DType.INT8, DType.INT4):
                 quantization = self._once(tensor, lambda: self._row_quantization(tensor))
-        return self._tensor_table(tensor.shape, tensor.dtype, buffer, name, quantization)
+        elif tensor.dtype == DType.INT8:
+            quantization = self._once("unit scale", self._unit_quantization)
+        return self._tensor_table(tensor.shape, tensor.dtype, buffer, name, quantization, dynamic)
 
     def _tensor_table(
         self, shape: Sequence[int], dtype: DType, buffer: int, name: str, quantization: int | None, dynamic: Shape = ()
@@ -308,6 +305,12 @@ class _Encoder:
             scales = self._streamed_buffer(2 * math.prod(tensor.shape) // block) if block else 0
             self.places[tensor] = self._streamed_buffer(_stored_size(tensor)), scales
         return self.places[tensor]
+
+    def _unit_quantization(self) -> int:
+        """Each integer stands for itself."""
+        scale = self._builder.CreateNumpyVector(np.ones(1, "<f4"))
+        zero = self._builder.CreateNumpyVector(np.zeros(1, "<i8"))
+        return self._table("QuantizationParameters", Scale=scale, ZeroPoint=zero)
 
     def _row_quantization(self, tensor: Tensor) -> int:
         rows = tensor.shape[0]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from converters import specs
 from converters.graph import Tensor, ops
-from converters.layers.kv_cache import KeysValues
+from converters.layers.kv_cache import CacheReader, KeysValues, to_int8
 from converters.layers.linear import linear
 from converters.layers.norm import normalize
 from converters.layers.rotary import Angles, rotate
@@ -33,7 +33,8 @@ def project_qkv(
     queries_keys = _normalize_and_rotate(pool, spec, queries_keys, angles)
     queries, keys = ops.split(queries_keys, 1, [spec.heads, spec.kv_heads])
     values = ops.transpose(normalize(pool, spec.value_norm, values), [0, 2, 3, 1])
-    return queries, KeysValues(keys, values)
+    new = KeysValues(keys, values)
+    return queries, to_int8(new) if spec.int8_cache else new
 
 
 def project_queries(pool: ConstantPool, spec: specs.Attention, x: Tensor, angles: Angles | None) -> Tensor:
@@ -90,16 +91,8 @@ def mix_by_head(queries: Tensor, kv: KeysValues, mask: Tensor, heads_at_once: in
 def attend_unpacked(
     pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor | None
 ) -> Tensor:
-    """Attend with the cache as each product's first operand. The result is that of `attend`, to the bit.
-
-    XNNPACK repacks a product's second operand at each call, which this spares the cache. The few rows are then padded
-    to a whole tile of columns, which costs less unless the vectors are very wide.
-    """
-    swap_last_axes = [0, 1, 3, 2]
-    scores = ops.matmul(kv.keys, group_queries(spec, queries), transpose_b=True)
-    weights = _masked_softmax(ops.transpose(scores, swap_last_axes), mask)
-    mixed = ops.matmul(kv.values, weights, transpose_b=True)
-    return merge_heads(pool, spec, ops.transpose(mixed, swap_last_axes))
+    """Attend as `attend` does, through `unpacked_attention`."""
+    return merge_heads(pool, spec, unpacked_attention(group_queries(spec, queries), kv, mask))
 
 
 def attend_tree(
@@ -115,10 +108,11 @@ def attend_tree(
         ancestors = ops.mul(ops.matmul(x, source, transpose_b=True), tree.ancestors)
         return ops.add(ops.mul(x, tree.past), ops.matmul(ancestors, target))
 
-    scores = ops.matmul(group_queries(spec, queries), kv.keys, transpose_b=True)
+    cache = CacheReader(kv)
+    scores = cache.scale_scores(ops.matmul(group_queries(spec, queries), cache.keys, transpose_b=True))
     weights = _masked_softmax(move_columns(scores, tree.slots, tree.places), mask)
-    weights = move_columns(weights, tree.places, tree.slots)
-    return merge_heads(pool, spec, ops.matmul(weights, kv.values, transpose_b=True))
+    weights = cache.scale_weights(move_columns(weights, tree.places, tree.slots))
+    return merge_heads(pool, spec, cache.trim(ops.matmul(weights, cache.values, transpose_b=True)))
 
 
 def attend_batch(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor) -> Tensor:
@@ -162,7 +156,8 @@ def select_head(queries: Tensor, kv: KeysValues, head: int) -> tuple[Tensor, Key
 def _normalize_and_rotate(pool: ConstantPool, spec: specs.Attention, heads: Tensor, angles: Angles | None) -> Tensor:
     """Take [1, T, heads, d] to [1, heads, T, d], through the heads' norm and their rotation."""
     heads = normalize(pool, spec.head_norm, heads)
-    return rotate(ops.transpose(heads, [0, 2, 1, 3]), angles)
+    heads = rotate(ops.transpose(heads, [0, 2, 1, 3]), angles)
+    return ops.fully_connected(heads, pool.exact(spec.mixing)) if spec.mixing else heads
 
 
 def group_queries(spec: specs.Attention, queries: Tensor) -> Tensor:
@@ -172,8 +167,25 @@ def group_queries(spec: specs.Attention, queries: Tensor) -> Tensor:
 
 def dot_product_attention(rows: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
     """Mix the values for each row of queries, [1, G, R, d]."""
-    scores = ops.matmul(rows, kv.keys, transpose_b=True)
-    return ops.matmul(_masked_softmax(scores, mask), kv.values, transpose_b=True)
+    cache = CacheReader(kv)
+    scores = cache.scale_scores(ops.matmul(rows, cache.keys, transpose_b=True))
+    weights = cache.scale_weights(_masked_softmax(scores, mask))
+    return cache.trim(ops.matmul(weights, cache.values, transpose_b=True))
+
+
+def unpacked_attention(rows: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
+    """Give what `dot_product_attention` gives, to the bit, with the cache as each product's first operand.
+
+    XNNPACK repacks a product's second operand at each call, which this spares the cache. The few rows are then padded
+    to a whole tile of columns, which costs less unless the vectors are very wide.
+    """
+    swap_last_axes = [0, 1, 3, 2]
+    cache = CacheReader(kv)
+    scores = ops.matmul(cache.keys, rows, transpose_b=True)
+    scores = cache.scale_scores(ops.transpose(scores, swap_last_axes))
+    weights = cache.scale_weights(_masked_softmax(scores, mask))
+    mixed = ops.matmul(cache.values, weights, transpose_b=True)
+    return cache.trim(ops.transpose(mixed, swap_last_axes))
 
 
 def _masked_softmax(scores: Tensor, mask: Tensor | None) -> Tensor:

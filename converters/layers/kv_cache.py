@@ -1,10 +1,18 @@
-"""A layer's keys and values, and how new ones enter the cache."""
+"""A layer's keys and values, and how new ones enter the cache.
 
-from typing import NamedTuple
+In an int8 cache, each head of each token has one scale for its key and one for its value. Their logarithms are two
+more rows of the values, so a layer has two tensors either way.
+"""
 
-from converters import specs
+import math
+from typing import NamedTuple, Protocol
+
 from converters.graph import DType, Tensor, constant, ops, placeholder
 from converters.specs.parts import KEY_AXIS, VALUE_AXIS
+
+_SCALE_ROWS = 2
+_LEVELS = 127
+_LOG_STEP = math.log(2) / 8  # an int8 of such steps covers peaks from 2e-5 to 60,000
 
 
 class KeysValues(NamedTuple):
@@ -12,11 +20,72 @@ class KeysValues(NamedTuple):
     values: Tensor  # [1, G, d, S]
 
 
-def cache_inputs(spec: specs.Attention, length: int, sequences: int = 1) -> KeysValues:
+class CacheLayout(Protocol):
+    """What decides a cache's shape and type, of the fields of `specs.Attention`."""
+
+    @property
+    def kv_heads(self) -> int: ...
+    @property
+    def head_size(self) -> int: ...
+    @property
+    def int8_cache(self) -> bool: ...
+
+
+class CacheReader:
+    """A cache's keys and values as floats. Those of an int8 cache lack their scales, which go on the few scores."""
+
+    def __init__(self, cache: KeysValues) -> None:
+        self.keys = cache.keys
+        self.values = cache.values
+        self._head_size = cache.keys.shape[3]
+        self._scales: list[Tensor] = []  # [1, G, 1, S], of the keys and of the values
+        if cache.keys.dtype == DType.INT8:
+            self.keys = ops.dequantize(cache.keys)
+            self.values = ops.dequantize(cache.values)
+            logarithms = ops.narrow(self.values, 2, self._head_size, _SCALE_ROWS)
+            self._scales = ops.split(_scales_from(logarithms), 2, [1, 1])
+
+    def scale_scores(self, scores: Tensor) -> Tensor:
+        """Finish [1, G, R, S], the product with `keys`."""
+        return ops.mul(scores, self._scales[0]) if self._scales else scores
+
+    def scale_weights(self, weights: Tensor) -> Tensor:
+        """Prepare [1, G, R, S] for the product with `values`."""
+        return ops.mul(weights, self._scales[1]) if self._scales else weights
+
+    def trim(self, mixed: Tensor) -> Tensor:
+        """Finish that product, as [1, G, R, d]."""
+        return ops.narrow(mixed, 3, 0, self._head_size) if self._scales else mixed
+
+
+def cache_inputs(spec: CacheLayout, length: int, sequences: int = 1) -> KeysValues:
     """Make the placeholders for a layer's keys and values."""
-    keys = placeholder([sequences, spec.kv_heads, length, spec.head_size])
-    values = placeholder([sequences, spec.kv_heads, spec.head_size, length])
+    dtype = DType.INT8 if spec.int8_cache else DType.FLOAT32
+    value_rows = spec.head_size + _SCALE_ROWS if spec.int8_cache else spec.head_size
+    keys = placeholder([sequences, spec.kv_heads, length, spec.head_size], dtype)
+    values = placeholder([sequences, spec.kv_heads, value_rows, length], dtype)
     return KeysValues(keys, values)
+
+
+def to_int8(new: KeysValues) -> KeysValues:
+    """Round new keys and values, as an int8 cache holds them."""
+    key_logarithms = _logarithm_of_peak(new.keys, 3)
+    value_logarithms = _logarithm_of_peak(new.values, 2)
+    keys = ops.div(new.keys, _scales_from(key_logarithms))
+    values = ops.div(new.values, _scales_from(value_logarithms))
+    values = ops.concat([values, ops.transpose(key_logarithms, [0, 1, 3, 2]), value_logarithms], 2)
+    return KeysValues(ops.quantize(keys), ops.quantize(values))
+
+
+def _logarithm_of_peak(x: Tensor, axis: int) -> Tensor:
+    """In whole steps, rounded up."""
+    peak = ops.maximum(ops.greatest(ops.absolute(x), axis), math.exp(-_LEVELS * _LOG_STEP))
+    steps = ops.floor(ops.mul(ops.log(peak), 1 / _LOG_STEP))
+    return ops.minimum(ops.add(steps, 1), _LEVELS)
+
+
+def _scales_from(logarithms: Tensor) -> Tensor:
+    return ops.mul(ops.exp(ops.mul(logarithms, _LOG_STEP)), 1 / _LEVELS)
 
 
 def write_indices(positions: Tensor) -> KeysValues:

@@ -18,8 +18,14 @@ import numpy as np
 
 from converters import specs
 from converters.graph import DType, Signature, Tensor, constant, ops, placeholder, rewrites
-from converters.layers.attention import dot_product_attention, group_queries, merge_heads, mix_by_head
-from converters.layers.kv_cache import KeysValues
+from converters.layers.attention import (
+    dot_product_attention,
+    group_queries,
+    merge_heads,
+    mix_by_head,
+    unpacked_attention,
+)
+from converters.layers.kv_cache import KeysValues, cache_inputs
 from converters.quantize import ConstantPool
 from converters.specs.parts import KEY_AXIS, VALUE_AXIS
 
@@ -27,6 +33,7 @@ from converters.specs.parts import KEY_AXIS, VALUE_AXIS
 STEP = 128
 
 _COMPOSITE = "odml.sdpa_transposed"
+_OWN_COMPOSITE = "edge_lm.int8_attention"  # no delegate knows that cache's layout, so none may take the op
 _ATTRIBUTES = {"is_causal": False, "k_ts_idx": KEY_AXIS, "v_ts_idx": VALUE_AXIS}
 _BOUNDS = 7  # integers: the call's first position, its end twice, and zeros
 _MANY_TOKENS = 32  # their scores are worth taking a head at a time
@@ -52,20 +59,24 @@ class _Pace(NamedTuple):
     most_percent: int
 
 
-_ONE_TOKEN = _Pace(8, 62)  # past that share, the copy takes longer than it saves
+_ONE_TOKEN = _Pace(8, 56)  # past that share, the copy takes longer than it saves
 _WIDEST_PREFILL = _Pace(8, 88)
 _FEW_TOKENS = _Pace(2, 66)  # a turn has few such calls
 
 
 class LiveAttention:
-    """The attention of one signature, whose tokens have these `positions` and this `mask`."""
+    """The attention of one signature, whose tokens have these `positions` and this `mask`.
 
-    def __init__(self, positions: Tensor, mask: Tensor) -> None:
+    A ring is live from its front until it is full, and from then on as a whole.
+    """
+
+    def __init__(self, positions: Tensor, mask: Tensor, *, is_ring: bool = False) -> None:
+        self._is_ring = is_ring
         self._tokens = positions.shape[0]
         self._length = mask.shape[_MASK_AXIS]
         first = ops.narrow(positions, 0, 0, 1)
         steps = ops.floor_div(ops.add(first, self._tokens + STEP - 1), STEP)
-        end = ops.minimum(ops.mul(steps, STEP), _count_columns(mask))
+        end = ops.minimum(ops.mul(steps, STEP), count_columns(mask))
         zeros = [ops.mul(first, 0)] * (_BOUNDS - 3)
         self._bounds = ops.reshape(ops.concat([first, end, end, *zeros], 0), [1, 1, 1, _BOUNDS])
         # A callee has one set of shapes at a time, so signatures cannot share one.
@@ -75,9 +86,12 @@ class LiveAttention:
         self, pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor
     ) -> Tensor:
         """Give what `attention.attend` gives."""
-        shape = _Decomposition(spec.kv_heads, spec.group_size, spec.head_size, self._tokens, self._length, spec.window)
+        window = None if self._is_ring else spec.window
+        sizes = (spec.kv_heads, spec.group_size, spec.head_size, self._tokens, self._length)
+        decomposition = self._decomposition(_Decomposition(*sizes, window, spec.int8_cache))
         operands = [group_queries(spec, queries), *kv, mask, self._bounds]
-        return merge_heads(pool, spec, ops.composite(_COMPOSITE, _ATTRIBUTES, operands, self._decomposition(shape)))
+        name = _OWN_COMPOSITE if spec.int8_cache else _COMPOSITE
+        return merge_heads(pool, spec, ops.composite(name, _ATTRIBUTES, operands, decomposition))
 
 
 def hide_branches(signatures: Sequence[Signature]) -> Signature | None:
@@ -104,6 +118,7 @@ class _Decomposition:
     tokens: int
     length: int
     window: int | None
+    int8_cache: bool = False
 
     def build(self) -> Signature:
         operands = self.placeholders([1, 1, 1, _BOUNDS])
@@ -111,10 +126,11 @@ class _Decomposition:
 
     def placeholders(self, bounds_shape: Sequence[int]) -> _Operands:
         rows = self.group_size * self.tokens
+        cache = cache_inputs(self, self.length)
         return _Operands(
             rows=placeholder([1, self.kv_heads, rows, self.head_size]),
-            keys=placeholder([1, self.kv_heads, self.length, self.head_size]),
-            values=placeholder([1, self.kv_heads, self.head_size, self.length]),
+            keys=cache.keys,
+            values=cache.values,
             mask=placeholder([1, 1, rows, self.length]),
             bounds=placeholder(bounds_shape, DType.INT32),
         )
@@ -130,12 +146,12 @@ class _Decomposition:
         """How far before its rounded end a call can see."""
         if self.window is None:
             return self.length
-        return _round_up(self.window + self.tokens + STEP - 2)
+        return round_up(self.window + self.tokens + STEP - 2)
 
     def _spans(self) -> list[int]:
         """The lengths to choose from, in rising order."""
         longest_live = min(self._reach, self.length * self._pace.most_percent // 100)
-        spans = [_round_up(self.tokens)]
+        spans = [round_up(self.tokens)]
         while spans[-1] < longest_live:
             doubling = 1 << (spans[-1].bit_length() - 1)
             spans.append(spans[-1] + max(STEP, doubling // self._pace.spans_per_doubling))
@@ -148,7 +164,7 @@ class _Decomposition:
         """
         spans = self._spans()
         if not spans:
-            return self._attend(operands)
+            return self._attend_to_all(operands)
         end = ops.narrow(ops.reshape(operands.bounds, [_BOUNDS]), 0, 1, 1)
         live = end if self.window is None else ops.minimum(end, self._reach)
         cache_length = ops.length_of(operands.mask, _MASK_AXIS)
@@ -158,7 +174,7 @@ class _Decomposition:
 
         pass_on = self._subgraph(lambda given: given.rows)
         operands = operands._replace(bounds=end)
-        rows = ops.branch(is_most, operands, self._subgraph(self._attend), pass_on)
+        rows = ops.branch(is_most, operands, self._subgraph(self._attend_to_all), pass_on)
         lengths = np.arange(spans[-1] // STEP + 1) * STEP
         group_size = math.isqrt(len(spans)) + 1
         for first in range(0, len(spans), group_size):
@@ -182,6 +198,12 @@ class _Decomposition:
         operands = self.placeholders([1])
         return rewrites.with_strided_slices(Signature("attention_span", operands._asdict(), {"mixed": body(operands)}))
 
+    def _attend_to_all(self, operands: _Operands) -> Tensor:
+        """A span's copy is still in the processor's cache when XNNPACK repacks it. The whole cache is not."""
+        if self.tokens > 1:
+            return self._attend(operands)
+        return unpacked_attention(operands.rows, KeysValues(operands.keys, operands.values), operands.mask)
+
     def _attend(self, operands: _Operands) -> Tensor:
         if self.tokens < _MANY_TOKENS:
             return dot_product_attention(operands.rows, KeysValues(operands.keys, operands.values), operands.mask)
@@ -203,11 +225,11 @@ def _span_of(operands: _Operands, length: int, *, slides: bool) -> _Operands:
     return operands._replace(keys=keys, values=values, mask=copy(operands.mask, _MASK_AXIS))
 
 
-def _count_columns(mask: Tensor) -> Tensor:
+def count_columns(mask: Tensor) -> Tensor:
     """Give, as [1], the cache's length, which an app chooses. A GPU has no op that tells a shape."""
     zeros = ops.cast(ops.mul(ops.narrow(mask, 2, 0, 1), 0), DType.INT32)
     return ops.reshape(ops.total(ops.add(zeros, 1)), [1])
 
 
-def _round_up(length: int) -> int:
+def round_up(length: int) -> int:
     return -(-length // STEP) * STEP

@@ -8,7 +8,7 @@
 - `lora_*` are `decode`, one prefill and `batch` again, with inputs for a LoRA adapter. They need a `lora_rank`.
 
 edge-lm resizes these to the tokens in use. LiteRT-LM cannot, so it gets `decode`, the prefills and `verify` once more,
-with attention that finds the live part of the cache itself.
+with attention that finds the live part of the cache itself, and with rings for the layers that slide.
 
 One builder makes them all, and an `_AttentionForm` tells it how they differ.
 """
@@ -16,7 +16,7 @@ One builder makes them all, and an `_AttentionForm` tells it how they differ.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from converters import specs
@@ -28,6 +28,7 @@ from converters.layers.kv_cache import KeysValues, cache_inputs, split_sequences
 from converters.layers.live_attention import LiveAttention, hide_branches
 from converters.layers.masks import group_mask, layer_mask
 from converters.layers.norm import normalize
+from converters.layers.ring import LAPS_AXIS, LAPS_CHANNELS, Ring, ring_length
 from converters.layers.rotary import Angles, tabled_angles
 from converters.networks.embedder import embed
 from converters.networks.inputs import SignatureInputs
@@ -87,6 +88,7 @@ class DecoderGraph:
     has_eagle_head: bool = False  # such a head reads the taps for the prompt too, and drafts trees
     has_assistant: bool = False  # LiteRT-LM then calls `verify`
     other_sizes: Collection[int] = ()  # the dimensions of a graph that reads this one's cache
+    ring_layers: Collection[int] = ()  # those whose cache LiteRT-LM may keep as a ring, if they slide
 
     def model(self) -> TfliteModel:
         """Build every signature."""
@@ -126,8 +128,38 @@ class DecoderGraph:
         return TfliteModel(signatures, live, hide_branches(live))
 
     def states(self) -> list[StateSpec]:
-        """List the tensors that the decoder carries from call to call, as its blocks declare them."""
-        return [state for layer, block in enumerate(self.spec.blocks) for state in block.states(layer)]
+        """List the tensors that the decoder carries from call to call in LiteRT-LM."""
+        states = []
+        for layer, block in enumerate(self.spec.blocks):
+            if layer in self.rings:
+                length = self.ring_length(self.rings[layer])
+                states += [replace(state, reach="local", length=length) for state in block.states(layer)]
+            else:
+                states += block.states(layer)
+        for window in sorted(set(self.rings.values())):
+            length = self.ring_length(window) // LAPS_CHANNELS
+            states.append(StateSpec(names.ring_laps(window), LAPS_AXIS, holds_keys=False, reach="local", length=length))
+        return states
+
+    @functools.cached_property
+    def rings(self) -> Mapping[int, int]:
+        """The window of each layer that has a ring. LiteRT-LM needs one whole cache, to tell the context's length."""
+        if self.dynamic or self.memory_rows or self.turn_ends is None:
+            return {}
+        widest = self._prefill_widths()[-1]
+        owners = [layer for layer, block in enumerate(self.spec.blocks) if block.mixer.shared_kv_layer is None]
+        rings = {}
+        for layer in owners:
+            window = self.spec.blocks[layer].mixer.window
+            # As a ring is written, the call's tokens are joined to it. No such length may be the placeholder's.
+            if window and layer in self.ring_layers and self.ring_length(window) + widest <= self.context:
+                rings[layer] = window
+        if len(rings) == len(owners):
+            del rings[owners[0]]
+        return rings
+
+    def ring_length(self, window: int) -> int:
+        return ring_length(window, self._prefill_widths()[-1])
 
     def _signature(self, name: str, form: _AttentionForm, width: int, length: int, lora: bool = False) -> Signature:
         builder = _DecoderBuilder(self, form, width, length, self.lora_rank if lora else None)
@@ -194,10 +226,12 @@ class _DecoderBuilder:
         switch = self._spec.rotary_switch(graph.context)
         self._is_long = fp16.longer_than(self._mask, self._positions, switch) if switch else None
 
-        self._live_attention = LiveAttention(self._positions, self._mask) if form.is_live else None
+        self._ring_windows = graph.rings if form.is_live else {}
+        self._rings = {window: self._make_ring(window) for window in sorted(set(self._ring_windows.values()))}
 
         # Layers that are alike share these, and the first to need one makes it.
         self._angles = functools.cache(self._make_angles)
+        self._live_attention = functools.cache(self._make_live_attention)
         self._masks = functools.cache(self._make_mask)
         self._branching = functools.cache(self._make_branching)
 
@@ -222,7 +256,11 @@ class _DecoderBuilder:
 
         if self._form.gives_logits:
             logits = ops.fully_connected(x, pool.table(spec.head))
-            self._outputs[names.LOGITS] = soft_cap(logits, spec.logit_cap)
+            logits = soft_cap(logits, spec.logit_cap)
+            for ring in self._rings.values():
+                assert self._graph.turn_ends
+                logits = ring.end_reply_if_lost(logits, self._graph.turn_ends.reply)
+            self._outputs[names.LOGITS] = logits
         feeds_drafter = not self._form.batched and (self._form.gives_logits or self._graph.has_eagle_head)
         if self._graph.taps and feeds_drafter:
             self._outputs[names.ACTIVATIONS] = ops.concat([hidden_states[layer] for layer in self._graph.taps], 2)
@@ -253,15 +291,17 @@ class _DecoderBuilder:
 
     def _attend(self, layer: int, spec: specs.Attention, x: Tensor) -> Tensor:
         angles = self._angles(spec.rotary) if spec.rotary else None
+        owner = layer if spec.shared_kv_layer is None else spec.shared_kv_layer
+        ring = self._rings[self._ring_windows[owner]] if owner in self._ring_windows else None
         if spec.shared_kv_layer is None:
             queries, new = attention.project_qkv(self._pool, spec, x, angles)
-            kv = self._update_cache(layer, spec, new)
+            kv = self._update_cache(layer, spec, new, ring)
         else:
             queries = attention.project_queries(self._pool, spec, x, angles)
             kv = self._caches[spec.shared_kv_layer]
-        mask = self._masks(spec.window, spec.group_size if self._form.groups_mask else 1)
-        if self._live_attention:
-            return self._live_attention.attend(self._pool, spec, queries, kv, mask)
+        mask = self._masks(spec.window, spec.group_size if self._form.groups_mask else 1, ring)
+        if self._form.is_live:
+            return self._live_attention(ring).attend(self._pool, spec, queries, kv, mask)
         tree = [self._branching(spec.group_size)] if self._form.branches else []
         return self._form.attend(self._pool, spec, queries, kv, mask, *tree)
 
@@ -271,13 +311,13 @@ class _DecoderBuilder:
         queries = attention.project_queries(self._pool, spec, x, None)
         return self._form.cross_attend(self._pool, spec, queries, kv, None)
 
-    def _update_cache(self, layer: int, spec: specs.Attention, new: KeysValues) -> KeysValues:
+    def _update_cache(self, layer: int, spec: specs.Attention, new: KeysValues, ring: Ring | None) -> KeysValues:
         """Take the layer's cache as an input, write `new` to it, and give it as an output."""
         state_names = [state.name for state in spec.states(layer)]
         if self._form.batched:
             new = split_sequences(new)
-        before = cache_inputs(spec, self._length, self._sequences)
-        after = write_cache(before, new, self._write_indices)
+        before = cache_inputs(spec, ring.length if ring else self._length, self._sequences)
+        after = ring.write(before, new) if ring else write_cache(before, new, self._write_indices)
         self._inputs.update(zip(state_names, before, strict=True))
         self._outputs.update(zip(state_names, after, strict=True))
         self._caches[layer] = after
@@ -287,7 +327,19 @@ class _DecoderBuilder:
         tables = fp16.AngleTables(self._positions, self._graph.context)
         return tabled_angles(spec, tables, self._is_long)
 
-    def _make_mask(self, window: int | None, group: int) -> Tensor:
+    def _make_ring(self, window: int) -> Ring:
+        name = names.ring_laps(window)
+        laps = self._inputs.declare(name, [1, 1, self._graph.ring_length(window) // LAPS_CHANNELS, LAPS_CHANNELS])
+        ring = Ring(self._positions, self._make_mask(window, 1, None), laps)
+        self._outputs[name] = ring.laps
+        return ring
+
+    def _make_live_attention(self, ring: Ring | None) -> LiveAttention:
+        return LiveAttention(self._positions, ring.mask if ring else self._mask, is_ring=ring is not None)
+
+    def _make_mask(self, window: int | None, group: int, ring: Ring | None) -> Tensor:
+        if ring:
+            return group_mask(ring.mask, group)
         mask = self._local_mask if window else self._mask
         fp16_safe = not self._form.branches  # the safe form needs positions that rise by one
         return layer_mask(mask, self._slots, window, group, context=self._graph.context, fp16_safe=fp16_safe)

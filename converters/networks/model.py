@@ -26,6 +26,7 @@ def build(
     separate_embedder: bool,
     lora_rank: int | None = None,
     dynamic: bool = False,
+    rings: bool = False,
 ) -> tuple[dict[str, TfliteModel], list[StateSpec]]:
     """Return the graphs by their sections' names, and the tensors of the decoder's cache."""
     text = spec.decoder
@@ -44,6 +45,7 @@ def build(
         lora_rank=lora_rank,
         dynamic=dynamic,
         picture_rows=spec.vision.rows if spec.vision and text.bidirectional_images else 0,
+        ring_layers=_undrafted_layers(spec) if rings else (),
     )
     if spec.assistant:
         graphs = _with_assistant(decoder, spec.assistant, recipe)
@@ -69,6 +71,12 @@ def build(
     for name, token in end_tokens.items():
         graphs[name] = end_of_media_graph(pool, text.embedding, token)
     return graphs, decoder.states()
+
+
+def _undrafted_layers(spec: specs.Model) -> set[int]:
+    """The layers whose caches no assistant reads."""
+    drafted = {block.mixer.shared_kv_layer for block in spec.assistant.blocks} if spec.assistant else set()
+    return {layer for layer in range(len(spec.decoder.blocks)) if layer not in drafted}
 
 
 def _end_of_media_tokens(spec: specs.Model) -> dict[str, int]:

@@ -94,6 +94,8 @@ class Attention:
     value_norm: Norm | None = None
     window: int | None = None  # how many tokens it sees, its own included
     shared_kv_layer: int | None = None  # the layer whose keys and values it reads
+    int8_cache: bool = False
+    mixing: Weight | None = None  # an orthogonal matrix for each query and key, after their rotation
 
     @property
     def group_size(self) -> int:

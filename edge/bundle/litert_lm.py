@@ -104,6 +104,11 @@ def _notes(bundle: Bundle, metadata: Metadata) -> list[str]:
             f"A chat holds {switch:,} tokens. For a longer one, load the bundle again with a max_num_tokens of up to "
             f"{metadata.context:,}, and give it the history: any limit above {switch:,} changes the rotary frequencies."
         )
+    if metadata.has_rings:
+        notes.append(
+            "Its sliding layers keep a ring, so LiteRT-LM cannot go back more than about 128 tokens: to drop a "
+            "thought, to a checkpoint, or for a clone. If an app does that, convert with --sliding-cache full."
+        )
     if metadata.bidirectional_masks and (width := _only_prefill_width(bundle)):
         notes.append(
             f"Pictures must lie within a turn's first {width:,} tokens, and a turn needs that much of the context free."

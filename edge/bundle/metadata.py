@@ -16,7 +16,7 @@ from edge.bundle import affixes, model_types, names
 from edge.bundle.affixes import Affixes
 from edge.bundle.container import Bundle, Kind, Part
 from edge.bundle.media import Hearing, SynthesisConfig, Transcription, Vision
-from edge.bundle.states import StateSpec, from_state_buffer, infer_states, to_state_buffer
+from edge.bundle.states import StateSpec, from_state_buffer, infer_states, to_state_buffer, without_rings
 from edge.errors import BundleError
 from edge.templates.markup import Thought
 
@@ -43,6 +43,7 @@ class Extras:
 
     family: str | None = None
     quantization: str | None = None
+    kv_cache_type: Literal["fp32", "int8"] | None = None
     resizable: bool = False  # the graphs stay right when their token and cache axes are resized
     rotary_switch: Length | None = None  # a cache that is longer gets other rotary frequencies
     context: Length | None = None  # with a rotary switch, LiteRT-LM's own metadata ends the context there
@@ -75,6 +76,7 @@ class Metadata:
     pad_token: TokenRef | None = None
     stop_sequences: Sequence[Sequence[int]] = ()
     affixes: Affixes | None = None  # for LiteRT-LM's sessions
+    has_rings: bool = False  # the signatures for LiteRT-LM have rings, which `states` does not show once it is read
     format_version: int | None = None  # of the edge-lm section that it was read with, if the bundle has one
 
     @property
@@ -178,6 +180,9 @@ def read_metadata(bundle: Bundle) -> Metadata:
     stops = llm.stop_tokens[: len(llm.stop_tokens) - len(extras.sampling.get("stop", ()))]
     start_ids = llm.start_token.token_ids.ids
     listed_states = [from_state_buffer(buffer) for buffer in executor.llm_executor_metadata.state_buffers]
+    has_rings = extras.resizable and any(state.reach == "local" for state in listed_states)
+    if has_rings:
+        listed_states = without_rings(listed_states)
     return Metadata(
         context=context,
         states=listed_states or infer_states(bundle, context),
@@ -193,6 +198,7 @@ def read_metadata(bundle: Bundle) -> Metadata:
         sliding_window=masks.sliding_window_size or None,
         pad_token=_read_token(llm.pad_token),
         stop_sequences=[list(stop.token_ids.ids) for stop in llm.stop_tokens if len(stop.token_ids.ids) > 1],
+        has_rings=has_rings,
         format_version=format_version,
     )
 

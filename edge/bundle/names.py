@@ -49,6 +49,7 @@ EAGLE_LAST = "last_row"  # 1 for the row that a head predicts from, and 0 for th
 LORA_DOWN = "lora_a:"  # a prefix of a module's name: the adapter's A matrix
 LORA_UP = "lora_b:"  # a prefix of a module's name: the adapter's B matrix
 LORA_SCALE = "lora_scale"
+RING_LAPS = "kv_cache_laps_"  # a prefix: the lap in which each slot of LiteRT-LM's rings was written
 CROSS = "cross_"  # a prefix: keys and values that an encoder gives the decoder's cross-attention
 
 # The encoders' tensors. Those that mark real rows among padding are called MASK.
@@ -99,6 +100,10 @@ def key_cache(layer: int) -> str:
 
 def value_cache(layer: int) -> str:
     return f"kv_cache_v_{layer}"
+
+
+def ring_laps(window: int) -> str:
+    return f"{RING_LAPS}{window}"
 
 
 def eagle_pair(layer: int) -> tuple[str, str]:

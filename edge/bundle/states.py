@@ -1,6 +1,7 @@
 """The tensors that a decoder carries from call to call: as the executor metadata lists them, or else by their names."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from litert_lm_builder.runtime.proto.executor_metadata_pb2 import StateBuffer
@@ -37,6 +38,7 @@ class StateSpec:
     axis: int | None
     holds_keys: bool
     reach: Reach = "global"
+    length: int | None = None  # of a ring
 
 
 def to_state_buffer(state: StateSpec, context: int | None) -> Any:
@@ -53,8 +55,8 @@ def to_state_buffer(state: StateSpec, context: int | None) -> Any:
     buffer.type = _CACHE_TYPES[state.reach, state.holds_keys]
     if state.axis is not None:
         buffer.sequence_axis = state.axis
-    if context is not None:
-        buffer.maximum_sequence_length = context
+    if length := state.length or context:
+        buffer.maximum_sequence_length = length
     return buffer
 
 
@@ -65,7 +67,14 @@ def from_state_buffer(buffer: Any) -> StateSpec:
         return StateSpec(name, None, holds_keys=False, reach="recurrent")
     reach, holds_keys = _CACHE_KINDS[buffer.type]
     axis = buffer.sequence_axis if buffer.HasField("sequence_axis") else None
-    return StateSpec(name, axis, holds_keys, reach)
+    length = buffer.maximum_sequence_length if reach == "local" else None
+    return StateSpec(name, axis, holds_keys, reach, length or None)
+
+
+def without_rings(states: Sequence[StateSpec]) -> list[StateSpec]:
+    """The states of edge-lm's own signatures, which keep a whole cache where those for LiteRT-LM have a ring."""
+    caches = [state for state in states if not state.name.startswith(names.RING_LAPS)]
+    return [replace(state, reach="global", length=None) if state.reach == "local" else state for state in caches]
 
 
 def infer_states(bundle: Bundle, context: int | None) -> list[StateSpec]:

@@ -28,6 +28,18 @@ from edge.resolve import convert
 @click.option("--separate-embedder", is_flag=True, help="Look tokens up in a graph of their own.")
 @click.option("--dynamic", is_flag=True, help="Let LiteRT-LM's cache grow with the chat. Only a CPU runs the bundle.")
 @click.option(
+    "--kv-cache-type",
+    type=click.Choice(["fp32", "int8"]),
+    default="fp32",
+    help="int8 makes the cache about a quarter of the size. Only a CPU runs the bundle.",
+)
+@click.option(
+    "--sliding-cache",
+    type=click.Choice(["auto", "ring", "full"]),
+    default="auto",
+    help="What LiteRT-LM keeps for sliding layers. A ring saves memory, but cannot be rewound far.",
+)
+@click.option(
     "--activation-data-type",
     type=click.Choice(["fp32", "fp16"]),
     default="fp32",

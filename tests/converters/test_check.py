@@ -69,6 +69,12 @@ def test_the_right_source_passes_and_other_weights_or_rotary_settings_fail(run, 
             assert ("mean KL" in failure, rest) == (True, others)
 
 
+def test_an_int8_cache_excuses_rounding_in_a_float_bundle(run, checkpoint, tmp_path):
+    report = run(converters.convert(checkpoint, tmp_path / "b", quantize="none", kv_cache_type="int8"), checkpoint)
+    assert report.failures == []
+    assert 1e-5 < report.scores["text"].mean_kl < 1e-3
+
+
 def test_a_rotary_setting_that_int4_would_hide_fails(run, checkpoint, tmp_path):
     bundle = converters.convert(checkpoint, tmp_path / "b", quantize="int4")
     turned = save_llama(tmp_path / "turned", rope_parameters={"rope_type": "default", "rope_theta": 10_500.0})

@@ -1,7 +1,5 @@
 """What the GPU's tests compare with the CPU."""
 
-import numpy as np
-
 from tests.support.checkpoints import random_ids
 
 IDS = random_ids(150)
@@ -12,8 +10,3 @@ def last_logits(engine, ids=IDS, count=4, **options):
     session = engine.session(**options)
     session.prefill(ids[:-count])
     return session.logits(ids[-count:])
-
-
-def distance(a, b):
-    """The root mean square of the difference. A tiny model's logits have one of about 1.5."""
-    return float(np.sqrt(np.mean(np.square(a - b))))

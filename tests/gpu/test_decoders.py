@@ -10,8 +10,8 @@ import pytest
 import edge
 from converters.graph import DType, ops
 from edge.executor import Executor
-from tests.gpu.compare import IDS, distance, last_logits
-from tests.support.checkpoints import PROSE, assert_close, save_llama
+from tests.gpu.compare import IDS, last_logits
+from tests.support.checkpoints import PROSE, assert_close, distance, save_llama
 from tests.support.command import edge_command
 from tests.support.families import save_published
 from tests.support.gpu import in_a_process

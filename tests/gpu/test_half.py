@@ -7,8 +7,8 @@ import safetensors.torch
 from converters.layers import fp16, masks
 from converters.layers.rotary import rotary_angles
 from converters.networks import decoder
-from tests.gpu.compare import distance, last_logits
-from tests.support.checkpoints import mean_kl, random_ids
+from tests.gpu.compare import last_logits
+from tests.support.checkpoints import distance, mean_kl, random_ids
 from tests.support.families import save_published
 from tests.support.released import SMALL, TEXT
 

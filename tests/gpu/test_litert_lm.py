@@ -1,14 +1,15 @@
 """What a bundle makes up for in LiteRT-LM also works on its GPU backend."""
 
+import litert_lm
 import pytest
 
 import edge
-from tests.gpu.compare import distance, last_logits
+from tests.gpu.compare import last_logits
 from tests.support.agreement import DIGITS
-from tests.support.checkpoints import assert_close, random_ids
+from tests.support.checkpoints import assert_close, distance, random_ids
 from tests.support.families import save_published
 from tests.support.foreign import as_litert_lm_sees
-from tests.support.litert_lm import in_litert_lm
+from tests.support.litert_lm import bare_engine, in_litert_lm, reply_after_rewinding
 from tests.support.multimodal import OMNI, picture, save_idefics3
 
 pytestmark = pytest.mark.gpu
@@ -61,3 +62,21 @@ def test_a_second_turn_reads_the_token_that_ended_the_first(convert):
         ours, theirs = ([last_reply(engine, "?" * count) for count in range(1, 13)] for engine in (desktop, phone))
     assert ours == theirs
     assert len(set(ours)) > 1
+
+
+@pytest.mark.parametrize(("precision", "most"), [("fp32", 1e-4), ("fp16", 0.03)])
+def test_a_ring_gives_the_logits_of_the_cpu(tmp_path, convert, precision, most):
+    source = save_published(tmp_path / "source", "Gemma 3", num_hidden_layers=3, max_position_embeddings=4096)
+    path = convert(source, context=2300, activation_data_type=precision)
+    seen = as_litert_lm_sees(path, tmp_path / "seen.litertlm")
+    ids = random_ids(2200)
+    with edge.Engine(path, threads=1) as cpu, edge.Engine(seen, backend="gpu", context=2300) as gpu:
+        for end in (20, 386, len(ids)):
+            assert distance(last_logits(gpu, ids[:end]), last_logits(cpu, ids[:end])) < most
+
+
+def test_a_reply_is_empty_after_a_rewind_past_the_ring(tmp_path, convert):
+    source = save_published(tmp_path / "source", "Gemma 3", num_hidden_layers=3, max_position_embeddings=1024)
+    with bare_engine(convert(source, context=1024), backend=litert_lm.Backend.GPU()) as engine:
+        assert reply_after_rewinding(engine, kept=300, dropped=100)
+        assert not reply_after_rewinding(engine, kept=300, dropped=500)

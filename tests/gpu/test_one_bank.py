@@ -7,8 +7,8 @@ import edge
 from edge.bundle.gpu import Needs
 from edge.executor import Executor
 from tests.gpu import one_bank
-from tests.gpu.compare import IDS, distance, last_logits
-from tests.support.checkpoints import assert_close
+from tests.gpu.compare import IDS, last_logits
+from tests.support.checkpoints import assert_close, distance
 from tests.support.foreign import repacked
 from tests.support.gpu import in_a_process
 

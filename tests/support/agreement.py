@@ -1,8 +1,14 @@
 """Chats in which a random model ends each reply itself, so that LiteRT-LM goes on in the same conversation."""
 
+import itertools
+
+import numpy as np
+
 import edge
 from edge.bundle.container import Bundle
 from edge.bundle.metadata import read_metadata
+from edge.executor import Executor
+from tests.support.checkpoints import random_ids
 from tests.support.litert_lm import in_litert_lm
 
 DIGITS = "0123456789"
@@ -32,3 +38,18 @@ def assert_same_chat(path, contents, *, alphabet=DIGITS, opening="", context=Non
             assert (turn, found.text, found.finish_reason) == (turn, expected.text, "stop")
             assert theirs.position == ours.position
             assert bool(found.stats.cached_tokens) == bool(turn), "the conversation was opened again"
+
+
+def logits_along(path, context, lengths):
+    """Prefill that many tokens and decode two, in turn, until the context is full."""
+    ids = iter(random_ids(context))
+    found = []
+    with edge.Engine(path, threads=1, context=context) as engine:
+        executor = Executor(engine._model.decoder)
+        for length in itertools.cycle(lengths):
+            if len(executor.tokens) + length + 8 > context:
+                break
+            executor.prefill(list(itertools.islice(ids, length)))
+            found += [executor.decode(next(ids)).copy() for _ in range(2)]
+        found += [executor.decode(token).copy() for token in ids]
+    return np.array(found)

@@ -137,6 +137,11 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=3e-4, rtol=0)
 
 
+def distance(a, b):
+    """The root mean square of the difference. A tiny model's logits have one of about 1.5."""
+    return float(np.sqrt(np.mean(np.square(a - b))))
+
+
 def mean_kl(expected, actual):
     p, q = (torch.log_softmax(torch.tensor(logits, dtype=torch.float64), -1) for logits in (expected, actual))
     return float((p.exp() * (p - q)).sum(-1).mean())

@@ -1,5 +1,6 @@
 """Shorthands for the runtime litert-lm."""
 
+import ctypes
 from pathlib import Path
 
 import litert_lm
@@ -35,3 +36,16 @@ def bare_engine(bundle, **options):
 def printable(text):
     """A random model says stray bytes, which each runtime shows in its own way."""
     return "".join(character for character in text if character.isascii() and character.isalnum())
+
+
+def reply_after_rewinding(engine, *, kept, dropped):
+    """Read two runs of digits in a `bare_engine`, take the second back, and go on. Only the C API can rewind."""
+    library = engine._lib
+    library.litert_lm_session_rewind_to_step.argtypes = [ctypes.c_void_p, ctypes.c_int]
+    with engine.create_session(apply_prompt_template=False, max_output_tokens=8) as session:
+        session.run_prefill([("31415926" * kept)[:kept]])
+        if dropped:
+            session.run_prefill(["7" * dropped])
+            assert library.litert_lm_session_rewind_to_step(session._ptr, kept) == 0
+        session.run_prefill(["2718" * 10])
+        return session.run_decode().texts[0]

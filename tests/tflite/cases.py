@@ -24,6 +24,7 @@ CASES = {
     "Llama with biases": (functools.partial(save_llama, attention_bias=True, mlp_bias=True), {}, ["text", "batch"]),
     "adapter inputs": (save_llama, {"lora_rank": 4}, ["adapted"]),
     "separate embedder": (save_llama, {"separate_embedder": True}, ["text"]),
+    "int8 cache": (save_llama, {"kv_cache_type": "int8"}, ["text", "batch"]),
     "Qwen3": (_family("Qwen3"), {}, ["text"]),
     "Gemma 3": (_family("Gemma 3, scaled"), {}, ["text", "batch"]),
     "Phi-4-mini": (_family("Phi-4-mini"), {}, ["text"]),

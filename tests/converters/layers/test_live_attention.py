@@ -1,19 +1,15 @@
 """The attention that LiteRT-LM runs reads only the live part of the cache, and gives the plain form's results."""
 
-import itertools
-
 import numpy as np
 import pytest
 
 import converters
-import edge
 from converters.layers.live_attention import STEP, _Decomposition
 from edge.backends import Backend, Graph
 from edge.bundle import names
 from edge.bundle.container import Bundle
-from edge.executor import Executor
-from tests.support.agreement import assert_same_chat
-from tests.support.checkpoints import assert_close, random_ids
+from tests.support.agreement import assert_same_chat, logits_along
+from tests.support.checkpoints import assert_close
 from tests.support.families import save_published
 from tests.support.foreign import as_litert_lm_sees
 
@@ -29,22 +25,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def path(source):
-    return converters.convert(source, source.with_name("b.litertlm"), quantize="none")
-
-
-def logits_along(path, context, lengths):
-    """Prefill that many tokens and decode two, in turn, until the context is full."""
-    ids = iter(random_ids(context))
-    found = []
-    with edge.Engine(path, threads=1, context=context) as engine:
-        executor = Executor(engine._model.decoder)
-        for length in itertools.cycle(lengths):
-            if len(executor.tokens) + length + 8 > context:
-                break
-            executor.prefill(list(itertools.islice(ids, length)))
-            found += [executor.decode(next(ids)).copy() for _ in range(2)]
-        found += [executor.decode(token).copy() for token in ids]
-    return np.array(found)
+    return converters.convert(source, source.with_name("b.litertlm"), quantize="none", sliding_cache="full")
 
 
 @pytest.mark.parametrize("context", [CONTEXT, 700, 333, 100])
@@ -59,7 +40,7 @@ def test_a_chat_in_litert_lm_passes_the_edges(path, context):
     assert_same_chat(path, ["7" * length for length in (108, 100, 228, 80)], context=context)
 
 
-@pytest.mark.parametrize(("position", "live"), [(0, range(128)), (128, range(256)), (1100, range(1152))])
+@pytest.mark.parametrize(("position", "live"), [(0, range(128)), (128, range(256)), (1000, range(1024))])
 def test_the_rest_of_the_cache_is_not_read(path, tmp_path, position, live):
     """A NaN that is read spoils the logits, even where the mask blocks it."""
     graph = Graph(Bundle(as_litert_lm_sees(path, tmp_path / "seen")), names.DECODER, Backend("cpu", 1, None))

@@ -76,7 +76,7 @@ def test_fp16_needs_a_gpu(bundle):
 
 
 def test_the_converter_refuses_another_precision(checkpoint, load):
-    with pytest.raises(edge.UsageError, match="activation_data_type must be fp32 or fp16"):
+    with pytest.raises(edge.UsageError, match="activation_data_type must be one of fp32, fp16"):
         load(checkpoint, activation_data_type="bf16")
 
 
