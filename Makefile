@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
 TFLITE_PYTHON ?= $(PYTHON)
 
-.PHONY: run test test-gpu test-models test-examples test-page test-speech test-install test-tflite test-android versions lint format
+.PHONY: run test test-gpu test-models test-examples test-page test-speech test-install test-tflite test-android test-arm test-browser apk versions lint format
 
 run: .venv/.runtime
 	$(BIN)/edge run $(MODEL) --prompt "What is the capital of France?"
@@ -32,7 +32,16 @@ test-speech: build/speech/.ready
 	PYTHONPATH=$(CURDIR)/build/speech $(BIN)/pytest -m speech tests/speech
 
 test-android: .venv/.dev
-	android_demo/check
+	android_demo/tools/check
+
+apk: .venv/.dev
+	android_demo/tools/apk
+
+test-arm: .venv/.dev
+	tests/arm/check
+
+test-browser: .venv/.dev
+	web_demo/check
 
 test-install: .venv/.dev
 	PYTHON=$(PYTHON) tests/install/check

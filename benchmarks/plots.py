@@ -19,7 +19,7 @@ def speed(results: dict[str, dict[str, dict[str, float]]]) -> None:
             panel.plot(lengths, rates, "o-", label=name, linewidth=2.5 if name == "Our bundle" else 1.2)
         panel.set(xlabel="Tokens in use", ylabel=column, xticks=lengths, ylim=(0, None))
         panel.grid(alpha=0.3)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(IMAGES / "speed.svg", metadata={"Date": None})
 
 
