@@ -14,13 +14,14 @@ kotlin {
 }
 
 dependencies {
-    testImplementation(libs.gson)
-    testImplementation(libs.jna)
+    implementation(libs.gson)
     testImplementation(libs.junit)
     testImplementation(kotlin("test-junit"))
 }
 
-// `make test-android` puts the bundles and LiteRT-LM's library there.
+// `make test-android` puts the bundles, LiteRT-LM's library and the bridge there.
 tasks.test {
-    systemProperty("inputs", rootDir.resolve("../build/android/inputs").path)
+    val folder = rootDir.resolve("../build/android/inputs").path
+    systemProperty("inputs", folder)
+    systemProperty("java.library.path", folder)
 }

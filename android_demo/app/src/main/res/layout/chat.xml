@@ -21,7 +21,13 @@
             <RadioButton android:id="@+id/cpu" style="@style/Wrapped" android:saveEnabled="false" android:text="@string/cpu" />
             <RadioButton android:id="@+id/gpu" style="@style/Wrapped" android:saveEnabled="false" android:text="@string/gpu" />
         </RadioGroup>
+    </LinearLayout>
+
+    <LinearLayout style="@style/Row">
         <Button android:id="@+id/new_chat" style="@style/Action" android:text="@string/new_chat" />
+        <Button android:id="@+id/benchmark" style="@style/Action" android:text="@string/benchmark" />
+        <Button android:id="@+id/settings" style="@style/Action" android:text="@string/settings" />
+        <Button android:id="@+id/more" style="@style/Action" android:text="@string/more" />
     </LinearLayout>
 
     <ScrollView

@@ -33,6 +33,13 @@
         <item name="android:textSize">12sp</item>
     </style>
 
+    <style name="Field">
+        <item name="android:layout_width">match_parent</item>
+        <item name="android:layout_height">wrap_content</item>
+        <item name="android:hint">@string/by_default</item>
+        <item name="android:importantForAutofill">no</item>
+    </style>
+
     <style name="Said" parent="Wrapped">
         <item name="android:saveEnabled">false</item>
         <item name="android:textColor">?android:attr/textColorPrimary</item>

@@ -2,6 +2,7 @@ package edgelm.demo
 
 import android.Manifest
 import android.app.Activity
+import android.app.AlertDialog
 import android.content.ActivityNotFoundException
 import android.content.Intent
 import android.content.pm.PackageManager.PERMISSION_GRANTED
@@ -20,6 +21,10 @@ class ChatActivity : Activity() {
     private val chat: Chat get() = (application as DemoApplication).chat
     private val redraw: () -> Unit = { runOnUiThread { draw() } }
     private var isDrawing = false
+    private var dialog: AlertDialog? = null
+
+    /** The warning or report that [dialog] was opened for. */
+    private var notice: String? = null
 
     override fun onCreate(savedInstanceState: Bundle?) {
         super.onCreate(savedInstanceState)
@@ -28,6 +33,9 @@ class ChatActivity : Activity() {
         onClick(R.id.cpu) { chat.chooseProcessor(Processor.CPU) }
         onClick(R.id.gpu) { chat.chooseProcessor(Processor.GPU) }
         onClick(R.id.new_chat) { chat.newChat() }
+        onClick(R.id.benchmark) { chat.benchmark() }
+        onClick(R.id.settings) { dialog = showSettings(chat) }
+        onClick(R.id.more) { showChatMenu() }
         onClick(R.id.photo) { pick("image/*", PICK_PHOTO) }
         onClick(R.id.record) { record() }
         onClick(R.id.detach) { chat.detach() }
@@ -58,7 +66,13 @@ class ChatActivity : Activity() {
         if (chat.onChange === redraw) chat.onChange = null
         // In the background, Android gives an app only silence.
         if (chat.state.task == Task.RECORDING && !isChangingConfigurations) chat.stop()
+        chat.saveDraft()
         super.onStop()
+    }
+
+    override fun onDestroy() {
+        dialog?.dismiss()
+        super.onDestroy()
     }
 
     override fun onActivityResult(requestCode: Int, resultCode: Int, data: Intent?) {
@@ -75,24 +89,41 @@ class ChatActivity : Activity() {
     }
 
     private fun draw() {
+        if (isDestroyed) return
+        val state = chat.state
         isDrawing = true
-        findViewById<View>(R.id.screen).showChat(chat.state)
+        findViewById<View>(R.id.screen).showChat(state)
         isDrawing = false
+        val current = (state.warning ?: state.report).takeIf { state.isIdle }
+        if (current != null && current != notice) {
+            dialog?.dismiss()
+            dialog = if (state.warning != null) showWarning(chat, current) else showReport(chat, current)
+        }
+        notice = current
     }
 
     private fun onClick(id: Int, action: () -> Unit) = findViewById<View>(id).setOnClickListener { action() }
 
-    private fun showBundles() {
-        val popup = PopupMenu(this, findViewById<View>(R.id.bundle))
-        fun add(title: String, action: () -> Unit) = popup.menu.add(title).setOnMenuItemClickListener {
-            action()
-            true
-        }
-        for (name in chat.state.bundles) add(name) { chat.chooseBundle(name) }
-        add(getString(R.string.add_bundle)) { pick("*/*", PICK_BUNDLE) }
-        chat.state.bundle?.let { add(getString(R.string.delete_bundle, it)) { chat.deleteBundle() } }
-        popup.show()
+    private fun showBundles() = showMenu(R.id.bundle) {
+        for (name in chat.state.bundles) item(name) { chat.chooseBundle(name) }
+        item(getString(R.string.add_bundle)) { pick("*/*", PICK_BUNDLE) }
+        chat.state.bundle?.let { deleteItem(getString(R.string.delete_bundle, it), chat::deleteBundle) }
     }
+
+    private fun showChatMenu() = showMenu(R.id.more) {
+        item(getString(R.string.chats)) { dialog = showChats(chat) }
+        if (chat.state.chatId != null) deleteItem(getString(R.string.delete_chat), chat::deleteChat)
+    }
+
+    private fun showMenu(anchor: Int, fill: PopupMenu.() -> Unit) = PopupMenu(this, findViewById(anchor)).apply(fill).show()
+
+    private fun PopupMenu.item(title: String, action: () -> Unit) = menu.add(title).setOnMenuItemClickListener {
+        action()
+        true
+    }
+
+    private fun PopupMenu.deleteItem(title: String, action: () -> Unit) =
+        item(title) { dialog = confirm(getString(R.string.confirm, title), action) }
 
     private fun pick(type: String, request: Int) {
         try {

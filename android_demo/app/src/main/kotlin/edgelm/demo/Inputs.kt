@@ -3,7 +3,10 @@ package edgelm.demo
 import android.annotation.SuppressLint
 import android.content.ContentResolver
 import android.graphics.Bitmap
+import android.graphics.Canvas
+import android.graphics.Color
 import android.graphics.ImageDecoder
+import android.graphics.Rect
 import android.media.AudioFormat.CHANNEL_IN_MONO
 import android.media.AudioFormat.ENCODING_PCM_16BIT
 import android.media.AudioRecord
@@ -22,12 +25,17 @@ fun ContentResolver.displayName(uri: Uri): String {
     return name.getOrNull() ?: "model.litertlm"
 }
 
-/** LiteRT-LM reads neither HEIF nor a photo's orientation, so Android decodes it. */
+/** LiteRT-LM reads neither HEIF nor WebP, nor a photo's orientation or transparency, so Android decodes it. */
 fun ContentResolver.saveJpeg(uri: Uri, file: File) {
-    val bitmap = ImageDecoder.decodeBitmap(ImageDecoder.createSource(this, uri)) { decoder, info, _ ->
+    val decoded = ImageDecoder.decodeBitmap(ImageDecoder.createSource(this, uri)) { decoder, info, _ ->
         val (width, height) = pictureSize(info.size.width, info.size.height)
         decoder.setTargetSize(width, height)
         decoder.setAllocator(ImageDecoder.ALLOCATOR_SOFTWARE)
+    }
+    val bitmap = Bitmap.createBitmap(decoded.width, decoded.height, Bitmap.Config.ARGB_8888)
+    Canvas(bitmap).apply {
+        drawColor(Color.WHITE) // as in edge-lm; a JPEG would make what is transparent black
+        drawBitmap(decoded, null, Rect(0, 0, width, height), null)
     }
     file.outputStream().use { check(bitmap.compress(Bitmap.CompressFormat.JPEG, 95, it)) { "It could not be saved." } }
 }

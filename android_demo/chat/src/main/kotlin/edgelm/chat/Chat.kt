@@ -10,9 +10,9 @@ import java.util.concurrent.atomic.AtomicReference
  * The app without its screen. Any thread may call it, and only [close] waits: the work goes to a thread of its own, one
  * [Task] at a time, and a request for another meanwhile is dropped. Failures end up in [State.problem].
  */
-class Chat(private val runtime: Runtime, files: File, caches: File) : AutoCloseable {
+class Chat(private val runtime: Runtime, private val device: Device, files: File, caches: File) : AutoCloseable {
     private val shelf = Bundles(File(files, "bundles"), File(caches, "bundles"))
-    private val media = File(files, "media")
+    private val archive = Archive(files)
     private val current = AtomicReference(State(shelf.names()))
     private val worker = Executors.newSingleThreadExecutor()
     private var speaker: Speaker? = null
@@ -23,6 +23,10 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
     @Volatile var onChange: (() -> Unit)? = null
 
     val state: State get() = current.get()
+
+    init {
+        start(Task.LOADING) { restore() }
+    }
 
     /** Copies a bundle in, and starts a new chat with it. */
     fun addBundle(fileName: String, open: () -> InputStream) = start(Task.COPYING) {
@@ -45,6 +49,30 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
         if (speaker == null) load()
     }
 
+    /** The chat goes on where it was, under the new settings. */
+    fun changeSettings(chosen: Settings) = start(Task.LOADING) {
+        if (chosen.context != state.settings.context) unload()
+        update { copy(settings = chosen) }
+        speaker?.change(chosen) ?: load()
+    }
+
+    /** Answers [State.warning]. */
+    fun loadAnyway() = start(Task.LOADING) { if (speaker == null) load(despiteMemory = true) }
+
+    /** Loads the bundle again, and puts its figures in [State.report]. */
+    fun benchmark() = start(Task.MEASURING) {
+        val name = state.bundle?.takeIf { speaker != null } ?: throw Problem("Load a bundle first.")
+        unload()
+        val started = System.nanoTime()
+        load(despiteMemory = true)
+        val seconds = (System.nanoTime() - started) / 1e9
+        val figures = explained("The benchmark failed.") {
+            benchmarkReport(checkNotNull(speaker), state, shelf.file(name), device, seconds)
+        }
+        update { copy(report = figures) }
+    }
+
+    /** Its chats can still be read. */
     fun deleteBundle() = start(Task.CLEARING) {
         val name = state.bundle ?: return@start
         select(null)
@@ -52,9 +80,22 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
         update { copy(bundles = shelf.names()) }
     }
 
-    fun newChat() = start(Task.CLEARING) {
-        speaker?.forget()
-        update { copy(turns = emptyList(), tokens = 0) }
+    /** The current chat stays in [State.chats]. */
+    fun newChat() = start(Task.CLEARING) { show(null) }
+
+    /** Goes on with an earlier chat, and its bundle. */
+    fun openChat(id: Long) = start(Task.LOADING) {
+        val saved = state.chats.first { it.id == id }
+        if (saved.bundle != state.bundle) select(saved.bundle)
+        show(saved)
+        if (speaker == null) load()
+    }
+
+    fun deleteChat() = start(Task.CLEARING) {
+        val id = state.chatId ?: return@start
+        archive.delete(id)
+        update { copy(chats = chats.filter { it.id != id }) }
+        show(null)
     }
 
     fun edit(text: String) = update { copy(draft = draft.copy(text = text)) }
@@ -62,14 +103,14 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
     /** [write] fills a file with a JPEG or PNG picture. */
     fun attachPicture(write: (File) -> Unit) = start(Task.ATTACHING) {
         if (state.abilities?.sees != true) throw Problem("Choose a bundle that takes photos first.")
-        val file = explained("The photo could not be read.") { mediaFile(".jpg").also(write) }
+        val file = explained("The photo could not be read.") { archive.mediaFile(".jpg").also(write) }
         update { copy(draft = draft.copy(picture = file)) }
     }
 
     /** Records until [stop], and attaches the clip. */
     fun record(open: () -> Microphone) = start(Task.RECORDING) {
         if (state.abilities?.hears != true) throw Problem("Choose a bundle that takes recordings first.")
-        val clip = explained("The recording failed.") { open().use { recordClip(it, mediaFile(".wav")) { stopped } } }
+        val clip = explained("The recording failed.") { open().use { recordClip(it, archive.mediaFile(".wav")) { stopped } } }
         update { copy(draft = draft.copy(clip = clip)) }
     }
 
@@ -77,16 +118,18 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
 
     /** Sends the draft. If no answer comes of it, it is the draft again. */
     fun send() = start(Task.REPLYING) {
-        val speaker = speaker ?: throw Problem("Choose a bundle first.")
+        if (state.bundle == null) throw Problem("Choose a bundle first.")
+        if (speaker == null) load()
+        val speaker = speaker ?: return@start // after a warning
         val earlier = state.turns
         if (earlier.lastOrNull()?.ending == Ending.FULL) throw Problem(CHAT_IS_FULL)
         if (state.draft.isEmpty) return@start
         val prompt = current.getAndUpdate { it.copy(draft = Prompt()) }.draft.run { copy(text = text.trim()) }
-        val show = { turn: Turn -> update { copy(turns = earlier + turn) } }
+        val showTurn = { turn: Turn -> update { copy(turns = earlier + turn) } }
         var answer: Turn? = null
         try {
-            show(Turn(prompt))
-            val turn = speaker.reply(earlier, prompt, { stopped }, show)
+            showTurn(Turn(prompt))
+            val turn = speaker.reply(earlier, prompt, { stopped }, showTurn)
             answer = turn.takeIf { it.ending == Ending.DONE || it.reply.isNotBlank() }
             if (turn.ending == Ending.FULL) throw Problem(CHAT_IS_FULL)
         } finally {
@@ -94,6 +137,7 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
                 answer?.let { copy(turns = earlier + it, tokens = speaker.tokens) }
                     ?: copy(turns = earlier, draft = prompt.copy(text = "${prompt.text}\n${draft.text}".trim()))
             }
+            if (answer != null) saveChat()
         }
     }
 
@@ -104,9 +148,16 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
 
     fun report(problem: String?) = update { copy(problem = problem) }
 
+    /** Clears [State.warning] and [State.report]. */
+    fun dismiss() = update { copy(warning = null, report = null) }
+
+    /** For when the process may end without notice. All else is saved as it happens. */
+    fun saveDraft() = worker.execute { runCatching { savePlace() } }
+
     override fun close() {
         if (worker.isShutdown) return
         stop()
+        saveDraft()
         worker.execute(::unload)
         worker.shutdown()
         worker.awaitTermination(1, TimeUnit.MINUTES)
@@ -121,17 +172,47 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
     private fun start(task: Task, work: () -> Unit) {
         if (!state.isIdle) return
         stopped = false
-        update { copy(task = task, problem = null) }
+        update { copy(task = task, problem = null, warning = null) }
         worker.execute {
             val failure = runCatching(work).exceptionOrNull()
-            deleteUnusedMedia()
-            update { copy(task = null, problem = failure?.let(::readable) ?: problem) }
+            val saving = runCatching { explained("The settings could not be saved.") { savePlace() } }.exceptionOrNull()
+            archive.deleteUnusedMedia(state.chats, state.draft)
+            update { copy(task = null, problem = (failure ?: saving)?.let(::readable) ?: problem) }
         }
+    }
+
+    private fun restore() {
+        val place = archive.readPlace()
+        val saved = archive.readChats()
+        val name = place.bundle?.takeIf { it in state.bundles }
+        update { copy(bundle = name, processor = place.processor, settings = place.settings, chats = saved) }
+        update { copy(draft = place.draft.copy(text = place.draft.text + draft.text)) }
+        show(saved.firstOrNull { it.id == place.chat && it.bundle == name })
+        // To load it again unasked could end the app at each start.
+        if (place.isLoading) throw Problem("The app ended while $name was loading. Try the CPU, a shorter context or a smaller bundle.")
+        load()
+    }
+
+    private fun savePlace(isLoading: Boolean = false) =
+        archive.write(state.run { Place(bundle, chatId, processor, settings, draft, isLoading) })
+
+    private fun saveChat() {
+        val newId = maxOf(System.currentTimeMillis(), (state.chats.firstOrNull()?.id ?: 0) + 1)
+        val saved = state.run { SavedChat(chatId ?: newId, checkNotNull(bundle), turns, tokens) }
+        update { copy(chatId = saved.id, chats = (chats.filter { it.id != saved.id } + saved).sortedByDescending { it.id }) }
+        explained("The chat could not be saved.") { archive.write(saved) }
+    }
+
+    /** Null starts a new chat. */
+    private fun show(saved: SavedChat?) {
+        speaker?.forget()
+        update { copy(chatId = saved?.id, turns = saved?.turns.orEmpty(), tokens = saved?.tokens ?: 0) }
     }
 
     private fun select(name: String?) {
         unload()
-        update { copy(bundle = name, turns = emptyList(), tokens = 0, draft = Prompt(draft.text)) }
+        show(null)
+        update { copy(bundle = name, draft = Prompt(draft.text)) }
     }
 
     private fun unload() {
@@ -139,22 +220,27 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
         speaker.also { speaker = null }?.close()
     }
 
-    private fun load() {
+    private fun load(despiteMemory: Boolean = false) {
         val name = state.bundle ?: return
         val file = shelf.file(name)
         if (!file.isFile) {
             update { copy(bundles = shelf.names()) }
             throw Problem("The file of $name is missing. Add it again.")
         }
-        val (stored, settings) = describe(file, name)
-        val abilities = stored.copy(context = if (stored.context in 1..MAX_CONTEXT) stored.context else MAX_CONTEXT)
+        val (stored, facts) = describe(file, name)
+        val abilities = stored.copy(context = state.settings.context(stored.context))
         val cannotChat = "$name is not a model that LiteRT-LM can chat with."
-        if (!settings.isForLiteRtLm) throw Problem(cannotChat)
+        if (!facts.isForLiteRtLm) throw Problem(cannotChat)
+        val needed = facts.memory.at(abilities.context)
+        val free = device.freeMemory()
+        if (needed > free && !despiteMemory) return update { copy(warning = memoryWarning(name, abilities.context, needed, free)) }
+
+        runCatching { savePlace(isLoading = true) } // a full disk need not stop a chat
         val advice = if (state.processor == Processor.GPU) "Try the CPU." else "It may be damaged, or too large for this device."
         val model = explained("$name did not load on the ${state.processor}. $advice") {
             runtime.load(file, abilities, state.processor, shelf.cache(name))
         }
-        val loaded = Speaker(model, abilities.context, settings)
+        val loaded = Speaker(model, abilities, facts.options, state.settings)
         try {
             explained(cannotChat) { loaded.prepare(state.turns) }
             speaker = loaded
@@ -164,19 +250,9 @@ class Chat(private val runtime: Runtime, files: File, caches: File) : AutoClosea
         update { copy(abilities = abilities) }
     }
 
-    private fun describe(file: File, name: String): Pair<Abilities, Settings> = try {
-        runtime.describe(file) to readSettings(file)
+    private fun describe(file: File, name: String): Pair<Abilities, BundleFacts> = try {
+        runtime.describe(file) to readFacts(file)
     } catch (_: Exception) {
         throw Problem("$name is damaged or incomplete. Copy it to this device again.")
     }
-
-    private fun mediaFile(suffix: String): File = File.createTempFile("attached", suffix, media.apply { mkdirs() })
-
-    private fun deleteUnusedMedia() {
-        val used = state.run { turns.map { it.prompt } + draft }.flatMap { it.files }
-        media.listFiles().orEmpty().filter { it !in used }.forEach { it.delete() }
-    }
 }
-
-/** A longer cache costs a phone memory from the first token on. */
-private const val MAX_CONTEXT = 4096

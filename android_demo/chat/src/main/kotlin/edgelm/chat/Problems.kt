@@ -5,6 +5,10 @@ class Problem(message: String) : Exception(message)
 
 internal const val CHAT_IS_FULL = "The chat has filled the model's context. Start a new one."
 
+internal fun memoryWarning(name: String, context: Int, needed: Long, free: Long): String =
+    "$name needs about ${megabytes(needed)} with a context of $context tokens, and this device has ${megabytes(free)} free. " +
+        "Android may end the app. A shorter context or a smaller bundle needs less."
+
 /** Runs [block], and turns a failure into a [Problem] that says [summary] and then the cause's own words. */
 internal inline fun <T> explained(summary: String, block: () -> T): T = try {
     block()

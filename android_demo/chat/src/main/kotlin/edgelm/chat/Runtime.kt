@@ -2,22 +2,26 @@ package edgelm.chat
 
 import java.io.File
 
-/** What a chat needs of LiteRT-LM. The app calls its Kotlin API, and the tests its C API. Failures are thrown. */
+/** What a chat needs of LiteRT-LM. Failures are thrown. */
 interface Runtime {
     fun describe(bundle: File): Abilities
 
-    /** Runs the decoder on [processor], and the encoders that [abilities] names on the CPU. */
+    /** Runs the decoder on [processor], and all else that [abilities] names: its encoders on the CPU, and its drafter. */
     fun load(bundle: File, abilities: Abilities, processor: Processor, cache: File): Model
 }
 
+/** A model holds one dialogue at a time, and none while it measures. */
 interface Model : AutoCloseable {
-    /** A dialogue in which [history] has been said. A model holds one dialogue at a time. */
-    fun resume(history: List<Pair<Prompt, String>>): Dialogue
+    /** A dialogue in which [history] has been said. With a blank [system] message, the bundle's own applies. */
+    fun resume(system: String, history: List<Pair<Prompt, String>>, sampling: Sampling, seed: Int): Dialogue
+
+    /** Reads that many tokens of plain text, and writes up to [replyTokens] more. */
+    fun measure(promptTokens: Int, replyTokens: Int): Speed
 }
 
 interface Dialogue : AutoCloseable {
     /** Starts a reply. [listener] is called on any thread, and last with [Event.Done] or [Event.Failed]. */
-    fun send(prompt: Prompt, repetitionPenalty: Float?, listener: (Event) -> Unit)
+    fun send(prompt: Prompt, options: ReplyOptions, listener: (Event) -> Unit)
 
     fun cancel()
 
@@ -39,8 +43,27 @@ sealed interface Event {
 
 enum class Processor { CPU, GPU }
 
-/** [context] is in tokens, and 0 if the bundle does not say. */
-data class Abilities(val sees: Boolean, val hears: Boolean, val context: Int)
+/** What LiteRT-LM reads from a bundle. */
+data class Abilities(
+    val sees: Boolean,
+    val hears: Boolean,
+    /** In tokens, and 0 if the bundle does not say. */
+    val context: Int,
+    /** A dialogue then drops earlier turns' reasoning from the cache, as the model's template does. */
+    val thinks: Boolean = false,
+    /** It has a drafter, for speculative decoding. */
+    val drafts: Boolean = false,
+    val sampling: Sampling = Sampling.GREEDY,
+)
+
+data class Sampling(val temperature: Float, val topK: Int, val topP: Float) {
+    companion object {
+        val GREEDY = Sampling(temperature = 1f, topK = 1, topP = 1f)
+    }
+}
+
+/** The model's own settings that LiteRT-LM takes only with each message. */
+data class ReplyOptions(val repetitionPenalty: Float? = null, val noRepeatNgramSize: Int? = null, val maxTokens: Int? = null)
 
 /** The rates are in tokens a second. */
 data class Speed(val promptTokens: Int, val prefillRate: Double, val replyTokens: Int, val decodeRate: Double)

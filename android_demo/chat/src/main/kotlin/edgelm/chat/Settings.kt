@@ -1,57 +1,59 @@
 package edgelm.chat
 
-import java.io.File
-import java.nio.ByteBuffer
-import java.nio.ByteOrder.LITTLE_ENDIAN
-import java.nio.channels.FileChannel
-import java.nio.channels.FileChannel.MapMode.READ_ONLY
+/** What the user has chosen. Where one is blank or null, the bundle's own applies. */
+data class Settings(
+    val system: String = "",
+    val temperature: Float? = null,
+    val topK: Int? = null,
+    val topP: Float? = null,
+    val context: Int? = null,
+) {
+    val form: SettingsForm
+        get() = SettingsForm(system, text(temperature), text(topK), text(topP), text(context))
 
-/** What edge-lm stores in a bundle and LiteRT-LM does not read. `edge inspect` prints the same. */
-data class Settings(val isForLiteRtLm: Boolean = true, val repetitionPenalty: Float? = null)
-
-/** Another converter's bundle has the defaults. */
-internal fun readSettings(bundle: File): Settings {
-    val json = dataSections(bundle).firstOrNull { "\"format_version\": " in it } ?: return Settings()
-    val penalty = Regex("\"repetition_penalty\": ([0-9.]+)").find(json)?.groupValues?.get(1)?.toFloat()
-    return Settings("\"litert_lm_problem\": \"" !in json, penalty?.takeIf { it > 1 }) // LiteRT-LM takes none below 1
-}
-
-private fun dataSections(bundle: File): List<String> = FileChannel.open(bundle.toPath()).use { file ->
-    fun bytes(begin: Long, end: Long) = file.map(READ_ONLY, begin, end - begin).order(LITTLE_ENDIAN)
-    val header = bytes(HEADER_AT, bytes(0, HEADER_AT).getLong(HEADER_END_AT))
-    val sections = Table(header, header.getInt(0)).table(SECTION_METADATA).tables(SECTIONS)
-    sections.filter { it.byte(TYPE) == DATA }.map { Charsets.UTF_8.decode(bytes(it.long(BEGIN), it.long(END))).toString() }
-}
-
-/** A table of the header, which is a FlatBuffer. A field is named by its number. */
-private class Table(private val buffer: ByteBuffer, private val start: Int) {
-    fun byte(field: Int): Int = place(field)?.let { buffer.get(it).toInt() } ?: 0
-
-    fun long(field: Int): Long = place(field)?.let(buffer::getLong) ?: 0
-
-    fun table(field: Int) = Table(buffer, follow(checkNotNull(place(field))))
-
-    fun tables(field: Int): List<Table> {
-        val list = follow(checkNotNull(place(field)))
-        return (1..buffer.getInt(list)).map { Table(buffer, follow(list + Int.SIZE_BYTES * it)) }
+    /** A choice of the user's makes a greedy bundle sample. */
+    internal fun sampling(bundle: Sampling): Sampling {
+        if (temperature == 0f) return Sampling.GREEDY
+        val wantsToSample = temperature != null || topP != null
+        val defaultK = if (bundle.topK == 1 && wantsToSample) WIDE_K else bundle.topK
+        return Sampling(temperature ?: bundle.temperature, topK ?: defaultK, topP ?: bundle.topP)
     }
 
-    private fun follow(reference: Int) = reference + buffer.getInt(reference)
-
-    /** Null if the field has its default value. */
-    private fun place(field: Int): Int? {
-        val layout = start - buffer.getInt(start)
-        val entry = Short.SIZE_BYTES * (2 + field)
-        val offset = if (entry < buffer.getShort(layout)) buffer.getShort(layout + entry).toInt() else 0
-        return if (offset == 0) null else start + offset
-    }
+    /** [most] is 0 if the bundle does not say. */
+    internal fun context(most: Int): Int = minOf(context ?: DEFAULT_CONTEXT, if (most > 0) most else Int.MAX_VALUE)
 }
 
-private const val HEADER_END_AT = 24
-private const val HEADER_AT = 32L
-private const val SECTION_METADATA = 1
-private const val SECTIONS = 0
-private const val BEGIN = 1
-private const val END = 2
-private const val TYPE = 3
-private const val DATA = 1
+/** The settings as they were typed. */
+data class SettingsForm(
+    val system: String = "",
+    val temperature: String = "",
+    val topK: String = "",
+    val topP: String = "",
+    val context: String = "",
+) {
+    /** Throws a [Problem] that names the field. */
+    fun parse() = Settings(
+        system.trim(),
+        number(temperature, "Temperature must be a number from 0 to 5.") { decimal(it)?.takeIf { value -> value in 0f..5f } },
+        number(topK, "Top-k must be a whole number from 1 to $WIDE_K.") { it.toIntOrNull()?.takeIf { value -> value in 1..WIDE_K } },
+        number(topP, "Top-p must be a number above 0, and at most 1.") { decimal(it)?.takeIf { value -> value > 0 && value <= 1 } },
+        number(context, "Context must be a whole number of tokens, $LEAST_CONTEXT or more.") {
+            it.toIntOrNull()?.takeIf { value -> value >= LEAST_CONTEXT }
+        },
+    )
+}
+
+private fun <T> number(text: String, rule: String, read: (String) -> T?): T? =
+    if (text.isBlank()) null else read(text.trim()) ?: throw Problem(rule)
+
+/** Many keyboards have a comma for the decimal point. */
+private fun decimal(text: String): Float? = text.replace(',', '.').toFloatOrNull()
+
+private fun text(value: Number?): String = value?.toString().orEmpty()
+
+/** LiteRT-LM cannot switch top-k off, and on a GPU a higher one is slow. */
+private const val WIDE_K = 256
+
+/** A longer cache costs a phone memory from the first token on. */
+private const val DEFAULT_CONTEXT = 4096
+private const val LEAST_CONTEXT = 128

@@ -2,9 +2,15 @@ package edgelm.chat
 
 import java.util.concurrent.LinkedBlockingQueue
 import java.util.concurrent.TimeUnit.MILLISECONDS
+import kotlin.random.Random
 
 /** A loaded model and its place in the chat. One thread makes every call, so a cancel cannot race a close. */
-internal class Speaker(private val model: Model, private val context: Int, private val settings: Settings) : AutoCloseable {
+internal class Speaker(
+    private val model: Model,
+    private val abilities: Abilities,
+    private val options: ReplyOptions,
+    private var settings: Settings,
+) : AutoCloseable {
     private var dialogue: Dialogue? = null
 
     /** How much of the context the last reply left in use. */
@@ -12,7 +18,21 @@ internal class Speaker(private val model: Model, private val context: Int, priva
         private set
 
     /** The dialogue that has heard [turns]: the current one, or else one that is told them again. */
-    fun prepare(turns: List<Turn>): Dialogue = dialogue ?: model.resume(turns.map { it.prompt to it.reply.trim() }).also { dialogue = it }
+    fun prepare(turns: List<Turn>): Dialogue = dialogue ?: run {
+        val history = turns.map { it.prompt to it.reply.trim() }
+        val seed = Random.nextInt(1, Int.MAX_VALUE) // with LiteRT-LM's own, every chat would sample alike
+        model.resume(settings.system, history, settings.sampling(abilities.sampling), seed).also { dialogue = it }
+    }
+
+    fun change(chosen: Settings) {
+        settings = chosen
+        forget()
+    }
+
+    fun measure(promptTokens: Int, replyTokens: Int): Speed {
+        forget()
+        return model.measure(promptTokens, replyTokens)
+    }
 
     /** Answers [prompt], which follows [turns], and passes the growing turn to [show]. */
     fun reply(turns: List<Turn>, prompt: Prompt, isStopped: () -> Boolean, show: (Turn) -> Unit): Turn {
@@ -22,14 +42,21 @@ internal class Speaker(private val model: Model, private val context: Int, priva
             val before = dialogue.tokens()
             val turn = stream(dialogue, prompt, isStopped, show)
             tokens = dialogue.tokens()
+            val speed = if (turn.ending == null) dialogue.speed() else null
             // With no room left, LiteRT-LM reports success and reads nothing.
-            ending = turn.ending ?: if (tokens >= context || tokens == before) Ending.FULL else Ending.DONE
-            return turn.copy(ending = ending, speed = if (ending == Ending.STOPPED) null else dialogue.speed())
+            val readNothing = tokens == before && turn.reply.isEmpty() && turn.thoughts.isEmpty()
+            ending = when {
+                speed == null -> Ending.STOPPED
+                tokens >= abilities.context || readNothing -> Ending.FULL
+                speed.replyTokens >= (options.maxTokens ?: Int.MAX_VALUE) -> Ending.LIMIT
+                else -> Ending.DONE
+            }
+            return turn.copy(ending = ending, speed = speed)
         } catch (cause: Exception) {
             ending = null
             throw replyProblem(cause)
         } finally {
-            // After a cancel or an error, LiteRT-LM fails every later message of that dialogue.
+            // After a cancel or an error, LiteRT-LM fails every later message of that dialogue. At a limit, it leaves the turn open.
             if (ending != Ending.DONE) forget()
         }
     }
@@ -43,7 +70,7 @@ internal class Speaker(private val model: Model, private val context: Int, priva
     private fun stream(dialogue: Dialogue, prompt: Prompt, isStopped: () -> Boolean, show: (Turn) -> Unit): Turn {
         val events = LinkedBlockingQueue<Event>()
         var turn = Turn(prompt)
-        dialogue.send(prompt, settings.repetitionPenalty, events::put)
+        dialogue.send(prompt, options, events::put)
         while (true) {
             if (isStopped()) {
                 turn = turn.copy(ending = Ending.STOPPED)

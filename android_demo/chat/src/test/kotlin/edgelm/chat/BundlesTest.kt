@@ -25,7 +25,7 @@ class BundlesTest : ChatFixture() {
         succeed { add("omni") }
         succeed { add("dynamic") }
         File(folder.root, "files/bundles/partial").writeText("of a copy that was killed")
-        newChat(runtime).use { assertEquals(listOf("dynamic", "omni"), it.state.bundles) }
+        assertEquals(listOf("dynamic", "omni"), restart().bundles)
         assertTrue(succeed { chooseBundle("omni") }.canRecord)
         assertEquals(State(listOf("dynamic"), draft = Prompt(FRANCE)), succeed { deleteBundle() })
         assertEquals(listOf("dynamic.litertlm"), stored("files/bundles"))
@@ -83,8 +83,8 @@ class BundlesTest : ChatFixture() {
 
     @Test
     fun `the model's own repetition penalty is passed`() {
-        assertEquals(Settings(repetitionPenalty = 9.5f), readSettings(File(INPUTS, "penalised.litertlm")))
-        assertEquals(Settings(), readSettings(File(INPUTS, "exported.litertlm")))
+        assertEquals(ReplyOptions(repetitionPenalty = 9.5f), readFacts(File(INPUTS, "penalised.litertlm")).options)
+        assertEquals(ReplyOptions(), readFacts(File(INPUTS, "exported.litertlm")).options)
         val (plain, penalised) = listOf("float", "penalised").map { name ->
             succeed { add(name) }
             stopWhen { state -> state.turns.any { it.reply.length > 200 } }
@@ -92,6 +92,38 @@ class BundlesTest : ChatFixture() {
         }
         assertEquals(plain.first(), penalised.first())
         assertNotEquals(plain, penalised)
+    }
+
+    @Test
+    fun `a reply ends at the model's own limit, and the chat is then read again`() {
+        assertEquals(ReplyOptions(noRepeatNgramSize = 1, maxTokens = 60), readFacts(File(INPUTS, "limited.litertlm")).options)
+        succeed { add("limited") }
+        val first = ask("Hello")
+        assertEquals(Ending.LIMIT to 60, first.ending to first.speed!!.replyTokens)
+        assertTrue(ask("Again").speed!!.promptTokens > first.speed.promptTokens + 30)
+        succeed { add("float") }
+        assertFalse(chat.settle { say("Hello") }.turns.single().reply.startsWith(first.reply), "without the ban, it repeats a token")
+    }
+
+    @Test
+    fun `a thinking mode is found`() {
+        assertEquals(listOf(true, false), listOf("thinking", "float").map { succeed { add(it) }.abilities?.thinks })
+    }
+
+    @Test
+    fun `a drafter changes no reply`() {
+        val abilities = LiteRtLm.describe(File(INPUTS, "drafting.litertlm"))
+        assertTrue(abilities.drafts)
+        val withoutDrafts = object : Runtime by runtime {
+            override fun describe(bundle: File) = abilities.copy(drafts = false)
+        }
+        val (drafted, plain) = listOf(runtime, withoutDrafts).map { runtime ->
+            newChat(runtime).use { chat ->
+                chat.settle { add("drafting") }
+                chat.settle { say("Hello") }.turns.single().reply.take(60)
+            }
+        }
+        assertEquals(plain, drafted)
     }
 
     @Test

@@ -10,6 +10,9 @@ import kotlin.test.assertEquals
 import kotlin.test.assertNotNull
 import kotlin.test.assertNull
 
+/** What `android_demo/tools/check` prepares: the bundles, a photo, and the native libraries. */
+val INPUTS = File(System.getProperty("inputs") ?: error("Run these tests with make test-android."))
+
 const val FRANCE = "What is the capital of France?"
 const val STORY = "Write a very long story about a dragon."
 
@@ -19,8 +22,23 @@ abstract class ChatFixture {
 
     @get:Rule val hang: Timeout = Timeout.seconds(180)
 
-    val runtime = NativeRuntime()
-    val chat by lazy { newChat(runtime) }
+    val runtime = CountingRuntime()
+    var freeMemory = Long.MAX_VALUE
+    private val device = object : Device {
+        override val description = "A desktop"
+
+        override fun freeMemory() = freeMemory
+    }
+    private var running: Chat? = null
+    val chat: Chat get() = running ?: newChat(runtime).also { running = it }
+
+    /** Ends the app, and starts it again on the same files. */
+    fun restart(meanwhile: () -> Unit = {}): State {
+        running?.close()
+        running = null
+        meanwhile()
+        return chat.state
+    }
 
     @After
     fun closeEverything() {
@@ -28,7 +46,7 @@ abstract class ChatFixture {
         assertEquals(0, runtime.open)
     }
 
-    fun newChat(runtime: Runtime) = Chat(runtime, File(folder.root, "files"), File(folder.root, "caches"))
+    fun newChat(runtime: Runtime) = Chat(runtime, device, File(folder.root, "files"), File(folder.root, "caches")).apply { settle() }
 
     fun stored(path: String): List<String> = File(folder.root, path).list().orEmpty().sorted()
 
@@ -61,6 +79,32 @@ abstract class ChatFixture {
         }
     }
 }
+
+/** The app's own adapter, with a count of the models and dialogues that are open. */
+class CountingRuntime : Runtime by LiteRtLm {
+    var open = 0
+        private set
+
+    init {
+        Bridge.setLogLevel(SILENT)
+    }
+
+    override fun load(bundle: File, abilities: Abilities, processor: Processor, cache: File): Model {
+        val model = LiteRtLm.load(bundle, abilities, processor, cache).also { open++ }
+        return object : Model by model {
+            override fun resume(system: String, history: List<Pair<Prompt, String>>, sampling: Sampling, seed: Int): Dialogue {
+                val dialogue = model.resume(system, history, sampling, seed).also { open++ }
+                return object : Dialogue by dialogue {
+                    override fun close() = dialogue.close().also { open-- }
+                }
+            }
+
+            override fun close() = model.close().also { open-- }
+        }
+    }
+}
+
+private const val SILENT = 1000
 
 fun tone(index: Int): Short = (8000 * sin(index / 5.0)).toInt().toShort()
 

@@ -86,14 +86,16 @@ class MediaTest : ChatFixture() {
     }
 
     @Test
-    fun `files are kept only while the chat or the draft has them`() {
+    fun `files are kept only while a chat or the draft has them`() {
         succeed { add("omni") }
         attachHouse()
         attachHouse()
         val sent = recordTone(SAMPLE_RATE).draft
         assertEquals(sent, chat.settle { send() }.turns.single().prompt)
         assertEquals(sent.files.map { it.name }.sorted(), stored("files/media"))
-        succeed { newChat() }
+        assertEquals(sent, restart().turns.single().prompt)
+        assertEquals(2, stored("files/media").size)
+        succeed { deleteChat() }
         assertEquals(emptyList(), stored("files/media"))
         attachHouse()
         assertEquals(Prompt(), succeed { add("dynamic") }.draft)
