@@ -264,6 +264,13 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return Tensor(_with_axis(first.shape, axis, sum(part.shape[axis] for part in parts)), first.dtype, op)
 
 
+def tile(x: Tensor, axis: int, count: int) -> Tensor:
+    """Lay `count` copies one after another. Neither XNNPACK nor YNNPACK takes this op."""
+    multiples = _integers(_with_axis([1] * len(x.shape), axis, count))
+    op = Op("TILE", [x, multiples], ("TileOptions", {}))
+    return Tensor(_with_axis(x.shape, axis, x.shape[axis] * count), x.dtype, op)
+
+
 def matmul(a: Tensor, b: Tensor, *, transpose_b: bool = False) -> Tensor:
     """Multiply [..., M, K] by [..., K, N], or by [..., N, K] with `transpose_b`."""
     if transpose_b:

@@ -42,8 +42,9 @@ class CacheReader:
         if cache.keys.dtype == DType.INT8:
             self.keys = ops.dequantize(cache.keys)
             self.values = ops.dequantize(cache.values)
-            logarithms = ops.narrow(self.values, 2, self._head_size, _SCALE_ROWS)
-            self._scales = ops.split(_scales_from(logarithms), 2, [1, 1])
+            # Each row is cut out first: YNNPACK reads on into the next row where it broadcasts a slice.
+            logarithms = [ops.narrow(self.values, 2, self._head_size + row, 1) for row in range(_SCALE_ROWS)]
+            self._scales = [_scales_from(row) for row in logarithms]
 
     def scale_scores(self, scores: Tensor) -> Tensor:
         """Finish [1, G, R, S], the product with `keys`."""

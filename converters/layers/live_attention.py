@@ -1,8 +1,8 @@
 """Attention that reads only the live part of the cache, for LiteRT-LM, which cannot resize a cache as edge-lm does.
 
-A layer attends through the composite op `odml.sdpa_transposed`. A GPU has a kernel for that, which stops at the call's
-end. A CPU runs the op's decomposition: IF ops pick the shortest of some fixed spans of the cache, and
-their branch copies that out and attends to it. All the layers of one shape share the branches.
+A layer attends through the composite op `odml.sdpa_transposed`. A GPU and YNNPACK have a kernel for that, which stops
+at the call's end. Otherwise a CPU runs the op's decomposition: IF ops pick the shortest of some fixed spans of the
+cache, and their branch copies that out and attends to it. All the layers of one shape share the branches.
 
 One span whose length is computed would need no IF. But then LiteRT moves tensors while a graph runs, and XNNPACK can
 take a stale address for its own and skip a copy, with no error.
@@ -78,7 +78,9 @@ class LiveAttention:
         steps = ops.floor_div(ops.add(first, self._tokens + STEP - 1), STEP)
         end = ops.minimum(ops.mul(steps, STEP), count_columns(mask))
         zeros = [ops.mul(first, 0)] * (_BOUNDS - 3)
-        self._bounds = ops.reshape(ops.concat([first, end, end, *zeros], 0), [1, 1, 1, _BOUNDS])
+        bounds = ops.reshape(ops.concat([first, end, end, *zeros], 0), [1, 1, 1, _BOUNDS])
+        # YNNPACK reads the bounds before it runs any of its ops, so they must come from an op that it does not take.
+        self._bounds = ops.tile(bounds, 3, 1)
         # A callee has one set of shapes at a time, so signatures cannot share one.
         self._decomposition = functools.cache(_Decomposition.build)
 

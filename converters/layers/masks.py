@@ -1,6 +1,7 @@
 """Attention masks, which are added to the scores: 0 where a token may look, and `BLOCKED` where it may not."""
 
 from converters.graph import DType, Tensor, ops
+from converters.graph.tensor import Op
 from converters.layers import fp16
 
 BLOCKED = -45824.0  # float16 holds it too
@@ -29,4 +30,6 @@ def window_mask(mask: Tensor, positions: Tensor, window: int, *, fp16_safe: bool
 
 def group_mask(mask: Tensor, group: int) -> Tensor:
     """Repeat the rows for the query heads that share keys, as `attend` needs: [1, 1, T, S] to [1, 1, H/G * T, S]."""
+    if group > 1 and isinstance(mask.source, Op):
+        return ops.tile(mask, 2, group)  # where YNNPACK joins a computed tensor to itself, it fills only one copy
     return ops.concat([mask] * group, 2)

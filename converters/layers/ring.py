@@ -46,10 +46,10 @@ class Ring:
         self._sources = ops.add(slots, ops.mul(is_new, ops.sub(ops.add(row_of_call, self.length), slots)))
 
         columns = ops.minimum(ops.maximum(held, 0), ops.sub(count_columns(mask), 1))
-        is_empty = self._as_row(ops.sub(constant([1], DType.INT32), ops.minimum(lap, 1)))
+        wanted = self._as_row(lap)
+        is_empty = ops.one_minus(ops.minimum(wanted, 1))  # YNNPACK loses the rank of a cast that is reshaped and scaled
         mask = ops.minimum(ops.gather(mask, columns, _MASK_AXIS), ops.mul(is_empty, BLOCKED))
 
-        wanted = self._as_row(lap)
         found = self._as_row(laps)
         written = ops.add(found, ops.mul(self._as_row(is_new), ops.sub(wanted, found)))
         is_read = ops.relu(ops.add(ops.narrow(mask, 2, 0, 1), 1))  # the first row sees the furthest back
