@@ -63,8 +63,8 @@ private fun decodeInputs(model: Table): Map<String, Table> {
 
 private fun tensorBytes(tensor: Table): Long = tensor.ints(SHAPE).fold(ITEM_BYTES[tensor.byte(TENSOR_TYPE)] ?: 4L, Long::times)
 
-/** What LiteRT-LM took beside the weights and the cache, for SmolLM2-135M on x86-64 Linux. */
-private const val ENGINE_BYTES = 150_000_000L
+/** The most that LiteRT-LM took beside the weights and the cache on x86-64 Linux. A small model needs less. */
+private const val ENGINE_BYTES = 400_000_000L
 
 // The bundle's header: places in the file, the numbers of fields, and types of section.
 private const val HEADER_END_AT = 24

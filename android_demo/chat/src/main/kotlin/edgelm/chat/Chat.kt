@@ -8,7 +8,8 @@ import java.util.concurrent.atomic.AtomicReference
 
 /**
  * The app without its screen. Any thread may call it, and only [close] waits: the work goes to a thread of its own, one
- * [Task] at a time, and a request for another meanwhile is dropped. Failures end up in [State.problem].
+ * [Task] at a time, and a request for another meanwhile is dropped, unless it brings a file that the user picked.
+ * Failures end up in [State.problem].
  */
 class Chat(private val runtime: Runtime, private val device: Device, files: File, caches: File) : AutoCloseable {
     private val shelf = Bundles(File(files, "bundles"), File(caches, "bundles"))
@@ -16,6 +17,7 @@ class Chat(private val runtime: Runtime, private val device: Device, files: File
     private val current = AtomicReference(State(shelf.names()))
     private val worker = Executors.newSingleThreadExecutor()
     private var speaker: Speaker? = null
+    private var isLoadUnfinished = false // it is saved, so that a load which ends the app is not tried again unasked
 
     @Volatile private var stopped = false
 
@@ -29,7 +31,7 @@ class Chat(private val runtime: Runtime, private val device: Device, files: File
     }
 
     /** Copies a bundle in, and starts a new chat with it. */
-    fun addBundle(fileName: String, open: () -> InputStream) = start(Task.COPYING) {
+    fun addBundle(fileName: String, open: () -> InputStream) = startInTurn(Task.COPYING) {
         val name = shelf.add(fileName, open) { describe(it, fileName) }
         update { copy(bundles = shelf.names(), task = Task.LOADING) }
         select(name)
@@ -101,7 +103,7 @@ class Chat(private val runtime: Runtime, private val device: Device, files: File
     fun edit(text: String) = update { copy(draft = draft.copy(text = text)) }
 
     /** [write] fills a file with a JPEG or PNG picture. */
-    fun attachPicture(write: (File) -> Unit) = start(Task.ATTACHING) {
+    fun attachPicture(write: (File) -> Unit) = startInTurn(Task.ATTACHING) {
         if (state.abilities?.sees != true) throw Problem("Choose a bundle that takes photos first.")
         val file = explained("The photo could not be read.") { archive.mediaFile(".jpg").also(write) }
         update { copy(draft = draft.copy(picture = file)) }
@@ -122,8 +124,9 @@ class Chat(private val runtime: Runtime, private val device: Device, files: File
         if (speaker == null) load()
         val speaker = speaker ?: return@start // after a warning
         val earlier = state.turns
-        if (earlier.lastOrNull()?.ending == Ending.FULL) throw Problem(CHAT_IS_FULL)
+        if (state.tokens >= checkNotNull(state.abilities).context) throw Problem(CHAT_IS_FULL)
         if (state.draft.isEmpty) return@start
+        runCatching { savePlace() } // if the process ends during the reply, the message is the draft again
         val prompt = current.getAndUpdate { it.copy(draft = Prompt()) }.draft.run { copy(text = text.trim()) }
         val showTurn = { turn: Turn -> update { copy(turns = earlier + turn) } }
         var answer: Turn? = null
@@ -181,6 +184,12 @@ class Chat(private val runtime: Runtime, private val device: Device, files: File
         }
     }
 
+    /** While its picker is open, Android may end the app. The file then arrives while the last bundle loads again. */
+    @Synchronized
+    private fun startInTurn(task: Task, work: () -> Unit) {
+        if (state.isIdle) start(task, work) else worker.execute { startInTurn(task, work) }
+    }
+
     private fun restore() {
         val place = archive.readPlace()
         val saved = archive.readChats()
@@ -188,13 +197,12 @@ class Chat(private val runtime: Runtime, private val device: Device, files: File
         update { copy(bundle = name, processor = place.processor, settings = place.settings, chats = saved) }
         update { copy(draft = place.draft.copy(text = place.draft.text + draft.text)) }
         show(saved.firstOrNull { it.id == place.chat && it.bundle == name })
-        // To load it again unasked could end the app at each start.
+        isLoadUnfinished = place.isLoading
         if (place.isLoading) throw Problem("The app ended while $name was loading. Try the CPU, a shorter context or a smaller bundle.")
         load()
     }
 
-    private fun savePlace(isLoading: Boolean = false) =
-        archive.write(state.run { Place(bundle, chatId, processor, settings, draft, isLoading) })
+    private fun savePlace() = archive.write(state.run { Place(bundle, chatId, processor, settings, draft, isLoadUnfinished) })
 
     private fun saveChat() {
         val newId = maxOf(System.currentTimeMillis(), (state.chats.firstOrNull()?.id ?: 0) + 1)
@@ -212,6 +220,7 @@ class Chat(private val runtime: Runtime, private val device: Device, files: File
     private fun select(name: String?) {
         unload()
         show(null)
+        isLoadUnfinished = false
         update { copy(bundle = name, draft = Prompt(draft.text)) }
     }
 
@@ -229,26 +238,33 @@ class Chat(private val runtime: Runtime, private val device: Device, files: File
         }
         val (stored, facts) = describe(file, name)
         val abilities = stored.copy(context = state.settings.context(stored.context))
-        val cannotChat = "$name is not a model that LiteRT-LM can chat with."
-        if (!facts.isForLiteRtLm) throw Problem(cannotChat)
+        if (!facts.isForLiteRtLm) throw Problem(cannotChat(name))
         val needed = facts.memory.at(abilities.context)
         val free = device.freeMemory()
         if (needed > free && !despiteMemory) return update { copy(warning = memoryWarning(name, abilities.context, needed, free)) }
 
-        runCatching { savePlace(isLoading = true) } // a full disk need not stop a chat
-        val advice = if (state.processor == Processor.GPU) "Try the CPU." else "It may be damaged, or too large for this device."
-        val model = explained("$name did not load on the ${state.processor}. $advice") {
-            runtime.load(file, abilities, state.processor, shelf.cache(name))
-        }
-        val loaded = Speaker(model, abilities, facts.options, state.settings)
+        isLoadUnfinished = true
+        runCatching { savePlace() } // a full disk need not stop a chat
         try {
-            explained(cannotChat) { loaded.prepare(state.turns) }
-            speaker = loaded
+            speaker = openSpeaker(name, abilities, facts.options)
         } finally {
-            if (speaker == null) loaded.close()
+            isLoadUnfinished = false
+            runCatching { savePlace() }
         }
         update { copy(abilities = abilities) }
     }
+
+    private fun openSpeaker(name: String, abilities: Abilities, options: ReplyOptions): Speaker {
+        val advice = if (state.processor == Processor.GPU) "Try the CPU." else "It may be damaged, or too large for this device."
+        val model = explained("$name did not load on the ${state.processor}. $advice") {
+            runtime.load(shelf.file(name), abilities, state.processor, shelf.cache(name))
+        }
+        val loaded = Speaker(model, abilities, options, state.settings)
+        runCatching { explained(cannotChat(name)) { loaded.prepare(state.turns) } }.onFailure { loaded.close() }.getOrThrow()
+        return loaded
+    }
+
+    private fun cannotChat(name: String) = "$name is not a model that LiteRT-LM can chat with."
 
     private fun describe(file: File, name: String): Pair<Abilities, BundleFacts> = try {
         runtime.describe(file) to readFacts(file)

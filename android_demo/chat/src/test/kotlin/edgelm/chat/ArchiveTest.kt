@@ -73,6 +73,26 @@ class ArchiveTest : ChatFixture() {
         assertContains(assertNotNull(state.problem), "The app ended while limited was loading.")
         assertNull(state.abilities)
         assertEquals(saved.turns, state.turns)
+        assertEquals(state.problem, restart().problem)
         assertEquals(2, succeed { say("Second") }.turns.size)
+        assertNotNull(restart().abilities)
+    }
+
+    @Test
+    fun `a message is the draft again if the app ends during its reply`() {
+        succeed { add("limited") }
+        val place = File(folder.root, "files/place.json")
+        var duringTheReply = ""
+        chat.onChange = { if (duringTheReply.isEmpty() && chat.state.turns.isNotEmpty()) duringTheReply = place.readText() }
+        chat.settle { say("First") }
+        assertEquals("First", restart { place.writeText(duringTheReply) }.draft.text)
+    }
+
+    @Test
+    fun `a photo that is picked while its bundle loads is attached`() {
+        chat.add("omni")
+        chat.attachPicture { File(INPUTS, "house.jpg").copyTo(it, overwrite = true) }
+        while (chat.state.draft.picture == null) Thread.sleep(5)
+        assertNull(chat.settle().problem)
     }
 }

@@ -82,6 +82,14 @@ class RepliesTest : ChatFixture() {
     }
 
     @Test
+    fun `a full chat goes on in a longer context`() {
+        succeed { changeSettings(Settings(context = 128)) }
+        assertEquals(CHAT_IS_FULL, problem { say(STORY) })
+        succeed { changeSettings(Settings()) }
+        assertEquals(2, chat.settle { say(FRANCE) }.turns.size)
+    }
+
+    @Test
     fun `a screen that is replaced during a reply finds all of it, and the draft`() {
         var seen: State? = null
         chat.onChange = {

@@ -70,7 +70,7 @@ class SettingsTest : ChatFixture() {
         assertEquals(30L * 2 * 3 * 64 * Float.SIZE_BYTES, memory.perToken) // layers, keys and values, heads, head size
         freeMemory = memory.at(200)
         val warned = succeed { add("text") }
-        assertContains(assertNotNull(warned.warning), Regex("text needs about 30\\d MB with a context of 256 tokens"))
+        assertContains(assertNotNull(warned.warning), Regex("text needs about 55\\d MB with a context of 256 tokens"))
         assertEquals(0, runtime.open)
         assertEquals(Prompt(FRANCE), succeed { say(FRANCE) }.draft)
         assertNull(succeed { changeSettings(Settings(context = 200)) }.warning)
