@@ -10,7 +10,7 @@ from converters.check.prompts import common_prefix_length, text_difference
 from converters.check.report import Agreement
 from converters.check.source import SourceCheckpoint
 from converters.templates import turns
-from edge.bundle.litert_lm import INSTALL, LiteRtLmSupport, is_installed
+from edge.bundle.litert_lm import INSTALL, LiteRtLmSupport, cpu_problem, is_installed
 from edge.bundle.metadata import FORMAT_VERSION, Metadata
 from edge.errors import BackendError, ContextError, TemplateError
 
@@ -40,6 +40,9 @@ def compare_runtimes(
         return Agreement(None)
     if not is_installed():
         notes.append(f"The bundle was not run in LiteRT-LM, which is not installed: run `{INSTALL}`.")
+        return Agreement(None)
+    if problem := cpu_problem():
+        notes.append(f"The bundle was not run in LiteRT-LM, as {problem}. Check it on another machine too.")
         return Agreement(None)
     notes += support.notes
     try:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.backends import native
+from edge.bundle.litert_lm import cpu_problem
 
 LOCK = threading.RLock()  # all graphs share one device and one queue, which take one caller at a time
 
@@ -38,7 +39,7 @@ class Runtime:
 @functools.cache
 def runtime() -> Runtime:
     """The LiteRT inside litert-lm-api if it is usable, and otherwise that of ai-edge-litert."""
-    path = native.find_library("litert_lm", "litert-lm")
+    path = None if cpu_problem() else native.find_library("litert_lm", "litert-lm")
     complete = path is not None and native.has_api(path)
     return Runtime(native.Library(path if complete else None), complete)
 

@@ -11,12 +11,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from edge import cpu
 from edge.backends import device, logs, native
 from edge.backends.compilation import Compilation
 from edge.backends.device import DeviceTensor
 from edge.bundle import names
 from edge.bundle.container import Bundle, Section
 from edge.bundle.gpu import Needs, preferred_activations
+from edge.bundle.litert_lm import cpu_problem
 from edge.bundle.signatures import SignatureInfo
 from edge.errors import BackendError
 
@@ -55,6 +57,8 @@ def compile_for_gpu(
 
 def _find_obstacle(needs: Needs, complete: bool) -> str | None:
     """Why the delegate would crash or be wrong on this graph, if it would. The advice is appended to this text."""
+    if (problem := cpu_problem()) and not cpu.is_x86():  # on Arm, ai-edge-litert's accelerator is built alike
+        return f"{problem}, so"
     if needs.grouped_attention:
         return "the delegate's odml.sdpa_transposed errs on grouped heads. Export with --use_sdpa_composite=False, or"
     if needs.added_mask:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import operator
-import platform
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge import disk_cache
+from edge import cpu, disk_cache
 from edge.backends import logs, native
 from edge.backends.choice import Backend
 from edge.backends.compiled import CompiledModel
@@ -212,10 +211,11 @@ class Graph:
     def _packed_weights(self) -> Path | None:
         """Find or build XNNPACK's weight cache. Returns None if it cannot be written.
 
-        It is built for every signature at once, because it cannot be added to later.
+        It is built for every signature at once, because it cannot be added to later. Another processor packs weights
+        in another way, and would rewrite the file under any process that has it mapped.
         """
         entry = disk_cache.CacheEntry.of(disk_cache.WEIGHTS, str(self._bundle.path.resolve()), self._section.name)
-        origin = [self._bundle.fingerprint, fingerprint(native.library_path().stat()), platform.machine(), _PACKING]
+        origin = [self._bundle.fingerprint, fingerprint(native.library_path().stat()), cpu.identity(), _PACKING]
         if entry.is_fresh(origin):
             return entry.path
         verify_graph(self._bundle, self._section)

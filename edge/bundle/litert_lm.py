@@ -1,9 +1,11 @@
 """Whether stock LiteRT-LM runs a bundle, and what an app must tell it. Nothing here loads a graph."""
 
 import importlib.util
+import platform
 from dataclasses import dataclass, field
 from typing import Any
 
+from edge import cpu
 from edge.bundle import gpu, names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.metadata import Metadata
@@ -12,6 +14,11 @@ from edge.bundle.signatures import read_signatures
 INSTALL = "pip install 'edge-lm[litert-lm]'"
 SUFFIX = ".litertlm"  # LiteRT-LM tells a file's format by its name
 
+# As it loads on Linux, the library in litert-lm-api 0.18.1 ends the process with SIGILL if one of these is missing.
+_NEEDED_EXTENSIONS = {
+    "aarch64": {"aes", "asimddp", "asimdhp", "asimdrdm", "atomics", "crc32", "lrcpc", "sha2"},
+    "x86_64": {"aes", "avx", "cx16", "pclmulqdq", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3"},
+}
 _GPU_CONTEXT = 4096  # most GPUs get no more unless the app asks
 _FIRST_FORMAT_THAT_AGREES = 3
 _MEDIA_BACKENDS = {names.VISION_ENCODER: "vision_backend", names.AUDIO_ENCODER: "audio_backend"}
@@ -42,6 +49,15 @@ class LiteRtLmSupport:
 
 def is_installed() -> bool:
     return importlib.util.find_spec("litert_lm") is not None
+
+
+def cpu_problem() -> str | None:
+    """Why Google's library cannot load on this processor, if it cannot."""
+    present = cpu.extensions()
+    missing = sorted(_NEEDED_EXTENSIONS.get(platform.machine(), set()) - present)
+    if not (present and missing):
+        return None
+    return f"Google's library is built for newer processors than this one, which lacks {', '.join(missing)}"
 
 
 def litert_lm_support(bundle: Bundle, metadata: Metadata) -> LiteRtLmSupport:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from edge import cpu
 from edge.backends import Graph, allocate
 from edge.backends.choice import has_wide_vectors
 from edge.bundle import names
@@ -53,7 +54,8 @@ class DecoderGraphs:
         self.has_batch = self.resizable and names.BATCH in self.graph.signatures
         on_cpu = self.graph.backend.kind == "cpu"
         # Whether a token's logits have the same bits in a call of any width, so that drafts cannot change a reply.
-        self.repeatable = on_cpu and chunking.keeps_sums(self._config.cache_increment)
+        # On Arm, XNNPACK's kernels for one token add in another order than those for several.
+        self.repeatable = on_cpu and cpu.is_x86() and chunking.keeps_sums(self._config.cache_increment)
         # Once resized, `verify` and `decode` give the same bits, and differ in which processors they suit.
         prefers_verify = self.resizable and tensors.verifiers and on_cpu and not has_wide_vectors()
         self.step_signature = names.VERIFY if prefers_verify else names.DECODE

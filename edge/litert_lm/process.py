@@ -16,7 +16,7 @@ import weakref
 from pathlib import Path
 from typing import IO, Any
 
-from edge.bundle.litert_lm import INSTALL, is_installed
+from edge.bundle.litert_lm import INSTALL, cpu_problem, is_installed
 from edge.errors import BackendError, UsageError
 
 Json = dict[str, Any]
@@ -34,6 +34,8 @@ class WorkerProcess:
     def __init__(self) -> None:
         if not is_installed():
             raise BackendError(f"the runtime litert-lm needs Google's package litert-lm-api: run `{INSTALL}`")
+        if problem := cpu_problem():
+            raise BackendError(f"the runtime litert-lm cannot start: {problem}. Use --runtime edge")
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (it lasts as long as the worker)
         self._log_read = 0
         self._log_lock = threading.Lock()

@@ -135,7 +135,7 @@ class LiteRtLmRound:
         steps = measures["last_decode_token_count"]
         if position is not None:
             self.prompt_length = position - steps
-        if steps == self.options.max_tokens:
+        if self.options.max_tokens is not None and steps >= self.options.max_tokens:  # its drafts can pass the limit
             self.finish_reason = "length"
         elif self.prompt_length + steps >= self._model.context:
             self.finish_reason = "context"

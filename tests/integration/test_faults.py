@@ -1,6 +1,7 @@
 """Kills, full disks, rivals and long use. A fault gives one clear error, loses nothing, and spoils no later run."""
 
 import gc
+import os
 import shutil
 import signal
 import subprocess
@@ -62,6 +63,15 @@ def test_packed_weights_that_stop_part_way_are_never_used(fault, bundle, expecte
     assert not packed.exists()
     assert reply_of(bundle) == expected
     assert {path.name for path in home.glob("*xnnpack*")} == {packed.name, f"{packed.name}.json"}
+
+
+def test_weights_that_another_processor_packed_are_replaced_and_never_rewritten(bundle, expected, home, monkeypatch):
+    reply_of(bundle)
+    (packed,) = home.glob("*.xnnpack")
+    with packed.open("rb") as mapped:
+        monkeypatch.setattr("edge.cpu.identity", lambda: ["another"])
+        assert reply_of(bundle) == expected
+        assert not os.path.samestat(os.fstat(mapped.fileno()), packed.stat())
 
 
 def test_weights_are_packed_in_memory_when_the_disk_has_no_room(bundle, expected, home, monkeypatch, caplog):

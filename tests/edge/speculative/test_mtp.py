@@ -157,6 +157,13 @@ def test_litert_lm_accepts_as_many_drafts(taught, monkeypatch, capfd, quantize, 
     assert 0.1 < float(logged) == pytest.approx(share, abs=1e-5)
 
 
+def test_a_reply_whose_drafts_pass_the_limit_in_litert_lm_ends_for_its_length(taught):
+    with edge.Engine(taught["none"], runtime="litert-lm", threads=1) as phone:
+        replies = {n: phone.conversation().send(QUESTION, max_tokens=n, speculate="mtp") for n in range(2, 8)}
+    assert any(reply.stats.decode_tokens > limit for limit, reply in replies.items())
+    assert {reply.finish_reason for reply in replies.values()} == {"length"}
+
+
 def with_bool_masks(signature):
     mask = placeholder(signature.inputs["mask"].shape, DType.BOOL)
     added = ops.mul(ops.sub(ops.cast(mask, DType.FLOAT32), 1), 1e4)
