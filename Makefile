@@ -79,7 +79,7 @@ $(BIN)/python:
 
 build/tflite/.ready: pyproject.toml | .venv/.dev
 	$(TFLITE_PYTHON) -m venv --clear $(@D)
-	$(BIN)/python tests/tflite/requirements.py > $(@D)/requirements.txt
+	$(BIN)/python tests/support/requirements.py > $(@D)/requirements.txt
 	$(@D)/bin/pip install --quiet --requirement $(@D)/requirements.txt
 	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@

@@ -10,11 +10,12 @@ import pytest
 import converters
 from edge.backends.tflite.extraction import rewrite_graph
 from edge.backends.tflite.legacy import UnsupportedError
+from tests.support import jobs
+from tests.support.cases import CASES, converted
 from tests.support.checkpoints import assert_close, mean_kl
 from tests.support.command import edge_json
 from tests.support.multimodal import FIXTURES
-from tests.tflite import jobs
-from tests.tflite.cases import CASES, Type, converted, one_op
+from tests.tflite.cases import Type, one_op
 
 BIN = Path(__file__).parents[2] / "build/tflite/bin"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,6 +56,13 @@ def test_float_is_exact_and_int8_is_as_near_to_it_as_on_the_cpu(case, tmp_path):
         assert_close(on_board(job, exact, tmp_path), expected)
         allowed = 1.5 * np.std(jobs.run(job, rounded, "cpu") - expected)
         assert np.std(on_board(job, rounded, tmp_path) - expected) < allowed < np.std(expected) / 2
+
+
+def test_a_chat_in_text_needs_none_of_the_harder_builds(bundle):
+    absent = ["PIL", "cffi", "llguidance", "ml_dtypes", "regex", "sentencepiece", "soundfile", "soxr"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from edge.cli import main; main()"
+    question = ["run", bundle, "--backend", "tflite", "--prompt", "Who?", "--max-tokens", 5]
+    assert board("python", "-c", script, *question) == board("edge", *question)
 
 
 def test_a_bundle_from_googles_converter_is_refused_for_its_composite_ops():

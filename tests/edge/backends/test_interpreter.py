@@ -17,12 +17,13 @@ from edge.backends.tflite.legacy import UnsupportedError
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
 from edge.executor import Executor
+from tests.support import jobs
+from tests.support.cases import converted
 from tests.support.checkpoints import assert_close, random_ids, save_llama
 from tests.support.command import edge_command, edge_json
 from tests.support.paths import FIXTURES
-from tests.tflite import jobs
-from tests.tflite.cases import Op, Type, converted, one_op
-from tests.tflite.requirements import requirements
+from tests.support.requirements import requirements
+from tests.tflite.cases import Op, Type, one_op
 
 
 @pytest.fixture(scope="module")

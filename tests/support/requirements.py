@@ -1,4 +1,7 @@
-"""Prints what pyproject.toml makes pip install on a 32-bit ARM board."""
+"""Prints what pyproject.toml makes pip install on another machine, by default a 32-bit ARM board.
+
+As a program: requirements.py [MACHINE [EXTRA]...]
+"""
 
 import sys
 from pathlib import Path
@@ -11,12 +14,13 @@ else:
     import tomli as tomllib
 
 
-def requirements(machine):
+def requirements(machine="armv7l", *extras):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    listed = map(Requirement, project["dependencies"])
+    optional = [entry for extra in extras for entry in project["optional-dependencies"][extra]]
+    listed = map(Requirement, project["dependencies"] + optional)
     chosen = [entry for entry in listed if not entry.marker or entry.marker.evaluate({"platform_machine": machine})]
     return [f"{entry.name}{entry.specifier}" for entry in chosen]
 
 
 if __name__ == "__main__":
-    sys.stdout.write("\n".join(requirements("armv7l")))
+    sys.stdout.write("\n".join(requirements(*sys.argv[1:])))

@@ -1,4 +1,4 @@
-"""Work that gives arrays to compare between backends. It runs in either environment, so it imports only the runtime.
+"""Work that gives arrays to compare between backends. It runs in any environment, so it imports only the runtime.
 
 As a program: jobs.py JOB BUNDLE OUT.npy, on the tflite backend.
 """
@@ -97,8 +97,8 @@ def speech(engine):
     return np.array([executor.decode(token).copy() for token in IDS[4:20]])
 
 
-def run(job, bundle, backend):
-    with edge.Engine(bundle, backend=backend, threads=2) as engine:
+def run(job, bundle, backend, threads=2):
+    with edge.Engine(bundle, backend=backend, threads=threads) as engine:
         return globals()[job](engine)
 
 
