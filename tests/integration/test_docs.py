@@ -9,13 +9,13 @@ from tests.support.paths import ROOT
 PAGES = sorted(
     [
         *ROOT.glob("*.md"),
-        *ROOT.glob("android_demo/*.md"),
+        *ROOT.glob("*_demo/*.md"),
         *(page for folder in ("assets", "docs", "tests") for page in (ROOT / folder).rglob("*.md")),
     ]
 )
 CODE_BLOCK = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
 RELATIVE_LINK = re.compile(r"\]\((?!\w+:)([^)\s]+)\)")
-SOURCE_PATH = re.compile(r"(?<![\w./-])(?:android_demo|assets|benchmarks|converters|docs|edge|tests|\.ci)/[\w./-]*")
+SOURCE_PATH = re.compile(r"(?<![\w./-])(?:\w+_demo|assets|benchmarks|converters|docs|edge|tests|\.ci)/[\w./-]*")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
