@@ -265,7 +265,7 @@ def test_our_bundle_has_a_width_for_a_picture_of_the_released_size(tmp_path, loa
 
 def test_a_picture_that_no_width_holds_sees_what_has_been_fed_as_in_litert_lm(tmp_path, square, monkeypatch):
     monkeypatch.setattr("converters.networks.decoder.DecoderGraph._prefill_widths", lambda _: [8])
-    own = converters.convert(save_gemma3(tmp_path / "source"), tmp_path / "own", quantize="none")
+    own = converters.convert(save_gemma3(tmp_path / "source"), tmp_path / "own", quantize="none", sliding_cache="full")
     path = repacked(own, tmp_path / "b.litertlm")
     with edge.Engine(path, threads=1, max_tokens=0) as engine:  # LiteRT-LM cuts its chunks from the prompt's start
         prompts = {"?" * n: engine.conversation().send(["?" * n, edge.Image(square)]).prompt_ids for n in range(1, 9)}

@@ -190,7 +190,9 @@ def exported(tmp_path, monkeypatch):
     def exported(assistant, change, decoder=with_bool_masks):
         build = networks.assistant_signature
         monkeypatch.setattr(networks, "assistant_signature", lambda *given, **more: change(build(*given, **more)))
-        ours = foreign.converted(monkeypatch, OMNI, tmp_path / "ours.litertlm", decoder, drafter=assistant)
+        ours = foreign.converted(
+            monkeypatch, OMNI, tmp_path / "ours.litertlm", decoder, drafter=assistant, sliding_cache="full"
+        )
         return foreign.repacked(ours, tmp_path / "theirs.litertlm", executor=with_window)
 
     return exported
