@@ -47,7 +47,7 @@ def test_the_environment_has_only_the_old_runtime():
     assert not installed.keys() & {"ai-edge-litert", "torch", "tensorflow"}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case != "int8 cache"])
 def test_float_is_exact_and_int8_is_as_near_to_it_as_on_the_cpu(case, tmp_path):
     """The two runtimes round activations differently, so their int8 errors are alike in size but not equal."""
     work, (exact, rounded) = converted(case, tmp_path, "none", "int8")
@@ -103,11 +103,14 @@ def test_what_is_refused_would_lose_its_weights_with_no_error(changes, tmp_path)
     assert json.loads(board("python", "-c", script, tmp_path / "graph")[0]) == [[30, 0, 2, 0]]  # relu(bias) alone
 
 
-def test_int4_is_refused_with_the_cure(checkpoint, tmp_path):
-    bundle = converters.convert(checkpoint, tmp_path / "model.litertlm", quantize="int4")
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"quantize": "int4"}, "int4"), ({"kv_cache_type": "int8"}, "QUANTIZE")]
+)
+def test_int4_and_an_int8_cache_are_refused_with_the_cure(checkpoint, tmp_path, options, cause):
+    bundle = converters.convert(checkpoint, tmp_path / "model.litertlm", **options)
     message = refusal("run", bundle, "--backend", "tflite", "--prompt", "Who?")
-    assert "int4" in message
-    assert "--quantize int8" in message
+    assert cause in message
+    assert "--quantize int8` and a float KV cache" in message
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])

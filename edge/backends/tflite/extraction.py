@@ -45,7 +45,7 @@ def extract_graph(bundle: Bundle, section: Section, *, legacy: bool) -> Path | b
     except UnsupportedError as error:
         raise BundleError(
             f"tflite-runtime cannot run {bundle.path} correctly, as its {section.label} has {error}: convert the "
-            "checkpoint with `edge convert --quantize int8`, or install ai-edge-litert"
+            "checkpoint with `edge convert --quantize int8` and a float KV cache, or install ai-edge-litert"
         ) from error
     try:
         native.encode_path(entry.path)
