@@ -4,7 +4,6 @@ docs/run/branching-and-saving.md describes the format. The field names of `Compu
 file, so renaming or reordering them changes the format.
 """
 
-import io
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -190,7 +189,8 @@ def _from_record(contents: _ChatRecord, tensors: Tensors) -> SavedChat:
 def _extract_media(messages: list[ChatMessage], tensors: Tensors) -> tuple[list[ChatMessage], list[_MediaRecord]]:
     """Return the messages without their media, and a record of where each belongs.
 
-    Each picture is added to `tensors` as a PNG file, and each clip as its samples.
+    Each picture is added to `tensors` as a PNG file or, if it is large, as the file that it came from. Each clip is
+    added as its samples.
     """
     plain: list[ChatMessage] = []
     media: list[_MediaRecord] = []
@@ -200,9 +200,8 @@ def _extract_media(messages: list[ChatMessage], tensors: Tensors) -> tuple[list[
             medium = part[part["type"]]
             name = f"{_MEDIA}{len(media)}"
             if isinstance(medium, Image):
-                file = io.BytesIO()
-                medium._pixels.save(file, "PNG", compress_level=1, icc_profile=None)
-                tensors[name] = np.frombuffer(file.getvalue(), np.uint8)
+                picture = medium._picture
+                tensors[name] = np.frombuffer(picture.file or picture.png(), np.uint8)
                 media.append(_MediaRecord(place, index, token_budget=medium.token_budget))
             elif isinstance(medium, Audio):
                 tensors[name] = medium.waveform(medium.sample_rate)

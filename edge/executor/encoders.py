@@ -47,6 +47,7 @@ class Tower:
         self._adapter = decoder.graphs.open(adapter) if decoder.graphs.has(adapter) else None
         self._end = decoder.graphs.open(end) if decoder.graphs.has(end) else None
         self.resizable = decoder.graphs.resizes(self._encoder)
+        self.context = decoder.context
         self.has_end = self._end is not None
         self.has_adapter = self._adapter is not None
         self.refusal = self._encoder.refusal

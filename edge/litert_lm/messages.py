@@ -67,14 +67,12 @@ def checked_text(text: str) -> str:
 def _png(image: Image) -> bytes:
     if image.token_budget is not None:
         raise UsageError("LiteRT-LM takes no token budget for one picture: convert the model with --image-tokens")
-    file = io.BytesIO()
-    image._pixels.save(file, "PNG", compress_level=1)
-    return file.getvalue()
+    return image._picture.png()
 
 
 def _wav(audio: Audio) -> bytes:
     import soundfile
 
     file = io.BytesIO()
-    soundfile.write(file, audio._samples, audio.sample_rate, "FLOAT", format="WAV")
+    soundfile.write(file, audio.waveform(audio.sample_rate), audio.sample_rate, "FLOAT", format="WAV")
     return file.getvalue()

@@ -1,9 +1,12 @@
 """Decodes a clip into mono float32 samples, a block at a time."""
 
 import array
+import contextlib
+import hashlib
+import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import soundfile
@@ -13,7 +16,7 @@ from numpy.typing import NDArray
 from edge.errors import MediaError, UsageError
 from edge.media import containers
 from edge.media.downmix import Downmix
-from edge.media.files import damaged, open_source
+from edge.media.files import damaged, decoder_errors, open_source
 
 MAX_HOURS = 6
 MAX_SAMPLES = 1 << 30  # 4 GiB; a clip of MAX_HOURS reaches this just above 48 kHz
@@ -21,6 +24,7 @@ MIN_RATE = 1_000
 MAX_RATE = 768_000
 MAX_CHANNELS = 64  # an array with more is not a waveform
 
+_MOST_SAMPLES_AT_ONCE = 1 << 24  # 17 minutes at 16 kHz
 _BLOCK = 2**18
 _UNKNOWN_LENGTH = 2**63 - 1
 _UNRECOGNISED = 1  # libsndfile's SF_ERR_UNRECOGNISED_FORMAT
@@ -29,23 +33,66 @@ Samples = NDArray[np.float32]
 LengthCheck = Callable[[float, int], object]  # gets a number of samples and their rate, and raises if that is too long
 
 
-def read(source: object, rate: int | None, check_length: LengthCheck | None = None) -> tuple[str, Samples, int]:
-    """Decode a file or an array. Returns a name for messages, a copy of the samples, and their rate."""
+class Clip:
+    """Mono samples, or a file that is decoded when they are first needed.
+
+    A clip that is too long for a prompt can so be refused by `declared_seconds`, at no cost.
+    """
+
+    def __init__(self, name: str, content: Samples | bytes, rate: int, declared_frames: float | None = None) -> None:
+        self.name = name
+        self.rate = rate
+        self.declared_seconds = (declared_frames or len(content)) / rate
+        self._content = content
+
+    def samples(self) -> Samples:
+        """They are shared, so they are read-only."""
+        content = self._content
+        if isinstance(content, bytes):
+            file = io.BytesIO(content)
+            with decoder_errors(self.name):
+                content = _decode(self.name, file, containers.whole_parts(self.name, file), self.rate, None)
+            self._content = content
+        content.flags.writeable = False
+        return content
+
+    def digest(self) -> bytes:
+        """A hash of the content, by which caches and saved chats identify it."""
+        result = hashlib.sha256(f"clip {self.rate}\0".encode())
+        result.update(self.samples().data)
+        return result.digest()
+
+
+def read(source: object, rate: int | None, check_length: LengthCheck | None = None) -> Clip:
+    """Read a file or an array. With `check_length`, even a long file is decoded at once."""
     if isinstance(source, np.ndarray):
         if rate is None:
             raise UsageError("an array does not say its rate; give sample_rate")
         if not MIN_RATE <= rate <= MAX_RATE:
             raise UsageError(f"sample_rate must be from {MIN_RATE} to {MAX_RATE} Hz, not {rate}")
-        return "the clip", _from_array("the clip", source, rate), rate
+        return Clip("the clip", _from_array("the clip", source, rate), rate)
     if rate is not None:
         raise UsageError("sample_rate is only for NumPy arrays; a file says its own rate")
     with open_source(source, "clip") as (name, file):
         parts = containers.whole_parts(name, file)
-        if kind := containers.ffmpeg_format(file):
-            samples, rate = _from_ffmpeg(name, parts[0], kind, check_length)
-        else:
-            samples, rate = _from_libsndfile(name, parts, check_length)
-        return name, samples, rate
+        kind = containers.ffmpeg_format(file)
+        frames, rate = _ffmpeg_length(name, parts[0], kind) if kind else _libsndfile_length(name, parts)
+        _check_limits(name, rate, frames, check_length)
+        if frames > _MOST_SAMPLES_AT_ONCE and check_length is None:
+            file.seek(0)
+            return Clip(name, file.read(), rate, frames)
+        return Clip(name, _decode(name, file, parts, rate, check_length), rate)
+
+
+def _decode(
+    name: str, file: IO[bytes], parts: list[containers.View], rate: int, check_length: LengthCheck | None
+) -> Samples:
+    """Decode the recordings of a file, and join them at the rate of the first."""
+    if kind := containers.ffmpeg_format(file):
+        blocks = _ffmpeg_blocks(name, parts[0], kind, rate)
+    else:
+        blocks = itertools.chain.from_iterable(_sound_blocks(name, part, rate) for part in parts)
+    return _mixed(name, blocks, rate, check_length)
 
 
 def resample(samples: Samples, rate: int, target_rate: int) -> Samples:
@@ -111,8 +158,8 @@ class _SequentialSoundFile(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def _from_libsndfile(name: str, parts: list[containers.View], check_length: LengthCheck | None) -> tuple[Samples, int]:
-    """Decode the recordings of a file, and join them at the rate of the first."""
+def _libsndfile_length(name: str, parts: list[containers.View]) -> tuple[float, int]:
+    """How many samples the headers declare, at the rate of the first recording, and that rate."""
     seconds = 0.0
     rates = []
     for part in parts:
@@ -120,10 +167,7 @@ def _from_libsndfile(name: str, parts: list[containers.View], check_length: Leng
             _check_limits(name, sound.samplerate, 0)
             rates.append(int(sound.samplerate))
             seconds += _declared_frames(part, sound) / sound.samplerate
-    rate = rates[0]
-    _check_limits(name, rate, round(seconds * rate), check_length)
-    blocks = itertools.chain.from_iterable(_sound_blocks(name, part, rate) for part in parts)
-    return _mixed(name, blocks, rate, check_length), rate
+    return round(seconds * rates[0]), rates[0]
 
 
 def _open_sound(name: str, part: containers.View) -> _SequentialSoundFile:
@@ -161,7 +205,9 @@ def _sound_blocks(name: str, part: containers.View, rate: int) -> Iterator[Sampl
             raise damaged(name, f"it has {frames} of its {declared} samples")
 
 
-def _from_ffmpeg(name: str, file: containers.View, kind: str, check_length: LengthCheck | None) -> tuple[Samples, int]:
+@contextlib.contextmanager
+def _sound_track(name: str, file: containers.View, kind: str) -> Iterator[Any]:
+    """Open the file in FFmpeg, and yield its first audio stream."""
     try:
         import av
     except ImportError as error:
@@ -169,27 +215,37 @@ def _from_ffmpeg(name: str, file: containers.View, kind: str, check_length: Leng
 
     # With the format fixed and no protocol allowed, nothing in the file can make FFmpeg open another.
     options = {"protocol_whitelist": "none"}
+    file.seek(0)
     with av.open(file, "r", format=kind, options=options, metadata_errors="ignore") as container:
         if not container.streams.audio:
             raise MediaError(f"{name} has no sound track")
         stream = container.streams.audio[0]
         if stream.codec_context is None:
             raise MediaError(f"{name} has a sound track that cannot be decoded; save it as WAV or FLAC")
-        rate = stream.rate
-        if not rate:
+        if not stream.rate:
             raise damaged(name, "it has no whole frame")
-        # Raw AAC has no length of its own, only FFmpeg's guess from the bit rate.
-        seconds = 0 if kind == "aac" else (container.duration or 0) / av.time_base
-        _check_limits(name, rate, seconds * rate, check_length)
+        yield stream
 
-        def blocks() -> Iterator[NDArray[Any]]:
-            for packet in container.demux(stream):
-                if packet.is_corrupt:
-                    raise damaged(name, "a packet is incomplete")
-                for frame in packet.decode():
-                    if frame.sample_rate != rate:
-                        raise MediaError(f"{name} changes its sample rate midway; save it as WAV or FLAC")
-                    values = frame.to_ndarray()
-                    yield values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
 
-        return _mixed(name, blocks(), rate, check_length), rate
+def _ffmpeg_length(name: str, file: containers.View, kind: str) -> tuple[float, int]:
+    """About how many samples the container declares, and their rate."""
+    with _sound_track(name, file, kind) as stream:
+        if kind == "aac":  # which has no length of its own, only FFmpeg's guess from the bit rate
+            return 0, stream.rate
+        if stream.duration:  # a film may go on after its sound
+            return float(stream.duration * stream.time_base * stream.rate), stream.rate
+        microseconds = stream.container.duration or 0
+        return microseconds / 1e6 * stream.rate, stream.rate
+
+
+def _ffmpeg_blocks(name: str, file: containers.View, kind: str, rate: int) -> Iterator[NDArray[Any]]:
+    """Yield the sound track as blocks of [samples, channels]."""
+    with _sound_track(name, file, kind) as stream:
+        for packet in stream.container.demux(stream):
+            if packet.is_corrupt:
+                raise damaged(name, "a packet is incomplete")
+            for frame in packet.decode():
+                if frame.sample_rate != rate:
+                    raise MediaError(f"{name} changes its sample rate midway; save it as WAV or FLAC")
+                values = frame.to_ndarray()
+                yield values.T if frame.format.is_planar else values.reshape(frame.samples, -1)

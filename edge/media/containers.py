@@ -36,6 +36,7 @@ _MPEG_1_KBPS = {
     _LAYER_2: (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
 }
 _MPEG_2_KBPS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
+_MISCOUNT = 100  # bytes by which a writer may overstate raw samples, when it counts its header or padding among them
 _LONGEST_TAG = 1 << 16  # bytes that are searched for more sound, after what seems to be the end
 
 
@@ -74,7 +75,7 @@ class View:
 def ffmpeg_format(file: IO[bytes]) -> str | None:
     """FFmpeg's name for the format, if it is one of those that are left to FFmpeg."""
     start = _peek(file, _after_id3(file), 8)
-    if start[4:] in (b"ftyp", b"moov", b"mdat", b"rf64_length"):
+    if start[4:] in (b"ftyp", b"moov", b"mdat", b"wide"):
         return "mp4"
     if start[:4] == _EBML:
         return "matroska"
@@ -101,7 +102,7 @@ def whole_parts(name: str, file: IO[bytes]) -> list[View]:
         declared = _matroska_size(name, file, first)
     else:
         declared = _declared_size(file)
-    if declared > _size(file):
+    if declared > _size(file) + (0 if kind else _MISCOUNT):
         raise damaged(name, f"it has {_size(file)} of its {declared} bytes")
     return [View(file)]
 
@@ -157,7 +158,7 @@ def _chunked_view(name: str, file: IO[bytes], order: Literal["big", "little"], w
                 true_length = min(left, 0xFFFFFFFF).to_bytes(4, order)
                 return View(file, range(at + 4), true_length, range(at + 8, size))
             declared = rf64_length or length
-            if declared > left:
+            if declared > left + _MISCOUNT:
                 raise damaged(name, f"it has {left} of its {declared} bytes of samples")
             return View(file)
         at += 8 + length + length % 2

@@ -8,55 +8,124 @@ import struct
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
+from PIL import Image, ImageFile
 
 from edge.errors import MediaError, UsageError
+from edge.media import rendering
 from edge.media.files import decoder_errors, open_source
 
 MAX_PIXELS = 250_000_000
+MOST_KEPT_PIXELS = 1 << 24  # more than a phone's usual photo, and four times what SmolVLM sees
 
 # Raster formats only: Pillow opens others by starting a program, as it does Ghostscript for EPS.
 _PLUGINS = {"JPEG": "Jpeg", "PNG": "Png", "WEBP": "WebP", "GIF": "Gif", "BMP": "Bmp", "TIFF": "Tiff", "AVIF": "Avif"}
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
-_ORIENTATION = ExifTags.Base.Orientation
+# What these decoders hold beside Pillow's pixels, in copies of the whole picture. The others work row by row.
+_WORKING_COPIES = {"WEBP": 3, "AVIF": 3, "HEIF": 3, "TIFF": 2}
+_PROGRESSIVE_JPEG_COPIES = 2
+_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
 _PILLOW_LOCK = threading.RLock()
 
+Size = tuple[int, int]  # width, height
 
-def read(source: object) -> tuple[str, Image.Image]:
-    """Decode a file, a PIL image or an array. Returns a name for messages, and a copy of the pixels in RGB."""
+
+@dataclass(frozen=True)
+class Picture:
+    """A decoded picture, upright and in RGB. Of a large file it keeps a smaller copy, and the file itself."""
+
+    name: str
+    size: Size
+    kept: Image.Image
+    file: bytes | None = None
+
+    def at_least(self, size: Size) -> Image.Image:
+        """Pixels with enough detail to be resized to `size`. They may be shared, so they must not be changed."""
+        if self.file is None or (self.kept.width >= size[0] and self.kept.height >= size[1]):
+            return self.kept
+        factor = min(self.size[0] // size[0], self.size[1] // size[1])
+        with decoder_errors(self.name), _strict_pillow(self.name):
+            pixels, _ = _decode(_open(self.name, io.BytesIO(self.file)), max(factor, 1))
+        return pixels
+
+    def png(self) -> bytes:
+        """All its pixels as a PNG file."""
+        file = io.BytesIO()
+        self.at_least(self.size).save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+    def digest(self) -> bytes:
+        """A hash of the content, by which caches and saved chats identify it."""
+        if self.file is not None:
+            return hashlib.sha256(self.file).digest()
+        width, height = self.size
+        result = hashlib.sha256(f"picture {width} {height}\0".encode())
+        for _, strip in rendering.strips(self.kept):
+            result.update(strip.tobytes())
+        return result.digest()
+
+
+def read(source: object) -> Picture:
+    """Decode a file, a PIL image or an array. The result shares nothing with `source`."""
     if isinstance(source, np.ndarray):
-        return "the picture", _render("the picture", _from_array(source))
+        return _copy_of("the picture", _from_array(source))
     if isinstance(source, Image.Image):
         name = str(getattr(source, "filename", None) or "the picture")
         if isinstance(source, ImageFile.ImageFile) and source.tile and source.fp is None:
             raise UsageError(f"{name} was closed before it was loaded; give its path, or keep it open")
         with decoder_errors(name), _strict_pillow(name):
-            return name, _render(name, source)
+            return _copy_of(name, source)
     with open_source(source, "picture") as (name, file), _strict_pillow(name):
-        return name, _render(name, _open(name, file))
+        return _from_file(name, file)
 
 
-def size_of(source: object) -> tuple[int, int]:
-    """A file's width and height as they are stored, from its header alone."""
+def measure(source: object) -> tuple[Size, int]:
+    """From a file's header alone: its size as it is stored, and how many further copies of it the decoder holds."""
     with open_source(source, "picture") as (name, file), _strict_pillow(name):
-        size = _open(name, file).size
-        _check_size(name, *size)
-        return size
+        opened = _open(name, file)
+        _check_size(name, *opened.size)
+        if opened.info.get("progressive"):
+            return opened.size, _PROGRESSIVE_JPEG_COPIES
+        return opened.size, _WORKING_COPIES.get(opened.format or "", 0)
 
 
-def digest(pixels: Image.Image) -> bytes:
-    """Hash a picture's size and pixels, a strip at a time so that it is never copied whole."""
-    width, height = pixels.size
-    result = hashlib.sha256(f"picture {width} {height}\0".encode())
-    rows = max(1, 2**20 // width)
-    for top in range(0, height, rows):
-        strip = pixels.crop((0, top, width, min(height, top + rows)))
-        result.update(strip.tobytes())
-    return result.digest()
+def _copy_of(name: str, source: Image.Image) -> Picture:
+    _check_size(name, *source.size)
+    pixels = rendering.in_srgb(source)
+    pixels = rendering.upright(pixels, rendering.orientation_of(source))
+    return Picture(name, pixels.size, pixels)
+
+
+def _from_file(name: str, file: IO[bytes]) -> Picture:
+    opened = _open(name, file)
+    width, height = opened.size
+    _check_size(name, width, height)
+    factor = 1
+    while width * height > MOST_KEPT_PIXELS * factor**2:
+        factor *= 2
+    if factor == 1:
+        pixels, _ = _decode(opened, factor)
+        return Picture(name, pixels.size, pixels)
+    file.seek(0)
+    data = file.read()
+    pixels, is_turned = _decode(opened, factor)
+    return Picture(name, (height, width) if is_turned else (width, height), pixels, data)
+
+
+def _decode(opened: Image.Image, factor: int) -> tuple[Image.Image, bool]:
+    """The picture with each side divided by `factor` or by less, and whether turning it upright swapped its sides."""
+    width, height = opened.size
+    if opened.format in ("JPEG", "MPO"):  # this decoder can itself leave out the detail
+        opened.draft(None, (max(1, width // factor), max(1, height // factor)))
+    drafted = round(max(width, height) / max(opened.size))
+    pixels = rendering.in_srgb(opened, factor // drafted)
+    orientation = rendering.orientation_of(opened)
+    opened.close()  # so that turning the copy does not take the memory of a third
+    return rendering.upright(pixels, orientation), orientation in _QUARTER_TURNS
 
 
 @contextlib.contextmanager
@@ -118,112 +187,3 @@ def _check_size(name: str, width: int, height: int) -> None:
         raise MediaError(f"{name} has no pixels: it is {width}x{height}")
     if width * height > MAX_PIXELS:
         raise MediaError(f"{name} is {width}x{height}, more than the limit of {MAX_PIXELS:,} pixels; scale it down")
-
-
-def _render(name: str, source: Image.Image) -> Image.Image:
-    """A copy of the picture as a viewer shows it: in sRGB, with transparency on white, and upright."""
-    _check_size(name, *source.size)
-    key = _colour_key(source)
-    source.load()
-    pixels, alpha = _split_alpha(source, key)
-    pixels = _to_srgb(pixels, source.info.get("icc_profile"))
-    if alpha is not None:
-        pixels = _flatten_on_white(pixels, alpha)
-    pixels = _turn_upright(pixels, source)
-    pixels.info = {}
-    return pixels
-
-
-def _flatten_on_white(pixels: Image.Image, alpha: Image.Image) -> Image.Image:
-    page = Image.new("RGB", pixels.size, "white")
-    page.paste(pixels, mask=alpha)  # Image.composite would copy the page
-    return page
-
-
-def _turn_upright(pixels: Image.Image, source: Image.Image) -> Image.Image:
-    """Apply the EXIF orientation of `source` to `pixels`. The result is never `source` itself.
-
-    Errors in the EXIF data are ignored, since a viewer shows the picture whatever is wrong with it.
-    """
-    if pixels is source:
-        with contextlib.suppress(Exception):
-            return ImageOps.exif_transpose(source)  # this copies and turns in one pass, which spares memory
-        pixels = source.copy()
-    # Flattening transparency drops the EXIF data, so the tag is taken from the source.
-    pixels.info = {}
-    with contextlib.suppress(Exception):
-        pixels.getexif()[_ORIENTATION] = source.getexif()[_ORIENTATION]
-    ImageOps.exif_transpose(pixels, in_place=True)
-    return pixels
-
-
-def _colour_key(image: Image.Image) -> Any:
-    """The colour that stands for transparent. Pillow brings a PNG's pixels to 8 bits, but leaves this as stored."""
-    key = image.info.get("transparency")
-    tiles = getattr(image, "tile", None)
-    if key is None or image.format != "PNG" or not tiles:
-        return key
-    stored = tiles[0].args
-    if stored == "RGB;16B":
-        return tuple(value >> 8 for value in key)
-    top = {"L;2": 3, "L;4": 15}.get(stored, 255)
-    return key * 255 // top if top < 255 and key <= top else key
-
-
-def _split_alpha(image: Image.Image, key: Any) -> tuple[Image.Image, Image.Image | None]:
-    """Split a picture into its colours, as L, RGB, CMYK or LAB, and its opacity if it has one."""
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        values = np.asarray(image)
-        grey = _to_grey(values, image.mode)
-        alpha = None if key is None else Image.fromarray(values != key)
-        return grey, alpha
-    if image.mode in ("CMYK", "LAB"):
-        return image, None
-    mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
-    if not image.has_transparency_data:
-        colours = image if image.mode == mode else image.convert(mode)
-        return colours, None
-    if key is not None:
-        image = image.copy()
-        image.info["transparency"] = key
-    image = image.convert(f"{mode}A")
-    return image.convert(mode), image.getchannel("A")
-
-
-def _to_grey(values: NDArray[Any], mode: str) -> Image.Image:
-    """Scale 16-bit, integer or float pixels to 8 bits.
-
-    The modes I and F do not say which value is white, so white is the first of the usual values that no pixel exceeds.
-    """
-    levels = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
-    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(mode, (65535,))
-    slack = 1.5 if mode == "F" else 1  # filters overshoot white a little, which must not turn the picture black
-    brightest = float(levels.max())
-    white = next((white for white in whites if brightest <= white * slack), brightest)
-    levels *= 255 / white
-    levels[np.isposinf(values)] = 255
-    levels.clip(0, 255, out=levels)
-    levels.round(out=levels)
-    return Image.fromarray(levels.astype(np.uint8))
-
-
-def _to_srgb(image: Image.Image, embedded: bytes | None) -> Image.Image:
-    """Convert to sRGB by the `embedded` ICC profile. A profile that cannot be used is ignored."""
-    srgb = ImageCms.createProfile("sRGB")
-    if image.mode == "LAB":
-        exact = ImageCms.Flags.NOOPTIMIZE  # the faster table is up to 10 levels off in strong colours
-        return ImageCms.buildTransform(ImageCms.createProfile("LAB"), srgb, "LAB", "RGB", flags=exact).apply(image)
-    if embedded:
-        with contextlib.suppress(ImageCms.PyCMSError, OSError, TypeError, ValueError):
-            transform = ImageCms.buildTransform(io.BytesIO(embedded), srgb, image.mode, "RGB")
-            if image.mode != "RGB" or not _changes_nothing(transform):
-                return transform.apply(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _changes_nothing(transform: ImageCms.ImageCmsTransform) -> bool:
-    """Whether the profile is one of the many copies of sRGB, which differ only by rounding."""
-    steps = np.arange(0, 256, 17, dtype=np.uint8)
-    grid = np.stack(np.meshgrid(steps, steps, steps), axis=-1).reshape(1, -1, 3)
-    converted = np.asarray(transform.apply(Image.fromarray(grid)), dtype=int)
-    return bool(np.abs(converted - grid).max() <= 2)

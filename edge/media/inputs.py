@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+import functools
 import numbers
 import os
 from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     import PIL.Image
     from numpy.typing import NDArray
 
-    from edge.media.audio import LengthCheck
+    from edge.media.audio import Clip, LengthCheck
+    from edge.media.image import Picture
 
 File: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 T = TypeVar("T")
@@ -55,20 +56,20 @@ class Image(_Input):
 
     size: tuple[int, int]
     token_budget: int | None
-    _pixels: PIL.Image.Image
+    _picture: Picture
 
     def __init__(self, source: File | PIL.Image.Image | NDArray[Any], *, token_budget: int | None = None) -> None:
         from edge.media import image
 
         token_budget = _check_positive("token_budget", token_budget)
-        name, pixels = image.read(source)
-        digest = image.digest(pixels)
-        vars(self).update(name=name, _pixels=pixels, size=pixels.size, _digest=digest, token_budget=token_budget)
+        picture = image.read(source)
+        vars(self).update(name=picture.name, size=picture.size, token_budget=token_budget)
+        vars(self).update(_picture=picture, _digest=picture.digest())
 
     @property
     def pixels(self) -> PIL.Image.Image:
         """A copy of the pixels. Caches identify the picture by its content, so the original must not change."""
-        return self._pixels.copy()
+        return self._picture.at_least(self.size).copy()
 
     def _key(self) -> tuple[object, ...]:
         return (self._digest, self.token_budget)
@@ -82,39 +83,43 @@ class Audio(_Input):
     """A clip, mixed down to one channel.
 
     `source` is a path, the bytes of a file, a binary file, or an array of shape [samples], [samples, channels] or
-    [channels, samples]. It is decoded and copied at once; MediaError says why if it cannot be.
+    [channels, samples]. It is copied and decoded at once; MediaError says why if it cannot be. Only a file that
+    declares more than 2^24 samples is decoded later, when they are needed.
     An array needs its `sample_rate`, and holds floats from -1 to 1 or integers over the range of their type.
     """
 
     sample_rate: int
-    seconds: float
-    _samples: NDArray[np.float32]
+    _clip: Clip
 
     def __init__(self, source: File | NDArray[Any], *, sample_rate: int | None = None) -> None:
         from edge.media import audio
 
         sample_rate = _check_positive("sample_rate", sample_rate)
-        self._initialise(*audio.read(source, sample_rate))
+        self._initialise(audio.read(source, sample_rate))
 
-    def _initialise(self, name: str, samples: NDArray[np.float32], rate: int) -> None:
-        samples.flags.writeable = False
-        digest = hashlib.sha256(f"clip {rate}\0".encode())
-        digest.update(samples.data)
-        seconds = len(samples) / rate
-        vars(self).update(name=name, sample_rate=rate, seconds=seconds, _digest=digest.digest(), _samples=samples)
+    def _initialise(self, clip: Clip) -> None:
+        vars(self).update(name=clip.name, sample_rate=clip.rate, _clip=clip)
+
+    @property
+    def seconds(self) -> float:
+        return len(self._clip.samples()) / self.sample_rate
+
+    @functools.cached_property
+    def _digest(self) -> bytes:  # type: ignore[override]
+        return self._clip.digest()
 
     def waveform(self, rate: int) -> NDArray[np.float32]:
         """The samples at `rate`. At the clip's own rate they are shared, so they are read-only."""
         from edge.media import audio
 
-        return audio.resample(self._samples, self.sample_rate, rate)
+        return audio.resample(self._clip.samples(), self.sample_rate, rate)
 
     def __repr__(self) -> str:
-        return f"<Audio {self.name}, {self.seconds:.2f} s at {self.sample_rate} Hz>"
+        return f"<Audio {self.name}, {self._clip.declared_seconds:.2f} s at {self.sample_rate} Hz>"
 
 
 def watched_audio(source: File, watch: LengthCheck) -> Audio:
-    """Decode a clip under a limit of the caller's.
+    """Decode a clip at once, under a limit of the caller's.
 
     `watch` gets a number of samples and their rate, and may raise an EdgeError to end the decoding. It is called first
     with the number that the file declares, and then before each block is kept, with the total including that block.
@@ -122,7 +127,7 @@ def watched_audio(source: File, watch: LengthCheck) -> Audio:
     from edge.media import audio
 
     clip = Audio.__new__(Audio)
-    clip._initialise(*audio.read(source, None, watch))
+    clip._initialise(audio.read(source, None, watch))
     return clip
 
 

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from edge.bundle.media import Hearing, Mel
+from edge.errors import ContextError
 from edge.executor import Slot
 from edge.executor.audio_windows import AudioWindows
 from edge.executor.encoders import Embeddings
@@ -25,7 +26,19 @@ class AudioProcessor:
         self._encoder_counts_rows = self._windows.marks_rows and not is_predictable
         self._features = functools.lru_cache(maxsize=1)(_features)
 
+    def check_length(self, name: str, seconds: float) -> None:
+        """Refuse a clip that would overfill the context by itself. Its header tells, so it need not be decoded."""
+        if self._encoder_counts_rows:
+            return
+        windows = self._windows.cut(mel.frame_count(self._mel, round(seconds * self._mel.rate)))
+        tokens = sum(map(self._windows.count, windows))
+        limit = self._media.tower.context
+        if tokens > limit:
+            problem = f"{name} lasts {seconds:,.0f} s and comes to {tokens:,} tokens, but the context holds {limit:,}"
+            raise ContextError(f"{problem}: shorten it, or use a larger context", tokens, limit)
+
     def process(self, audio: Audio) -> Expansion:
+        self.check_length(audio.name, audio._clip.declared_seconds)
         frames = mel.frame_count(self._mel, _sample_count(audio, self._mel))
         windows = self._windows.cut(frames)
         # A run is encoded and cached as one, so windows that depend on each other share a run.

@@ -50,6 +50,10 @@ class PromptBuilder:
             if config:
                 self.markers += [config.markers.placeholder, config.markers.token]
 
+    def check_clip_length(self, seconds: float) -> None:
+        """Raise ContextError if no prompt has room for such a clip."""
+        self._audio_processor.check_length("a clip", seconds)
+
     def medium(self, item: Image | Audio) -> list[Token]:
         """The tokens of one picture or clip with its markers, for a prompt that has no chat template."""
         expansion = self._process(item, itertools.count())

@@ -78,7 +78,7 @@ class ImageProcessor:
 
         def encode() -> Embeddings:
             assert config.size
-            picture = self._resize(image, steps, config.filter)
+            picture = self._resize(image, steps or (config.size,), config.filter)
             view = picture.crop(box) if box else views.resize(picture, config.size, config.filter)
             values = views.pixel_values(view, config.levels)[None]
             return self._tower.encode(signature, dict.fromkeys(self._tower.inputs(signature), values))
@@ -173,7 +173,7 @@ class ImageProcessor:
         return self._media.slots((image._digest, size, box), self._tower.rows(signature), encode, self._bidirectional)
 
     def _patch_inputs(self, image: Image, size: Size, patch: Size) -> dict[str, Embeddings]:
-        view = views.resize(image._pixels, size, self._config.filter)
+        view = _resize(image, (size,), self._config.filter)
         values = views.pixel_values(view, self._config.levels)
         patches, positions = views.patchify(values, patch)
         return {names.IMAGES: patches, names.PATCH_POSITIONS: positions}
@@ -207,7 +207,7 @@ def _require_budget(image: Image, least: int) -> None:
 
 
 def _resize(image: Image, steps: tuple[Size, ...], filter_name: Resampling) -> PIL.Image.Image:
-    picture = image._pixels
+    picture = image._picture.at_least(steps[0])
     for size in steps:
         picture = views.resize(picture, size, filter_name)
     return picture

@@ -23,6 +23,7 @@ class MediaLoader:
         self._served = served
         self._job = job
         self._total_bytes = 0.0
+        self._decoder_bytes = 0  # pictures are decoded one at a time, so the hungriest decoder counts once
 
     def decode(self, parts: Sequence[tuple[str, ChatMessage]]) -> None:
         """Replace the bytes in each part with an `Image` or an `Audio`. Each part comes with its place."""
@@ -41,19 +42,21 @@ class MediaLoader:
         clips_first = sorted(parts, key=lambda pair: pair[1]["type"] == "image")
         for place, part in clips_first:
             if part["type"] == "audio":
-                part["audio"] = self.decode_audio(part["audio"], place)
+                part["audio"] = self.decode_audio(part["audio"], place, in_prompt=True)
                 continue
             self._job.raise_if_cancelled()
             with _errors_at(place):
                 part["image"] = Image(part["image"])
 
-    def decode_audio(self, data: bytes, place: str) -> Audio:
+    def decode_audio(self, data: bytes, place: str, *, in_prompt: bool = False) -> Audio:
         before = self._total_bytes
 
         def watch(samples: float, rate: int) -> None:
             self._job.raise_if_cancelled()
             upsampling = max(1, _LEAST_RATE / rate)
             self._set_total(before + _BYTES_PER_VALUE * samples * upsampling, place)
+            if in_prompt:
+                self._served.model.prompts.check_clip_length(samples / rate)
 
         with _errors_at(place):
             return watched_audio(data, watch)
@@ -63,13 +66,14 @@ class MediaLoader:
         from edge.media import image  # deferred, so that text requests do not wait for Pillow
 
         with _errors_at(place):
-            width, height = image.size_of(picture)
+            (width, height), working_copies = image.measure(picture)
         pixels = max(width, _LEAST_SIDE) * max(height, _LEAST_SIDE)
+        self._decoder_bytes = max(self._decoder_bytes, working_copies * _BYTES_PER_VALUE * pixels)
         self._set_total(self._total_bytes + _BYTES_PER_VALUE * pixels, place)
 
     def _set_total(self, total: float, place: str) -> None:
         limit = self._served.media_bytes
-        if total > limit:
+        if total + self._decoder_bytes > limit:
             message = (
                 f"the request's pictures and clips take over {limit / 1e6:g} MB once decoded: "
                 "send fewer, smaller or shorter ones, or raise the server's --max-media-mb"

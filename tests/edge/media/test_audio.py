@@ -136,10 +136,44 @@ def test_m4_an_mp3_that_does_not_say_its_length_is_read_to_its_end(rate, tmp_pat
 @pytest.mark.parametrize("kind", ["WAV", "WAVEX", "RF64", "AIFF", "FLAC", "OGG", "MP3", "W64", "AU", "CAF", "NIST"])
 def test_m4_a_cut_clip_is_refused(kind, tmp_path):
     data = recorded(np.random.default_rng(0).uniform(-0.5, 0.5, 48_000), kind=kind)
-    for length in (30, 42, len(data) // 2, len(data) - 10):
+    least_loss = 10 if kind in ("FLAC", "OGG", "MP3") else 102
+    for length in (30, 42, len(data) // 2, len(data) - least_loss):
         (tmp_path / "cut").write_bytes(data[:length])
         with pytest.raises(MediaError, match="cut is damaged or cut short"):
             Audio(tmp_path / "cut")
+
+
+@pytest.mark.parametrize("kind", ["WAV", "WAVEX", "RF64", "AIFF", "W64", "AU", "CAF", "NIST"])
+@pytest.mark.parametrize("excess", [1, 2, 8, 36, 44])
+def test_w4_a_header_may_overstate_raw_samples_by_a_few_bytes(kind, excess):
+    data = recorded(tone(16_000), kind=kind)
+    samples = Audio(data[:-excess]).waveform(16_000)
+    assert len(samples) >= 16_000 - excess
+    np.testing.assert_array_equal(samples, Audio(data).waveform(16_000)[: len(samples)])
+
+
+def test_a_quicktime_file_may_begin_with_a_wide_box(tmp_path):
+    data = muxed(tmp_path / "clip", "mov", "aac", tone(48_000)).read_bytes()
+    assert data[4:8] == b"ftyp"
+    assert_tone(Audio(data[:4] + b"wide" + data[8:]))
+
+
+@pytest.mark.parametrize("kind", ["FLAC", "OGG", "MP3", "mp4", "webm"])
+def test_a_long_file_is_decoded_when_it_is_needed_to_the_same_clip(kind, tmp_path, monkeypatch):
+    path = tmp_path / "clip"
+    if kind.isupper():
+        path.write_bytes(recorded(tone(48_000), 48_000, kind))
+    else:
+        muxed(path, kind, "aac" if kind == "mp4" else "libopus", tone(48_000))
+    expected = Audio(path)
+    monkeypatch.setattr(audio, "_MOST_SAMPLES_AT_ONCE", 1000)
+    with monkeypatch.context() as patch:
+        patch.delattr(audio, "_decode")
+        clip = Audio(path)
+        assert "1.0" in repr(clip)
+    path.write_bytes(b"another file")
+    assert clip == expected
+    assert clip.seconds == expected.seconds
 
 
 @pytest.mark.parametrize("kind", ["FLAC", "OGG"])

@@ -8,6 +8,7 @@ from PIL import Image as Pillow
 from PIL import ImageCms, ImageFile
 
 from edge.errors import MediaError
+from edge.media import image, rendering
 from edge.media.inputs import Image
 from tests.support.media_files import png, saved
 
@@ -153,3 +154,43 @@ def test_a_cut_picture_is_refused_even_if_pillow_was_told_to_take_it(monkeypatch
     with pytest.raises(MediaError, match="cut short"):
         Image(saved(NOISE, "JPEG")[:2000])
     assert ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+def landscape(width=403, height=301):
+    coarse = np.random.default_rng(0).integers(0, 256, (3, 4, 4), np.uint8)
+    return Pillow.fromarray(coarse).resize((width, height), Pillow.Resampling.BICUBIC)
+
+
+def mean_difference(a, b):
+    return np.abs(np.asarray(a, float) - np.asarray(b, float)).mean()
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "LA", "I", "F", "CMYK"])
+def test_strips_join_without_a_seam(mode, monkeypatch):
+    source = landscape().convert(mode)
+    if mode in ("I", "F"):
+        source.putpixel((0, 300), 60_000)  # the last strip decides what is white in the first
+    whole = Image(source)
+    monkeypatch.setattr(rendering, "_STRIP_PIXELS", 1000)
+    assert Image(source) == whole
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_large_file_is_kept_small_and_still_gives_all_its_detail(kind, orientation, monkeypatch):
+    exif = Pillow.Exif()
+    exif[0x0112] = orientation
+    data = saved(landscape().convert("RGB") if kind == "JPEG" else landscape(), kind, exif=exif.tobytes())
+    whole = Image(data)
+    monkeypatch.setattr(image, "MOST_KEPT_PIXELS", 10_000)
+    large = Image(data)
+    picture = large._picture
+    assert sorted(picture.kept.size) == [76, 101]
+    assert large.size == whole.size
+    assert large.pixels == whole.pixels
+    assert picture.at_least((60, 60)) is picture.kept
+    for wanted in ((60, 60), (130, 90), (150, 150), (900, 20)):
+        found = picture.at_least(wanted)
+        assert found.size == large.size or (found.width >= wanted[0] and found.height >= wanted[1])
+        assert mean_difference(found.resize(wanted), whole.pixels.resize(wanted)) < 2
+    assert large == Image(data) != Image(saved(landscape().rotate(180).convert("RGB"), kind))
