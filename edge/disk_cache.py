@@ -6,6 +6,8 @@ A note with no file records that a bundle matched its checksums.
 
 import contextlib
 import json
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from edge.errors import BundleError, StorageError
 from edge.storage.files import fingerprint, replacing
 from edge.storage.home import cache_in as cache_in
-from edge.storage.home import cache_path
+from edge.storage.home import cache_path, make_home
 from edge.storage.home import home as home
 
 if TYPE_CHECKING:
@@ -90,6 +92,21 @@ class CacheEntry:
         else:  # nothing checks the other kinds after us, so any change counts
             state = fingerprint(self.path.stat())
         return {"source": self.source, "origin": origin, "file": state}
+
+
+@contextlib.contextmanager
+def exclusively() -> Iterator[None]:
+    """Wait until no other thread or process is in such a block for this cache. Not every system can lock a folder."""
+    with contextlib.ExitStack() as cleanup:
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                make_home()
+                folder = os.open(home(), os.O_RDONLY)
+                cleanup.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
 
 
 def verify_once(bundle: "Bundle") -> None:

@@ -3,9 +3,10 @@
 The history, the running of tools and the streams lie above this, and are the same in both.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from edge.decoding.options import Options
 from edge.decoding.results import FinishReason, Piece, Stats
@@ -18,6 +19,8 @@ from edge.prompt.text_processor import TextProcessor
 if TYPE_CHECKING:
     from edge.text.tool_parser import ParsedCall
     from edge.tools.toolbox import Toolbox
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Round(Protocol):
@@ -81,6 +84,17 @@ class Core(Protocol):
     def reset(self) -> None: ...
 
     def fork(self) -> "Core": ...
+
+
+def in_turn(method: Method) -> Method:
+    """Make threads take turns at a method of a conversation or a session, which has an RLock called `_turn`."""
+
+    @functools.wraps(method)
+    def locked(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        with self._turn:
+            return method(self, *arguments, **keywords)
+
+    return cast(Method, locked)
 
 
 def lacking(feature: str) -> UsageError:

@@ -1,5 +1,6 @@
 """Plain text completion, with no chat template."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from edge.executor import Logits, Slot, Token, ids_of
 from edge.lora import AdapterSource
 from edge.prompt.content import Content as Prompt
 from edge.prompt.content import items_of
-from edge.runtime import Core
+from edge.runtime import Core, in_turn
 from edge.session_core import own_core
 
 
@@ -27,6 +28,7 @@ class Session:
 
     def __init__(self, core: Core) -> None:
         self._core = core
+        self._turn = threading.RLock()
         self._tokens: list[Token] = []
         self._outcomes: list[list[Token]] = []
 
@@ -39,6 +41,7 @@ class Session:
     def token_ids(self) -> list[int]:
         return ids_of(self._tokens)
 
+    @in_turn
     def prefill(self, prompt: Prompt) -> None:
         """Append the prompt and compute its cache now. After `cancel`, the next call computes what is left."""
         core = own_core(self._core, "Session.prefill")
@@ -46,6 +49,7 @@ class Session:
         core.prefill(sequence)
         self._tokens = sequence
 
+    @in_turn
     def logits(self, prompt: Prompt) -> Logits:
         """Append the prompt, and return the float32 logits that follow each of its tokens: [tokens, vocabulary]."""
         core = own_core(self._core, "Session.logits")
@@ -60,6 +64,7 @@ class Session:
         self._tokens = sequence
         return result
 
+    @in_turn
     def stream(self, prompt: Prompt = (), **options: Any) -> Stream:
         """Append the prompt, and generate what follows piece by piece."""
         sequence = self._extended(prompt)
@@ -73,6 +78,7 @@ class Session:
         self._tokens = tokens
         return self._core.start_stream(source, Recorder(lambda piece: tokens.extend(piece.token_ids), undo))
 
+    @in_turn
     def generate(
         self,
         prompt: Prompt = (),
@@ -85,6 +91,7 @@ class Session:
         """Like `stream`, but returns the whole reply. `on_piece` gets it meanwhile, in batches if asked."""
         return PieceBuffer(on_piece, batch_tokens, batch_seconds).drain(self.stream(prompt, **options))
 
+    @in_turn
     def candidates(self, prompt: Prompt, n: int, **options: Any) -> list[Reply]:
         """Append the prompt, and generate `n` continuations at once. The session goes on from the first.
 
@@ -102,17 +109,20 @@ class Session:
         self._tokens = self._outcomes[0]
         return replies
 
+    @in_turn
     def choose(self, index: int) -> None:
         """Go on from that one of the last `candidates` instead."""
         core = own_core(self._core, "candidates")
         self._tokens = self._outcomes[core.choose(index, self._outcomes, self._tokens)]
 
+    @in_turn
     def score(self, continuation: Prompt) -> Score:
         """How likely the model finds it that this text, or these ids, come next. The session stays as it is."""
         core = own_core(self._core, "score")
         core.end_reply()
         return core.score(_not_empty(self._tokens or [*core.text.encode_start("")]), continuation)
 
+    @in_turn
     def rewind(self, position: int) -> None:
         """Keep that many tokens. As in a slice, a negative position takes that many off the end."""
         self._core.end_reply()
@@ -126,12 +136,14 @@ class Session:
             raise UsageError(f"position {position} is inside a picture or a clip: rewind to {edges}")
         self._tokens = kept
 
+    @in_turn
     def fork(self) -> "Session":
         """A copy with its own cache. Neither affects the other from here on."""
         fork = Session(self._core.fork())
         fork._tokens = list(self._tokens)
         return fork
 
+    @in_turn
     def set_lora(self, lora: AdapterSource | None, scale: float = 1.0) -> None:
         """Go on with another adapter or none. The next call prefills the tokens again."""
         own_core(self._core, "lora").set_lora(lora, scale)
@@ -140,6 +152,7 @@ class Session:
         """End the current reply or prefill within one step. Any thread may call this."""
         self._core.cancel()
 
+    @in_turn
     def reset(self) -> None:
         """Forget every token, and give up the cache."""
         self._core.reset()

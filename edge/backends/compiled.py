@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -53,6 +54,25 @@ def _destroy_buffers(handles: Mapping[int, ctypes.c_void_p]) -> None:
         native.destroy("TensorBuffer", handle)
 
 
+def packed_size(graph_size: int) -> int:
+    """An upper estimate of a weight cache's size, with room for padding."""
+    return graph_size * 5 // 4 + (1 << 20)
+
+
+def _stand_in_for_cache(size: int) -> str:
+    """Without a weight cache each signature packs its own copy of the weights. On Linux a file in memory serves as one.
+
+    `ulimit -f` holds for that file too, and XNNPACK aborts the process at the limit.
+    """
+    if sys.platform == "linux":
+        import resource
+
+        limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if limit != resource.RLIM_INFINITY and limit < size:
+            return ""
+    return ":memory"
+
+
 class CompiledModel:
     """A graph that is compiled for the CPU.
 
@@ -68,8 +88,7 @@ class CompiledModel:
         profiled: bool = False,
     ) -> None:
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
-        # Without a weight cache each signature packs its own copy of the weights. On Linux ":memory" stands in for one.
-        packed = native.encode_path(weight_cache) if weight_cache else ":memory"
+        packed = native.encode_path(weight_cache) if weight_cache else _stand_in_for_cache(packed_size(len(data)))
         option_groups: dict[str, dict[str, Any]] = {
             "cpu_options": {"num_threads": threads, "weight_cache_file_path": packed},
             # Composites are inlined only if this group is given, and the cache must be packed from the same graph.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from edge import cpu, disk_cache
 from edge.backends import logs, native
 from edge.backends.choice import Backend
-from edge.backends.compiled import CompiledModel
+from edge.backends.compiled import CompiledModel, packed_size
 from edge.backends.gpu import GpuTensors, compile_for_gpu
 from edge.backends.memory import Arrays, allocate
 from edge.bundle.container import Bundle, Kind
@@ -72,7 +72,8 @@ class Graph:
                 for name in names:
                     self._check_types(name)
                 self._unload()
-                self._model = self._open_model(wanted)
+                with self._bundle.reading():
+                    self._model = self._open_model(wanted)
                 self.loaded = frozenset(self.signatures) if self.backend.kind == "tflite" else wanted
                 self._bundle.evict()  # from here on XNNPACK reads its packed copy
             return self._model
@@ -89,13 +90,13 @@ class Graph:
             if mismatches:
                 key, _ = min(mismatches)
                 raise self.refusal(f"has an unsupported tensor {key} in {name}")
-        with self._lock:
+        with self._lock, self._bundle.reading():
             model = self.load([name])
             with contextlib.nullcontext() if name in self._has_run else self._capture_logs("run"):
                 buffers = model.bind(signature, inputs, outputs)
 
         def call() -> None:
-            with self._lock:
+            with self._lock, self._bundle.reading():
                 if name in self._has_run:
                     self._model.run(signature, buffers)
                     return
@@ -204,10 +205,6 @@ class Graph:
         profiled = self._profiled and bool(selected)
         return CompiledModel(data, self.backend.threads, weight_cache, selected, profiled)
 
-    def _packed_size(self) -> int:
-        """An upper estimate of the weight cache's size, with room for padding."""
-        return (self._section.end - self._section.begin) * 5 // 4 + (1 << 20)
-
     def _packed_weights(self) -> Path | None:
         """Find or build XNNPACK's weight cache. Returns None if it cannot be written.
 
@@ -220,11 +217,15 @@ class Graph:
             return entry.path
         verify_graph(self._bundle, self._section)
         try:
-            disk_cache.remove_orphans()
-            with replacing(entry.path) as draft:
-                require_room(draft, self._packed_size())  # XNNPACK aborts the process if a write fails
-                self._compile(draft).close()
-            entry.record(origin)
+            # XNNPACK aborts the process if a write fails, so no two processes may count on the same room.
+            with disk_cache.exclusively():
+                if entry.is_fresh(origin):
+                    return entry.path
+                disk_cache.remove_orphans()
+                with replacing(entry.path) as draft:
+                    require_room(draft, packed_size(self._section.end - self._section.begin))
+                    self._compile(draft).close()
+                entry.record(origin)
         except StorageError as error:
             _LOG.warning("%s. Loading is slower without the weight cache; EDGE_HOME sets its folder", error)
             return None

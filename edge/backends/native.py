@@ -141,7 +141,10 @@ def _function(library: Path | None, name: str) -> Any:
         function: Any = getattr(ctypes.CDLL(str(path)), f"LiteRt{name}")
     except (OSError, AttributeError) as error:
         package = "litert-lm-api" if path.parent.name == "litert_lm" else "ai-edge-litert"
-        raise BackendError(f"cannot use LiteRT's library ({error}): reinstall the {package} package") from error
+        advice = f"reinstall the {package} package"
+        if sys.platform == "win32" and isinstance(error, OSError):  # which does not name the library that it lacks
+            advice = f"install Microsoft's Visual C++ Redistributable, which it needs. If that is there, {advice}"
+        raise BackendError(f"cannot use LiteRT's library ({error}): {advice}") from error
     function.argtypes = (c_void_p,) if name.startswith("Destroy") else _FUNCTIONS[name]
     return function
 

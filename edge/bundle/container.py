@@ -11,7 +11,7 @@ import struct
 import sys
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,6 +22,7 @@ from litert_lm_builder import litertlm_header_schema_py_generated as schema
 from edge.bundle import checksums, names
 from edge.errors import BundleError
 from edge.storage.files import FileKind, fingerprint, replacing
+from edge.storage.lease import ReadLease
 
 _MAGIC = b"LITERTLM"
 _VERSION = (1, 7, 0)
@@ -151,7 +152,7 @@ class Bundle:
         self.path = path
         try:
             with path.open("rb") as file:
-                self.fingerprint = fingerprint(os.fstat(file.fileno()))
+                status = os.fstat(file.fileno())
                 header_end = self._read_preamble(file.read(_PREAMBLE.size))
                 self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 self._descriptor = os.dup(file.fileno())
@@ -160,12 +161,16 @@ class Bundle:
         except OverflowError as error:
             raise BundleError(f"{path} is too large for a 32-bit system: use a smaller model") from error
         weakref.finalize(self, os.close, self._descriptor)
+        self.fingerprint = fingerprint(status)
+        self._written_ns = status.st_mtime_ns
+        self._lease = ReadLease(self._descriptor)
         self.edits = 0  # a checksum of what `patch` has changed
         self._private: mmap.mmap | None = None  # a copy-on-write mapping, which the first `patch` makes
         self._patched: set[int] = set()  # the pages of that mapping that differ from the file's
         self.size = len(self._memory)
         self._require_bytes(header_end, "header")
         header = self._memory[_PREAMBLE.size : header_end]
+        self._header = header
         try:
             self.sections, system_items = _parse_header(header)
             self._checksums = checksums.decode(self.sections, system_items, header)
@@ -194,6 +199,29 @@ class Bundle:
         except OSError as error:
             raise BundleError(f"cannot read {self.path}: {error.strerror or error}") from error
 
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """For work that reads the mapping. Raises BundleError if the file was written over in place, as by `cp`."""
+        with self._lease.held() as has_no_writer:
+            if not (has_no_writer and self._is_unchanged()):
+                advice = "load it again. To replace a bundle that is in use, rename the new file over it"
+                raise BundleError(f"{self.path} was written over after it was loaded: {advice}")
+            yield
+
+    def _is_unchanged(self) -> bool:
+        """A new time alone is no change, if the checksums can show that."""
+        status = os.fstat(self._descriptor)
+        if status.st_size != self.size:
+            return False
+        if status.st_mtime_ns == self._written_ns:
+            return True
+        header = self._memory[_PREAMBLE.size : _PREAMBLE.size + len(self._header)]
+        if header != self._header or self._patched or not self.has_checksums:
+            return False
+        self.verify()
+        self._written_ns = status.st_mtime_ns
+        return True
+
     def find(self, kind: Kind, name: str | None = None) -> Section | None:
         """Find a section by its kind and name. If several match, the last counts, as in LiteRT-LM."""
         matches = [section for section in self.sections if section.kind == kind and name in (None, section.name)]
@@ -207,7 +235,8 @@ class Bundle:
 
     def view(self, section: Section) -> memoryview:
         """A section's bytes, without a copy. If a graph holds edge-lm's own model too, the view shows that model."""
-        return memoryview(self._private or self._memory)[self._start(section) : section.end]
+        with self.reading():
+            return memoryview(self._private or self._memory)[self._start(section) : section.end]
 
     def _start(self, section: Section) -> int:
         mark = self._memory[section.begin + 4 : section.begin + 4 + len(OWN_MODEL_MARK)]
@@ -233,7 +262,8 @@ class Bundle:
         """The SHA-256 of the whole file. It is read in pieces, so that it does not become resident."""
         digest = hashlib.sha256()
         for start in range(0, self.size, _DIGEST_PIECE):
-            digest.update(self._memory[start : start + _DIGEST_PIECE])
+            with self.reading():
+                digest.update(self._memory[start : start + _DIGEST_PIECE])
             self.evict()
         return digest.hexdigest()
 

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import hashlib
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ from edge.lora import AdapterSource
 from edge.prompt.content import Content, normalise_content
 from edge.prompt.messages import ChatMessage, extend_history, history_of, instructions
 from edge.rounds import ChatRenderer
-from edge.runtime import Core
+from edge.runtime import Core, in_turn
 from edge.session_core import SessionCore, own_core
 from edge.storage.files import user_path
 
@@ -47,6 +48,7 @@ class Conversation:
         drops_oldest: bool,
     ) -> None:
         self._core = core
+        self._turn = threading.RLock()
         self._toolbox = toolbox
         markup = core.text.markup
         if toolbox and not markup.calls:
@@ -71,6 +73,7 @@ class Conversation:
         """How many tokens of the context the last prompt and its reply took."""
         return self._history.position
 
+    @in_turn
     def stream(self, content: Content, **options: Any) -> Stream:
         """Add the user's message, and generate the reply piece by piece.
 
@@ -93,6 +96,7 @@ class Conversation:
         self._outcomes = []
         return core.start_stream(tool_loop, Recorder(undo=undo))
 
+    @in_turn
     def send(
         self,
         content: Content,
@@ -105,6 +109,7 @@ class Conversation:
         """Like `stream`, but returns the whole reply. `on_piece` gets it meanwhile, in batches if asked."""
         return PieceBuffer(on_piece, batch_tokens, batch_seconds).drain(self.stream(content, **options))
 
+    @in_turn
     def candidates(self, content: Content, n: int, **options: Any) -> list[Reply]:
         """Add the user's message, and generate `n` replies to it at once. The chat goes on from the first.
 
@@ -127,12 +132,14 @@ class Conversation:
         self._history = outcomes[0]
         return replies
 
+    @in_turn
     def choose(self, index: int) -> None:
         """Go on from that one of the last `candidates` instead."""
         outcomes = [outcome.messages for outcome in self._outcomes]
         core = own_core(self._core, "candidates")
         self._history = self._outcomes[core.choose(index, outcomes, self._history.messages)]
 
+    @in_turn
     def score(self, content: Content, reply: Content) -> Score:
         """How likely the model finds it that its reply to the message begins so. The chat stays as it is."""
         core = own_core(self._core, "score")
@@ -140,6 +147,7 @@ class Conversation:
         messages = extend_history(self._history.messages, content)
         return core.score(self._prompt(core, messages), reply)
 
+    @in_turn
     def rewind(self, keep: int) -> None:
         """Keep that many messages. As in a slice, a negative number takes that many off the end."""
         self._core.end_reply()
@@ -149,14 +157,17 @@ class Conversation:
         if len(kept := self._history.messages[:keep]) < length:
             self._history = History(kept, self._length_of(kept), self._history.drops_oldest)
 
+    @in_turn
     def fork(self) -> "Conversation":
         """A copy with its own cache. Neither affects the other from here on."""
         fork = copy.copy(self)
         fork._core = self._core.fork()
+        fork._turn = threading.RLock()
         fork._outcomes = []
         fork._history = dataclasses.replace(self._history, messages=self.messages)
         return fork
 
+    @in_turn
     def set_lora(self, lora: AdapterSource | None, scale: float = 1.0) -> None:
         """Go on with another adapter or none. The next reply prefills the history again."""
         own_core(self._core, "lora").set_lora(lora, scale)
@@ -168,6 +179,7 @@ class Conversation:
         """
         self._save(user_path("path", path), with_cache=True)
 
+    @in_turn
     def _save(self, path: Path, *, with_cache: bool) -> None:
         """Without its cache the file is small and quick to write, and the chat is prefilled when it is restored."""
         from edge.chat import serialization
@@ -184,6 +196,7 @@ class Conversation:
         """End the current reply within one step. Any thread may call this."""
         self._core.cancel()
 
+    @in_turn
     def reset(self) -> None:
         """Forget all but the system messages at the front, and give up the cache."""
         self._core.reset()

@@ -78,6 +78,13 @@ class KVCache:
         self.length = length
         self.nbytes = max(self.nbytes, sum(array.nbytes for array in self.arrays.values()))
 
+    def trim(self) -> None:
+        """Give up the address space that the tensors do not take. From here on, the cache can only be read."""
+        if self._memory.nbytes < 2 * self.nbytes:
+            return
+        self.arrays = {name: array.copy() for name, array in self.arrays.items()}
+        self._memory = np.empty(0, np.uint8)
+
     def checkpoint(self, count: int, start: int = 0, row: int = 0) -> dict[str, NDArray[Any]]:
         """Copies of what each tensor holds of `count` tokens of one sequence."""
         return {name: self.kinds[name].checkpoint(array, row, start, count) for name, array in self.arrays.items()}

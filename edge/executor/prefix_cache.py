@@ -27,6 +27,10 @@ class _Pool:
         """
         if len(state.tokens) < _LEAST_GAIN or state.cache.nbytes > self.budget:
             return
+        try:
+            state.trim()
+        except MemoryError:
+            return
         state.tokens = without_media(state.tokens)
         kept = [state, *(old for old in self.kept if not _replaces(state, old))]
         while sum(entry.cache.nbytes for entry in kept) > self.budget:

@@ -61,6 +61,12 @@ class SequenceState:
             activations = None if self.activations is None else self.activations[: len(tokens)].copy()
             return Snapshot(tokens, arrays, self.long_rope, activations)
 
+    def trim(self) -> None:
+        """Give up the room to grow, which is reserved for a whole context. Only snapshots can be taken afterwards."""
+        self.cache.trim()
+        if self.activations is not None:
+            self.activations = self.activations[: len(self.tokens)].copy()
+
     @contextlib.contextmanager
     def rewriting(self) -> Iterator[None]:
         """For work that changes the cache in place. If it is interrupted, the state is left with no tokens."""

@@ -127,3 +127,10 @@ def test_a_closed_engine_lets_go_of_its_files_at_once(bundle, tmp_path, home):
         assert not held()
     finally:
         gc.enable()
+
+
+def test_f9_on_windows_a_library_that_does_not_load_names_the_runtime_that_it_needs(tmp_path, monkeypatch):
+    (library := tmp_path / "LiteRt.dll").write_bytes(b"")
+    monkeypatch.setattr("sys.platform", "win32")
+    with pytest.raises(edge.BackendError, match=r"Visual C\+\+ Redistributable"):
+        native.Library(library).function("CreateOptions")
