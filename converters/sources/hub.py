@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from edge.errors import CheckpointError, EdgeError, StorageError
+from edge.storage.hub import with_retries
 
 _CLIENT_LOG = logging.getLogger("huggingface_hub._snapshot_download")
 _UNWRITABLE = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.EROFS)
@@ -42,8 +43,8 @@ class HubSnapshot:
         """Whether the commit has a file that is not in the folder. None if the cache does not know."""
         from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
 
-        if self._listing is not None:
-            return name in self._listing
+        if self.listing is not None:
+            return name in self.listing
         # transformers keeps no listing, but leaves a mark for each file that the Hub said it does not have.
         found = try_to_load_from_cache(self.repository, name, cache_dir=self._cache, revision=self.commit)
         return False if found is _CACHED_NO_EXIST else None
@@ -53,7 +54,8 @@ class HubSnapshot:
         return self.folder.parents[2]
 
     @functools.cached_property
-    def _listing(self) -> frozenset[str] | None:
+    def listing(self) -> frozenset[str] | None:
+        """The names of all the commit's files, or None if the cache does not know them."""
         from huggingface_hub import errors, get_cached_repo_tree
 
         try:
@@ -81,10 +83,13 @@ def download(repository: str, files: Sequence[str], commit: str | None = None) -
     def is_worth_logging(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith("No files matched")  # each file here is optional
 
-    _CLIENT_LOG.addFilter(is_worth_logging)
-    try:
+    def fetch() -> Path:
         patterns = [*map(glob.escape, files)]
         return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns, tqdm_class=Bar))
+
+    _CLIENT_LOG.addFilter(is_worth_logging)
+    try:
+        return with_retries(fetch)
     except errors.IncompleteSnapshotError as error:
         return Path(error.snapshot_path)
     except Exception as error:  # the Hub client lets its HTTP library's own errors through

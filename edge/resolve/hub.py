@@ -1,5 +1,6 @@
 """Which commit a Hub id stands for, by the Hugging Face Hub and by its cache on this machine. Nothing is downloaded."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from edge.resolve.folders import is_model_file
+from edge.storage.hub import with_retries
 
 T = TypeVar("T")
 
@@ -20,8 +22,11 @@ _LOG = logging.getLogger("edge")
 _WITHHELD = (401, 403, 404)
 
 
-def head_commit(repository: str, seconds: float) -> str | None:
-    """The latest commit of `main`, or None if the Hub does not tell within so many seconds."""
+def head_commit(repository: str, seconds: float, *, retries: bool = False) -> str | None:
+    """The latest commit of `main`, or None if the Hub does not tell within so many seconds.
+
+    With `retries`, a Hub that is busy is asked again.
+    """
     from huggingface_hub import constants
 
     if constants.HF_HUB_OFFLINE:
@@ -37,7 +42,8 @@ def head_commit(repository: str, seconds: float) -> str | None:
 
     try:
         get_session()  # it loads the certificates, which on a slow machine would use up the Hub's time
-        return _call_with_timeout(seconds, ask)
+        ask_in_time = functools.partial(_call_with_timeout, seconds, ask)
+        return with_retries(ask_in_time) if retries else ask_in_time()
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
         is_withheld = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in _WITHHELD
         if is_withheld and cached_commit(repository):

@@ -77,6 +77,7 @@ def _contents(folder):
 @contextlib.contextmanager
 def serving(folder, cache, monkeypatch):
     hub = Hub(folder, cache, monkeypatch)
+    monkeypatch.setattr("edge.storage.hub.PAUSES_S", (0, 0))
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

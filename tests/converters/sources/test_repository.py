@@ -4,6 +4,8 @@ import errno
 import json
 import pickle
 import shutil
+import time
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -59,6 +61,24 @@ def test_a_repository_of_another_format_is_named_as_that(hub, tmp_path, refusal)
     hub.commits[OLD].mkdir()
     (tmp_path / "other/model.gguf").write_text("GGUF")
     assert "has no config.json" in refusal()
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("request_part", ["/revision/", "/tree/", "model.safetensors"])
+def test_a_hub_that_is_busy_once_is_asked_again(hub, bundle, tmp_path, monkeypatch, status, request_part):
+    monkeypatch.setattr("huggingface_hub.utils._http.time", Mock(wraps=time, sleep=Mock()))  # the client's own pauses
+    turn = 2 if request_part == "model.safetensors" else 1  # the download, which follows the question for its size
+    hub.fails = lambda path: status if request_part in path and hub.requests.count(path) == turn else None
+    assert converters.convert(MODEL, tmp_path / "out.litertlm", quantize="none").read_bytes() == bundle.read_bytes()
+
+
+def test_a_hub_that_is_busy_once_does_not_leave_us_with_an_earlier_commit(hub, checkpoint, bundle, tmp_path):
+    hub.commits[OLD] = save_llama(tmp_path / "old", seed=1)
+    huggingface_hub.snapshot_download(MODEL)
+    hub.push(checkpoint)
+    statuses = iter([503])
+    hub.fails = lambda _: next(statuses, None)
+    assert converters.convert(MODEL, tmp_path / "out.litertlm", quantize="none").read_bytes() == bundle.read_bytes()
 
 
 def test_a_full_disk_is_not_blamed_on_the_network(tmp_path, monkeypatch):
