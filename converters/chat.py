@@ -1,6 +1,7 @@
 """What a checkpoint says about text: its tokenizer, its chat template and the tokens that end a reply."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,13 +9,21 @@ from typing import Any
 from converters import specs
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.lora import Lora
+from converters.sources.prose import load_tokenizer
 from converters.sources.repository import LEGACY_TEMPLATE_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
-from converters.sources.tokenizer import SourceTokenizer, TextFiles, read_tokenizer, token_spellings
+from converters.sources.tokenizer import SourceTokenizer, TextFiles, read_tokenizer, read_vocabulary, token_spellings
 from converters.templates import turns
 from edge.bundle.metadata import Metadata
-from edge.errors import CheckpointError
-from edge.templates.chat_template import ChatTemplate
+from edge.errors import CheckpointError, TemplateError
+from edge.templates.chat_template import ChatTemplate, Message
 from edge.templates.markup import Markup
+
+_LOG = logging.getLogger("edge")
+_SYSTEM: Message = {"role": "system", "content": "1"}
+_QUESTION: Message = {"role": "user", "content": "2"}
+_REPLY: Message = {"role": "assistant", "content": "3"}
+_SAMPLE_CHATS = ([_QUESTION], [_SYSTEM, _QUESTION], [_QUESTION, _REPLY, _QUESTION])
+_RESIZE = "call resize_token_embeddings(len(tokenizer)) on the model, train the new rows and save it again"
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,63 @@ def read_chat(checkpoint: Checkpoint) -> Chat:
     )
 
 
-def adapt_chat(lora: Lora, metadata: Metadata, definition: str) -> tuple[Metadata, str]:
+def require_usable(chat: Chat, spec: specs.Model, source: str) -> None:
+    """Refuse a model that would fail at its first message. `source` names it in the error."""
+    if spec.speech or spec.synthesis:
+        return
+    texts = _sample_prompts(chat.template, source)
+    if chat.start_token is not None:
+        texts.append(chat.tokenizer.named_tokens["bos_token"])
+    for encoder in filter(None, (spec.vision, spec.audio)):
+        markers = encoder.settings.markers
+        texts += [markers.prefix, markers.suffix]
+    vocabulary_size = spec.decoder.embedding.table.shape[0]
+    _require_rows(texts, chat.tokenizer, vocabulary_size, source, _RESIZE)
+    _warn_of_tokens_without_rows(chat, vocabulary_size)
+
+
+def _warn_of_tokens_without_rows(chat: Chat, vocabulary_size: int) -> None:
+    """Name those that a user or the template may write. Gemma 3's text models have a special one that nothing does."""
+    template = chat.template.source if chat.template else ""
+    special = chat.tokenizer.special_texts
+    past = [text for text, token in chat.tokenizer.added_ids.items() if token >= vocabulary_size]
+    if written := [text for text in past if text in template or text not in special]:
+        _LOG.warning("the model has no embedding for %s, so a prompt with that will fail", ", ".join(written[:5]))
+
+
+def _sample_prompts(template: ChatTemplate | None, source: str) -> list[str]:
+    """The prompts of some plain chats. A template may refuse some of them, but not all."""
+    if template is None:
+        return []
+    prompts = []
+    errors = []
+    for messages in _SAMPLE_CHATS:
+        try:
+            prompts.append(template.render(messages))
+        except TemplateError as error:
+            errors.append(error)
+    if not prompts:
+        cure = "correct the template or, for a model that does not chat, remove it"
+        raise TemplateError(f"{source} could answer no message, as {errors[0]}: {cure}") from errors[0]
+    return prompts
+
+
+def _require_rows(
+    texts: Sequence[str], tokenizer: SourceTokenizer, vocabulary_size: int, source: str, cure: str
+) -> None:
+    """Refuse texts that have a token past the end of the embedding table."""
+    highest = max([*tokenizer.added_ids.values(), *read_vocabulary(tokenizer.definition).values()], default=0)
+    if highest < vocabulary_size:  # loading a large tokenizer takes seconds
+        return
+    native = load_tokenizer(tokenizer.definition)
+    ids = {token for text in texts for token in native.encode(text, add_special_tokens=False).ids}
+    if past := sorted(token for token in ids if token >= vocabulary_size):
+        listed = ", ".join(f"{native.id_to_token(token)!r} (id {token})" for token in past[:5])
+        problem = f"its prompts have {listed}, but the embedding table has only {vocabulary_size} rows"
+        raise CheckpointError(f"{source} could answer no message, as {problem}: {cure}")
+
+
+def adapt_chat(lora: Lora, metadata: Metadata, definition: str, vocabulary_size: int) -> tuple[Metadata, str]:
     """A bundle's metadata and tokenizer.json, as they would be if the adapter had been merged into it."""
     if not (lora.has_tokenizer or lora.has_template or lora.tokenizer_overrides):
         return metadata, definition
@@ -73,6 +138,9 @@ def adapt_chat(lora: Lora, metadata: Metadata, definition: str) -> tuple[Metadat
     if lora.has_template:
         source = _template_source(lora.files, has_processor=bool(extras.vision or extras.hearing))
     markup = None if source is None else Markup(ChatTemplate(source, tokenizer.named_tokens), ())
+    prompts = _sample_prompts(markup.template if markup else None, lora.files.name)
+    cure = f"{_RESIZE}, then merge it with `edge convert --lora {lora.files.name}`"
+    _require_rows(prompts, tokenizer, vocabulary_size, lora.files.name, cure)
     extras = replace(extras, source_template=source, template_tokens=tokenizer.named_tokens if markup else {})
     thought = markup.thought if markup else None
     ends = _stop_tokens(metadata.stop_tokens, tokenizer, markup)

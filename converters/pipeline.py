@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from converters import portability, specs
-from converters.chat import Chat, read_chat
+from converters.chat import Chat, read_chat, require_usable
 from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
 from converters.families.pictures import warn_of_large_pictures, with_image_tokens
@@ -21,6 +21,7 @@ from converters.networks.model import build
 from converters.portability import Portability
 from converters.quantize import RECIPES, Recipe
 from converters.rotation import rotate_model, with_int8_cache
+from converters.sources import advice
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.generation import GenerationConfig, default_options
 from edge.bundle import names
@@ -101,6 +102,7 @@ def convert(
     chat = read_chat(checkpoint)
     spec = FAMILIES[family](checkpoint)
     checkpoint.require_all_read(ignore_settings)
+    require_usable(chat, spec, checkpoint.name)
     if drafter_checkpoint:
         spec = with_drafter(spec, drafter_checkpoint)
         drafter_checkpoint.require_all_read(ignore_settings, as_drafter=True)
@@ -178,16 +180,15 @@ def _family(checkpoint: Checkpoint) -> str:
     """The checkpoint's `model_type`, once it is known to be one that can be converted."""
     for key in QUANTIZED_KEYS:
         if key in checkpoint.config:
-            raise CheckpointError(
-                f"{checkpoint.name} is already quantised (see its {key}): use the original checkpoint"
-            )
+            cure = advice.for_quantized(checkpoint.name, checkpoint.adapter_name)
+            raise CheckpointError(f"{checkpoint.name} is already quantised (see its {key}): {cure}")
     family = checkpoint.config.get("model_type", str)
     if family == gemma4_assistant.MODEL_TYPE:
         cure = f"use `edge convert MODEL --drafter {checkpoint.name}`"
         raise CheckpointError(f"{checkpoint.name} is an assistant, which only drafts for another model: {cure}")
     if family not in FAMILIES:
-        advice = f"edge-lm supports {', '.join(sorted(FAMILIES))}: choose a model of one of those types"
-        raise checkpoint.config.refuse("model_type", advice)
+        cure = f"edge-lm supports {', '.join(sorted(FAMILIES))}: choose a model of one of those types"
+        raise checkpoint.config.refuse("model_type", cure)
     return family
 
 

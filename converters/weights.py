@@ -77,6 +77,13 @@ class Weight:
         return Weight.computed(self.name, shape, self.read)
 
 
+def are_equal(first: Weight, second: Weight) -> bool:
+    """Whether two weights have the same values. Nothing is read if they have the same source."""
+    if first.shape != second.shape:
+        return False
+    return first.rows == second.rows or all(map(np.array_equal, first.pieces(), second.pieces()))
+
+
 def stack(name: str, parts: Sequence[Weight]) -> Weight:
     """Join the parts' rows, one part after another."""
 

@@ -23,7 +23,7 @@ class AdapterReader(NamedTuple):
     """The converter's functions for PEFT's files. The engine hands them in, so nothing here imports the converter."""
 
     open: Callable[[AdapterSource], Any]
-    adapt_chat: Callable[[Any, Metadata, str], tuple[Metadata, str]]
+    adapt_chat: Callable[[Any, Metadata, str, int], tuple[Metadata, str]]
     fingerprint: Callable[[Path], object]  # changes when a folder's files do
 
 
@@ -63,5 +63,5 @@ def _load(decoder: DecoderGraphs, text: TextProcessor, reader: AdapterReader, ke
     lora = reader.open(key.source)
     weights = LoraAdapter.load(decoder, os.fspath(key.source), lora.factors)
     assert isinstance(text.tokenizer.source, str)  # only edge-lm's own bundles take adapters, and they have JSON
-    metadata, definition = reader.adapt_chat(lora, text.metadata, text.tokenizer.source)
+    metadata, definition = reader.adapt_chat(lora, text.metadata, text.tokenizer.source, decoder.vocabulary_size)
     return LoadedAdapter(weights, text.replaced(metadata, definition))

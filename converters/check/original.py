@@ -111,6 +111,9 @@ class Transformers:
             name = self._source.checkpoint.name
             raise CheckpointError(f"{name} lacks the weight {missing[0]}, which its config.json calls for")
         if self._lora:
+            rows = model.get_input_embeddings().num_embeddings
+            if (trained_rows := self._source.checkpoint.vocabulary_size(rows)) != rows:
+                model.resize_token_embeddings(trained_rows, mean_resizing=False)  # the adapter fills the new rows
             warnings.filterwarnings("error", ".*missing adapter keys")  # or peft would go on without them
             # Left unmerged, since merging into a tied head would change the embedding too.
             model = importlib.import_module("peft").PeftModel.from_pretrained(model, self._lora).get_base_model()

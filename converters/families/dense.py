@@ -85,17 +85,14 @@ class Dense:
         mlp_norm = self.norm(layer / "post_attention_layernorm")
         return specs.Block(attention_norm, attention, mlp_norm, mlp or self.mlp(layer))
 
-    def decoder(
-        self, blocks: Sequence[specs.Block], tied: bool, embedding_scale: float = 1.0, head: str = "lm_head"
-    ) -> specs.Decoder:
+    def decoder(self, blocks: Sequence[specs.Block], tied: bool, embedding_scale: float = 1.0) -> specs.Decoder:
         """The whole decoder: `embed_tokens`, the blocks, the final `norm` and the head."""
-        checkpoint = self._model.checkpoint
-        checkpoint.ignore_weights("*rotary_emb.inv_freq")  # old checkpoints store what the settings determine
-        table = (self._model / "embed_tokens").weight(self._config.size("vocab_size"), self.width)
+        self._config.ignore("group_size_ratio")  # LongLoRA attends in groups only while it trains
+        table, head = self._model.tables(self._config.size("vocab_size"), self.width, tied)
         return specs.Decoder(
             embedding=specs.Embedding(table, embedding_scale),
             blocks=blocks,
             norm=self.norm(self._model / "norm"),
-            head=Module(checkpoint, head).head(table, tied),
+            head=head,
             trained_context=self._config.size("max_position_embeddings", 2048),
         )

@@ -32,12 +32,11 @@ def read(checkpoint: Checkpoint, model: specs.Model) -> specs.Eagle:
             raise config.refuse(key, f"the model's is {size}: {_CURE}")
     config.expect(use_sliding_window=False, norm_before_residual=False)
     config.ignore("attention_bias", "bias", "mlp_bias", "qkv_bias")  # the weights show which layers have one
-    config.ignore("layer_types", "max_window_layers", "pretraining_tp", "sliding_window", "tie_word_embeddings")
+    config.ignore("layer_types", "max_window_layers", "sliding_window", "tie_word_embeddings")
     checkpoint.allow_pickles()
     if not Module(checkpoint, "fc").exists():
         advice = "a smaller model drafts through --draft-model"
         raise CheckpointError(f"{checkpoint.name} has no fc.weight, so it is not an EAGLE head: {advice}")
-    checkpoint.ignore_weights("*rotary_emb.inv_freq")
     dense = Dense(config, Module(checkpoint, ""))
     first = Module.first_of(checkpoint, "layers.0", "midlayer")
     layers = [first, *(Module(checkpoint, "layers") / index for index in range(1, len(dense.layers)))]
@@ -107,7 +106,7 @@ def _blocks(dense: Dense, layers: Sequence[Module], first_norm: specs.Norm, firs
 
 
 def _has_bias(module: Module) -> bool:
-    return f"{module.path}.bias" in module.checkpoint.names()
+    return module.checkpoint.has(f"{module.path}.bias")
 
 
 def _linear(module: Module, outputs: int, inputs: int) -> specs.Linear:

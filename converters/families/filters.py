@@ -31,8 +31,7 @@ def bias_width(module: Module) -> int:
 
 def _kernel(module: Module, *shape: int) -> Weight:
     """A convolution's kernel, with weight normalisation applied if it was saved with that."""
-    stored = module.checkpoint.names()
-    pair = next((pair for pair in _NORMALISED if f"{module.path}.{pair[0]}" in stored), None)
+    pair = next((pair for pair in _NORMALISED if module.checkpoint.has(f"{module.path}.{pair[0]}")), None)
     if pair is None:
         return module.weight(*shape)
     lengths = module.weight(shape[0], 1, 1, name=pair[0])

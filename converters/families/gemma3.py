@@ -16,27 +16,25 @@ from edge.bundle import media
 def read_text(checkpoint: Checkpoint) -> specs.Model:
     """The text-only checkpoints, of type `gemma3_text`."""
     tied = checkpoint.config.get("tie_word_embeddings", bool, True)
-    return specs.Model(_decoder(checkpoint.config, Module(checkpoint, "model"), tied, "lm_head"))
+    return specs.Model(_decoder(checkpoint.config, Module(checkpoint, "model"), tied))
 
 
 def read(checkpoint: Checkpoint) -> specs.Model:
-    """The checkpoints with a vision tower, in the layout of either older or newer versions of transformers."""
+    """The checkpoints with a vision tower."""
     config = checkpoint.config
     text = checkpoint.config.child("text_config")
     text.ignore("tie_word_embeddings")
-    model = Module.first_of(checkpoint, "language_model.model", "model.language_model")
-    head = Module.first_of(checkpoint, "language_model.lm_head", "lm_head").path
-    decoder = _decoder(text, model, config.get("tie_word_embeddings", bool, True), head)
+    model = Module(checkpoint, "model.language_model")
+    decoder = _decoder(text, model, config.get("tie_word_embeddings", bool, True))
     vision = _vision(checkpoint, config.child("vision_config"), text.size("hidden_size"))
     return specs.Model(replace(decoder, bidirectional_images="all"), vision)
 
 
-def _decoder(config: Config, model: Module, tied: bool, head: str) -> specs.Decoder:
+def _decoder(config: Config, model: Module, tied: bool) -> specs.Decoder:
     config.assume(vocab_size=262_208, hidden_size=2304, intermediate_size=9216, num_hidden_layers=26, head_dim=256)
     config.assume(num_attention_heads=8, num_key_value_heads=4, hidden_activation="gelu_pytorch_tanh")
     config.assume(max_position_embeddings=131_072, sliding_window=4096)
     config.expect(attn_logit_softcapping=None, use_bidirectional_attention=False)
-    config.ignore("cache_implementation")
     dense = Dense(config, replace(model, norm_offset=1.0), "hidden_activation")  # its norms multiply by 1 + weight
     bias = config.get("attention_bias", bool, False)
     scale = config.positive("query_pre_attn_scalar", 256) ** -0.5
@@ -58,7 +56,7 @@ def _decoder(config: Config, model: Module, tied: bool, head: str) -> specs.Deco
         )
         blocks.append(layer.sandwich_block(attention, dense.mlp(layer), dense.width, dense.epsilon))
     cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else None
-    decoder = dense.decoder(blocks, tied, embedding_scale=dense.width**0.5, head=head)
+    decoder = dense.decoder(blocks, tied, embedding_scale=dense.width**0.5)
     return replace(decoder, logit_cap=cap)
 
 
@@ -75,9 +73,7 @@ def _vision(checkpoint: Checkpoint, config: Config, text_width: int) -> specs.Gr
     """The SigLIP tower, whose patches are average-pooled to `mm_tokens_per_image` rows and then projected."""
     config.assume(hidden_size=768, num_attention_heads=12, patch_size=16)
     config.ignore("vision_use_head")
-    model = Module.first_of(
-        checkpoint, "vision_tower.vision_model", "vision_tower", "model.vision_tower.vision_model", "model.vision_tower"
-    )
+    model = Module(checkpoint, "model.vision_tower")
     checkpoint.ignore_weights(f"{model.path}.head.*")  # pools the picture for SigLIP's own training
     processor = checkpoint.processor("image_processor")
     side = config.size("image_size", 224)
@@ -94,7 +90,7 @@ def _vision(checkpoint: Checkpoint, config: Config, text_width: int) -> specs.Gr
     markers = media.Markers(start, token, prefix=f"\n\n{start}", suffix=f"{end}\n\n")
     preprocessing = media.Vision(markers, (side, side), siglip.read_resampling(processor, "bilinear"))
 
-    projector = Module.first_of(checkpoint, "multi_modal_projector", "model.multi_modal_projector")
+    projector = Module(checkpoint, "model.multi_modal_projector")
     width = config.size("hidden_size")
     epsilon = config.positive("layer_norm_eps", 1e-6)
     norm = (replace(projector, norm_offset=1.0) / "mm_soft_emb_norm").rms_norm(width, epsilon)

@@ -11,7 +11,6 @@ from converters.families.rotary import rotary_from
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.config import Config
 
-MEDIA_TOKENS = tuple(f"{name}_token_id" for name in ("audio", "boa", "eoa", "image", "boi", "eoi", "video"))
 _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 10_000.0},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000.0},
@@ -22,7 +21,7 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     """The checkpoints of type `gemma4`, which may have a vision tower and an audio tower."""
     config = checkpoint.config
     model = Module(checkpoint, "model")
-    config.ignore(*MEDIA_TOKENS, "eoa_token_index", "vision_soft_tokens_per_image")
+    config.ignore("eoa_token_index", "vision_soft_tokens_per_image")
     text = config.child("text_config")
     text.expect(pad_token_id=0)  # the rows of a picture or a clip take this token's per-layer embedding
     text.ignore("tie_word_embeddings")
@@ -67,11 +66,10 @@ def read_decoder(
         scale = float(layer.weight(1, name="layer_scalar").read()[0])
         return replace(layer.sandwich_block(attention, mlp, width, epsilon), per_layer=mix, scale=scale)
 
-    vocabulary = config.size("vocab_size", 262_144)
-    table = (model / "embed_tokens").weight(vocabulary, width)
+    table, head = model.tables(config.size("vocab_size", 262_144), width, tied)
     per_layer = None
     rows = config.get("vocab_size_per_layer_input", int, 262_144)
-    if rows < vocabulary and per_layer_width:
+    if rows < table.shape[0] and per_layer_width:
         raise config.refuse("vocab_size_per_layer_input", "every token needs a row")
     if per_layer_width:
         total_width = layer_count * per_layer_width
@@ -90,7 +88,7 @@ def read_decoder(
         embedding=specs.Embedding(table, width**0.5),
         blocks=[block(model / "layers" / index, attention) for index, attention in enumerate(attentions)],
         norm=(model / "norm").rms_norm(width, epsilon),
-        head=Module(model.checkpoint, "lm_head").head(table, tied),
+        head=head,
         trained_context=config.size("max_position_embeddings", 131_072),
         per_layer=per_layer,
         logit_cap=config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else None,

@@ -18,7 +18,6 @@ def read(checkpoint: Checkpoint, main: specs.Model) -> specs.Assistant:
         raise _mismatch(checkpoint, "it drafts only for Gemma 4")
     config = checkpoint.config
     text = checkpoint.config.child("text_config")
-    config.ignore(*gemma4.MEDIA_TOKENS)
     text.ignore("tie_word_embeddings")
     text.assume(hidden_size_per_layer_input=0)
     text.expect(hidden_size_per_layer_input=0, use_double_wide_mlp=False)

@@ -17,9 +17,8 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     text = config.child("text_config")
     vision = config.child("vision_config")
     text.expect(model_type="llama", qk_layer_norms=False, use_resampler=False)
-    text.ignore("neftune_noise_alpha", "perceiver_config", "pixel_shuffle_factor", "tie_word_embeddings")
+    text.ignore("perceiver_config", "pixel_shuffle_factor", "tie_word_embeddings")
     vision.ignore("max_image_size", "size", "tie_word_embeddings", "use_base_siglip")
-    config.ignore("use_reentrant_checkpointing", "vocab_size")
     decoder = llama.read_decoder(text, model / "text_model", config.get("tie_word_embeddings", bool, False))
 
     merge = config.size("scale_factor", 2)

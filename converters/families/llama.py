@@ -22,7 +22,7 @@ def read_decoder(config: Config, model: Module, tied: bool) -> specs.Decoder:
 def read_blocks(config: Config, model: Module) -> tuple[Dense, list[specs.Block]]:
     """Llama's layers, and the `Dense` that read them. Chatterbox has these with its own embedding and head."""
     config.expect(rope_interleaved=False)
-    config.ignore("is_llama_config", "pretraining_tp")
+    config.ignore("is_llama_config")
     dense = Dense(config, model)
     attention_bias = config.get("attention_bias", bool, False)
     mlp_bias = config.get("mlp_bias", bool, False)

@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from converters import specs
+from converters.sources import weight_names
 from converters.sources.checkpoint import Checkpoint
 from converters.weights import Weight
 
@@ -24,7 +23,7 @@ class Module:
 
     @classmethod
     def first_of(cls, checkpoint: Checkpoint, *paths: str) -> "Module":
-        """The first of `paths` that exists, for a module that versions of transformers save under different paths."""
+        """The first of `paths` that exists, for a module that its authors save under different paths."""
         modules = [cls(checkpoint, path) for path in paths]
         return next(filter(cls.exists, modules), modules[0])
 
@@ -32,7 +31,8 @@ class Module:
         return replace(self, path=f"{self.path}.{name}")
 
     def exists(self) -> bool:
-        return any(name.startswith(f"{self.path}.") for name in self.checkpoint.names())
+        prefix = weight_names.canonical(f"{self.path}.")
+        return any(name.startswith(prefix) for name in self.checkpoint.names())
 
     def shape(self, axes: int, name: str = "weight") -> tuple[int, ...]:
         """The stored shape of a weight, for a model whose config does not give its sizes."""
@@ -112,14 +112,6 @@ class Module:
             after_mlp=norm("post_feedforward"),
         )
 
-    def head(self, embedding: Weight, tied: bool) -> Weight:
-        """The output head's weight, which is `embedding` itself if the two are tied.
-
-        As in transformers, a stored head that differs from the embedding wins over `tie_word_embeddings`.
-        """
-        if tied and not self.exists():
-            return self.checkpoint.tied(f"{self.path}.weight", to=embedding)
-        head = self.weight(*embedding.shape)
-        if tied and all(map(np.array_equal, head.pieces(), embedding.pieces())):
-            return embedding
-        return head
+    def tables(self, vocabulary: int, width: int, tied: bool, head: str = "lm_head") -> tuple[Weight, Weight]:
+        """The weights of this module's `embed_tokens` and of the model's `head`. Tied ones are the same object."""
+        return self.checkpoint.tables(f"{self.path}.embed_tokens.weight", f"{head}.weight", (vocabulary, width), tied)

@@ -10,7 +10,7 @@ from converters.sources.checkpoint import Checkpoint
 def read(checkpoint: Checkpoint) -> specs.Model:
     config = checkpoint.config
     config.assume(num_key_value_heads=4, rope_theta=2e6, max_position_embeddings=32_768)
-    config.ignore("max_window_layers", "pretraining_tp", "sliding_window")
+    config.ignore("max_window_layers", "sliding_window")
     dense = Dense(config, Module(checkpoint, "model"))
     bias = config.get("attention_bias", bool, False)
     mlp_bias = config.get("mlp_bias", bool, False)

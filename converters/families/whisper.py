@@ -15,7 +15,7 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     model = Module(checkpoint, "model")
     config.expect(is_encoder_decoder=True)
     config.ignore("forced_decoder_ids", "init_std", "median_filter_width", "num_hidden_layers", "scale_embedding")
-    config.ignore("apply_spec_augment", "classifier_proj_size", "use_weighted_layer_sum")
+    config.ignore("apply_spec_augment", "use_weighted_layer_sum")
     config.ignore(*(f"mask_{axis}_{key}" for axis in ("feature", "time") for key in ("length", "min_masks", "prob")))
     return specs.Model(_decoder(config, model / "decoder"), speech=_encoder(config, model / "encoder"))
 
@@ -44,13 +44,14 @@ def _blocks(config: Config, model: Module, side: str) -> list[specs.Block]:
 def _decoder(config: Config, model: Module) -> specs.Decoder:
     width = config.size("d_model")
     context = config.size("max_target_positions", 448)
-    table = (model / "embed_tokens").weight(config.size("vocab_size"), width)
+    tied = config.get("tie_word_embeddings", bool, True)
+    table, head = model.tables(config.size("vocab_size"), width, tied, head="proj_out")
     return specs.Decoder(
         embedding=specs.Embedding(table),
         positions=(model / "embed_positions").weight(context, width),
         blocks=_blocks(config, model, "decoder"),
         norm=(model / "layer_norm").layer_norm(width, _EPSILON),
-        head=Module(model.checkpoint, "proj_out").head(table, config.get("tie_word_embeddings", bool, True)),
+        head=head,
         trained_context=context,
     )
 

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.sources import differences, lora, weight_files
+from converters.sources import advice, differences, lora, weight_files, weight_names
 from converters.sources.config import Config
 from converters.sources.repository import TEMPLATE_FILES, TOKENIZER_FILES, Repository, StoredTensor
-from converters.weights import Weight
+from converters.weights import Weight, are_equal
 from edge.errors import CheckpointError
 
 _PICKLE = "pytorch_model.bin"
@@ -38,21 +38,22 @@ class Checkpoint:
         self.name = files.name
         self._is_chatterbox = not files.has("config.json") and any(map(files.has, [VOICE, *_CHATTERBOX_WEIGHTS]))
         if not (files.has("config.json") or self._is_chatterbox):
-            if files.has(lora.CONFIG):
-                base = files.json(lora.CONFIG).get("base_model_name_or_path") or "MODEL"
-                raise CheckpointError(f"{self.name} is an adapter: use `edge convert {base} --lora {self.name}`")
-            raise CheckpointError(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint")
+            raise _not_a_checkpoint(files)
         self._lora = None if adapter is None else lora.Lora(adapter)
         values = {"model_type": "chatterbox"} if self._is_chatterbox else files.json("config.json")
         self.config = Config(values, f"{self.name}/config.json")
         # What error messages name as the source of the expected weights and shapes.
         self._plan = "the English Chatterbox" if self._is_chatterbox else "its config.json"
-        self._read: set[str] = set()  # the weights that the conversion has asked for
+        self._read: set[str] = set()  # the weights that the conversion has asked for, by canonical name
         self._opened: set[str] = set()  # the JSON files that the conversion has asked for
 
     @property
     def folders(self) -> list[Path]:
         return [self._files.folder, *([self._lora.files.folder] if self._lora else [])]
+
+    @property
+    def adapter_name(self) -> str | None:
+        return self._lora.files.name if self._lora else None
 
     def path(self, name: str) -> Path:
         """The path of a file, whether or not it exists."""
@@ -88,10 +89,8 @@ class Checkpoint:
         if part in values:
             return Config(values, f"{self.name}/processor_config.json").child(part)
         if not self._files.has("preprocessor_config.json"):
-            advice = (
-                "save the model's processor beside it, with AutoProcessor.from_pretrained(...).save_pretrained(...)"
-            )
-            raise CheckpointError(f"{self.name} has no settings for its {part.replace('_', ' ')}: {advice}")
+            cure = "save the model's processor beside it, with AutoProcessor.from_pretrained(...).save_pretrained(...)"
+            raise CheckpointError(f"{self.name} has no settings for its {part.replace('_', ' ')}: {cure}")
         return Config(self.json("preprocessor_config.json"), f"{self.name}/preprocessor_config.json")
 
     def token(self, key: str, default: int) -> str:
@@ -114,10 +113,14 @@ class Checkpoint:
             return
         if not self._files.has(_PICKLE):
             raise CheckpointError(f"{self.name} has neither {weight_files.SINGLE} nor {_PICKLE}: download it again")
-        self._tensors = self._files.pickled(_PICKLE)
+        self._tensors = weight_names.by_canonical_name(self._files.pickled(_PICKLE).values())
 
     def names(self) -> Collection[str]:
+        """The canonical names of the stored weights. Every method here takes a name in any of its spellings."""
         return self._tensors.keys()
+
+    def has(self, name: str) -> bool:
+        return weight_names.canonical(name) in self._tensors
 
     def shape(self, name: str, axes: int) -> tuple[int, ...]:
         """The stored shape of a weight, for a model whose config does not give its sizes."""
@@ -129,7 +132,7 @@ class Checkpoint:
     def number(self, name: str) -> float:
         """The value of a scalar weight. It may be infinite, since such weights are clipping bounds."""
         self.weight(name)
-        value = float(self._tensors[name].values(0, 1).item())
+        value = float(self._find(name).values(0, 1).item())
         if math.isnan(value):
             raise CheckpointError(f"{name} in {self.name} is NaN: the checkpoint is damaged")
         return value
@@ -142,30 +145,49 @@ class Checkpoint:
         weight = self._stored(name, shape).weight()
         return self._lora.merged(weight) if self._lora else weight
 
+    def tables(self, embedding: str, head: str, shape: tuple[int, int], tied: bool) -> tuple[Weight, Weight]:
+        """The weights of the embedding and of the output head, which are one object if they are tied and equal.
+
+        As in transformers, either may be stored for both, and a head that differs wins over `tied`. An adapter may
+        change the two separately, and give them another number of rows than `shape` has.
+        """
+        names = [embedding, head]
+        if tied:
+            names = [name for name in names if self.has(name)] or [embedding]
+        stored = [self._stored(name, shape) for name in names]
+        table = replace(stored[0], name=embedding).weight()
+        output = replace(table if len(stored) == 1 else stored[1].weight(), name=head)
+        tied = tied and are_equal(table, output)
+        if self._lora:
+            table, output = self._lora.merged_tables(table, output, tied)
+            tied = tied and are_equal(table, output)
+        return table, table if tied else output
+
+    def vocabulary_size(self, stored: int) -> int:
+        """The rows of the embedding table once the adapter is merged, given those that the checkpoint has."""
+        return self._lora.vocabulary_size(stored) if self._lora else stored
+
     def _find(self, name: str) -> StoredTensor:
-        if name not in self._tensors:
-            raise CheckpointError(f"{self.name} lacks the weight {name}, which {self._plan} calls for")
-        return self._tensors[name]
+        wanted = weight_names.canonical(name)
+        if wanted in self._tensors:
+            return self._tensors[wanted]
+        problem = f"{self.name} lacks the weight {name}, which {self._plan} calls for"
+        if wrapper := weight_names.wrapper_of(wanted, self._tensors):
+            cure = "save the model that is inside the wrapper, as accelerate's unwrap_model() gives it"
+            problem += f". Its names have the level {wrapper}, which transformers does not load either: {cure}"
+        raise CheckpointError(problem)
 
     def _stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         stored = self._find(name)
         if stored.shape != shape:
             plan = self._plan.removeprefix("its ")
             raise CheckpointError(f"{name} has shape {list(stored.shape)}, but {plan} calls for {list(shape)}")
-        self._read.add(name)
-        return stored
-
-    def tied(self, name: str, to: Weight) -> Weight:
-        """The weight `name`, which shares the stored values of `to`. An adapter changes the two separately."""
-        original = self._tensors[to.name].weight()
-        renamed = replace(original, name=name)
-        merged = self._lora.merged(renamed) if self._lora else renamed
-        neither_is_adapted = merged is renamed and to.rows == original.rows
-        return to if neither_is_adapted else merged
+        self._read.add(weight_names.canonical(name))
+        return replace(stored, name=name)  # so that every naming gives the same bundle
 
     def ignore_weights(self, pattern: str) -> None:
         """Count the weights that match a glob pattern as read, because the model does not use them."""
-        for name in fnmatch.filter(self._tensors, pattern):
+        for name in fnmatch.filter(self._tensors, weight_names.canonical(pattern)):
             self._read.add(name)
             if self._lora:
                 self._lora.ignore(name)
@@ -173,7 +195,8 @@ class Checkpoint:
     def require_all_read(self, ignored_settings: Collection[str], *, as_drafter: bool = False) -> None:
         """Refuse a checkpoint with unread settings or weights: it is not the model that was built."""
         self._require_no_differences(ignored_settings, as_drafter)
-        if weights := sorted(self._tensors.keys() - self._read):
+        unread = filter(weight_names.can_change_logits, self._tensors.keys() - self._read)
+        if weights := sorted(self._tensors[name].name for name in unread):
             more = f" and {len(weights) - 3} more" if len(weights) > 3 else ""
             raise CheckpointError(
                 f"{self.name} has weights that {self._plan} does not account for: {', '.join(weights[:3])}{more}. "
@@ -213,5 +236,19 @@ class Checkpoint:
     @functools.cached_property
     def _tensors(self) -> dict[str, StoredTensor]:
         if self._is_chatterbox:
-            return self._files.tensors(_CHATTERBOX_WEIGHTS, "download it from ResembleAI/chatterbox")
-        return weight_files.read_tensors(self._files, self.config)
+            tensors = self._files.tensors(_CHATTERBOX_WEIGHTS, "download it from ResembleAI/chatterbox")
+        else:
+            tensors = weight_files.read_tensors(self._files, self.config)
+        return weight_names.by_canonical_name(tensors.values())
+
+
+def _not_a_checkpoint(files: Repository) -> CheckpointError:
+    """The error for a source without a config.json, which says what to give instead."""
+    if files.has(lora.CONFIG):
+        base = files.json(lora.CONFIG).get("base_model_name_or_path")
+        return CheckpointError(f"{files.name} is an adapter: {advice.for_adapter(files.name, base)}")
+    if cure := advice.for_subfolders(files, ["config.json"]):
+        return CheckpointError(f"{files.name} has a checkpoint only in a subfolder: {cure}")
+    if cure := advice.for_subfolders(files, [lora.CONFIG]):
+        return CheckpointError(f"{files.name} has only an adapter, in a subfolder. After its base and --lora, {cure}")
+    return CheckpointError(f"{files.name} has no config.json, so it is not a Hugging Face checkpoint")

@@ -5,24 +5,10 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
+from converters.sources.inert import is_inert
 from edge.errors import CheckpointError
 
 T = TypeVar("T")
-
-# Settings that any config.json may have, and that leave the model's arithmetic alone.
-_INERT = frozenset(
-    """
-    architectures auto_map bad_words_ids begin_suppress_tokens bos_token_id chunk_size_feed_forward
-    cross_attention_hidden_size decoder_start_token_id diversity_penalty do_sample dtype early_stopping
-    encoder_no_repeat_ngram_size eos_token_id exponential_decay_length_penalty finetuning_task forced_bos_token_id
-    forced_eos_token_id gradient_checkpointing id2label initializer_range is_decoder label2id length_penalty max_length
-    min_length model_type no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_attentions
-    output_hidden_states output_scores pad_token_id prefix problem_type remove_invalid_values repetition_penalty
-    return_dict return_dict_in_generate sep_token_id suppress_tokens task_specific_params temperature tf_legacy_loss
-    tie_encoder_decoder tokenizer_class top_k top_p torch_dtype torchscript transformers.js_config
-    transformers_version typical_p use_bfloat16 use_cache
-    """.split()  # noqa: SIM905
-)
 
 
 class Config:
@@ -127,11 +113,10 @@ class Config:
 
     def unread(self) -> list[str]:
         """The keys, nested ones too, that nothing has read and that might change the model."""
-        plain = {"add_cross_attention": False, "is_encoder_decoder": False, "pruned_heads": {}}
+        plain = {"add_cross_attention": False, "is_causal": True, "is_encoder_decoder": False, "pruned_heads": {}}
         self.expect(**{key: value for key, value in plain.items() if key not in self._read})
-        own = [self._prefix + key for key in self._values if key not in self._read and not _is_inert(key)]
+        # Tools copy a text model's settings, such as `hidden_size`, to the top. There nothing reads them.
+        text = self._children.get("text_config")
+        read = self._read | (text._read if text else set())
+        own = [self._prefix + key for key, value in self._values.items() if not (key in read or is_inert(key, value))]
         return own + [key for child in self._children.values() for key in child.unread()]
-
-
-def _is_inert(key: str) -> bool:
-    return key in _INERT or key.startswith(("_", "unsloth_")) or key.endswith(("dropout", "_pdrop", "layerdrop"))

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from converters.sources import hub
 from converters.weights import Floats, Origin, Weight
 from edge.errors import CheckpointError
+from edge.storage.hub import refuse_address
 from edge.storage.pickles import read_pickle
 from edge.storage.texts import decode_text
 
@@ -28,6 +29,7 @@ TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 TEMPLATE_FILES = [TEMPLATE_FILE, LEGACY_TEMPLATE_FILE, TOOL_TEMPLATE_FILE]
 
 _FLOATS: dict[str, np.dtype[Any]] = {
+    "F64": np.dtype("<f8"),
     "F32": np.dtype("<f4"),
     "F16": np.dtype("<f2"),
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -102,8 +104,9 @@ class Repository:
         self.name = os.fspath(source)
         self.folder = Path(source).expanduser()
         may_be_hub_id = isinstance(source, str) and not source.startswith((".", "/", "~"))
-        self._on_hub = not self.folder.exists() and may_be_hub_id
-        if self._on_hub:
+        self.is_remote = not self.folder.exists() and may_be_hub_id
+        if self.is_remote:
+            refuse_address(source)
             self.folder = hub.download(self.name, small_files)  # it is not made if the repository has none of them
         elif not self.folder.is_dir():
             problem = "is a file" if self.folder.exists() else "does not exist"
@@ -133,6 +136,13 @@ class Repository:
         """Like `has`, but it downloads nothing, and a file of which the Hub's cache knows nothing counts as absent."""
         return self._is_on_disk(name) or bool(self._snapshot and self._snapshot.lists(name))
 
+    def listing(self, depth: int) -> list[str]:
+        """The names of the files that are known to be there, at most `depth` folders down."""
+        if self.is_remote and self._snapshot:
+            return [name for name in self._snapshot.listing or () if name.count("/") <= depth]
+        patterns = ("*/" * level + "*" for level in range(depth + 1))
+        return [path.relative_to(self.folder).as_posix() for pattern in patterns for path in self.folder.glob(pattern)]
+
     def _is_unaccounted_for(self, name: str) -> bool:
         """Whether the file is neither on disk nor known to be absent."""
         if self._is_on_disk(name):
@@ -143,7 +153,7 @@ class Repository:
         wanted = dict.fromkeys([name, *self._small_files])
         missing = ", ".join(filter(self._is_unaccounted_for, wanted))
         command = f"hf download {snapshot.repository}"
-        if not self._on_hub:
+        if not self.is_remote:
             command += f" --revision {snapshot.commit}"
         return CheckpointError(
             f"the Hub's cache may hold only part of {snapshot.repository}, as these files are neither there nor known "
@@ -185,7 +195,7 @@ class Repository:
     def fetch(self, files: list[str]) -> None:
         """Download missing files from the commit that gave the small files. The folder is named after that commit."""
         missing = [name for name in files if self._is_unaccounted_for(name)]
-        if self._on_hub and missing:
+        if self.is_remote and missing:
             hub.download(self.name, missing, commit=self.folder.name)
             self._snapshot = hub.HubSnapshot.at(self.folder)  # the download may have brought the commit's listing
 

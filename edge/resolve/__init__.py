@@ -19,6 +19,7 @@ from edge.errors import BundleError, CheckpointError, EdgeError, StorageError, U
 from edge.resolve import hub
 from edge.resolve.folders import checkpoint_files
 from edge.storage.files import require_writable, user_path
+from edge.storage.hub import refuse_address
 
 __all__ = ["Progress", "adapt_chat", "checkpoint_files", "convert", "open_adapter", "resolve_model"]
 
@@ -48,6 +49,7 @@ def resolve_model(model: str | os.PathLike[str], progress: Progress | None = Non
         source = str(model)
         update = _update_from_hub
     else:
+        refuse_address(model)
         raise BundleError(f"{model} does not exist: {_FORMS}")
     rank = None if lora is None else open_adapter(lora).rank
     entry = disk_cache.CacheEntry.of(disk_cache.MODEL, source, f"rank {rank}" if rank else "")
@@ -85,7 +87,7 @@ def _update_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converte
     files = recorded.get("files")
     if not entry.is_fresh(_origin(commit=commit, files=files)):
         _require_cache(entry)
-        head = hub.head_commit(entry.source, hub.PATIENT_S)
+        head = hub.head_commit(entry.source, hub.PATIENT_S, retries=True)
         _convert_from_hub(entry, convert_into_cache, head)
         return
 
@@ -152,10 +154,10 @@ def convert(*arguments: Any, **options: Any) -> Path:
     return converters.convert(*arguments, **options)
 
 
-def adapt_chat(adapter: Any, metadata: Metadata, tokenizer: str) -> tuple[Metadata, str]:
+def adapt_chat(adapter: Any, metadata: Metadata, tokenizer: str, vocabulary_size: int) -> tuple[Metadata, str]:
     from converters import chat
 
-    return chat.adapt_chat(adapter, metadata, tokenizer)
+    return chat.adapt_chat(adapter, metadata, tokenizer, vocabulary_size)
 
 
 def open_adapter(source: str | os.PathLike[str]) -> Any:

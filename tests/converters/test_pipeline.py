@@ -98,8 +98,8 @@ def test_a_config_that_we_cannot_follow_is_refused(editable, tmp_path, change, m
 
 
 def test_an_unknown_setting_can_be_waived(editable, bundle, tmp_path):
-    edit_json(editable / "config.json", trainer_note="x")
-    output = converters.convert(editable, tmp_path / "o.litertlm", quantize="none", ignore_settings=["trainer_note"])
+    edit_json(editable / "config.json", twist="x")
+    output = converters.convert(editable, tmp_path / "o.litertlm", quantize="none", ignore_settings=["twist"])
     assert output.read_bytes() == bundle.read_bytes()
 
 

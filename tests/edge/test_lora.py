@@ -1,6 +1,7 @@
 """LoRA adapters at run time. The converter's tests hold merged weights to PEFT, and here they are the reference."""
 
 import json
+import shutil
 from unittest.mock import Mock
 
 import pytest
@@ -102,11 +103,23 @@ def test_an_adapter_that_the_bundle_cannot_take_is_refused_and_the_chat_goes_on(
     before = ask(chat.fork(), "Alice!")
     with pytest.raises(edge.UsageError, match="rank 4, but this bundle takes up to 2"):
         chat.set_lora(adapters[0])
-    for settings in ({"use_dora": True}, {"target_modules": ["lm_head"]}, {"modules_to_save": ["norm"]}):
+    tables = [{"target_modules": ["lm_head"]}, {"trainable_token_indices": [5]}, {"rows": 450}]
+    for settings in ({"use_dora": True}, {"modules_to_save": ["norm"]}, *tables):
         save_adapter(checkpoint, tmp_path / "odd", r=2, **settings)
         with pytest.raises(edge.CheckpointError, match="edge convert --lora"):
             chat.set_lora(tmp_path / "odd")
     assert_close(all_logprobs(ask(chat, "Alice!")), all_logprobs(before))
+
+
+def test_an_adapter_whose_template_writes_a_token_that_the_bundle_lacks_is_refused_as_it_loads(
+    checkpoint, load, adapters, tmp_path
+):
+    adapter = shutil.copytree(adapters[0], tmp_path / "a")
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens([f"<new{index}>" for index in range(200)])
+    save_tokenizer(adapter, tokenizer, "<new199>" + TEMPLATE)
+    with pytest.raises(edge.CheckpointError, match=r"<new199>.*edge convert --lora"):
+        load(checkpoint, lora_rank=4).conversation(lora=adapter)
 
 
 def test_litert_lm_runs_such_a_bundle_as_the_base_model(checkpoint, engine, load):

@@ -1,5 +1,7 @@
 """Adapters that are merged during conversion, against PEFT running them unmerged."""
 
+import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -82,6 +84,24 @@ def test_a_tied_head_that_the_adapter_leaves_alone_is_still_stored_once(tmp_path
     assert load(source, lora=tmp_path / "adapter").path.stat().st_size == load(source).path.stat().st_size
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"lora_bias": True, "target_modules": ["q_proj"]}, {"init_lora_weights": "mica"}, {"init_lora_weights": "nora"}],
+    ids=str,
+)
+def test_variants_that_leave_the_base_model_alone_are_merged(tmp_path, load, settings):
+    assert_merged(save_llama(tmp_path / "source", attention_bias=True), tmp_path / "adapter", load, **settings)
+
+
+def test_what_peft_passes_over_is_passed_over(checkpoint, adapter, load):
+    notes = {"lora_dtype": "float32", "lorap_lr_ratio": 16, "unsloth_training_method": "qlora", "fan_in_fan_out": True}
+    edit_json(adapter / "adapter_config.json", **notes)
+    weights = adapter / "adapter_model.safetensors"
+    save_file(load_file(weights) | {"v_head.summary.weight": np.ones((1, 64), np.float32)}, weights)
+    model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(checkpoint), adapter)
+    assert_close(load(checkpoint, lora=adapter).session().logits(IDS), model(torch.tensor([IDS])).logits[0].detach())
+
+
 def test_a_template_that_was_saved_with_the_adapter_is_used(checkpoint, adapter, load):
     save_tokenizer(adapter, template="{{ bos_token }}Alice" + TEMPLATE)
     reply = load(checkpoint, lora=adapter).conversation().send("Who?", max_tokens=1)
@@ -96,8 +116,7 @@ def test_a_template_that_was_saved_with_the_adapter_is_used(checkpoint, adapter,
         {"init_lora_weights": "pissa_niter_4"},
         {"alora_invocation_tokens": [5]},
         {"layer_replication": [[0, 2], [1, 2]]},
-        {"lora_bias": True},
-        {"fan_in_fan_out": True},
+        {"trainable_token_indices": [-1]},
         {"alpha_pattern": {"(": 1}},
         {"a_later_variant": {"on": True}},
     ],

@@ -82,6 +82,13 @@ def test_the_bundle_runs_if_the_hub_refuses(hub, old, caplog, status):
     assert ("gone, private or gated" in caplog.text) == (status in (401, 404))
 
 
+def test_half_a_download_is_completed_though_the_hub_is_busy_once(hub, old):
+    huggingface_hub.hf_hub_download(MODEL, "config.json")
+    statuses = iter([503])
+    hub.fails = lambda _: next(statuses, None)
+    assert load() == (old, True)
+
+
 def test_offline_the_hub_is_not_asked(hub, old):
     load()
     shutil.rmtree(hub.cache)
