@@ -26,7 +26,8 @@ from edge.constraints.budget import ThinkingBudget
 from edge.executor import Logits
 
 if TYPE_CHECKING:
-    from edge.constraints.vocabulary import Matcher, Vocabulary
+    from edge.constraints.matcher import Matcher
+    from edge.constraints.vocabulary import Vocabulary
 
 _GrammarKind = Literal["thought", "answer", "calls"]
 
@@ -47,6 +48,12 @@ class GrammarPlan:
     text_after_call: bool = False  # whether free text may follow a call
     no_calls: bool = False  # whether the marker that opens a call is forbidden
     gaps: tuple[int, ...] = ()  # the tokens of white space that may follow a thought
+
+    def __post_init__(self) -> None:
+        """Compile the grammars of a whole reply now, so that a refusal does not wait for the end of a thought."""
+        for lark in (self.answer, self.calls):
+            if lark is not None:
+                self.vocabulary.compiled(lark)
 
     @property
     def whole(self) -> bool:
@@ -145,7 +152,7 @@ class GrammarConstraint:
         assert plan is not None
         live: tuple[_LiveGrammar, ...] = ()
         if token not in self._end_tokens:
-            live = tuple(grammar for grammar in state.live if grammar.matcher.try_consume_tokens([token]))
+            live = tuple(grammar for grammar in state.live if grammar.matcher.consume([token]))
         if not live:  # it was white space after a thought, or an end token
             return state._replace(gaps_left=max(state.gaps_left - 1, 0))
 
@@ -172,7 +179,7 @@ class GrammarConstraint:
         # A call has been opened. Its grammar first catches up with the text that the call already has.
         matcher = plan.vocabulary.matcher(plan.opened_call)
         ids = plan.vocabulary.ids(call_text.encode())
-        if matcher.try_consume_tokens(ids) == len(ids):
+        if matcher.consume(ids):
             return _MatchState(budget, (_LiveGrammar("calls", matcher),), begun=True)
         return _MatchState(budget.after_call())
 
@@ -211,6 +218,6 @@ def _bad_call_openers(plan: GrammarPlan, budget: ThinkingBudget) -> list[int]:
     for token, overhang in openers.items():
         if overhang:
             ids = call_ids + vocabulary.ids(overhang)
-            if matcher.validate_tokens(ids) < len(ids):
+            if not matcher.can_take(ids):
                 refused.append(token)
     return refused

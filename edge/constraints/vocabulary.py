@@ -10,12 +10,11 @@ from functools import cached_property
 import llguidance
 import numpy as np
 
-from edge.errors import UsageError
+from edge.constraints.distinct import DistinctMatcher, compile_for_bytes
+from edge.constraints.matcher import CompiledGrammar, Matcher, TokenIndex
 from edge.executor import Logits
-from edge.grammars.compiler import LIMITS, pack_grammar, shorten_error
+from edge.grammars.sets import GrammarWithSets
 from edge.text.tokenizer import Tokenizer
-
-Matcher = llguidance.LLMatcher
 
 _NOT_TEXT = b"\xff"  # llguidance gives a token that begins so only to a rule that names it
 _KEPT_GRAMMARS = 16
@@ -100,8 +99,9 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._adapter = _TokenizerAdapter(tokenizer, size)
         self._native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._adapter))
+        self._index = TokenIndex(self._adapter.tokens)
         self._salt: str | None = None
-        self._compiled: dict[tuple[str | None, str], Matcher] = {}
+        self._compiled: dict[tuple[str | None, str], CompiledGrammar] = {}
         self._by_prefix: dict[str, dict[int, bytes]] = {}
         self._lock = threading.Lock()
 
@@ -113,21 +113,19 @@ class Vocabulary:
 
     def matcher(self, lark: str) -> Matcher:
         """A new matcher, at the start of the grammar."""
+        if isinstance(lark, GrammarWithSets):
+            return DistinctMatcher(self.compiled(lark), compile_for_bytes(lark), lark.outside)
+        return Matcher(self.compiled(lark))
+
+    def compiled(self, lark: str) -> CompiledGrammar:
+        """The grammar for these tokens. Raises UsageError if llguidance refuses it."""
         key = (self._salt, lark)
         with self._lock:
-            compiled = self._compiled.pop(key) if key in self._compiled else self._compile(lark)
+            compiled = self._compiled.pop(key, None) or CompiledGrammar(lark, self._native, self._index)
             self._compiled[key] = compiled
             if len(self._compiled) > _KEPT_GRAMMARS:
                 del self._compiled[next(iter(self._compiled))]
-            return compiled.deep_copy()
-
-    def _compile(self, lark: str) -> Matcher:
-        matcher = _check_matcher(Matcher(self._native, pack_grammar(lark), log_level=0, limits=LIMITS))
-        trial = matcher.deep_copy()
-        trial.compute_bitmask()
-        if trial.is_stopped() and not _check_matcher(trial).is_accepting():
-            raise UsageError("no text can begin to follow the grammar: correct it")
-        return matcher
+            return compiled
 
     def term(self, marker: str) -> str:
         """A marker in Lark's notation, whether it is made of special tokens, text or both."""
@@ -166,14 +164,5 @@ def keep_allowed(scores: Logits, matchers: Sequence[Matcher]) -> None:
     """Set the scores of the tokens that none of the matchers can take to -inf."""
     mask = np.zeros(-(-len(scores) // 8), np.uint8)
     for matcher in matchers:
-        mask |= np.frombuffer(matcher.compute_bitmask(), np.uint8, len(mask))
-        _check_matcher(matcher)
+        mask |= matcher.allowed(scores)[: len(mask)]
     np.minimum(scores, _CEILINGS.take(mask, axis=0).reshape(-1)[: len(scores)], out=scores)
-
-
-def _check_matcher(matcher: Matcher) -> Matcher:
-    """Return the matcher, or raise if llguidance has given up on it."""
-    if matcher.is_error():
-        reason = shorten_error(matcher.get_error())
-        raise UsageError(f"the grammar cannot be enforced, so correct or simplify it: {reason}")
-    return matcher

@@ -1,14 +1,28 @@
 """Hands Lark grammars to llguidance, writes the parts that are in its own notation, and tidies its errors."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import llguidance
+import numpy as np
 
-# Where any key of an object may come next, the parser has items for each, which is too many for its own limits.
-LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+
+def _limits(initial_lexer_fuel: int) -> llguidance.LLParserLimits:
+    """Where any key of an object may come next, there is too much to do for llguidance's own limits."""
+    return llguidance.LLParserLimits(
+        initial_lexer_fuel=initial_lexer_fuel,
+        step_lexer_fuel=2_000_000,
+        max_items_in_row=100_000,
+        step_max_items=500_000,
+        verbose_errors=False,
+    )
+
+
+LIMITS = _limits(1_000_000)  # a grammar must compile within these
+CATCH_UP_LIMITS = _limits(20_000_000)  # leave enough to follow a long text in one go
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -39,6 +53,35 @@ def check_grammar(lark: str) -> None:
     """Raise ValueError if llguidance cannot enforce the grammar."""
     if reason := grammar_error(lark):
         raise ValueError(reason)
+
+
+@functools.cache
+def byte_tokenizer() -> llguidance.LLTokenizer:
+    """A tokenizer whose tokens are the bytes, so that a grammar can be followed with no model."""
+    return llguidance.LLTokenizer("byte")
+
+
+def bytes_in(mask: bytes) -> list[int]:
+    """The bytes that a mask over `byte_tokenizer` allows."""
+    bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+    return np.flatnonzero(bits[:0xFF]).tolist()  # 0xFF is in no text, and begins special tokens
+
+
+def is_over_limit(matcher: llguidance.LLMatcher) -> bool:
+    """Whether the matcher has given up because its lexer or its parser had too much to do."""
+    return matcher.is_error() and any(words in matcher.get_error() for words in ("lexer error", "Too many items"))
+
+
+def matches_nothing(lark: str) -> bool:
+    """Whether no text can follow a grammar that is one terminal. Raises ValueError if llguidance cannot tell."""
+    matcher = llguidance.LLMatcher(byte_tokenizer(), pack_grammar(lark), log_level=0, limits=LIMITS)
+    if matcher.is_error():
+        raise ValueError(shorten_error(matcher.get_error()))
+    if bytes_in(matcher.compute_bitmask()):
+        return False
+    if is_over_limit(matcher):
+        raise ValueError(shorten_error(matcher.get_error()))
+    return True
 
 
 def shorten_error(message: str) -> str:

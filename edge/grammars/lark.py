@@ -3,7 +3,7 @@
 import json
 
 from edge.errors import UsageError
-from edge.grammars.compiler import check_grammar, json_rule, regex_term
+from edge.grammars.compiler import check_grammar, regex_term
 from edge.grammars.schema_tree import JsonSchema
 
 
@@ -23,9 +23,15 @@ def lark_of(option: str, value: str) -> str:
 
 
 def _schema_grammar(schema: JsonSchema) -> str:
-    from edge.grammars.schemas import SchemaRules  # the other two options do not wait for jsonschema
+    # The other two options do not wait for jsonschema.
+    from edge.grammars.plain import PlainSchema
+    from edge.grammars.schemas import SchemaRules
+    from edge.grammars.sets import with_sets
 
-    # llguidance names the schema's mistakes, and the keywords that no grammar holds.
-    check_grammar(f"start: {json_rule(schema)}")
-    rules = SchemaRules(schema, "json")
-    return "\n".join([f"start: {rules.rule()}", *rules.lines])
+    try:
+        plain = PlainSchema(schema)
+        rules = SchemaRules(plain, "json")
+        start = f"start: {rules.rule()}"
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply, or is defined by itself") from error
+    return with_sets("\n".join([start, *rules.lines]), plain)

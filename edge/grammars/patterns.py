@@ -19,6 +19,8 @@ _PART = re.compile(
     | (?P<end>     \$ | \\[zZ] )
     | (?P<flags>   \(\? [is]+ \) )
     | (?P<open>    \( (?: \? [is]* : | \? P? < \w+ > | (?!\?) ) )
+    | (?P<ahead>   \(\?= )
+    | (?P<not_ahead> \(\?! )
     | (?P<special> \( | \\[bBk1-9] )
     | (?P<close>   \) )
     | (?P<bar>     \| )
@@ -71,6 +73,10 @@ _FORMATS = {
     "ipv6": _ipv6(),
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:(//\[[0-9A-Fa-f:.]+\])?{_URI_CHARACTER}*(#{_URI_CHARACTER}*)?",
+    # The rest are not in the standard. pydantic writes them, with no pattern beside them.
+    **{f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for n in range(1, 9)},
+    "ipvanyaddress": f"{_IPV4}|{_ipv6()}",
+    "base64": "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
 }
 FORMATS = {name: f"^({pattern})$" for name, pattern in _FORMATS.items()}
 

@@ -4,16 +4,32 @@ llguidance's own rules for a schema admit one order of keys, and one spelling of
 that began another spelling would be led on to another value.
 """
 
+import itertools
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from edge.grammars import numbers, strings
-from edge.grammars.compiler import grammar_error, json_rule
-from edge.grammars.patterns import FORMATS, compile_pattern
-from edge.grammars.schema_tree import JsonSchema
-from edge.grammars.validation import Validator, resolve_ref
+from edge.grammars.combinations import (
+    Case,
+    Combinations,
+    constants_of,
+    count_values,
+    identity,
+    key_patterns,
+    kinds_of,
+    limits_of,
+    required_keys,
+    schemas_of_key,
+    values_of,
+)
+from edge.grammars.compiler import grammar_error, json_rule, matches_nothing
+from edge.grammars.objects import Member, any_order
+from edge.grammars.plain import PlainSchema
+from edge.grammars.schema_tree import Schema, kind_of, schema_of_constant, schemas_of_item, schemas_of_member
+from edge.grammars.searches import Search
+from edge.grammars.validation import fitting
 
 # A few spaces, or a new line and its indent. Given free white space, a model that dislikes its choices writes no more.
 SPACE = r"(?:[ \t]{0,4}|[ \t]?(?:\r?\n){1,2}[ \t]{0,40})"
@@ -24,21 +40,10 @@ CLOSE_LIST = rf"/{SPACE}\]/"
 COMMA = f"/{SPACE},{SPACE}/"
 COLON = f"/{SPACE}:{SPACE}/"
 
-_KINDS = ("object", "array", "string", "number", "integer", "boolean", "null")
-_KEYWORDS = {
-    "string": ("minLength", "maxLength", "pattern", "format"),
-    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    "array": ("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
-    "object": ("properties", "patternProperties", "additionalProperties", "required", "minProperties", "maxProperties"),
-    "any": ("type", "const", "enum", "$ref", "allOf", "anyOf", "oneOf"),
-}
-_ENFORCED = {keyword for keywords in _KEYWORDS.values() for keyword in keywords}
-_MOST_RULES = 50_000
-
-# An object's rule has a parameter of 64 bits, which tells the keys that were written.
-_FLAGS = 44  # one for each of the first keys
-_LATER_REQUIRED = "[44:54]"  # counts the required keys that got no flag, and so must keep their order
-_OPTIONAL = "[54:64]"  # counts the keys that are not required
+_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_MOST_RULES = 30_000  # each puts at most a few items into a row of the parser, which `LIMITS` has room for
+_MOST_CASES = 1_000  # of one value
+_MOST_KEY_CLASSES = 64  # sets of an object's `patternProperties` that one key can match
 
 
 class StringSpec(NamedTuple):
@@ -51,17 +56,11 @@ class StringSpec(NamedTuple):
     but: Sequence["StringSpec"] = ()  # it meets none of these
 
 
-class _Member(NamedTuple):
-    rule: str  # a key and its value
-    required: bool
-    repeats: bool = False  # the rule is for any number of keys
-
-
 class SchemaRules:
-    """Builds the Lark rules for the schema `root`. Call `rule`, and then find their definitions in `lines`.
+    """Builds the Lark rules for a plain schema. Call `rule`, and then find their definitions in `lines`.
 
-    The rules' names begin with `prefix`. Keywords that no grammar can hold are passed over, and so are such patterns if
-    `lenient`. A subclass may change how strings, keys and null are written.
+    The rules' names begin with `prefix`. They let an array repeat an item: `edge.grammars.sets` sees to `uniqueItems`.
+    A subclass may change how strings, keys and null are written.
 
     Within the class, a value is described by a list of schemas, all of which it must fit. A method that builds Lark for
     a value returns None if no value fits.
@@ -69,20 +68,18 @@ class SchemaRules:
 
     null = '"null"'
 
-    def __init__(self, root: JsonSchema, prefix: str, *, lenient: bool = False) -> None:
+    def __init__(self, plain: PlainSchema, prefix: str) -> None:
         self.lines: list[str] = []
-        self._root = root
+        self._plain = plain
         self._prefix = prefix
-        self._lenient = lenient
-        self._values: dict[str, str | None] = {}  # the rule for each list of schemas, by their JSON
+        self._combinations = Combinations(plain)
+        self._values: dict[str, str | None] = {}  # the rule for each list of schemas, by their identity
         self._terminals: dict[str, str] = {}  # the name of each terminal, by its body
+        self._possible: dict[str, bool] = {}  # whether any string meets a `StringSpec`, by its JSON
 
     def rule(self) -> str:
         """The name of the rule for the whole schema. Raises ValueError if there can be none."""
-        try:
-            name = self._value([self._root])
-        except RecursionError as error:
-            raise ValueError("it is nested too deeply, or is defined by itself") from error
+        name = self._value([self._plain.root])
         if name is None:
             raise ValueError("no value fits it")
         return name
@@ -98,7 +95,9 @@ class SchemaRules:
     def _json_string(self, text: StringSpec) -> str:
         if text.among is not None:
             return " | ".join(map(strings.exactly, text.among))
-        terms = [strings.of_length(text.least, text.most), *map(strings.containing, text.patterns)]
+        search = Search(strings.escaped, self._terminal)
+        terms = [strings.of_length(text.least, text.most)]
+        terms += [f'(/"/ {search.terminal(pattern)} /"/)' for pattern in text.patterns]
         terms += [f"~({self._json_string(other)})" for other in text.but]
         return " & ".join(terms)
 
@@ -115,126 +114,131 @@ class SchemaRules:
         self.lines.append(f"{name}: {body}")
         return name
 
-    def _value(self, schemas: Sequence[Any]) -> str | None:
+    def _value(self, schemas: Sequence[Schema]) -> str | None:
         """The name of a rule, or None if no value fits. A rule is named before it is made, as it may hold itself."""
-        if any(schema is False for schema in schemas):
-            return None
-        enforced = [_keep_keywords(schema, _ENFORCED) for schema in schemas if schema is not True]
-        distinct = {json.dumps(schema): schema for schema in enforced if schema}
-        key = "".join(sorted(distinct))
+        key = identity(schemas)
         if key in self._values:
             return self._values[key]
-        if len(self._values) > _MOST_RULES:
-            raise ValueError("it has too many combinations of options")
+        if len(self.lines) > _MOST_RULES:
+            raise ValueError(f"it needs more than the limit of {_MOST_RULES:,} rules")
         name = f"{self._prefix}_value{len(self._values)}"
         self._values[key] = name
-        choices = [choice for choice in self._choices(list(distinct.values())) if choice]
+        choices = [choice for case in self._cases(schemas) for choice in self._choices(case, schemas) if choice]
         if choices:
-            self.lines.append(f"{name}: {' | '.join(choices)}")
+            self.lines.append(f"{name}: {' | '.join(dict.fromkeys(choices))}")
         else:
             self._values[key] = None
         return self._values[key]
 
-    def _choices(self, schemas: list[JsonSchema]) -> list[str | None]:
-        """The alternatives of a value's rule. References and combinations are expanded first, one at a time."""
-        for schema in schemas:
-            others = [other for other in schemas if other is not schema]
-            for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
-                if keyword not in schema:
-                    continue
-                rest = [*others, _keep_keywords(schema, _ENFORCED - {keyword})]
-                if keyword == "$ref":
-                    return [self._value([*rest, resolve_ref(self._root, schema[keyword])])]
-                if keyword == "allOf":
-                    return [self._value([*rest, *schema[keyword]])]
-                return [self._value([*rest, option]) for option in schema[keyword]]
-        kinds = [kind for kind in _KINDS if all(_allows(schema, kind) for schema in schemas)]
-        if any("const" in schema or "enum" in schema for schema in schemas):
-            return self._constants(schemas, kinds)
+    def _cases(self, schemas: Sequence[Schema]) -> list[Case]:
+        distinct = {json.dumps(schema): schema for schema in schemas}
+        cases = list(itertools.islice(self._combinations.cases(list(distinct.values())), _MOST_CASES + 1))
+        if len(cases) > _MOST_CASES:
+            raise ValueError(f"a value has more than the limit of {_MOST_CASES:,} combinations of options")
+        return cases
+
+    def _choices(self, case: Case, schemas: Sequence[Schema]) -> list[str | None]:
+        """The alternatives of a value's rule for one case of the schemas."""
+        constants = self._constants(case, schemas)
+        if constants is not None:
+            return self._among(constants)
+        kinds = kinds_of(case)
         if "number" in kinds:
             kinds.remove("integer")
-        return [self._of_type(kind, schemas) for kind in kinds]
+        return [self._of_type(kind, case) for kind in kinds]
 
-    def _of_type(self, kind: str, schemas: list[JsonSchema]) -> str | None:
-        if kind in ("number", "integer"):
-            return self._number(kind, schemas)
+    def _of_type(self, kind: str, case: Case) -> str | None:
         if kind == "null":
             return self.null
         if kind == "boolean":
             return '"true" | "false"'
-        builders = {"object": self._object, "array": self._array, "string": self._string}
-        return builders[kind](schemas)
+        if kind == "string":
+            text = self._string_spec(case)
+            return text and self.string(text)
+        for excepted in values_of(case, "except"):
+            if excepted == {"type": ["integer"]} and kind == "integer":
+                return None
+            raise ValueError(
+                f"no grammar can demand that a value breaks {next(iter(excepted))}, as not, if or oneOf does here. "
+                "Use anyOf, or options that cannot overlap"
+            )
+        if kind == "object":
+            return self._object(case)
+        return self._array(case) if kind == "array" else self._number(kind, case)
 
-    def _constants(self, schemas: list[JsonSchema], kinds: list[str]) -> list[str | None]:
-        """The alternatives for the values of a `const` or an `enum` that also fit all other keywords."""
-        listing = next(schema for schema in schemas if "const" in schema or "enum" in schema)
-        keyword = "const" if "const" in listing else "enum"
-        values = [listing["const"]] if keyword == "const" else listing["enum"]
-        values = [value for value in values if _kind_of(value) in kinds]
-        others = []  # the keywords that are still to be checked
-        for schema in schemas:
-            applied = {"type", keyword} if schema is listing else {"type"}
-            others.append(_keep_keywords(schema, _ENFORCED - applied))
-        if any(others):
-            validator = Validator(_keep_keywords(self._root, {"$defs", "definitions"}) | {"allOf": others})
-            values = [value for value in values if validator.problem(value) is None]
-        choices = [self._constant(value) for value in values if _kind_of(value) not in ("string", "number", "integer")]
-        if texts := [value for value in values if _kind_of(value) == "string"]:
+    def _constants(self, case: Case, schemas: Sequence[Schema]) -> list[Any] | None:
+        """The values of the case's `enum` that also fit all other keywords, or None if it has no `enum`."""
+        values = constants_of(case)
+        if values is None or all(schema.keys() <= {"type", "enum"} for schema in case):
+            return values
+        return self._fitting(values, schemas)
+
+    def _fitting(self, values: list[Any], schemas: Sequence[Schema]) -> list[Any]:
+        return fitting(values, {"$defs": self._plain.definitions, "allOf": list(schemas)}) if schemas else values
+
+    def _among(self, values: list[Any]) -> list[str | None]:
+        choices = [self._constant(value) for value in values if kind_of(value) not in ("string", "number", "integer")]
+        if texts := [value for value in values if kind_of(value) == "string"]:
             choices.append(self.string(StringSpec(among=texts)))
-        if amounts := [value for value in values if _kind_of(value) in ("number", "integer")]:
+        if amounts := [value for value in values if kind_of(value) in ("number", "integer")]:
             choices.append(self._terminal(numbers.among(amounts)))
         return choices
 
     def _constant(self, value: Any) -> str | None:
-        if isinstance(value, dict):
-            properties = {key: {"const": item} for key, item in value.items()}
-            return self._object([{"properties": properties, "required": list(value), "additionalProperties": False}])
-        if isinstance(value, list):
-            items = [{"const": item} for item in value]
-            return self._array([{"prefixItems": items, "minItems": len(items), "items": False}])
+        if isinstance(value, dict | list):
+            return self._value([schema_of_constant(value)])
         return self.null if value is None else f'"{json.dumps(value)}"'
 
-    def _number(self, kind: str, schemas: list[JsonSchema]) -> str | None:
-        if _contradict(kind, schemas, _KEYWORDS["number"]):
+    def _number(self, kind: str, case: Case) -> str | None:
+        limits = [{keyword: value} for keyword in _NUMBER_KEYWORDS for value in values_of(case, keyword)]
+        native = json_rule({"type": kind, "allOf": limits})
+        if len(limits) > 1 and "Unsatisfiable" in (grammar_error(f"start: {native}") or ""):
             return None
-        if any("multipleOf" in schema for schema in schemas):
-            limits = [_keep_keywords(schema, _KEYWORDS["number"]) for schema in schemas]
-            multiple = self._define(json_rule({"type": kind, "allOf": limits}))
+        if values_of(case, "multipleOf"):
+            multiple = self._define(native)
             return multiple + r" /\.0{1,8}/?" if kind == "integer" else multiple
-        lower = _bounds(schemas, "minimum", "exclusiveMinimum")
-        upper = _bounds(schemas, "maximum", "exclusiveMaximum")
+        lower = _bounds(case, "minimum", "exclusiveMinimum")
+        upper = _bounds(case, "maximum", "exclusiveMaximum")
         return self._terminal(numbers.between(lower, upper, integer=kind == "integer"))
 
-    def _string(self, schemas: list[JsonSchema]) -> str | None:
-        if _contradict("string", schemas, _KEYWORDS["string"]):
+    def _string_spec(self, case: Case) -> StringSpec | None:
+        least, most = limits_of(case, "minLength", "maxLength")
+        if most is not None and least > most:
             return None
-        patterns = _values_of(schemas, "pattern")
-        patterns += [FORMATS[name] for name in _values_of(schemas, "format") if name in FORMATS]
-        least, most = _limits(schemas, "minLength", "maxLength")
-        return self.string(StringSpec(least=least, most=most, patterns=list(filter(self._can_enforce, patterns))))
+        but = []
+        for excepted in values_of(case, "except"):
+            but.append(StringSpec(among=excepted.get("enum"), patterns=values_of([excepted], "pattern")))
+        text = StringSpec(least=least, most=most, patterns=values_of(case, "pattern"), but=but)
+        return text if self._is_possible(text) else None
 
-    def _can_enforce(self, pattern: str) -> bool:
-        try:
-            strings.containing(pattern)
-        except ValueError:
-            if not self._lenient:
-                raise
-            return False
-        return True
+    def _is_possible(self, text: StringSpec) -> bool:
+        """Whether any string meets the conditions. If a rule had one that none meets, a reply could get stuck on it."""
+        if not text.patterns and text.most is None and all(other.among is not None for other in text.but):
+            return True
+        key = json.dumps(text)
+        if key not in self._possible:
+            scratch = SchemaRules(self._plain, "scratch")
+            start = f"start: {scratch.string(text)}"
+            self._possible[key] = not matches_nothing("\n".join([start, *scratch.lines]))
+        return self._possible[key]
 
-    def _array(self, schemas: list[JsonSchema]) -> str | None:
-        least, most = _limits(schemas, "minItems", "maxItems")
-        layouts = [_item_schemas(schema) for schema in schemas]
-        placed = max((len(first) for first, _ in layouts), default=0)
+    def _array(self, case: Case) -> str | None:
+        least, most = limits_of(case, "minItems", "maxItems")
+        placed = max(map(len, values_of(case, "prefixItems")), default=0)
         items = []  # a rule for each of the first places, and one for all later ones
         for index in range(placed + 1):
-            item = self._value([first[index] if index < len(first) else later for first, later in layouts])
-            if item is None or index == most:
+            item = None if index == most else self._value(schemas_of_item(case, index))
+            if item is None:
                 most = index
                 break
             items.append(item)
         if most is not None and least > most:
             return None
+        if least > 1 and any(values_of(case, "uniqueItems")):
+            if placed:
+                raise ValueError("no grammar can hold uniqueItems together with prefixItems and minItems")
+            if least > sum(map(count_values, self._cases(schemas_of_item(case, 0)))):
+                return None
         comma = self._terminal(COMMA)
         body = ""
         if items and most != len(items):
@@ -248,157 +252,76 @@ class SchemaRules:
                 body += "?"
         return f"{self._terminal(OPEN_LIST)} {body} {self._terminal(CLOSE_LIST)}"
 
-    def _object(self, schemas: list[JsonSchema]) -> str | None:
-        required = dict.fromkeys(key for keys in _values_of(schemas, "required") for key in keys)
-        described = dict.fromkeys(key for properties in _values_of(schemas, "properties") for key in properties)
-        listed = list(required | described)
+    def _object(self, case: Case) -> str | None:
+        required = required_keys(case)
+        names = values_of(case, "propertyNames")
+        named, open_names = self._key_names(names)
+        described = [key for properties in values_of(case, "properties") for key in properties]
+        listed = list(dict.fromkeys([*required, *described, *named]))
+        allowed = set(self._fitting(listed, names))
         members = []
-        for key in listed:
-            value = self._value([inner for schema in schemas for inner in _schemas_of_key(schema, key)])
+        for index, key in enumerate(listed):
+            is_required = index < len(required)
+            value = self._value(schemas_of_key(case, key)) if key in allowed else None
             if value:
                 key_rule = self.key(StringSpec(among=[key]))
-                members.append(_Member(self._define(f"{key_rule} {value}"), key in required))
-            elif key in required:
+                members.append(Member(self._define(f"{key_rule} {value}"), is_required))
+            elif is_required:
                 return None
-        members += self._unlisted_members(schemas, listed)
-        least, most = _limits(schemas, "minProperties", "maxProperties")
+        least, most = limits_of(case, "minProperties", "maxProperties")
         if most is not None and most < max(least, len(required)):
             return None
+        if most != len(required):
+            members += self._unlisted_members(case, listed, open_names)
         if least > len(members) and not any(member.repeats for member in members):
             return None
         most_optional = None if most is None else most - len(required)
-        return self._any_order(members, least - len(required), most_optional)
-
-    def _unlisted_members(self, schemas: list[JsonSchema], listed: list[str]) -> list[_Member]:
-        """One member for the keys of each pattern, and one for all other keys."""
-        by_pattern = _values_of(schemas, "patternProperties")
-        patterns = list(dict.fromkeys(pattern for properties in by_pattern for pattern in properties))
-        taken = [StringSpec(among=listed)] if listed else []
-        if not all(map(self._can_enforce, patterns)):
-            key = self.key(StringSpec(but=taken))
-            any_value = self._value([])
-            return [_Member(self._define(f"{key} {any_value}"), False, repeats=True)]
-        members = []
-        for pattern in [*patterns, None]:
-            inner = [
-                schema.get("patternProperties", {}).get(pattern, schema.get("additionalProperties", True))
-                for schema in schemas
-            ]
-            if value := self._value(inner):
-                own = [] if pattern is None else [pattern]
-                key = self.key(StringSpec(patterns=own, but=list(taken)))
-                members.append(_Member(self._define(f"{key} {value}"), False, repeats=True))
-            if pattern is not None:
-                taken.append(StringSpec(patterns=[pattern]))
-        return members
-
-    def _any_order(self, members: list[_Member], least: int, most: int | None) -> str:
-        """The Lark for an object whose members may come in any order.
-
-        The required members come first in the list. `least` and `most` limit the number of the others.
-        """
-        comma = self._terminal(COMMA)
+        comma, close = self._terminal(COMMA), self._terminal(CLOSE)
         name = f"{self._prefix}_object{len(self.lines)}"
-        required = sum(member.required for member in members)
-        steps = []  # each is a member, the rule that goes on from it, and the condition for it
-        for index, member in enumerate(members):
-            conditions = []
-            change = "_"
-            if index < _FLAGS and not member.repeats:
-                conditions.append(f"bit_clear({index})")
-                change = f"set_bit({index})"
-            elif member.required:
-                conditions.append(f"eq({_LATER_REQUIRED}, {index - _FLAGS})")
-                change = f"incr({_LATER_REQUIRED})"
-            counted = not member.required and (least > 0 or most is not None)
-            if counted and most is not None:
-                conditions.append(f"lt({_OPTIONAL}, {most})")
-            next_rule = f"{name}_count" if counted else f"{name}_more"
-            steps.append(f"{member.rule} {next_rule}::{change} {_guard(conditions)}")
-        complete = [f"ge({_OPTIONAL}, {max(least, 0)})"]
-        if required:
-            complete.append(f"is_ones([0:{min(required, _FLAGS)}])")
-        if required > _FLAGS:
-            complete.append(f"eq({_LATER_REQUIRED}, {required - _FLAGS})")
-        end = f"{self._terminal(CLOSE)} {_guard(complete)}"
-        self.lines.append(f"{name}::_: " + " | ".join([end, *steps]))
-        self.lines.append(f"{name}_more::_: " + " | ".join([end, *(f"{comma} {step}" for step in steps)]))
-        # Without a condition, llguidance would put this rule's body in its place, and lose a step's change.
-        self.lines.append(f"{name}_count::_: {name}_more::incr({_OPTIONAL}) %if ge({_OPTIONAL}, 0)")
+        self.lines += any_order(name, members, least - len(required), most_optional, comma, close)
         return f"{self._terminal(OPEN)} {name}::0x0"
 
+    def _key_names(self, names: list[Schema]) -> tuple[list[str], list[StringSpec]]:
+        """The keys that `propertyNames` lists, and the conditions of which any other key must meet one."""
+        named = []
+        open_names = []
+        for case in self._cases([{"type": ["string"]}, *names]):
+            constants = constants_of(case)
+            if constants is not None:
+                named += constants
+            elif text := self._string_spec(case):
+                open_names.append(text)
+        return named, open_names
 
-def _guard(conditions: list[str]) -> str:
-    """The `%if` clause that demands all of the conditions."""
-    if not conditions:
-        return ""
-    joined = conditions[0]
-    for condition in conditions[1:]:
-        joined = f"and({joined}, {condition})"
-    return f"%if {joined}"
+    def _unlisted_members(self, case: Case, listed: list[str], open_names: list[StringSpec]) -> Iterator[Member]:
+        """One member for each set of patterns that a key can match, be it none."""
+        taken = [StringSpec(among=listed)] if listed else []
+        patterns = key_patterns(case)
+        for names in open_names:
+            for text, matched in self._key_classes(names._replace(but=[*names.but, *taken]), patterns):
+                value = self._value([inner for schema in case for inner in schemas_of_member(schema, None, matched)])
+                if value and self._is_possible(text):
+                    yield Member(self._define(f"{self.key(text)} {value}"), False, repeats=True)
 
-
-def _keep_keywords(schema: JsonSchema, keywords: Collection[str]) -> JsonSchema:
-    return {keyword: value for keyword, value in schema.items() if keyword in keywords}
-
-
-def _values_of(schemas: list[JsonSchema], keyword: str) -> list[Any]:
-    return [schema[keyword] for schema in schemas if keyword in schema]
-
-
-def _limits(schemas: list[JsonSchema], lower: str, upper: str) -> tuple[int, int | None]:
-    """The tightest limits on a count that the keywords `lower` and `upper` set."""
-    least = max(map(int, _values_of(schemas, lower)), default=0)
-    most = min(map(int, _values_of(schemas, upper)), default=None)
-    return least, most
-
-
-def _bounds(schemas: list[JsonSchema], inclusive: str, exclusive: str) -> list[numbers.Bound]:
-    """The bounds on one side of a number. In draft 4, the exclusive keyword is a switch on the inclusive one."""
-    bounds = []
-    for schema in schemas:
-        if inclusive in schema:
-            bounds.append(numbers.Bound(Decimal(str(schema[inclusive])), schema.get(exclusive) is True))
-        if not isinstance(schema.get(exclusive, False), bool):
-            bounds.append(numbers.Bound(Decimal(str(schema[exclusive])), exclusive=True))
-    return bounds
-
-
-def _contradict(kind: str, schemas: list[JsonSchema], keywords: Sequence[str]) -> bool:
-    """Whether llguidance finds that no value of this kind can meet all of the schemas' `keywords`."""
-    limits = [_keep_keywords(schema, keywords) for schema in schemas]
-    if sum(map(len, limits)) < 2:
-        return False
-    error = grammar_error(f"start: {json_rule({'type': kind, 'allOf': limits})}")
-    return error is not None and "Unsatisfiable" in error
+    def _key_classes(self, keys: StringSpec, patterns: list[str]) -> list[tuple[StringSpec, list[str]]]:
+        """Split the keys by which of the patterns they match. Each class comes with those patterns."""
+        classes: list[tuple[StringSpec, list[str]]] = [(keys, [])]
+        for pattern in patterns:
+            split = []
+            for text, matched in classes:
+                inside = text._replace(patterns=[*text.patterns, pattern])
+                outside = text._replace(but=[*text.but, StringSpec(patterns=[pattern])])
+                if self._is_possible(inside):
+                    split += [(inside, [*matched, pattern]), (outside, matched)]
+                else:
+                    split.append((text, matched))
+            classes = split
+            if len(classes) > _MOST_KEY_CLASSES:
+                raise ValueError(f"its patternProperties combine in more than the limit of {_MOST_KEY_CLASSES} ways")
+        return classes
 
 
-def _allows(schema: JsonSchema, kind: str) -> bool:
-    named = schema.get("type", _KINDS)
-    kinds = [named] if isinstance(named, str) else named
-    return kind in kinds or (kind == "integer" and "number" in kinds)
-
-
-def _kind_of(value: Any) -> str:
-    if isinstance(value, float):
-        return "integer" if value.is_integer() else "number"
-    return {dict: "object", list: "array", str: "string", int: "integer", bool: "boolean"}.get(type(value), "null")
-
-
-def _item_schemas(schema: JsonSchema) -> tuple[list[Any], Any]:
-    """The schemas of the first items, and that of all later ones. Older drafts have other words for them."""
-    if isinstance(schema.get("items"), list):
-        return schema["items"], schema.get("additionalItems", True)
-    return schema.get("prefixItems", []), schema.get("items", True)
-
-
-def _schemas_of_key(schema: JsonSchema, key: str) -> list[Any]:
-    """The schemas that the value under an object's `key` must fit."""
-    patterns = schema.get("patternProperties", {})
-    try:
-        found = [inner for pattern, inner in patterns.items() if compile_pattern(pattern).search(key, timeout=1)]
-    except TimeoutError as error:
-        raise ValueError(f"a pattern takes too long on the key {key!r}") from error
-    if key in schema.get("properties", {}):
-        found.append(schema["properties"][key])
-    return found or [schema.get("additionalProperties", True)]
+def _bounds(case: Case, inclusive: str, exclusive: str) -> list[numbers.Bound]:
+    """The bounds on one side of a number."""
+    bounds = [numbers.Bound(Decimal(str(value))) for value in values_of(case, inclusive)]
+    return bounds + [numbers.Bound(Decimal(str(value)), exclusive=True) for value in values_of(case, exclusive)]

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from edge.grammars.patterns import compile_pattern, split_pattern
+from edge.grammars.patterns import compile_pattern
 
 CodePointRange = tuple[int, int]  # includes both ends
 
 _SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, sys.maxunicode))
+_CHARACTERS = ((0, 0xD7FF), (0xE000, sys.maxunicode))
+_NOTHING = r"[^\s\S]"
 _ONE_ESCAPE = ((0, 0xD7FF), (0xE000, 0xFFFF))
 _TWO_ESCAPES = ((0x10000, sys.maxunicode),)
 
@@ -26,35 +28,15 @@ def of_length(least: int = 0, most: int | None = None) -> str:
     return f'/"{_any_character()}{{{least},{"" if most is None else most}}}"/'
 
 
-@functools.lru_cache(maxsize=256)
-def containing(pattern: str) -> str:
-    """The strings in which the pattern is found, to be joined to `of_length` with `&`.
+@functools.lru_cache(maxsize=1024)
+def escaped(pattern: str) -> str:
+    """A regular expression for the spellings, in JSON, of the characters that `pattern` matches."""
+    return _one_of(_ranges(pattern))
 
-    The quotes stand for `^` and `$`. Raises ValueError for a pattern that no grammar can hold.
-    """
-    compile_pattern(pattern)  # raises if it is wrong
-    spelled = []
-    flags = [""]  # of each group that is open
-    for kind, text in split_pattern(pattern):
-        if kind == "special":
-            raise ValueError(f"the pattern {pattern!r} has look-around, a back-reference or a flag other than i and s")
-        if kind == "flags":
-            flags[-1] += text
-        elif kind == "open":
-            own = f"{text[:-1]})" if text.endswith(":") and text != "(?:" else ""
-            flags.append(flags[-1] + own)
-            spelled.append("(?:")
-        elif kind == "close":
-            flags.pop()
-            spelled.append(")")
-        elif kind == "set":
-            spelled.append(_character_set(flags[-1] + text))
-        elif kind in ("start", "end"):
-            spelled.append('"')
-        else:
-            spelled.append(text)
-    anything = f"{_any_character()}*"
-    return f'/(?:"{anything})?(?:{"".join(spelled)})(?:{anything}")?/'
+
+def verbatim(pattern: str) -> str:
+    """A regular expression for the characters that `pattern` matches, each as itself."""
+    return _class_of(_intersect(_ranges(pattern), _CHARACTERS)) or _NOTHING
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,19 +55,23 @@ def _all_characters() -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _character_set(pattern: str) -> str:
-    """The spellings of the characters that match `pattern`, which stands for one character."""
+def _ranges(pattern: str) -> tuple[CodePointRange, ...]:
+    """The characters that match `pattern`, which stands for one character."""
     if len(pattern) == 1 and pattern != ".":
-        return _character(pattern)
+        return ((ord(pattern), ord(pattern)),)
     runs = compile_pattern(f"{pattern}+").finditer(_all_characters())
-    return _one_of([(run.start(), run.end() - 1) for run in runs])
+    return tuple((run.start(), run.end() - 1) for run in runs)
+
+
+def _class_of(ranges: Sequence[CodePointRange]) -> str:
+    return "[" + "".join(rf"\x{{{first:x}}}-\x{{{last:x}}}" for first, last in ranges) + "]" if ranges else ""
 
 
 def _one_of(ranges: Sequence[CodePointRange]) -> str:
     r"""A pattern for any character in the ranges: as itself, as a short escape, or as one or two `\u` escapes."""
     spellings = []
     if unescaped := _intersect(ranges, _UNESCAPED):
-        spellings.append("[" + "".join(rf"\x{{{first:x}}}-\x{{{last:x}}}" for first, last in unescaped) + "]")
+        spellings.append(_class_of(unescaped))
     for character, letter in _SHORT_ESCAPES.items():
         if any(first <= ord(character) <= last for first, last in ranges):
             spellings.append(rf"\\{letter}")
@@ -97,7 +83,7 @@ def _one_of(ranges: Sequence[CodePointRange]) -> str:
             escapes.append(rf"{high_surrogates}\\u{low_surrogates}")
     if escapes:
         spellings.append(rf"\\u(?:{'|'.join(escapes)})")
-    return f"(?:{'|'.join(spellings)})" if spellings else r"[^\s\S]"
+    return f"(?:{'|'.join(spellings)})" if spellings else _NOTHING
 
 
 def _intersect(ranges: Sequence[CodePointRange], limits: Sequence[CodePointRange]) -> list[CodePointRange]:

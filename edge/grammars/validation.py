@@ -3,7 +3,7 @@
 import copy
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -13,19 +13,19 @@ import referencing.exceptions
 import referencing.jsonschema
 
 from edge.grammars.patterns import FORMATS, compile_pattern
-from edge.grammars.schema_tree import JsonSchema, subschemas
+from edge.grammars.schema_tree import JsonSchema, Schema, subschemas
 
 _SECONDS = 2.0  # for one value
 _LONGEST_MESSAGE = 500
+_ANNOTATIONS = ("title", "description", "examples", "deprecated", "readOnly", "writeOnly", "$comment")
 _DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
 
 
-def resolve_ref(root: JsonSchema, reference: str) -> Any:
-    """The part of `root` that a `$ref` names. Raises ValueError if it names anything else."""
-    resource = referencing.jsonschema.DRAFT202012.create_resource(root)
+def look_up(resolver: Any, reference: str) -> Any:
+    """What a `$ref` names, and the resolver for that. Raises ValueError if it is not within the schema."""
     try:
-        return referencing.Registry().resolver_with_root(resource).lookup(reference).contents
-    except (referencing.exceptions.Unresolvable, AttributeError, TypeError) as error:
+        return resolver.lookup(reference)
+    except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"$ref names {reference!r}, which is not within the schema") from error
 
 
@@ -35,10 +35,11 @@ class Validator:
     def __init__(self, schema: JsonSchema) -> None:
         self._schema = copy.deepcopy(schema)
         self._draft = _draft_of(schema)
+        resolver = referencing.Registry().resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
         for part in subschemas(self._schema):
             part.pop("$schema", None)  # it would make jsonschema go on without our keywords
             if "$ref" in part:
-                resolve_ref(schema, part["$ref"])
+                look_up(resolver, part["$ref"])
             for pattern in [part.get("pattern", ""), *part.get("patternProperties", ())]:
                 compile_pattern(pattern)
 
@@ -51,11 +52,38 @@ class Validator:
             return "checking it against the schema takes too long"
         except (RecursionError, ArithmeticError, ValueError, referencing.exceptions.Unresolvable) as failure:
             return f"it cannot be checked against the schema: {failure}"[:_LONGEST_MESSAGE]
-        if error is None:
-            return None
-        place = ".".join(map(str, error.absolute_path))
-        message = f"{place}: {error.message}" if place else error.message
-        return message[:_LONGEST_MESSAGE]
+        return None if error is None else _describe(error)
+
+
+def check_keywords(schema: Schema) -> None:
+    """Raise ValueError if a keyword has a wrong value. Drafts may be mixed, and annotations may hold anything."""
+    schema = copy.deepcopy(schema)
+    for part in list(subschemas(schema)):
+        for keyword in _ANNOTATIONS:
+            part.pop(keyword, None)
+        for keyword in ("exclusiveMinimum", "exclusiveMaximum"):
+            if isinstance(part.get(keyword), bool):  # as in draft 4
+                del part[keyword]
+        if isinstance(part.get("items"), list):  # as up to draft 2019-09
+            part["prefixItems"] = part["items"]
+            part["items"] = part.get("additionalItems", True)
+        if part.get("prefixItems") == []:
+            del part["prefixItems"]
+        if isinstance(part.get("$id"), str):  # up to draft 7, it may be an anchor
+            del part["$id"]
+    try:
+        jsonschema.Draft202012Validator.check_schema(schema, format_checker=None)
+    except jsonschema.SchemaError as error:
+        raise ValueError(_describe(error)) from error
+
+
+def fitting(values: Sequence[Any], schema: JsonSchema) -> list[Any]:
+    """The values that fit a schema that is known to be valid in draft 2020-12."""
+    run = _ValidationRun(jsonschema.Draft202012Validator)
+    try:
+        return [value for value in values if run.best_error(schema, value) is None]
+    except TimeoutError as error:
+        raise ValueError("checking its constants takes too long") from error
 
 
 class _ValidationRun:
@@ -67,12 +95,12 @@ class _ValidationRun:
     def __init__(self, draft: Any) -> None:
         self._draft = draft
         self._deadline = time.monotonic() + _SECONDS
+        keywords = {"pattern": self._pattern, "format": self._format, "$ref": self._ref, "multipleOf": _multiple_of}
+        self._extended = jsonschema.validators.extend(draft, keywords)
 
     def best_error(self, schema: JsonSchema, value: Any) -> Any:
-        keywords = {"pattern": self._pattern, "format": self._format, "$ref": self._ref, "multipleOf": _multiple_of}
-        extended = jsonschema.validators.extend(self._draft, keywords)
         # Given a registry, jsonschema fetches nothing.
-        validator = extended(self._with_keys_matched(schema, value), registry=referencing.Registry())
+        validator = self._extended(self._with_keys_matched(schema, value), registry=referencing.Registry())
         return jsonschema.exceptions.best_match(validator.iter_errors(value))
 
     def _seconds_left(self) -> float:
@@ -101,8 +129,10 @@ class _ValidationRun:
 
         Several keywords read those patterns, so replacing one keyword would not keep `re` from them.
         """
-        schema = copy.deepcopy(schema)
         keys = sorted(set(_keys(value)))
+        if not keys:
+            return schema
+        schema = copy.deepcopy(schema)
         for part in list(subschemas(schema)):
             listed = {}
             for index, (pattern, inner) in enumerate(part.get("patternProperties", {}).items()):
@@ -139,5 +169,10 @@ def _draft_of(schema: JsonSchema) -> Any:
             errors.append(error)
         else:
             return draft
-    place = ".".join(map(str, errors[0].absolute_path))
-    raise ValueError(f"{place}: {errors[0].message}"[:_LONGEST_MESSAGE])
+    raise ValueError(_describe(errors[0]))
+
+
+def _describe(error: Any) -> str:
+    place = ".".join(map(str, error.absolute_path))
+    message = f"{place}: {error.message}" if place else error.message
+    return message[:_LONGEST_MESSAGE]

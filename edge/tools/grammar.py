@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable, Collection, Sequence
 
+from edge.errors import UsageError
 from edge.grammars import strings
-from edge.grammars.compiler import check_grammar
+from edge.grammars.compiler import check_grammar, grammar_error
+from edge.grammars.plain import PlainSchema
 from edge.grammars.schema_tree import JsonSchema
 from edge.grammars.schemas import CLOSE, CLOSE_LIST, COLON, COMMA, OPEN, OPEN_LIST
 from edge.templates.markup import CallFormat
@@ -58,15 +60,21 @@ class CallGrammar:
         schema = to_standard_schema(function.get("parameters"))
         try:
             self._lines[rule] = self._argument_rules(rule, schema)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             _LOG.warning("the schema of the tool %s cannot be forced, only checked: %s", function["name"], error)
             return
         self._rules[function["name"]] = rule
 
     def _argument_rules(self, rule: str, schema: JsonSchema) -> list[str]:
-        """The lines that define `rule`. Raises ValueError if llguidance refuses them."""
+        """The lines that define `rule`, without what no grammar can hold. Raises ValueError if there can be none."""
+        try:
+            return self._plain_rules(rule, PlainSchema(schema))
+        except (ValueError, RecursionError):
+            return self._plain_rules(rule, PlainSchema(schema, lenient=True))
+
+    def _plain_rules(self, rule: str, plain: PlainSchema) -> list[str]:
         quote = self._form.quote
-        rules = GemmaArguments(schema, rule, quote, self._term(quote)) if quote else JsonArguments(schema, rule)
+        rules = GemmaArguments(plain, rule, quote, self._term(quote)) if quote else JsonArguments(plain, rule)
         lines = [f"{rule}: {rules.rule()}", *rules.lines]
         check_grammar("\n".join([f"start: {rule}", *lines]))
         return lines
@@ -82,7 +90,10 @@ class CallGrammar:
         lines = [f"start: {start}", r"GAP: /[ \t\r\n]{1,8}/", *self._body_rules(names, several, any_name)]
         for rule in dict.fromkeys([_ANY_ARGUMENTS, *(self._rules[name] for name in names)]):
             lines += self._lines[rule]
-        return "\n".join(lines)
+        lark = "\n".join(lines)
+        if len(self._strict) > 1 and (reason := grammar_error(lark)):  # each schema by itself has been checked
+            raise UsageError(f"the strict tools' schemas are too much together, so make fewer strict: {reason}")
+        return lark
 
     def _body_rules(self, names: Sequence[str], several: bool, any_name: bool) -> list[str]:
         """The rule `body`, which is all that follows an opening marker, and the rules that it uses."""

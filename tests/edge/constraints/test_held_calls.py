@@ -138,7 +138,7 @@ def test_after_a_round_of_calls_the_model_answers_in_the_grammar(engines, script
 @pytest.mark.parametrize("name", ["qwen3", "gemma4"])
 def test_what_cannot_be_forced_is_checked(engines, script, name):
     engine = engines(name)
-    properties = {"a": {"type": "array", "uniqueItems": True}, "b": {"type": "string", "pattern": "^(?!x)"}}
+    properties = {"a": {"type": "array", "uniqueItems": True}, "b": {"type": "string", "pattern": "(?<!x)$"}}
     tool = {"name": "f", "description": ".", "parameters": {"type": "object", "properties": properties}}
     for arguments, sound in [({"a": [1, 2], "b": "y"}, True), ({"a": [1, 1]}, False), ({"b": "x"}, False)]:
         gemma = f"<|tool_call>call:f{json.dumps(arguments)}<tool_call|>"

@@ -103,8 +103,7 @@ def spelled(rng, value, quote=""):
 
 def admits(engine, lark, text):
     matcher = engine._model.vocabulary.matcher(lark)
-    ids = engine.tokenize(text)
-    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+    return matcher.consume(engine.tokenize(text)) and matcher.is_accepting()
 
 
 def answers(engine, schema, text):

@@ -115,3 +115,19 @@ def test_a_nul_is_refused(phone):
     for attempt in (phone.tokenize, phone.conversation().send, phone.session().generate):
         with pytest.raises(edge.UsageError, match="NUL"):
             attempt("a\0b")
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "string", "format": "file-path"}, "file-path"),
+        ({"properties": {f"key{index}": {} for index in range(500)}}, "more than 480 optional properties"),
+    ],
+    ids=["keyword", "format", "size"],
+)
+def test_a_schema_that_only_edge_lms_runtime_enforces_is_refused_before_the_reply(phone, schema, cause):
+    chat = phone.conversation()
+    with pytest.raises(edge.UsageError, match=f"no counterpart of .*{cause}"):
+        chat.stream("Hi", json_schema=schema)
+    assert chat.messages == []
