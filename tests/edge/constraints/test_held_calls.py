@@ -4,11 +4,13 @@ import functools
 import json
 
 import jsonschema
+import llguidance
 import pytest
 
 import converters
 import edge
 from edge.executor import Executor
+from edge.grammars import compiler
 from tests.support.checkpoints import END, byte_level_tokenizer, save_llama, save_tokenizer
 from tests.support.dialects import CALLERS, DIALECTS, OSLO, WEATHER, hermes, turns, weather
 
@@ -146,6 +148,18 @@ def test_what_cannot_be_forced_is_checked(engines, script, name):
         chat = engine.conversation(tools=[tool], automatic_tool_calling=False)
         (call,) = chat.send("Go.", strict_tools=True).tool_calls
         assert (call.arguments, call.error is None) == (arguments, sound)
+
+
+def test_strict_tools_that_are_too_large_together_are_refused_before_the_reply(engines, monkeypatch):
+    monkeypatch.setattr(compiler, "LIMITS", llguidance.LLParserLimits(max_grammar_size=900))
+    tools = [
+        {"name": f"f{number}", "parameters": {"properties": {f"k{index}": {} for index in range(8)}}}
+        for number in range(12)
+    ]
+    engine = engines("qwen3")
+    engine.conversation(tools=tools[:2]).send("Go.", strict_tools=True, max_tokens=1)
+    with pytest.raises(edge.UsageError, match="too much together"):
+        engine.conversation(tools=tools).stream("Go.", strict_tools=True)
 
 
 def test_an_unknown_choice_is_named(engines):

@@ -30,6 +30,8 @@ SCHEMAS = [
     {"type": "string", "pattern": "^[a-zà-ÿZ/😀-😎]+$"},
     {"type": "string", "pattern": r"^a|ü|\d$"},
     {"type": "string", "pattern": "(?i)^(ab|[^a-z])"},
+    {"type": "string", "pattern": "^(?!.*[0-9])(?=.*[aü]).{2,}$"},
+    {"type": "object", "propertyNames": {"maxLength": 1}, "maxProperties": 2},
     {"type": "integer"},
     {"type": "integer", "minimum": -40, "exclusiveMaximum": 121},
     {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
