@@ -27,6 +27,9 @@ from edge.prompt.content import text_of
 from edge.prompt.messages import ChatMessage
 from edge.prompt.text_processor import TextProcessor
 from edge.runtime import Responder, lacking
+from edge.templates.chat_template import Message
+from edge.text.history import with_mapping_result
+from edge.text.turns import fit_turns
 
 if TYPE_CHECKING:
     from edge.tools.toolbox import Toolbox
@@ -43,14 +46,15 @@ class _OpenConversation:
     settings: Json
     id: int = field(default_factory=_CONVERSATION_IDS.__next__)
     last_round: LiteRtLmRound | None = None
+    last_prompt: list[Message] = field(default_factory=list)  # that round's messages, as LiteRT-LM got them
 
     def __post_init__(self) -> None:
         weakref.finalize(self, self.process.notify, "close", conversation=self.id)
 
-    def holds(self, history: Sequence[ChatMessage]) -> bool:
+    def holds(self, history: Sequence[Message]) -> bool:
         """Whether it can go on from this history."""
         last = self.last_round
-        if not (history and last and last.ended_turn and history[:-1] == last.messages):
+        if not (history and last and last.ended_turn and history[:-1] == self.last_prompt):
             return False
         reply = history[-1]
         return bool(reply["content"] == last.answer and len(reply.get("tool_calls", ())) == len(last.calls))
@@ -84,9 +88,12 @@ class LiteRtLmCore:
     ) -> LiteRtLmRound:
         model = self._model
         self._check_messages(messages)
-        start = start_of_turn(messages)
-        message = turn_json(messages[start:])
-        conversation = self._conversation_with(messages[:start], model.translator.for_conversation(options, tools))
+        markup = self.text.markup
+        parsed = [with_mapping_result(markup, message) for message in messages]
+        fitted = fit_turns(markup, parsed, tools, options.template_variables)
+        start = start_of_turn(fitted)
+        message = turn_json(fitted[start:])
+        conversation = self._conversation_with(fitted[:start], model.translator.for_conversation(options, tools))
         process = conversation.process
         try:
             fed = process.call("render", conversation=conversation.id, message=message)
@@ -103,6 +110,7 @@ class LiteRtLmCore:
         )
         new_round.messages = copy.deepcopy(messages)
         conversation.last_round = new_round
+        conversation.last_prompt = copy.deepcopy(fitted)
         return new_round
 
     def _check_messages(self, messages: Sequence[ChatMessage]) -> None:
@@ -112,7 +120,7 @@ class LiteRtLmCore:
         for kind in sorted(kinds & _MEDIA_NAMES.keys() - set(self._model.modalities)):
             raise UsageError(f"this model takes no {_MEDIA_NAMES[kind]}: use one that has an encoder for that")
 
-    def _conversation_with(self, history: Sequence[ChatMessage], settings: Json) -> _OpenConversation:
+    def _conversation_with(self, history: Sequence[Message], settings: Json) -> _OpenConversation:
         """The open conversation if it has this history and these settings, and else a new one."""
         process = self._model.process()
         current = self._conversation

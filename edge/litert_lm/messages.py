@@ -13,11 +13,11 @@ from edge.errors import UsageError
 from edge.litert_lm.process import Json
 from edge.media.inputs import Audio, Image
 from edge.prompt.content import text_of
-from edge.prompt.messages import ChatMessage
 from edge.runtime import lacking
+from edge.templates.chat_template import Message
 
 
-def start_of_turn(messages: Sequence[ChatMessage]) -> int:
+def start_of_turn(messages: Sequence[Message]) -> int:
     """Where the messages begin that LiteRT-LM takes as one: the tools' results at the end, or else the last."""
     start = len(messages) - 1
     while start and messages[start]["role"] == messages[start - 1]["role"] == "tool":
@@ -25,23 +25,30 @@ def start_of_turn(messages: Sequence[ChatMessage]) -> int:
     return start
 
 
-def turn_json(messages: Sequence[ChatMessage]) -> Json:
+def turn_json(messages: Sequence[Message]) -> Json:
     """One message of the user's, or the results of some calls."""
     first = message_json(messages[0])
     further_parts = [part for message in messages[1:] for part in message_json(message)["content"]]
     return {**first, "content": first["content"] + further_parts}
 
 
-def message_json(message: ChatMessage) -> Json:
+def message_json(message: Message) -> Json:
     content = message["content"]
     if message["role"] == "tool":
-        if not isinstance(content, str) and any(part["type"] != "text" for part in content):
-            raise lacking("a tool's result that is not text")
-        result = {"type": "tool_response", "name": message.get("name", ""), "response": checked_text(text_of(content))}
+        result = {"type": "tool_response", "name": message.get("name", ""), "response": _response_json(content)}
         return {"role": "tool", "content": [result]}
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     calls = {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {}
     return {"role": message["role"], "content": list(map(_part_json, parts)), **calls}
+
+
+def _response_json(content: str | Json | list[Json]) -> str | Json:
+    """A tool's result, as text or as the mapping that its template reads."""
+    if isinstance(content, dict):
+        return content
+    if isinstance(content, list) and any(part["type"] != "text" for part in content):
+        raise lacking("a tool's result that is not text")
+    return checked_text(text_of(content))
 
 
 def _part_json(part: dict[str, Any]) -> Json:

@@ -19,6 +19,7 @@ ChatMessage = dict[str, Any]
 
 _PART_TYPES = ("text", "token_ids", "image", "audio")
 _MAX_CALLS = 1000  # in one message
+_UNREAD_ARGUMENTS = "invalid_json"  # the key under which a call keeps arguments that are no JSON object
 
 
 def history_of(messages: Any) -> list[ChatMessage]:
@@ -120,7 +121,7 @@ def _open_calls(history: Sequence[ChatMessage]) -> list[ChatMessage]:
 
 def _find_call(result: ChatMessage, waiting: Sequence[ChatMessage]) -> ChatMessage | None:
     """Find the call that a result answers: by its id, or else the first with its name, or else the first of all."""
-    if "tool_call_id" in result:
+    if result.get("tool_call_id"):
         return next((call for call in waiting if call["id"] == result["tool_call_id"]), None)
     return next((call for call in waiting if result.get("name") in (None, call["function"]["name"])), None)
 
@@ -174,14 +175,27 @@ def _is_parts(content: Any) -> bool:
 
 
 def _parse_call(call: Any, place: str) -> ChatMessage:
-    from edge.text.tool_parser import arguments_of
-
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise UsageError(f"each tool call needs a name, as in {{'function': {{'name': 'f', ...}}}}: {call!r}")
     try:
-        arguments = arguments_of(msgspec.to_builtins(function.get("arguments")))
+        arguments = _parse_arguments(msgspec.to_builtins(function.get("arguments")))
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"the call of {function['name']} needs a JSON object as its arguments: {error}") from error
     call_id = str(call.get("id") or short_id(place))
     return call_entry(call_id, function["name"], arguments)
+
+
+def _parse_arguments(given: Any) -> dict[str, Any]:
+    """An earlier call's arguments as a mapping, which is all that many templates take.
+
+    Agents send back what a model wrote even if it was cut off, with an error as its result. Such a text is kept whole.
+    """
+    from edge.text.tool_parser import arguments_of
+
+    try:
+        return arguments_of(given)
+    except ValueError:
+        if not isinstance(given, str):
+            raise
+        return {_UNREAD_ARGUMENTS: given}

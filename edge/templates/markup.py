@@ -1,8 +1,9 @@
 """How models mark their thoughts and their tool calls, and which of those ways a chat template shows."""
 
+import json
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from edge.errors import TemplateError
 from edge.templates.chat_template import ChatTemplate, Message
@@ -38,6 +39,7 @@ _TOOL = "f4417093"
 _KEY = "k2865130"
 _VALUE = "v9530271"
 _RESULT = "r6178402"
+_FIELD = "m1739046"
 _THOUGHT = "t3092754"
 
 THOUGHTS = (
@@ -123,6 +125,27 @@ class Markup:
         return self._render_tool_chat(2).count(_VALUE) == 2
 
     @cached_property
+    def mapping_results(self) -> Literal["content", "tool_responses"] | None:
+        """Where a result that is a mapping belongs, or None if the template needs it as JSON text.
+
+        It is the `content` of the tool's message or, as for Gemma 4, one of the `tool_responses` beside the calls.
+        """
+        mapping = {_FIELD: _RESULT}
+        *opening, reply, result = self._tool_chat(1)
+        as_text = [*opening, reply, {**result, "content": json.dumps(mapping)}]
+        as_content = [*opening, reply, {**result, "content": mapping}]
+        as_response = [*opening, {**reply, "tool_responses": [{"name": _TOOL, "response": mapping}]}]
+
+        def writes_mapping(messages: Sequence[Message]) -> bool:
+            text = self._try_render(messages, tools=SAMPLE_TOOLS)
+            is_shown = _RESULT in text and repr(mapping) not in text  # Python's notation is nothing that a model knows
+            return is_shown and text != self._try_render(as_text, tools=SAMPLE_TOOLS)
+
+        if writes_mapping(as_content):
+            return "content"
+        return "tool_responses" if writes_mapping(as_response) else None
+
+    @cached_property
     def reads_thinking_parts(self) -> bool:
         """Whether reasoning belongs in a message's content, as a typed part."""
         reply = {"role": "assistant", "content": [{"type": "thinking", "thinking": _THOUGHT}]}
@@ -165,13 +188,16 @@ class Markup:
         return self._try_render([_QUESTION, _ANSWER, {"role": "user", "content": _NEXT}])
 
     def _render_tool_chat(self, count: int, content: str = "") -> str:
-        """Render a sample chat in which the model makes `count` calls and gets their results."""
+        return self._try_render(self._tool_chat(count, content), tools=SAMPLE_TOOLS)
+
+    def _tool_chat(self, count: int, content: str = "") -> list[Message]:
+        """A sample chat in which the model makes `count` calls and gets their results."""
         function = {"name": _TOOL, "arguments": {_KEY: _VALUE}}
         calls = [{"id": f"{index:09}", "type": "function", "function": function} for index in range(count)]
         results = [{"role": "tool", "tool_call_id": call["id"], "name": _TOOL, "content": _RESULT} for call in calls]
         opening = [_system_message(_TOOL)] if self.reads_system_tools else []
         reply = {"role": "assistant", "content": content, "tool_calls": calls}
-        return self._try_render([*opening, _QUESTION, reply, *results], tools=SAMPLE_TOOLS)
+        return [*opening, _QUESTION, reply, *results]
 
     def _try_render(self, messages: Sequence[Message], **variables: Any) -> str:
         """Render messages, or return "" if the template refuses them."""

@@ -11,7 +11,7 @@ import string
 import time
 from collections.abc import Callable, Iterable, Mapping, MappingView, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jinja2
 from jinja2 import nodes, runtime, utils
@@ -177,6 +177,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def compile_metered(self, source: str) -> jinja2.Template:
         """Compile a template that charges for its work. Only this module's `render` can run it."""
         return self.from_string(_Charging().visit(self.parse(source)).set_environment(self))
+
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Raise a template's error as it is.
+
+        Jinja would rewrite its traceback, and leave a reference cycle that keeps every caller's frame alive. Templates
+        are often tried on what they refuse, and those frames hold a chat's KV cache.
+        """
+        raise
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if isinstance(obj, str):

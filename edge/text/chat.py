@@ -19,8 +19,9 @@ from edge.errors import TemplateError
 from edge.templates.chat_template import Message
 from edge.templates.controls import find_control_tokens
 from edge.templates.markup import Markup
-from edge.text.history import adapt_history
+from edge.text.history import adapt_history, with_mapping_result
 from edge.text.tokenizer import Tokenizer
+from edge.text.turns import fit_turns
 
 HOLE = -1  # the id of `ChatEncoder.hole`
 
@@ -81,7 +82,9 @@ class ChatEncoder:
 
         `replacements` has, for each placeholder of pictures or clips, the texts that stand for it one after another.
         """
-        marked = [self._escape_message(message, options.parse_special_tokens) for message in messages]
+        # Results are parsed first, since JSON's escapes can hide a control token from the marks.
+        parsed = [with_mapping_result(self._markup, message) for message in messages]
+        marked = [self._escape_message(message, options.parse_special_tokens) for message in parsed]
         text = self._expand_placeholders(self._render(marked, options), replacements)
         self._check_length(len(text))
         ids = self._tokenize(text)
@@ -106,9 +109,10 @@ class ChatEncoder:
         tools = self._escape(options.tools, self._before_control)
         variables = self._escape(options.variables, self._before_control)
         thinking = options.thinking
+        fitted = fit_turns(self._markup, messages, tools, variables)
 
         def render(tools: Sequence[Mapping[str, Any]], thinking: bool | None) -> str:
-            history = adapt_history(self._markup, messages, tools)
+            history = adapt_history(self._markup, fitted, tools)
             return self._template.render(history, tools=tools, thinking=thinking, variables=variables)
 
         text = render(tools, thinking)

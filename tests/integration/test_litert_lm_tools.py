@@ -20,8 +20,13 @@ CALLS = {
 }
 
 
-def results(*skies):
-    parts = [{"type": "tool_response", "name": "weather", "response": {"sky": sky}} for sky in skies]
+def report(name, sky):
+    """A bundle's template gives Gemma a mapping as JSON text, where edge-lm gives it the mapping."""
+    return sky if "gemma" in name else {"sky": sky}
+
+
+def results(name, *skies):
+    parts = [{"type": "tool_response", "name": "weather", "response": report(name, sky)} for sky in skies]
     return {"role": "tool", "content": parts}
 
 
@@ -49,17 +54,17 @@ def test_a_call_is_read_and_the_chat_goes_on_from_its_result(tmp_path, load, nam
         for thinking in (False,) if name == "functiongemma" else (True, False):
             ours = engine.conversation(tools=[WEATHER])
             prompt = engine.detokenize(ours.send("Rain?", thinking=thinking, strict_tools=False).prompt_ids)
-            later = ours.send({"role": "tool", "content": {"sky": "grey"}}, thinking=thinking, max_tokens=0)
+            later = ours.send({"role": "tool", "content": report(name, "grey")}, thinking=thinking, max_tokens=0)
             options = {"automatic_tool_calling": False, "thinking_config": litert_lm.ThinkingConfig(thinking)}
             with official.create_conversation(tools=[weather], **options) as chat:
                 assert chat.render_message_to_string("Rain?") == prompt
                 reply = chat.send_message("Rain?")
                 assert [call["function"] for call in reply["tool_calls"]] == [OSLO]
                 assert not thinking or reply["channels"]["thought"].strip() == "Ask."
-                added = chat.render_message_to_string(results("grey"))
+                added = chat.render_message_to_string(results(name, "grey"))
                 assert "grey" in added
                 assert engine.detokenize(later.prompt_ids).endswith(added)
-                chat.send_message(results("grey"))
+                chat.send_message(results(name, "grey"))
                 assert chat.render_message_to_string("Sure?").startswith("\n<|turn|>user\nSure?")
 
 
@@ -85,10 +90,10 @@ def test_an_earlier_chat_with_calls_renders_as_here(dialects, name):
     _, engine = dialects(name)
     calls = {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in (OSLO, ROME)]}
     history = [{"role": "user", "content": "Rain?"}, calls]
-    sent = [{"role": "tool", "content": {"sky": sky}} for sky in ("grey", "blue")]
+    sent = [{"role": "tool", "content": report(name, sky)} for sky in ("grey", "blue")]
     expected = engine.conversation(messages=history, tools=[weather]).send(sent, max_tokens=0).prompt_ids
     with (
         bare_engine(engine.path) as official,
         official.create_conversation(messages=history, tools=[weather]) as chat,
     ):
-        assert chat.render_message_to_string(results("grey", "blue")) == engine.detokenize(expected)
+        assert chat.render_message_to_string(results(name, "grey", "blue")) == engine.detokenize(expected)

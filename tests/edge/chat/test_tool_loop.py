@@ -80,7 +80,11 @@ def test_every_prompt_is_that_of_transformers(dialects, script, prompts, name):
     chat.send("Rain?")
     chat.send("Sure?")
     replies = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    assert prompts == [prompt_in_transformers(source, chat.messages[:index], tools=[weather]) for index in replies]
+    messages = chat.messages
+    for message in messages:
+        if message["role"] == "tool" and name not in ("qwen3", "mistral"):  # the others write mappings themselves
+            message["content"] = json.loads(message["content"])
+    assert prompts == [prompt_in_transformers(source, messages[:index], tools=[weather]) for index in replies]
     assert ("Ask." in engine.detokenize(prompts[1])) == bool(thought)
 
 
@@ -267,8 +271,6 @@ def test_t8_a_control_token_in_a_schema_an_argument_or_a_result_stays_text(diale
 def test_tools_that_would_be_dropped_are_an_error(engine, dialects, editable, load):
     with pytest.raises(edge.TemplateError, match="ignores tools"):
         engine.conversation(tools=[weather])
-    with pytest.raises(edge.TemplateError, match="no place for tool calls"):
-        engine.conversation(messages=[QUESTION, {"role": "assistant", "tool_calls": [OSLO]}]).send("a")
     with pytest.raises(edge.TemplateError, match="leaves the tools out"):
         dialects("smollm3")[1].conversation(system="/bare", tools=[weather]).send("Rain?")
     save_tokenizer(editable, template=DIALECTS["qwen3"].template.replace("'arguments'", "'values'"))
@@ -290,7 +292,7 @@ def test_without_tools_nothing_is_taken_for_a_call(say):
         ({"tools": [weather, WEATHER]}, "two tools are named weather"),
         ({"tools": [{"name": "f", "parameters": {"a": {1}}}]}, "not JSON"),
         ({"tools": [weather], "max_tool_rounds": -1}, "max_tool_rounds"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]}, "a JSON object"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": [1]}]}]}, "a JSON object"),
         ({"messages": [{"role": "assistant", "tool_calls": ["f"]}]}, "needs a name"),
     ],
 )

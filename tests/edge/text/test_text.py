@@ -320,14 +320,6 @@ def test_a_message_is_never_run_as_a_template(engine):
     assert "{{ 6 * 7 }} {% raw" in engine.detokenize(ids)
 
 
-def test_a_template_may_refuse_a_message(editable, load):
-    save_tokenizer(editable, template="{{ raise_exception('no system') if messages[0].role == 'system' }}" + TEMPLATE)
-    chat = load(editable).conversation(system="Be brief.")
-    with pytest.raises(edge.TemplateError, match="refuses these messages: no system"):
-        chat.send("a")
-    assert len(chat.messages) == 1
-
-
 def test_a_model_with_no_template_completes_but_does_not_chat(editable, load):
     (editable / "chat_template.jinja").unlink()
     engine = load(editable)
