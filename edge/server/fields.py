@@ -23,6 +23,7 @@ MOST_TOP_LOGPROBS = 20
 _LOG = logging.getLogger("edge")
 _MOST_UNKNOWN = 100
 _LONGEST_NAME = 80
+_SLIP = 2  # letters that one slip of the fingers adds and removes, as when two change places
 _MOST_STOPS = 256  # each is sought after every token
 _LONGEST_OPTION = 1_000_000  # characters in any option, as some are JSON within a string
 _OPTIONS = frozenset(option.name for option in dataclasses.fields(Options))
@@ -146,9 +147,17 @@ def _check_unknown(names: Collection[str], request_type: type[msgspec.Struct]) -
         raise APIError(f"the request has {len(names):,} fields that mean nothing here: leave them out")
     for full_name in names:
         name = full_name[:_LONGEST_NAME]
-        if close := difflib.get_close_matches(name, [*_OPTIONS, *request_type.__struct_fields__], n=1, cutoff=0.85):
+        close = difflib.get_close_matches(name, [*_OPTIONS, *request_type.__struct_fields__], n=1, cutoff=0.85)
+        if close and _is_slip(name, close[0]):
             raise APIError(f"{name} is not a field: did you mean {close[0]}?", code="unknown_parameter", param=name)
         _warn_once(name)
+
+
+def _is_slip(name: str, ours: str) -> bool:
+    """Whether a name is ours, mistyped. Other servers' names differ by whole words, as `repetition_penalty_range`."""
+    blocks = difflib.SequenceMatcher(None, name, ours).get_matching_blocks()
+    shared = sum(block.size for block in blocks)
+    return len(name) + len(ours) - 2 * shared <= _SLIP
 
 
 @functools.lru_cache(_MOST_UNKNOWN)

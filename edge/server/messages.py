@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from edge.prompt.content import text_of
-from edge.prompt.messages import ChatMessage
+from edge.prompt.messages import ChatMessage, result_text
 from edge.server.errors import APIError, unsupported
 
 MOST_MESSAGES = 4096
@@ -24,16 +24,40 @@ class _TextPart(msgspec.Struct, tag="text"):
     text: str
 
 
+class _InputTextPart(_TextPart, tag="input_text"):
+    """This and the next are the Responses API's names, which agents keep when they replay a history."""
+
+
+class _OutputTextPart(_TextPart, tag="output_text"):
+    pass
+
+
+class _ThinkingPart(msgspec.Struct, tag="thinking"):
+    thinking: str
+
+
+class _RedactedThinkingPart(msgspec.Struct, tag="redacted_thinking"):
+    """Another provider's encrypted thought, which only that provider can read."""
+
+
 class _RefusalPart(msgspec.Struct, tag="refusal"):
     refusal: str
 
 
-class _ImageUrl(msgspec.Struct):
+class _Url(msgspec.Struct):
     url: str
 
 
 class _ImagePart(msgspec.Struct, tag="image_url"):
-    image_url: _ImageUrl | str
+    image_url: _Url | str
+
+
+class _InputImagePart(_ImagePart, tag="input_image"):
+    pass
+
+
+class _AudioUrlPart(msgspec.Struct, tag="audio_url"):
+    audio_url: _Url | str
 
 
 class _InputAudio(msgspec.Struct):
@@ -44,12 +68,15 @@ class _AudioPart(msgspec.Struct, tag="input_audio"):
     input_audio: _InputAudio
 
 
-_ContentPart = _TextPart | _RefusalPart | _ImagePart | _AudioPart
+_Text = str | _TextPart | _InputTextPart | _OutputTextPart | _RefusalPart
+_Medium = _ImagePart | _InputImagePart | _AudioPart | _AudioUrlPart
+_ContentPart = _Text | _Medium | _ThinkingPart | _RedactedThinkingPart
+_Parts = Annotated[list[_ContentPart], msgspec.Meta(max_length=_MOST_PARTS)]
 
 
 class RequestMessage(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[_ContentPart], msgspec.Meta(max_length=_MOST_PARTS)] | None = None
+    content: str | _Parts | dict[str, Any] | msgspec.UnsetType | None = msgspec.UNSET
     name: str | None = None
     tool_calls: Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MOST_TOOLS)] | None = None
     tool_call_id: str | None = None
@@ -64,6 +91,8 @@ class RequestMessage(msgspec.Struct):
 def to_chat_messages(messages: list[RequestMessage]) -> list[ChatMessage]:
     """Convert a request's messages, and make sure that the last is one that the model can answer."""
     result = [_to_chat_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    if len(result) > 1 and _is_placeholder(result[-1]):
+        result.pop()
     if result[-1]["role"] == "assistant":
         raise APIError("the last message is the assistant's: end with a user's or a tool's", param="messages")
     if result[-1]["role"] == "system":  # a template answers only a user or a tool
@@ -89,6 +118,11 @@ def media_parts(messages: list[ChatMessage]) -> list[tuple[str, ChatMessage]]:
     return found
 
 
+def _is_placeholder(message: ChatMessage) -> bool:
+    """Whether this is the empty message that some apps add for the reply to come."""
+    return message["role"] == "assistant" and not (message["content"] or message["tool_calls"])
+
+
 def _to_chat_message(message: RequestMessage, place: str) -> ChatMessage:
     if message.function_call:
         raise unsupported(f"{place}.function_call", "use tool_calls")
@@ -96,25 +130,48 @@ def _to_chat_message(message: RequestMessage, place: str) -> ChatMessage:
         raise unsupported(f"{place}.audio", "give its transcript as content")
     if message.images:
         raise unsupported(f"{place}.images", "send pictures as image_url parts of the content")
-    content: Any = message.refusal if message.content is None else message.content
-    if content is None and message.role != "assistant":
-        raise APIError(f"{place} needs content", param=f"{place}.content")
-    if isinstance(content, list):
-        content = [_convert_part(part, f"{place}.content[{index}]") for index, part in enumerate(content)]
     role = "system" if message.role == "developer" else message.role
     passed_on = {key: getattr(message, key) for key in _PASSED_ON}
-    return {"role": role, "content": content or "", **passed_on}
+    if isinstance(message.content, list):
+        thoughts = [part.thinking for part in message.content if isinstance(part, _ThinkingPart)]
+        if thoughts and role != "assistant":
+            raise APIError(f"{place} has a thinking part, which only the assistant can have", param=f"{place}.content")
+        passed_on["reasoning_content"] = message.reasoning_content or "\n\n".join(thoughts) or None
+    return {"role": role, "content": _convert_content(message, f"{place}.content"), **passed_on}
+
+
+def _convert_content(message: RequestMessage, place: str) -> str | list[ChatMessage]:
+    content = message.content
+    if content is msgspec.UNSET and message.role not in ("assistant", "tool"):
+        raise APIError(f"{place.removesuffix('.content')} needs content", param=place)
+    if isinstance(content, dict):
+        if message.role != "tool":
+            raise APIError(f"{place} must be a text or a list of parts", param=place)
+        return result_text(content)
+    if isinstance(content, list) and content:
+        return [_convert_part(part, f"{place}[{index}]") for index, part in enumerate(content)]
+    return content if isinstance(content, str) and content else message.refusal or ""
 
 
 def _convert_part(part: _ContentPart, place: str) -> ChatMessage:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, _ThinkingPart | _RedactedThinkingPart):
+        return {"type": "text", "text": ""}  # a thought is not content, but errors count the parts as they were sent
     if isinstance(part, _TextPart):
         return {"type": "text", "text": part.text}
     if isinstance(part, _RefusalPart):
         return {"type": "text", "text": part.refusal}
     if isinstance(part, _AudioPart):
         return {"type": "audio", "audio": _decode_inline(part.input_audio.data, place, bare=True)}
-    url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
-    return {"type": "image", "image": _decode_inline(url, place, bare=False)}
+    if isinstance(part, _AudioUrlPart):
+        return {"type": "audio", "audio": _decode_url(part.audio_url, place)}
+    return {"type": "image", "image": _decode_url(part.image_url, place)}
+
+
+def _decode_url(given: _Url | str, place: str) -> bytes:
+    url = given if isinstance(given, str) else given.url
+    return _decode_inline(url, place, bare=False)
 
 
 def _decode_inline(text: str, place: str, *, bare: bool) -> bytes:
@@ -126,5 +183,5 @@ def _decode_inline(text: str, place: str, *, bare: bool) -> bytes:
         with contextlib.suppress(ValueError):
             without_spaces = data.encode().translate(None, b" \t\r\n")
             return base64.b64decode(without_spaces, validate=True)
-    wanted = "base64" if bare else "a URL of the form data:image/png;base64,..."
+    wanted = "base64" if bare else "a URL of the form data:TYPE;base64,..."
     raise APIError(f"{place} must hold its file as {wanted}: the server opens no URL or path", param=place)

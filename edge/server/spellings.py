@@ -5,6 +5,7 @@ that changes nothing needs no rule. A name with a dot is a member of an object.
 """
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -68,9 +69,24 @@ def _refuse(advice: str, *neutral: Any) -> FieldRule:
     return rule
 
 
-def _token_limit(_: str, value: Any) -> Fields:
-    """Other servers write -1 or -2 for no limit."""
-    return {"max_tokens": _NO_LIMIT if value in (-1, -2) else value}
+def _token_limit(ours: str) -> FieldRule:
+    """A rule for a limit on the reply's tokens. Other servers write -1 or -2 for no limit."""
+    return lambda _, value: {ours: _NO_LIMIT if value in (-1, -2) else value}
+
+
+def _top_k(_: str, value: Any) -> Fields:
+    """Other servers write -1 for all tokens."""
+    return {"top_k": 0 if value == -1 else value}
+
+
+def _stop(_: str, value: Any) -> Fields:
+    """An app whose box for stop strings is blank sends an empty one."""
+    texts = value if isinstance(value, list) else [value]
+    return {"stop": [text for text in texts if text != ""]}
+
+
+def _unless_blank(name: str, value: Any) -> Fields:
+    return {} if value in ("", {}) else {name: value}
 
 
 def _seed(_: str, value: Any) -> Fields:
@@ -83,12 +99,14 @@ def _seed(_: str, value: Any) -> Fields:
 
 
 def _logit_bias(name: str, value: Any) -> Fields:
-    if not isinstance(value, dict):
+    """llama.cpp also takes a list of pairs, and false for a token that must not come."""
+    if not isinstance(value, dict | list):
         return {"logit_bias": value}
     try:
-        return {"logit_bias": {int(token): bias for token, bias in value.items()}}
-    except ValueError:
+        biases = {int(token): bias for token, bias in dict(value).items()}
+    except (TypeError, ValueError):
         raise APIError(f"the keys of {name} must be token ids", param=name) from None
+    return {"logit_bias": {token: -math.inf if bias is False else bias for token, bias in biases.items()}}
 
 
 def _any_object(name: str, value: Any) -> Fields:
@@ -159,8 +177,10 @@ _NOTHING: tuple[Any, ...] = (False, "", [], {})
 _SAMPLING: FieldRules = {
     "seed": _seed,
     "logit_bias": _logit_bias,
-    "n_predict": _token_limit,
-    "num_predict": _token_limit,
+    "top_k": _top_k,
+    "max_tokens": _token_limit("max_tokens"),
+    "n_predict": _token_limit("max_tokens"),
+    "num_predict": _token_limit("max_tokens"),
     "max_new_tokens": _rename("max_tokens"),
     "max_output_tokens": _rename("max_tokens"),
     "min_new_tokens": _rename("min_tokens"),
@@ -188,7 +208,10 @@ _TEXT: FieldRules = {
     **_SAMPLING,
     **{f"options.{name}": rule for name, rule in _SAMPLING.items()},
     "n_cmpl": _rename("n"),
+    "max_completion_tokens": _token_limit("max_completion_tokens"),
     # The form of the answer
+    "response_format": _unless_blank,
+    "grammar": _unless_blank,
     "format": _format,
     "guided_json": _rename("json_schema"),
     "guided_regex": _rename("regex"),
@@ -207,6 +230,9 @@ _TEXT: FieldRules = {
     "ebnf": _refuse("give a Lark grammar", ""),
     "grammar_lazy": _refuse("a grammar holds the whole answer", False),
     # The end of the answer
+    "stop": _stop,
+    "options.stop": _stop,
+    "stop_sequences": _stop,
     "include_stop_str_in_output": _refuse("a reply ends before its stop string", False),
     "no_stop_trim": _refuse("a reply ends before its stop string", False),
     "stop_regex": _refuse("use stop", "", []),
@@ -233,7 +259,7 @@ _TEXT: FieldRules = {
     "return_tokens_as_token_ids": _refuse("tokens are given as text", False),
     # OpenAI's own
     "audio": _refuse("a reply is text", *_NOTHING),
-    "function_call": _refuse("use tool_choice", *_NOTHING),
+    "function_call": _refuse("use tool_choice", "auto", "none", *_NOTHING),
     "functions": _refuse("use tools", *_NOTHING),
     "moderation": _refuse("leave it out", *_NOTHING),
     "web_search_options": _refuse("the server opens no URL", False, "", []),

@@ -31,6 +31,7 @@ router = APIRouter()
 
 # The tokens of reasoning for each `reasoning_effort`. -1 is no limit.
 _THINKING_BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": -1, "xhigh": -1, "max": -1}
+_DEFAULT_EFFORTS = ("default", "auto")
 
 
 class _ToolDefinition(msgspec.Struct):
@@ -74,8 +75,12 @@ async def create(request: Request) -> Response:
     salt = salt_of(request, body)
 
     def work(job: Job) -> Response | None:
-        handler = _ChatHandler(job, served, body, tools, bool(options.get("logprobs")), salt)
-        return ChoiceGenerator(job, served, body, options, handler).respond()
+        markup = served.model.text.markup
+        calls_are_off = (tool_choice or served.options.tool_choice) == "none"
+        shown_tools = [] if calls_are_off and not markup.calls else tools
+        usable_options = options if markup.thinks or markup.has_switch else _without_thinking(options)
+        handler = _ChatHandler(job, served, body, shown_tools, bool(options.get("logprobs")), salt)
+        return ChoiceGenerator(job, served, body, usable_options, handler).respond()
 
     return await served.queue.run(request, work)
 
@@ -89,11 +94,13 @@ def _select_tools(body: ChatCompletionRequest) -> tuple[list[Json], str | None]:
         if name in ("auto", "none", "required"):
             raise APIError(f"tool_choice cannot name a tool {name}, which is a mode: rename it", param="tool_choice")
         return tools, name
+    known = [tool.get("name") for tool in tools]
+    if choice == "any" and choice not in known:  # Mistral's and Anthropic's word
+        return tools, "required"
     if not isinstance(choice, _AllowedToolsChoice):
         return tools, choice
 
     allowed = [tool.function.name for tool in choice.allowed_tools.tools]
-    known = [tool.get("name") for tool in tools]
     if missing := [name for name in allowed if name not in known]:
         raise APIError(f"tool_choice allows {missing[0]}, which is not among the tools", param="tool_choice")
     allowed_tools = [tool for tool in tools if tool.get("name") in allowed]
@@ -101,10 +108,21 @@ def _select_tools(body: ChatCompletionRequest) -> tuple[list[Json], str | None]:
 
 
 def _effort_options(effort: str | None) -> Json:
-    if effort is None:
+    if effort is None or effort in _DEFAULT_EFFORTS:
         return {}
     fields.require_one_of("reasoning_effort", effort, _THINKING_BUDGETS)
     return {"thinking_budget": _THINKING_BUDGETS[effort]}
+
+
+def _without_thinking(options: Json) -> Json:
+    """The options for a model that has no thinking mode. Apps send their setting for it to whatever model is chosen."""
+    usable = dict(options)
+    if usable.get("thinking") is True:
+        del usable["thinking"]
+    budget = usable.get("thinking_budget")
+    if isinstance(budget, int) and (budget > 0 or budget == -1):  # a mistake stays, and is refused with the others
+        del usable["thinking_budget"]
+    return usable
 
 
 class _ChatHandler:

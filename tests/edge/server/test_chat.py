@@ -199,6 +199,7 @@ def test_tool_choice(qwen, script):
 
     assert (called("auto", call), called("none", call), called("auto", no_call)) == (["ring"], [], [])
     assert called("required", no_call) == called(ring, no_call) == called(subset(ring), no_call) == ["ring"]
+    assert called("any", no_call) == ["ring"]
     assert "ring" not in called(knock, call) + called(subset(knock), call)
 
 
@@ -282,7 +283,9 @@ def test_no_path_or_url_is_opened(serve, omni, monkeypatch):
         ({"modalities": ["audio"]}, "audio", "modalities[0]"),
         ({"tools": [WEATHER]}, "ignores tools", None),
         ({"tool_choice": "required"}, "no tools", None),
-        ({"reasoning_effort": "high"}, "no thinking mode", None),
+        ({"reasoning_effort": "utmost"}, "one of none", "reasoning_effort"),
+        ({"messages": [user({"text": "a"})]}, "a text or a list", "messages[0].content"),
+        ({"messages": [user([{"type": "thinking", "thinking": "a"}])]}, "only the assistant", "messages[0].content"),
         ({"response_format": {"type": "json_schema"}}, "needs json_schema", "response_format"),
         ({"regex": "("}, "regex", "regex"),
     ],

@@ -103,6 +103,43 @@ def test_the_token_limits_of_other_servers(server, engine):
     assert usage([7] * (engine.context - 30), n_predict=-1).completion_tokens == 30
 
 
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
+def test_a_limit_of_minus_one_is_none(server, engine, name):
+    assert server.chat("x" * 480, logit_bias={END: -100}, **{name: -1}).usage.total_tokens == engine.context
+
+
+def test_other_spellings_of_stops_and_biases(server, engine, script):
+    script(turns(engine, "Alice is far"))
+    assert server.chat(extra_body={"stop_sequences": ["", " is"]}).choices[0].message.content == "Alice"
+    script([70, 70])
+    assert server.chat(max_tokens=1, extra_body={"logit_bias": [[70, False], [71, 9]]}).choices[0].message.content == (
+        engine.detokenize([71])
+    )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reasoning_format": "auto"},
+        {"repetition_penalty_range": 1024, "stream_reasoning": True, "presence_penalty_range": 0},
+        {"top_k": -1, "stop": "", "grammar": "", "response_format": {}, "function_call": "none"},
+        {"reasoning_effort": "high"},
+        {"reasoning_effort": "default"},
+        {"chat_template_kwargs": {"enable_thinking": True}},
+        {"thinking": {"type": "enabled", "budget_tokens": 1024}},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_what_apps_send_to_any_model_is_answered_by_one_that_does_not_think(server, fields):
+    assert server.chat(extra_body=DRAWN | fields).choices == server.chat(**DRAWN).choices
+
+
+@pytest.mark.parametrize("name", ["max_token", "temperatrue", "repetition_penality", "frequence_penalty"])
+def test_a_slip_of_the_fingers_is_still_refused(server, name):
+    with pytest.raises(openai.BadRequestError, match="did you mean"):
+        server.chat(extra_body={name: 1})
+
+
 def test_a_seed_of_minus_one_is_a_random_one(server):
     assert len({server.chat(**DRAWN | {"seed": -1}).choices[0].message.content for _ in range(4)}) > 1
 
