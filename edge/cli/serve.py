@@ -19,6 +19,7 @@ from edge.errors import UsageError
 _LOG = logging.getLogger("edge")
 _EXTRA = ("fastapi", "uvicorn", "python_multipart")  # the modules that edge-lm[server] installs
 _KEY_VARIABLE = "EDGE_API_KEY"
+_CLIENT_TIMEOUT_S = 75  # longer than clients keep an idle connection, so that none is closed as it is used again
 
 
 def _parse_key(_context: click.Context, _flag: click.Parameter, key: str | None) -> str | None:
@@ -75,6 +76,19 @@ def _parse_hosts(_context: click.Context, _flag: click.Parameter, given: tuple[s
 @click.option(
     "--max-media-mb", type=click.IntRange(1), default=1000, help="The most for a request's pictures and clips, decoded."
 )
+@click.option(
+    "--max-buffer-mb",
+    type=click.IntRange(1),
+    default=128,
+    help="The most for all unfinished uploads and unread responses. At least twice --max-request-mb is used.",
+)
+@click.option(
+    "--client-timeout",
+    type=click.IntRange(1),
+    default=_CLIENT_TIMEOUT_S,
+    metavar="SECONDS",
+    help="Cut off a client that neither sends nor reads for this long.",
+)
 @click.option("--parallel", type=click.IntRange(1), default=4, help="Requests that are answered at once.")
 @click.option("--queue", type=click.IntRange(0), default=32, help="Requests that may wait. One more gets a 429.")
 @click.option("--prefix-cache-mb", type=float, default=128, help="Memory for what earlier requests have computed.")
@@ -92,6 +106,8 @@ def command(
     origins: tuple[str, ...],
     max_request_mb: int,
     max_media_mb: int,
+    max_buffer_mb: int,
+    client_timeout: int,
     parallel: int,
     queue: int,
     prefix_cache_mb: float,
@@ -106,6 +122,7 @@ def command(
     if not all(map(importlib.util.find_spec, _EXTRA)):
         raise UsageError("the server needs FastAPI and uvicorn: pip install 'edge-lm[server]'")
     from edge.server import launcher
+    from edge.server.connections import ClientLimits
     from edge.server.middleware import AccessPolicy
     from edge.server.queue import RequestQueue
     from edge.server.served import ServedModel
@@ -125,7 +142,8 @@ def command(
             _LOG.warning("%s can use the model, and test guesses at prompts with no cache_salt: give --api-key", who)
         policy = AccessPolicy(loopback, (*hosts, host.lower()), origins, api_key, max_request_mb * 1_000_000)
         served = ServedModel(engine, name, RequestQueue(parallel, queue), voices, max_media_mb * 1_000_000)
-        server = launcher.Server(served, policy)
+        buffer_mb = max(max_buffer_mb, 2 * max_request_mb)  # the largest request must be able to arrive
+        server = launcher.Server(served, policy, ClientLimits(client_timeout, buffer_mb * 1_000_000))
         note(f"Serving {name} at {url} with the API under {url}/v1")
         server.run([listener])
 

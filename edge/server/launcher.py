@@ -1,17 +1,20 @@
 """Opens the listening socket, and runs uvicorn on it."""
 
+import functools
 import ipaddress
 import socket
+import time
+from typing import Any
 
 import uvicorn
 
 from edge.errors import UsageError
 from edge.server.app import create_app
+from edge.server.connections import ClientLimits, Connection
 from edge.server.middleware import AccessPolicy
 from edge.server.served import ServedModel
 
 _LAST_WRITES_S = 2  # how long a server that is stopping waits for its responses to be sent
-_IDLE_CONNECTION_S = 75  # longer than clients keep one, so that none is closed as it is being used again
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -38,21 +41,31 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """A uvicorn server that cancels the running replies when it stops. uvicorn alone would wait for them."""
+    """A uvicorn server that limits slow clients, and cancels the running replies when it stops.
 
-    def __init__(self, served: ServedModel, policy: AccessPolicy) -> None:
+    uvicorn alone would wait for both.
+    """
+
+    def __init__(self, served: ServedModel, policy: AccessPolicy, limits: ClientLimits) -> None:
+        connection: Any = functools.partial(Connection, limits)  # uvicorn asks for a class, and only calls it
         config = uvicorn.Config(
             create_app(served, policy),
+            http=connection,
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_CONNECTION_S,
+            timeout_keep_alive=limits.timeout_s,
             timeout_graceful_shutdown=_LAST_WRITES_S,
         )
         super().__init__(config)
         self._queue = served.queue
+        self._limits = limits
+
+    async def on_tick(self, counter: int) -> bool:
+        self._limits.enforce(time.monotonic())
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._queue.stop()

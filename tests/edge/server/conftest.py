@@ -13,6 +13,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 import converters
 import edge
 from edge.server import launcher, middleware, served
+from edge.server.connections import ClientLimits
 from edge.server.queue import RequestQueue
 from tests.support.multimodal import OMNI
 from tests.support.whisper import save_whisper
@@ -32,11 +33,12 @@ def user(content):
 
 
 class Running:
-    def __init__(self, engine, parallel=4, queue=32, voices=(), media_bytes=10**9, **access):
+    def __init__(self, engine, parallel=4, queue=32, voices=(), media_bytes=10**9, buffer_bytes=10**9, **access):
         listener = launcher.listen("127.0.0.1", 0)
         self.engine, self.url, self.port = engine, launcher.url_of(listener), listener.getsockname()[1]
         self.served = served.ServedModel(engine, "org/tiny", RequestQueue(parallel, queue), voices, media_bytes)
-        self.server = launcher.Server(self.served, middleware.AccessPolicy(**access))
+        self.limits = ClientLimits(10 * PATIENCE_S, buffer_bytes)
+        self.server = launcher.Server(self.served, middleware.AccessPolicy(**access), self.limits)
         self._thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
         self._thread.start()
         http_client = openai.DefaultHttpxClient(trust_env=False, verify=False)  # loading certificates takes a while

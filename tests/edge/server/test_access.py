@@ -126,8 +126,10 @@ def test_the_command_passes_its_limits_on(bundle, monkeypatch):
     monkeypatch.setattr(launcher.Server, "__init__", lambda _, *settings: seen.extend(settings))
     monkeypatch.setattr(launcher.Server, "run", lambda *_: None)
     flags = ["--port", "0", "--threads", "1", "--max-request-mb", "2", "--max-media-mb", "3"]
+    flags += ["--client-timeout", "9", "--max-buffer-mb", "1"]
     command.main([str(bundle), *flags], standalone_mode=False)
     assert (seen[1].max_bytes, seen[0].media_bytes) == (2_000_000, 3_000_000)
+    assert (seen[2].timeout_s, seen[2].max_bytes) == (9, 4_000_000)  # twice the largest request
 
 
 @pytest.fixture
