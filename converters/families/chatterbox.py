@@ -41,7 +41,7 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     synthesis_config = synthesis.settings
     backbone = Module(checkpoint, "tfmr")
     _assume_sizes(checkpoint, backbone, speech.shape[1])
-    for unused in ("tfmr.embed_tokens.weight", "text_head.weight", "*rotary_emb.inv_freq"):
+    for unused in ("tfmr.embed_tokens.weight", "text_head.weight"):
         checkpoint.ignore_weights(unused)
     _, blocks = llama.read_blocks(checkpoint.config, backbone)
     context = synthesis_config.conditioning_rows + synthesis_config.text_positions + synthesis_config.speech_positions

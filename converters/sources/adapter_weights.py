@@ -52,8 +52,7 @@ class AdapterWeights:
 
     def unread(self) -> list[str]:
         """The stored names of the weights that nothing has read, and that might change the model."""
-        left = filter(weight_names.can_change_logits, self.stored.keys() - self._read)
-        return sorted(self.stored[name].name for name in left)
+        return weight_names.unaccounted(self.stored, self._read)
 
 
 def _unwrapped(name: str) -> str:

@@ -195,8 +195,7 @@ class Checkpoint:
     def require_all_read(self, ignored_settings: Collection[str], *, as_drafter: bool = False) -> None:
         """Refuse a checkpoint with unread settings or weights: it is not the model that was built."""
         self._require_no_differences(ignored_settings, as_drafter)
-        unread = filter(weight_names.can_change_logits, self._tensors.keys() - self._read)
-        if weights := sorted(self._tensors[name].name for name in unread):
+        if weights := weight_names.unaccounted(self._tensors, self._read):
             more = f" and {len(weights) - 3} more" if len(weights) > 3 else ""
             raise CheckpointError(
                 f"{self.name} has weights that {self._plan} does not account for: {', '.join(weights[:3])}{more}. "

@@ -1,7 +1,7 @@
 """Tells which weight a stored name means, however the model was wrapped or laid out when it was saved."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from converters.sources.repository import StoredTensor
 from edge.errors import CheckpointError
@@ -48,6 +48,12 @@ def wrapper_of(wanted: str, names: Iterable[str]) -> str | None:
     return None
 
 
-def can_change_logits(name: str) -> bool:
-    """Whether a tensor that no layer has read might belong to the model. `name` is canonical."""
-    return not (_BUFFER.fullmatch(name) or _OTHER_HEAD.fullmatch(name))
+def unaccounted(tensors: Mapping[str, StoredTensor], read: Collection[str]) -> list[str]:
+    """The stored names of the tensors that were not `read`, and that might change the logits."""
+    modules_in_use = {name.partition(".")[0] for name in read}
+
+    def is_harmless(name: str) -> bool:
+        is_other_head = bool(_OTHER_HEAD.fullmatch(name)) and name.partition(".")[0] not in modules_in_use
+        return is_other_head or bool(_BUFFER.fullmatch(name))
+
+    return sorted(stored.name for name, stored in tensors.items() if not (name in read or is_harmless(name)))

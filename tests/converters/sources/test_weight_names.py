@@ -1,6 +1,7 @@
 """Each naming of the weights that transformers loads gives its logits, whatever is stored beside them."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import converters
 import edge
+from converters.sources.repository import StoredTensor
+from converters.sources.weight_names import unaccounted
 from tests.support.checkpoints import assert_close, random_ids, save_llama
 from tests.support.families import save_published
 from tests.support.multimodal import save_gemma3, save_idefics3
@@ -83,6 +86,12 @@ def test_a_weight_that_may_belong_to_the_model_is_refused(editable, load, name):
     rewrite(editable, extra={name: torch.ones(8)})
     with pytest.raises(edge.CheckpointError, match=f"does not account for: {name}"):
         load(editable)
+
+
+def test_a_head_that_is_in_use_must_be_read_whole():
+    names = ["speech_head.weight", "speech_head.bias", "v_head.bias"]
+    tensors = {name: StoredTensor(name, Path(), 0, "F32", (1,)) for name in names}
+    assert unaccounted(tensors, {"speech_head.weight"}) == ["speech_head.bias"]
 
 
 def test_two_values_for_one_weight_are_refused(editable, load):
