@@ -40,7 +40,13 @@ class SourceTokenizer:
     named_tokens: dict[str, str]  # the spellings of `bos_token` and its like
 
     def serialized(self) -> bytes:
-        return json.dumps(self.definition, ensure_ascii=False, separators=(",", ":")).encode()
+        """As a bundle holds it. Merges load faster as strings than as pairs, but only pairs can have any spelling."""
+        model = self.definition["model"]
+        merges = model.get("merges", [])
+        joined = [" ".join(pair) for pair in merges if not isinstance(pair, str)]
+        if joined and all(merge.count(" ") == 1 and not merge.startswith("#version") for merge in joined):
+            model = model | {"merges": joined}
+        return json.dumps(self.definition | {"model": model}, ensure_ascii=False, separators=(",", ":")).encode()
 
     @property
     def added_ids(self) -> dict[str, int]:
