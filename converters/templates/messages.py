@@ -24,7 +24,7 @@ def adapt_messages(markup: Markup) -> list[str]:
     """The lines that bring `_lm.messages` into the form that the template expects."""
     lines = []
     if markup.calls or markup.reads_tools:
-        lines += rebuild_messages(_split_results())
+        lines += rebuild_messages(_split_results(markup))
     if markup.calls or markup.reads_tools or markup.thinks:
         # LiteRT-LM leaves the content out of a reply that has only calls or only reasoning.
         lines += _set_fields("message.content is undefined", "content=''")
@@ -69,18 +69,36 @@ def _join_texts() -> list[str]:
     return block(f"if {has_parts}", [*rebuild, keep("dict(message, content=_lm.parts)"), tag("else"), keep("message")])
 
 
-def _split_results() -> list[str]:
+def _split_results(markup: Markup) -> list[str]:
     """A loop body that gives each tool result a message of its own.
 
     In LiteRT-LM one message can hold several, each a part with its tool's name. The name stands in for the id.
     """
-    result = "{'role': 'tool', 'name': part.name, 'tool_call_id': part.name, 'content': _lm_flatten([part])}"
+    content = "_lm_flatten([part])"
+    response = f"(part.response if part.response is mapping and part.response else {content})"
+    if markup.mapping_results == "content":
+        content = response
+    place = [keep(f"{{'role': 'tool', 'name': part.name, 'tool_call_id': part.name, 'content': {content}}}")]
+    if markup.mapping_results == "tool_responses":
+        place = block(
+            "if _lm.messages and _lm.messages[-1].tool_calls", [*_add_response(response), tag("else"), *place]
+        )
     is_results = (
         "message.role == 'tool' and message.content and message.content is not string "
         "and message.content is not mapping and message.content[0].type == 'tool_response'"
     )
-    split = block("for part in message.content", [keep(result)])
+    split = block("for part in message.content", place)
     return block(f"if {is_results}", [*split, tag("else"), keep("message")])
+
+
+def _add_response(response: str) -> list[str]:
+    """The lines that put a result among the `tool_responses` of the last message, which has the calls."""
+    responses = f"((_lm.calling.tool_responses or []) + [{{'name': part.name, 'response': {response}}}])|list"
+    return [
+        tag("set _lm.calling = _lm.messages[-1]"),
+        tag("set _lm.messages = _lm.messages[:-1]"),
+        keep(f"dict(_lm.calling, tool_responses={responses})"),
+    ]
 
 
 def _calls_as_text(form: CallFormat) -> list[str]:

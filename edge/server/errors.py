@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from edge.errors import ContextError, EdgeError, MediaError, TemplateError, UsageError
+from edge.errors import BundleError, ContextError, EdgeError, MediaError, TemplateError, UsageError
 from edge.server.wire import json_response
 
 _LOG = logging.getLogger("edge")
@@ -70,4 +70,6 @@ def to_api_error(error: BaseException) -> APIError:
         return APIError("the request is nested too deeply: flatten it")
     exc_info = None if isinstance(error, EdgeError) else error  # our own errors need no traceback
     _LOG.error("a request failed: %s", error, exc_info=exc_info)
+    if isinstance(error, BundleError):  # whose message has a path
+        return APIError("the model's file is damaged, or was written over: check it, and restart the server", 503)
     return APIError("the server failed: its log has the cause", 500)

@@ -7,7 +7,7 @@ import pytest
 
 from edge.bundle.container import Bundle
 from edge.bundle.metadata import read_metadata
-from tests.support.dialects import OSLO, ROME, WEATHER, save_reciter, weather
+from tests.support.dialects import DIALECTS, OSLO, ROME, WEATHER, save_dialect, save_reciter, weather
 from tests.support.litert_lm import bare_engine
 
 _HERMES = ["<think>", "Ask.", "</think>", "<tool_call>", json.dumps(OSLO), "</tool_call>"]
@@ -20,13 +20,8 @@ CALLS = {
 }
 
 
-def report(name, sky):
-    """A bundle's template gives Gemma a mapping as JSON text, where edge-lm gives it the mapping."""
-    return sky if "gemma" in name else {"sky": sky}
-
-
-def results(name, *skies):
-    parts = [{"type": "tool_response", "name": "weather", "response": report(name, sky)} for sky in skies]
+def results(*skies):
+    parts = [{"type": "tool_response", "name": "weather", "response": {"sky": sky}} for sky in skies]
     return {"role": "tool", "content": parts}
 
 
@@ -54,17 +49,17 @@ def test_a_call_is_read_and_the_chat_goes_on_from_its_result(tmp_path, load, nam
         for thinking in (False,) if name == "functiongemma" else (True, False):
             ours = engine.conversation(tools=[WEATHER])
             prompt = engine.detokenize(ours.send("Rain?", thinking=thinking, strict_tools=False).prompt_ids)
-            later = ours.send({"role": "tool", "content": report(name, "grey")}, thinking=thinking, max_tokens=0)
+            later = ours.send({"role": "tool", "content": {"sky": "grey"}}, thinking=thinking, max_tokens=0)
             options = {"automatic_tool_calling": False, "thinking_config": litert_lm.ThinkingConfig(thinking)}
             with official.create_conversation(tools=[weather], **options) as chat:
                 assert chat.render_message_to_string("Rain?") == prompt
                 reply = chat.send_message("Rain?")
                 assert [call["function"] for call in reply["tool_calls"]] == [OSLO]
                 assert not thinking or reply["channels"]["thought"].strip() == "Ask."
-                added = chat.render_message_to_string(results(name, "grey"))
+                added = chat.render_message_to_string(results("grey"))
                 assert "grey" in added
                 assert engine.detokenize(later.prompt_ids).endswith(added)
-                chat.send_message(results(name, "grey"))
+                chat.send_message(results("grey"))
                 assert chat.render_message_to_string("Sure?").startswith("\n<|turn|>user\nSure?")
 
 
@@ -90,10 +85,34 @@ def test_an_earlier_chat_with_calls_renders_as_here(dialects, name):
     _, engine = dialects(name)
     calls = {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in (OSLO, ROME)]}
     history = [{"role": "user", "content": "Rain?"}, calls]
-    sent = [{"role": "tool", "content": report(name, sky)} for sky in ("grey", "blue")]
+    sent = [{"role": "tool", "content": {"sky": sky}} for sky in ("grey", "blue")]
     expected = engine.conversation(messages=history, tools=[weather]).send(sent, max_tokens=0).prompt_ids
     with (
         bare_engine(engine.path) as official,
         official.create_conversation(messages=history, tools=[weather]) as chat,
     ):
-        assert chat.render_message_to_string(results(name, "grey", "blue")) == engine.detokenize(expected)
+        assert chat.render_message_to_string(results("grey", "blue")) == engine.detokenize(expected)
+
+
+def test_r5_a_mapping_goes_beside_the_calls_where_the_template_wants_it_there(tmp_path, load):
+    """As the released Gemma 4's, this template takes only text in a tool's own message."""
+    beside = """{%- for result in message.tool_responses %}
+        {{- '<|tool_response>response:' ~ result.name ~ show(result.response) ~ '<tool_response|>' }}
+    {%- endfor %}"""
+    template = DIALECTS["gemma4"].template.replace("{'value': message.content}", "{'value': message.content.strip()}")
+    template = template.replace("    {%- endif %}\n{%- endfor %}", beside + "{%- endif %}{%- endfor %}")
+    template = template.replace("messages[-1].role != 'tool'", "messages[-1].role == 'user'")
+    source = save_dialect(tmp_path / "source", "gemma4")
+    (source / "chat_template.jinja").write_text(template)
+    engine = load(source)
+    calls = {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in (OSLO, ROME)]}
+    history = [{"role": "user", "content": "Rain?"}, calls]
+    sent = [{"role": "tool", "content": {"sky": sky}} for sky in ("grey", "blue")]
+    ids = engine.conversation(messages=history, tools=[weather]).send(sent, max_tokens=0).prompt_ids
+    expected = engine.detokenize(ids)
+    assert 'response:weather{sky:<|"|>blue<|"|>}' in expected
+    with (
+        bare_engine(engine.path) as official,
+        official.create_conversation(messages=history, tools=[weather]) as chat,
+    ):
+        assert chat.render_message_to_string(results("grey", "blue")) == expected

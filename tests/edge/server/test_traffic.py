@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -165,3 +166,15 @@ def test_only_the_latest_request_keeps_its_cache_alive(server, monkeypatch):
         assert len(alive) == 1
     finally:
         gc.enable()
+
+
+def test_f3_a_bundle_that_is_written_over_gives_a_503_that_says_so(serve, bundle, tmp_path):
+    path = shutil.copy(bundle, tmp_path / "served.litertlm")
+    with edge.Engine(path, threads=1) as engine:
+        server = serve(engine)
+        assert server.chat("Who?", max_tokens=1).choices
+        path.write_bytes(b"")
+        with pytest.raises(openai.APIStatusError, match="written over") as refusal:
+            server.chat("Who?", max_tokens=1)
+    assert refusal.value.status_code == 503
+    assert str(tmp_path) not in str(refusal.value)
