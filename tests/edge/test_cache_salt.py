@@ -3,7 +3,7 @@
 import pytest
 
 import edge
-from edge.constraints.vocabulary import Vocabulary
+from edge.constraints import vocabulary
 from edge.executor import Executor
 from edge.executor.encoders import Tower
 from tests.support.checkpoints import random_ids
@@ -100,8 +100,8 @@ def test_the_draft_model_reads_the_prompt_again_for_another_salt(bundle, monkeyp
 
 def test_a_grammar_is_compiled_again_for_another_salt(caching, monkeypatch):
     compiled = []
-    real = Vocabulary._compile
-    monkeypatch.setattr(Vocabulary, "_compile", lambda self, lark: compiled.append(lark) or real(self, lark))
+    real = vocabulary.CompiledGrammar
+    monkeypatch.setattr(vocabulary, "CompiledGrammar", lambda lark, *more: compiled.append(lark) or real(lark, *more))
     totals = []
     for salt in ("alice", "bob", "alice"):
         caching.session(cache_salt=salt).generate([7], regex="4821|1234")

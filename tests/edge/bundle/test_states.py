@@ -9,9 +9,11 @@ from edge.bundle.states import StateSpec
 TYPES = {
     StateSpec("global_k", 2, holds_keys=True): StateBuffer.TYPE_GLOBAL_KEY_CACHE,
     StateSpec("global_v", 3, holds_keys=False): StateBuffer.TYPE_GLOBAL_VALUE_CACHE,
-    StateSpec("ring_k", 2, holds_keys=True, reach="local"): StateBuffer.TYPE_LOCAL_KEY_CACHE,
-    StateSpec("ring_v", 0, holds_keys=False, reach="local"): StateBuffer.TYPE_LOCAL_VALUE_CACHE,
-    StateSpec("ring_of_unknown_axis", None, holds_keys=True, reach="local"): StateBuffer.TYPE_LOCAL_KEY_CACHE,
+    StateSpec("ring_k", 2, holds_keys=True, reach="local", length=16): StateBuffer.TYPE_LOCAL_KEY_CACHE,
+    StateSpec("ring_v", 0, holds_keys=False, reach="local", length=16): StateBuffer.TYPE_LOCAL_VALUE_CACHE,
+    StateSpec(
+        "ring_of_unknown_axis", None, holds_keys=True, reach="local", length=16
+    ): StateBuffer.TYPE_LOCAL_KEY_CACHE,
     StateSpec("convolution", None, holds_keys=False, reach="recurrent"): StateBuffer.TYPE_LINEAR_ATTENTION,
 }
 
