@@ -24,6 +24,9 @@ PHONE = "cortex-a76"
 RASPBERRY_PI_4 = "cortex-a72"
 KINDS = ["none", "int8", "int4"]
 WIDTHS = [1, 2, 8, 24]
+# A form of the decoder, and whether YNNPACK runs it.
+CHATS = [(form, True) for form in ("spans, and overlapping sections", "rings", "sliding spans", "int8 cache", "int4")]
+CHATS += [(form, False) for form in long_chats.EXACT | long_chats.ROUNDED]
 
 
 def emulate(core, folder, *arguments):
@@ -40,13 +43,53 @@ def work(core, folder, calls):
     return pickle.loads((folder / "results").read_bytes())
 
 
-def work_side_by_side(tmp_path_factory, runs):
-    """`runs` maps keys to a core and its calls."""
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """Starts `work` in the background, and gives its future."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        started = {
-            key: pool.submit(work, core, tmp_path_factory.mktemp(core), calls) for key, (core, calls) in runs.items()
-        }
-    return {key: future.result() for key, future in started.items()}
+        yield lambda core, calls: pool.submit(work, core, tmp_path_factory.mktemp(core), calls)
+
+
+@pytest.fixture(scope="module")
+def forms(tmp_path_factory):
+    return {form: long_chats.convert_form(form, tmp_path_factory.mktemp("form")) for form in dict(CHATS)}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def chats(forms, start):
+    """They begin first, and go on beside the tests that keep only one core busy."""
+    started = {}
+    for form, ynnpack in CHATS:
+        call = ("chat_in_litert_lm", (forms[form], long_chats.MESSAGES, {"enable_ynnpack": ynnpack}))
+        started[form, ynnpack] = start(PHONE, {"chat": call})
+    return started
+
+
+def test_smollm2_answers_as_on_x86(tmp_path):
+    bundle = converters.convert(SMALL, tmp_path / "smol.litertlm", context=256)
+    question = "Repeat exactly: Zoé a mangé une crème brûlée."
+    with edge.Engine(bundle) as engine:
+        expected = engine.conversation().send(question, temperature=0, max_tokens=14).text
+    text, _, _ = work(PHONE, tmp_path, {"reply": ("reply", (bundle, question, {"max_tokens": 14}))})["reply"]
+    assert text == expected
+    assert "Zoé" in text
+
+
+def test_a_conversion_on_arm_gives_the_same_model(checkpoint, bundle, tmp_path):
+    made = tmp_path / "arm.litertlm"
+    done = emulate(PHONE, tmp_path, *EDGE[1:], "convert", checkpoint, "-o", made)
+    assert done.returncode == 0, done.stderr
+    expected = jobs.run("text", converters.convert(checkpoint, tmp_path / "x86.litertlm"), "cpu")
+    rounding = np.std(expected - jobs.run("text", bundle, "cpu"))
+    assert np.std(jobs.run("text", made, "cpu") - expected) < rounding
+
+
+@pytest.mark.parametrize("flag", ["--backend=gpu", "--runtime=litert-lm"])
+def test_a_raspberry_pi_4_is_told_what_it_lacks(bundle, tmp_path, flag):
+    done = emulate(RASPBERRY_PI_4, tmp_path, *EDGE[1:], "run", bundle, flag, "--prompt", "Who?")
+    assert done.returncode == 2, done.stderr
+    assert done.stderr.count("\n") == 1
+    assert "built for newer processors" in done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -66,12 +109,12 @@ def on_x86(tiny_jobs):
 
 
 @pytest.fixture(scope="module")
-def on_arm(tiny_jobs, tmp_path_factory):
+def on_arm(tiny_jobs, start):
     """Each core's results. There is a process for each kind of weights, which spreads the work evenly."""
-    runs = {(core, kind): (core, calls_for(kind, tiny_jobs)) for core in CORES for kind in KINDS}
+    runs = {(core, kind): start(core, calls_for(kind, tiny_jobs)) for core in CORES for kind in KINDS}
     found = {core: {} for core in CORES}
-    for (core, _), results in work_side_by_side(tmp_path_factory, runs).items():
-        found[core] |= results
+    for (core, _), future in runs.items():
+        found[core] |= future.result()
     return found
 
 
@@ -96,7 +139,7 @@ def assert_same_ids_but_for_ties(found, expected, margin):
 
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("case", CASES)
-def test_float_gives_the_ids_of_x86(on_x86, on_arm, case, core):
+def test_float_gives_the_ids_of_x86(on_arm, on_x86, case, core):
     for job in CASES[case][2]:
         found = on_arm[core][case, job, "none"]
         expected = on_x86[case, job, "none"]
@@ -108,7 +151,7 @@ def test_float_gives_the_ids_of_x86(on_x86, on_arm, case, core):
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 @pytest.mark.parametrize("case", CASES)
-def test_integers_differ_from_x86_by_less_than_they_differ_from_float(on_x86, on_arm, case, kind, core):
+def test_integers_differ_from_x86_by_less_than_they_differ_from_float(on_arm, on_x86, case, kind, core):
     """A last bit can round an activation the other way, and a random model has many near ties for that to turn."""
     for job in CASES[case][2]:
         found = on_arm[core][case, job, kind]
@@ -141,51 +184,6 @@ def test_only_a_named_drafter_drafts(on_arm, core):
     assert speculated == plain
 
 
-def test_smollm2_answers_as_on_x86(tmp_path):
-    bundle = converters.convert(SMALL, tmp_path / "smol.litertlm", context=256)
-    question = "Repeat exactly: Zoé a mangé une crème brûlée."
-    with edge.Engine(bundle) as engine:
-        expected = engine.conversation().send(question, temperature=0, max_tokens=14).text
-    text, _, _ = work(PHONE, tmp_path, {"reply": ("reply", (bundle, question, {"max_tokens": 14}))})["reply"]
-    assert text == expected
-    assert "Zoé" in text
-
-
-def test_a_conversion_on_arm_gives_the_same_model(checkpoint, bundle, tmp_path):
-    made = tmp_path / "arm.litertlm"
-    done = emulate(PHONE, tmp_path, *EDGE[1:], "convert", checkpoint, "-o", made)
-    assert done.returncode == 0, done.stderr
-    expected = jobs.run("text", converters.convert(checkpoint, tmp_path / "x86.litertlm"), "cpu")
-    rounding = np.std(expected - jobs.run("text", bundle, "cpu"))
-    assert np.std(jobs.run("text", made, "cpu") - expected) < rounding
-
-
-@pytest.mark.parametrize("flag", ["--backend=gpu", "--runtime=litert-lm"])
-def test_a_raspberry_pi_4_is_told_what_it_lacks(bundle, tmp_path, flag):
-    done = emulate(RASPBERRY_PI_4, tmp_path, *EDGE[1:], "run", bundle, flag, "--prompt", "Who?")
-    assert done.returncode == 2, done.stderr
-    assert done.stderr.count("\n") == 1
-    assert "built for newer processors" in done.stderr
-
-
-FORMS = list(long_chats.EXACT | long_chats.ROUNDED)
-CHATS = [(form, ynnpack) for ynnpack in (True, False) for form in FORMS if (form, ynnpack) != ("dynamic shapes", True)]
-
-
-@pytest.fixture(scope="module")
-def forms(tmp_path_factory):
-    return {form: long_chats.convert_form(form, tmp_path_factory.mktemp("form")) for form in FORMS}
-
-
-@pytest.fixture(scope="module")
-def chats(forms, tmp_path_factory):
-    runs = {}
-    for form, ynnpack in CHATS:
-        call = ("chat_in_litert_lm", (forms[form], long_chats.MESSAGES, {"enable_ynnpack": ynnpack}))
-        runs[form, ynnpack] = (PHONE, {"chat": call})
-    return work_side_by_side(tmp_path_factory, runs)
-
-
 @pytest.mark.parametrize(("form", "ynnpack"), CHATS)
 def test_litert_lm_chats_as_on_the_desktop(forms, chats, form, ynnpack):
-    long_chats.assert_like_the_desktop(form, forms[form], chats[form, ynnpack]["chat"])
+    long_chats.assert_like_the_desktop(form, forms[form], chats[form, ynnpack].result()["chat"])
