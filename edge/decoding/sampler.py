@@ -140,14 +140,14 @@ class _Distribution:
     """Draws a token after temperature, top-k, top-p and min-p, in a few passes over the vocabulary and with no sort.
 
     The model's weights have just pushed everything else out of the processor's cache, so each NumPy call here costs
-    several times what it would in a loop. That is why there are few, and why none goes through NumPy's Python layer.
-    The arrays are kept from one draw to the next, as fresh ones of this size cost more in page faults than in use.
+    several times what it would in a loop. That is why there are few. The weights' array is kept from one draw to the
+    next, as a fresh one of this size costs more in page faults than in use.
     """
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self._inverse_temperature = np.float32(1 / min(max(options.temperature, 1e-30), 1e30))
-        self._weights = self._spare = np.zeros((0, _BLOCK), np.float32)
+        self._weights = np.zeros((0, _BLOCK), np.float32)
         self._front = np.zeros(0, np.float32)  # the part of the weights that has a token
 
     def draw(self, scores: Logits, best: np.float32, random: Iterator[float]) -> int:
@@ -161,26 +161,27 @@ class _Distribution:
         """Top-p by rejection: if the tokens likelier than the drawn one hold top-p already, draw among those."""
         options = self._options
         weights = self._weigh(scores, best)
-        totals = _cumulative(np.add.reduce(weights, 1))
+        totals = _cumulative(np.einsum("bt->b", weights))  # three times as fast as `sum`
         whole = totals.item(-1)
         if options.min_p:
             weights *= weights >= options.min_p
-            totals = _cumulative(np.add.reduce(weights, 1))
+            totals = _cumulative(np.einsum("bt->b", weights))
+        floor = np.float32(0)  # only the tokens that weigh more are still in the draw
         while True:
             block, fraction = _locate(totals, next(random))
-            place = _locate(_cumulative(weights[block]), fraction)[0]
-            weight = weights.item(block, place)
-            if weight == 1 or weight > (1 - options.top_p) * whole:
+            row = weights[block]
+            place = _locate(_cumulative(row * (row > floor)), fraction)[0]
+            floor = row[place]
+            if floor == 1 or floor > (1 - options.top_p) * whole:
                 return block * _BLOCK + place
-            weights = np.multiply(weights, weights > weight, out=self._spare)
-            totals = _cumulative(np.add.reduce(weights, 1))
+            totals = _cumulative(np.einsum("bt,bt->b", weights, weights > floor))
             if totals.item(-1) < options.top_p * whole:
                 return block * _BLOCK + place
 
     def _weigh(self, scores: Logits, best: np.float32) -> Logits:
         """The unnormalised probabilities, in rows of `_BLOCK`. The greatest is 1, and the last row is padded with 0."""
         if len(self._front) != len(scores):
-            self._weights, self._spare = np.zeros((2, -(-len(scores) // _BLOCK), _BLOCK), np.float32)
+            self._weights = np.zeros((-(-len(scores) // _BLOCK), _BLOCK), np.float32)
             self._front = self._weights.reshape(-1)[: len(scores)]
         front = np.subtract(scores, best, out=self._front)
         if self._inverse_temperature != 1:
