@@ -4,6 +4,7 @@ docs/reference/performance.md describes the peers' folder. Run this on an idle m
 """
 
 import argparse
+import functools
 import json
 import math
 import re
@@ -51,6 +52,16 @@ def runtimes(peers: Path, size: str, bundle: Path, prompt: int) -> dict[str, Cal
     }
 
 
+def four_bits(peers: Path, size: str, bundles: dict[str, Path], prompt: int) -> dict[str, Callable[[], Figures]]:
+    """`bundles` has ours by their quantisation."""
+    contestants: dict[str, Callable[[], Figures]] = {}
+    for kind, bundle in bundles.items():
+        contestants[f"edge-lm, {kind}"] = functools.partial(ours, bundle, prompt)
+        contestants[f"LiteRT-LM, our {kind}"] = functools.partial(litert_lm, peers, bundle, prompt, CONTEXT)
+    contestants["llama.cpp, Q4_0"] = lambda: llama_cpp(peers, peers / f"{size}-Q4_0.gguf", prompt)
+    return contestants
+
+
 def conversion(*command: object) -> Figures:
     done = run(*command)
     return {"Seconds": done.seconds, "Peak memory, MB": done.peak_mb}
@@ -63,6 +74,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, nargs="+", default=[256], help="their lengths")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--skip-export", action="store_true", help="do not time litert-torch, which takes minutes")
+    parser.add_argument("--int4", action="store_true", help="also time 4 bits, whose calibration takes minutes")
     arguments = parser.parse_args()
     peers = arguments.peers
     size = arguments.size
@@ -79,10 +91,18 @@ def main() -> None:
             converters["litert-torch"] = conversion(*export)
             converters["litert-torch, lightweight"] = conversion(*export, "--experimental_lightweight_conversion=True")
 
-        medians(runtimes(peers, size, bundle, 16), 1)  # builds each one's weight cache
-        results = {
-            length: medians(runtimes(peers, size, bundle, length), arguments.rounds) for length in arguments.prompts
-        }
+        bundles = {"int8": bundle}
+        for kind in ("int4", "int4-fast") if arguments.int4 else ():
+            bundles[kind] = folder / f"{kind}.litertlm"
+            run(EDGE, "convert", source, "-o", bundles[kind], "--context", CONTEXT, "--quantize", kind)
+
+        def contestants(prompt: int) -> dict[str, Callable[[], Figures]]:
+            more = four_bits(peers, size, bundles, prompt) if arguments.int4 else {}
+            more.pop("edge-lm, int8", None)  # which is the first of the others
+            return runtimes(peers, size, bundle, prompt) | more
+
+        medians(contestants(16), 1)  # builds each one's weight cache
+        results = {length: medians(contestants(length), arguments.rounds) for length in arguments.prompts}
 
     print_machine()
     for length, rows in results.items():

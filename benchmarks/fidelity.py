@@ -24,6 +24,7 @@ SCORED = slice(WINDOW // 2, WINDOW - 1)  # the positions of each whole window th
 OURS = {
     "edge-lm, int8": ("int8", ["--quantize", "int8"]),
     "edge-lm, int4": ("int4", ["--quantize", "int4"]),
+    "edge-lm, int4-fast": ("int4-fast", ["--quantize", "int4-fast"]),
     "edge-lm, int4, no calibration": ("int4-uncalibrated", ["--quantize", "int4", "--no-calibration"]),
 }
 

@@ -19,8 +19,8 @@ from converters.graph import TfliteModel
 from converters.networks.decoder import PREFILL_WIDTHS
 from converters.networks.model import build
 from converters.portability import Portability
-from converters.quantize import RECIPES, Recipe
-from converters.rotation import rotate_model, with_int8_cache
+from converters.quantize import RECIPES, Int4, Recipe
+from converters.rotation import can_rotate, rotate_model, with_int8_cache
 from converters.sources import advice
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.generation import GenerationConfig, default_options
@@ -68,8 +68,8 @@ def convert(
     """Convert a checkpoint folder or a Hub id to a .litertlm bundle, and return the bundle's path.
 
     Args:
-        quantize: "int8", "int4" or "none".
-        calibration: For int4: a text file to calibrate on, True for text that the model writes, or False for none.
+        quantize: "int8", "int4", "int4-fast" or "none".
+        calibration: For 4 bits: a text file to calibrate on, True for text that the model writes, or False for none.
         context: The most tokens that the bundle holds. By default 4,096, or the model's own limit if that is less.
         image_tokens: The most tokens that a picture's rows take, in every runtime. Fewer is faster, with less detail.
         lora: A PEFT adapter's folder or Hub id, to merge into the weights.
@@ -121,13 +121,16 @@ def convert(
         options = _default_options(GenerationConfig(checkpoint, ignore_settings), spec, chat)
 
     recipe = RECIPES[quantize]
-    if quantize == "int8" and not lora_rank:  # an adapter given at run time was trained on unrotated weights
+    if quantize == "int4-fast":
+        _require_int4_fast(spec, family, calibration, lora_rank)
+        spec = rotate_model(spec, mixes_all=True)
+    elif quantize == "int8" and not lora_rank:  # an adapter given at run time was trained on unrotated weights
         spec = rotate_model(spec)
     if kv_cache_type == "int8":
         spec = with_int8_cache(spec)
-    if quantize == "int4" and calibration is not False:
+    if isinstance(recipe.linear, Int4) and calibration is not False:
         calibration_file = None if calibration is True else calibration
-        recipe, progress = _calibrate(spec, chat, calibration_file, progress)
+        recipe, progress = _calibrate(spec, recipe, chat, calibration_file, progress)
     thinks = bool(chat.markup and chat.markup.thought)
     rings = not thinks if sliding_cache == "auto" else sliding_cache == "ring"
     graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic, rings)
@@ -155,7 +158,7 @@ def _check_choices(quantize: object, calibration: Any, context: object, lora_ran
         raise UsageError(f"lora_rank must be a whole number from 1 to {_HIGHEST_RANK:,}, not {lora_rank!r}")
     if not isinstance(calibration, bool):
         user_path("calibration", calibration)
-        if quantize != "int4":
+        if quantize not in ("int4", "int4-fast"):
             raise UsageError(f"only int4 is calibrated, not {quantize}: choose int4, or leave out the calibration text")
 
 
@@ -238,8 +241,18 @@ def _metadata(
     )
 
 
+def _require_int4_fast(spec: specs.Model, family: str, calibration: object, lora_rank: int | None) -> None:
+    """With one scale for a whole row, 4 bits ruin a model unless it is both rotated and calibrated."""
+    if spec.synthesis or not can_rotate(spec):
+        raise UsageError(f"int4-fast would ruin a {family} model, which cannot be prepared for it: choose int4 or int8")
+    if lora_rank:
+        raise UsageError("an int4-fast bundle takes no adapter at run time: merge it with --lora, or choose int4")
+    if calibration is False:
+        raise UsageError("int4-fast would ruin the model without calibration: leave that on, or choose int4")
+
+
 def _calibrate(
-    spec: specs.Model, chat: Chat, file: str | os.PathLike[str] | None, progress: Progress | None
+    spec: specs.Model, recipe: Recipe, chat: Chat, file: str | os.PathLike[str] | None, progress: Progress | None
 ) -> tuple[Recipe, Progress]:
     """Calibrate, and return the recipe with a callback that reports the writing as the rest of the progress."""
     from converters.calibration import calibrate  # it loads the runtime, which no other conversion needs
@@ -254,7 +267,7 @@ def _calibrate(
     def report_writing(done: int, total: int) -> None:
         report(_CALIBRATION_SHARE + (1000 - _CALIBRATION_SHARE) * done // total)
 
-    return calibrate(spec, chat, file, report_calibration), report_writing
+    return calibrate(spec, recipe, chat, file, report_calibration), report_writing
 
 
 def _context(spec: specs.Decoder, wanted: int | None) -> int:

@@ -15,9 +15,11 @@ from converters.weights import Floats, Origin, Weight
 Encoding = Callable[[Weight], Tensor]
 LoraDelta = Callable[[Sequence[Origin], Tensor], Tensor]  # what an adapter adds to a linear layer's output
 
-BLOCK = 32  # how many inputs share an int4 scale
+BLOCK = 32  # how many inputs share a scale in `int4`
 LEVELS = (-8, 7)  # the range of int4
-_SCALE_FACTORS = (1.0, 0.96, 1.04, 0.92, 1.08, 0.88, 0.84, 0.78)  # of the least scale that clips no weight
+# The scales that are tried, as factors of the least one that clips no weight. A long row gains from clipping more.
+_BLOCK_FACTORS = (1.0, 0.96, 1.04, 0.92, 1.08, 0.88, 0.84, 0.78)
+_ROW_FACTORS = (1.0, 0.92, 0.85, 0.79, 0.73, 0.67, 0.6, 0.5)
 _SEARCHED_AT_ONCE = 1 << 16  # weights
 # The least normal float16. A scale of zero, or a subnormal one, is refused by XNNPACK.
 _LEAST_FP16_SCALE = 2.0**-14
@@ -42,11 +44,58 @@ def _int8_for_fp16(weight: Weight) -> Tensor:
     return _stream(weight, DType.INT8, functools.partial(_round_rows, least_scale=_LEAST_FP16_SCALE))
 
 
-def int4(weight: Weight) -> Tensor:
-    """Round symmetrically, with a scale for each 32 inputs. A matrix that does not divide into those gets int8."""
-    if weight.shape[1] % BLOCK:
-        return int8(weight)
-    return _stream(weight, DType.INT4, _round_blocks, BLOCK)
+@dataclass(frozen=True)
+class Int4:
+    """An encoding that rounds symmetrically to 4 bits, with a scale for each `block` inputs or, with None, each row."""
+
+    block: int | None
+
+    def __call__(self, weight: Weight) -> Tensor:
+        return _stream(weight, DType.INT4, self._round, self.block)
+
+    def size(self, weight: Weight) -> float:
+        """How many bytes a matrix takes."""
+        rows, inputs = weight.shape
+        return rows * (inputs / 2 + (2 * inputs / self.block if self.block else 4))
+
+    def scales(self, rows: Floats, importance: Floats | None = None) -> Floats:
+        """Choose the scales, [rows, blocks].
+
+        Each is the one of several with the least squared error, weighted by each input's importance.
+        """
+        step = max(_SEARCHED_AT_ONCE // rows.shape[1], 1)
+        parts = (rows[first : first + step] for first in range(0, len(rows), step))
+        return np.concatenate([self._search_scales(part, importance) for part in parts])
+
+    def chunk(self, levels: NDArray[np.int8], scales: Floats) -> WeightChunk:
+        """Pack two levels to a byte, with the first in the low bits."""
+        nibbles = levels.view(np.uint8)
+        packed = np.asarray((nibbles[:, ::2] & 15) | (nibbles[:, 1::2] << 4), np.uint8)
+        return WeightChunk(packed, scales.ravel().astype(np.float16 if self.block else np.float32))
+
+    def _round(self, rows: Floats) -> WeightChunk:
+        scales = self.scales(rows)
+        levels = np.rint(rows.reshape(scales.size, -1) / scales.reshape(-1, 1)).clip(*LEVELS)
+        return self.chunk(levels.astype(np.int8), scales)
+
+    def _search_scales(self, rows: Floats, importance: Floats | None) -> Floats:
+        size = self.block or rows.shape[1]
+        blocks = np.ascontiguousarray(rows.reshape(-1, size).T)  # NumPy reduces the first axis far faster
+        weights = None if importance is None else np.tile(importance.reshape(-1, size).T, len(rows))
+        # Scales must be positive, so each sign sets its own bound.
+        bound = np.maximum(blocks.max(axis=0) / 7.5, blocks.min(axis=0) / -8.5)
+        factors = np.array(_BLOCK_FACTORS if self.block else _ROW_FACTORS, np.float32)
+        tried = np.maximum(np.outer(factors, bound), _LEAST_FP16_SCALE)
+        # XNNPACK keeps a block's scale as bfloat16, so the levels are chosen for the scale that it will really use.
+        tried = tried.astype(ml_dtypes.bfloat16).astype(np.float32)
+        errors = np.empty_like(tried)
+        for scales, error in zip(tried, errors, strict=True):
+            misses = blocks / scales
+            misses -= np.rint(misses).clip(*LEVELS)
+            weighted = misses if weights is None else misses * weights
+            error[:] = np.einsum("ib,ib->b", misses, weighted) * scales * scales
+        best: Floats = np.take_along_axis(tried, errors.argmin(axis=0)[None], 0)
+        return best.reshape(len(rows), -1)
 
 
 def split_levels_and_scales(table: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,47 +116,6 @@ def _round_rows(rows: Floats, least_scale: float = _LEAST_ROW_SCALE) -> WeightCh
     return WeightChunk(np.rint(flat / scales[:, None]).astype(np.int8), scales)
 
 
-def _round_blocks(rows: Floats) -> WeightChunk:
-    scales = block_scales(rows).ravel()
-    levels = np.rint(rows.reshape(-1, BLOCK) / scales.astype(np.float32)[:, None]).clip(*LEVELS)
-    return WeightChunk(pack_int4(levels.astype(np.int8)), scales)
-
-
-def block_scales(rows: Floats, importance: Floats | None = None) -> NDArray[np.float16]:
-    """Choose the int4 scales, [rows, blocks].
-
-    Each is the one of several with the least squared error, weighted by each input's importance.
-    """
-    step = max(_SEARCHED_AT_ONCE // rows.shape[1], 1)
-    return np.concatenate(
-        [_search_scales(rows[first : first + step], importance) for first in range(0, len(rows), step)]
-    )
-
-
-def _search_scales(rows: Floats, importance: Floats | None) -> NDArray[np.float16]:
-    blocks = np.ascontiguousarray(rows.reshape(-1, BLOCK).T)  # NumPy reduces the first axis far faster
-    weights = None if importance is None else np.tile(importance.reshape(-1, BLOCK).T, len(rows))
-    # Scales must be positive, so each sign sets its own bound.
-    bound = np.maximum(blocks.max(axis=0) / 7.5, blocks.min(axis=0) / -8.5)
-    tried = np.maximum(np.outer(np.array(_SCALE_FACTORS, np.float32), bound), _LEAST_FP16_SCALE)
-    # XNNPACK keeps a scale as bfloat16, so the levels are chosen for the scale that it will really use.
-    tried = tried.astype(ml_dtypes.bfloat16).astype(np.float32)
-    errors = np.empty_like(tried)
-    for scales, error in zip(tried, errors, strict=True):
-        misses = blocks / scales
-        misses -= np.rint(misses).clip(*LEVELS)
-        weighted = misses if weights is None else misses * weights
-        error[:] = np.einsum("ib,ib->b", misses, weighted) * scales * scales
-    best = np.take_along_axis(tried, errors.argmin(axis=0)[None], 0)
-    return best.reshape(len(rows), -1).astype(np.float16)
-
-
-def pack_int4(levels: NDArray[np.int8]) -> NDArray[np.uint8]:
-    """Pack two levels to a byte, with the first in the low bits."""
-    nibbles = levels.view(np.uint8)
-    return np.asarray((nibbles[:, ::2] & 15) | (nibbles[:, 1::2] << 4), np.uint8)
-
-
 @dataclass(frozen=True)
 class Recipe:
     """How each kind of weight is stored. The vocabulary's tables lose the most from rounding, so they keep 8 bits."""
@@ -124,7 +132,12 @@ class Recipe:
         return Recipe(self.table, self.table)
 
 
-RECIPES = {"int8": Recipe(int8, int8), "int4": Recipe(int4, int8), "none": Recipe(float32, float32)}
+RECIPES = {
+    "int8": Recipe(int8, int8),
+    "int4": Recipe(Int4(BLOCK), int8),
+    "int4-fast": Recipe(Int4(None), int8),
+    "none": Recipe(float32, float32),
+}
 
 
 class ConstantPool:

@@ -1,4 +1,4 @@
-"""Rewrites a model in other bases, in which it loses less to 8 bits. No calibration is needed.
+"""Rewrites a model in other bases, in which it loses less to rounding. No calibration is needed.
 
 A few entries of a transformer's activations are far larger than the rest, and set the step to which all are rounded. An
 orthogonal matrix spreads them over every entry, and its inverse is folded into the next weights.
@@ -57,14 +57,20 @@ def _hartley(size: int) -> Floats:
     return hartley
 
 
-def rotate_model(model: specs.Model) -> specs.Model:
+def can_rotate(model: specs.Model) -> bool:
+    text = model.decoder
+    has_other_inputs = model.audio or model.speech or text.per_layer or text.positions
+    return not has_other_inputs and all(map(_can_rotate_block, text.blocks))
+
+
+def rotate_model(model: specs.Model, *, mixes_all: bool = False) -> specs.Model:
     """Rotate a model's residual stream. In float, its logits stay the same.
 
-    A model whose stream cannot be rotated comes back as it is.
+    With `mixes_all`, every MLP's inner entries are mixed. A model whose stream cannot be rotated comes back as it is.
     """
-    text = model.decoder
-    if model.audio or model.speech or text.per_layer or text.positions or not all(map(_can_rotate, text.blocks)):
+    if not can_rotate(model):
         return model
+    text = model.decoder
     width = text.embedding.table.shape[1]
     count = len(text.blocks)
     stream = _Rotation(width)
@@ -78,7 +84,7 @@ def rotate_model(model: specs.Model) -> specs.Model:
     blocks = []
     for index, block in enumerate(text.blocks):
         in_middle = ends < index < count - ends
-        blocks.append(_rotate_block(block, stream, mixes=not in_middle))
+        blocks.append(_rotate_block(block, stream, mixes=mixes_all or not in_middle))
     decoder = replace(
         text,
         embedding=replace(text.embedding, table=table),
@@ -152,14 +158,14 @@ def _rotate_eagle(
     )
 
 
-def _can_rotate(block: specs.Block) -> bool:
+def _can_rotate_block(block: specs.Block) -> bool:
     """Check that each norm has a linear layer after it, to fold its gains into: they do not commute with rotation."""
     plain = not (block.after_attention or block.after_mlp or block.attention_norm.centered or block.mlp_norm.centered)
     return plain and bool(block.mixer.key and block.mlp.gate) and not block.mixer.value_norm
 
 
 def _rotate_block(block: specs.Block, stream: _Rotation, mixes: bool) -> specs.Block:
-    """Rotate a block. `mixes` adds a small op to the first and last layers, whose MLPs have the worst outliers."""
+    """Rotate a block. `mixes` adds a small op. The first and last layers need it most, for their MLPs' outliers."""
     attention = block.mixer
     mlp = _balance(block.mlp)
     head = _Rotation(block.mixer.head_size)

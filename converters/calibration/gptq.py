@@ -18,11 +18,11 @@ class Rounded(NamedTuple):
     """A matrix in int4."""
 
     levels: NDArray[np.int8]  # [outputs, inputs]
-    scales: NDArray[np.float16]  # [outputs, blocks]
+    scales: Floats  # [outputs, blocks]
 
     def values(self) -> Floats:
         """Dequantise the matrix."""
-        blocks = self.levels.reshape(*self.scales.shape, -1) * self.scales.astype(np.float32)[..., None]
+        blocks = self.levels.reshape(*self.scales.shape, -1) * self.scales[..., None]
         return np.asarray(blocks.reshape(self.levels.shape), np.float32)
 
 
@@ -55,15 +55,16 @@ class Moments:
         return rising[::-1], np.ascontiguousarray(np.linalg.cholesky(matrix)[::-1, ::-1], np.float32)
 
 
-def gptq_round(matrix: Floats, moments: Moments) -> Rounded:
+def gptq_round(matrix: Floats, moments: Moments, encoding: quantize.Int4) -> Rounded:
     """Round a matrix so that its output changes the least on the inputs that `moments` has seen.
 
     The output's error is |Uᵀ E|² for errors E. Its row k has inputs up to k only, so each is chosen in turn.
     """
     order, triangle = moments.factorize()
     diagonal = np.diag(triangle)
-    scales = quantize.block_scales(matrix, np.square(diagonal)[np.argsort(order)])
-    steps = np.ascontiguousarray(scales.T, np.float32)
+    scales = encoding.scales(matrix, np.square(diagonal)[np.argsort(order)])
+    steps = np.ascontiguousarray(scales.T)
+    block = matrix.shape[1] // len(steps)
     shares = np.ascontiguousarray((triangle / diagonal).T)
     errors = matrix.T[order]  # a row holds its weights until it is rounded
     levels = np.empty(errors.shape, np.int8)
@@ -71,7 +72,7 @@ def gptq_round(matrix: Floats, moments: Moments) -> Rounded:
         panel = slice(first, first + _PANEL)
         targets = errors[panel] + shares[panel, :first] @ errors[:first]
         for k, target in enumerate(targets, first):
-            step = steps[order[k] // quantize.BLOCK]
+            step = steps[order[k] // block]
             level = np.rint((target + shares[k, first:k] @ errors[first:k]) / step).clip(*quantize.LEVELS)
             levels[order[k]] = level
             errors[k] -= level * step

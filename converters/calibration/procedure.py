@@ -25,11 +25,16 @@ _ROWS_AT_ONCE = 2048  # tokens that join the moments in one product
 
 
 def calibrate(
-    model: specs.Model, chat: Chat, file: str | os.PathLike[str] | None, advance: Callable[[float], None]
+    model: specs.Model,
+    plain: quantize.Recipe,
+    chat: Chat,
+    file: str | os.PathLike[str] | None,
+    advance: Callable[[float], None],
 ) -> quantize.Recipe:
-    """Make the recipe for int4, from `file` or the model's own text. `advance` gets the fraction that is done."""
+    """Refine a 4-bit recipe, from `file` or the model's own text. `advance` gets the fraction that is done."""
     spec = model.decoder
-    plain = quantize.RECIPES["int4"]
+    encoding = plain.linear
+    assert isinstance(encoding, quantize.Int4)
     if model.speech or model.synthesis:
         _LOG.warning("a speech model cannot be calibrated on text, so int4 uses the scale search alone")
         return plain
@@ -39,7 +44,7 @@ def calibrate(
     try:
         if ids is None:
             ids = sample_text(spec, chat, lambda done: advance(sampling_share * done))
-        spill = _Spill()
+        spill = _Spill(encoding)
         sweep = _Sweep(spec, ids, spill)
         for index in range(len(spec.blocks)):
             sweep.round_block(index)
@@ -50,21 +55,23 @@ def calibrate(
     return replace(
         plain,
         linear=lambda weight: spill.tensor(weight) or plain.linear(weight),
-        sensitive=frozenset(most_sensitive(sweep.costs())),
+        sensitive=frozenset(most_sensitive(sweep.costs(), encoding)),
     )
 
 
 class _Spill:
     """Rounded weights, which wait in a nameless file until the bundle is written."""
 
-    def __init__(self) -> None:
+    def __init__(self, encoding: quantize.Int4) -> None:
+        self.encoding = encoding
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._places: dict[Weight, int] = {}
 
     def put(self, weight: Weight, rounded: Rounded) -> None:
         self._places[weight] = self._file.seek(0, os.SEEK_END)
-        self._file.writelines([quantize.pack_int4(rounded.levels).tobytes(), rounded.scales.tobytes()])
+        for array in self.encoding.chunk(*rounded):
+            np.save(self._file, np.asarray(array))
         self._file.flush()
 
     def tensor(self, weight: Weight) -> Tensor | None:
@@ -73,13 +80,12 @@ class _Spill:
             return None
 
         def pieces() -> Iterator[WeightChunk]:
-            count = weight.shape[0] * weight.shape[1]
             self._file.seek(self._places[weight])
-            values = np.frombuffer(self._file.read(count // 2), np.uint8)
-            scales = np.frombuffer(self._file.read(2 * count // quantize.BLOCK), np.float16)
+            values = np.load(self._file)
+            scales = np.load(self._file)
             yield WeightChunk(values, scales)
 
-        stream = WeightStream(pieces, quantize.BLOCK)
+        stream = WeightStream(pieces, self.encoding.block)
         return Tensor(weight.shape, DType.INT4, stream, weight.name)
 
 
@@ -107,7 +113,7 @@ class _Sweep:
 
         values: dict[Weight, Floats] = {}
         for group, moments in self._advance(index).items():
-            stacked = gptq_round(np.concatenate([weight.read() for weight in group]), moments)
+            stacked = gptq_round(np.concatenate([weight.read() for weight in group]), moments, self._spill.encoding)
             first = 0
             for weight in group:
                 rows = slice(first, first + weight.shape[0])

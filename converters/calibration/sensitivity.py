@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from converters import quantize, specs
 from converters.calibration.blocks import compile_function
-from converters.graph import placeholder
+from converters.graph import ops, placeholder
 from converters.layers.norm import normalize
 from converters.weights import Floats, Weight
 
 _BUDGET = 0.16  # what int8 may add, as a fraction of the int4 weights' bytes
+_FAST_BUDGET = 0.06  # the same with a scale for each row, which is chosen for its speed
 _LIKELIEST = 32  # the tokens at each position over which predictions are compared
 
 
@@ -27,7 +28,11 @@ class Predictions:
 
     def __init__(self, spec: specs.Decoder, stream: Floats) -> None:
         x = placeholder(stream.shape)
-        self._normalize = compile_function(x, normalize(quantize.ConstantPool.in_float(), spec.norm, x))
+        pool = quantize.ConstantPool.in_float()
+        rows = normalize(pool, spec.norm, x)
+        if spec.before_head:
+            rows = ops.fully_connected(rows, pool.exact(spec.before_head))
+        self._normalize = compile_function(x, rows)
         ids = _likeliest_tokens(spec.head, self._normalize(stream)[0])
         tokens, places = np.unique(ids, return_inverse=True)
         self._head = np.concatenate([spec.head.rows(token, token + 1) for token in tokens.tolist()])
@@ -64,11 +69,12 @@ def _likeliest_tokens(head: Weight, rows: Floats) -> NDArray[np.intp]:
     return ids
 
 
-def most_sensitive(costs: Mapping[Weight, float]) -> set[Weight]:
+def most_sensitive(costs: Mapping[Weight, float], encoding: quantize.Int4) -> set[Weight]:
     """Choose the weights to keep in int8: those with the highest cost for each byte, as far as the budget goes."""
-    int4_bytes = {weight: math.prod(weight.shape) * (1 / 2 + 2 / quantize.BLOCK) for weight in costs}
+    int4_bytes = {weight: encoding.size(weight) for weight in costs}
     added = {weight: math.prod(weight.shape) + 4 * weight.shape[0] - int4_bytes[weight] for weight in costs}
-    left = _BUDGET * sum(int4_bytes.values())
+    budget = _BUDGET if encoding.block else _FAST_BUDGET
+    left = budget * sum(int4_bytes.values())
     chosen = set()
     for weight in sorted(costs, key=lambda weight: -costs[weight] / added[weight]):
         if added[weight] <= left:

@@ -17,7 +17,7 @@ from edge.resolve import convert
 @click.command("convert")
 @click.argument("source")
 @click.option("-o", "--output", required=True, metavar="OUT.litertlm", help="The bundle to write.")
-@click.option("--quantize", type=click.Choice(["int8", "int4", "none"]), default="int8", show_default=True)
+@click.option("--quantize", type=click.Choice(["int8", "int4", "int4-fast", "none"]), default="int8", show_default=True)
 @click.option("--calibration", metavar="FILE", help="Text to calibrate int4 on. By default the model writes its own.")
 @click.option("--no-calibration", is_flag=True, help="Make int4 in seconds, and less true to the model.")
 @click.option("--context", type=int, help="Most tokens in a chat. By default 4096, or the model's limit if less.")

@@ -16,10 +16,14 @@ from converters import quantize
 from converters.calibration import procedure, text
 from converters.calibration.blocks import STREAM, BlockGraph, embed_ids
 from converters.calibration.gptq import Moments, Rounded, gptq_round
+from converters.calibration.sensitivity import Predictions
 from converters.chat import read_chat
 from converters.families import FAMILIES
 from converters.graph import DType
+from converters.rotation import rotate_model
 from converters.sources.checkpoint import Checkpoint
+from edge.bundle.container import Bundle, Kind
+from edge.bundle.tflite import schema
 from tests.support.checkpoints import (
     BOS,
     LLAMA,
@@ -90,16 +94,19 @@ def test_a_block_shows_the_inputs_that_the_linear_layers_of_transformers_get(che
         assert_close(inputs, expected[f"model.layers.0.{part}"])
 
 
-def test_compensation_halves_the_error_on_new_inputs_that_are_correlated():
+@pytest.mark.parametrize("block", [32, None])
+def test_compensation_halves_the_error_on_new_inputs_that_are_correlated(block):
     rng = np.random.default_rng(0)
     mixing = rng.standard_normal((160, 160), np.float32) * np.geomspace(1, 0.01, 160, dtype=np.float32)[:, None]
     seen, new = rng.standard_normal((2, 2000, 160), np.float32) @ mixing
     matrix = rng.standard_normal((48, 160), np.float32)
     moments = Moments(160)
     moments.add(seen)
-    scales = quantize.block_scales(matrix)
-    nearest = Rounded(np.rint(matrix / np.repeat(scales, 32, 1)).clip(-8, 7).astype(np.int8), scales)
-    ours, plain = (np.square(new @ (r.values() - matrix).T).sum() for r in (gptq_round(matrix, moments), nearest))
+    encoding = quantize.Int4(block)
+    scales = encoding.scales(matrix)
+    nearest = Rounded(np.rint(matrix / np.repeat(scales, block or 160, 1)).clip(-8, 7).astype(np.int8), scales)
+    compensated = gptq_round(matrix, moments, encoding)
+    ours, plain = (np.square(new @ (r.values() - matrix).T).sum() for r in (compensated, nearest))
     assert ours < plain / 2
 
 
@@ -108,7 +115,7 @@ def test_inputs_that_say_little_still_give_weights_near_the_originals(rows):
     matrix = np.random.default_rng(0).standard_normal((8, 64), np.float32)
     moments = Moments(64)
     moments.add(rows.astype(np.float32))
-    assert np.square(gptq_round(matrix, moments).values() - matrix).mean() < 0.05
+    assert np.square(gptq_round(matrix, moments, quantize.Int4(32)).values() - matrix).mean() < 0.05
 
 
 @each_family
@@ -131,6 +138,57 @@ def test_calibration_brings_a_family_nearer_to_float_and_litert_lm_runs_it(tmp_p
     assert printable(official) == printable(calibrated.detokenize(reply.token_ids))
 
 
+@pytest.mark.parametrize("name", ["Qwen2, sliding", "Phi-4-mini", "Granite 4"])
+def test_int4_fast_has_a_scale_for_each_row_is_near_to_float_and_runs_in_litert_lm(tmp_path, load, name):
+    source = source_of(name, tmp_path)
+    exact = load(source)
+    fast = load(source, quantize="int4-fast")
+    plain = load(source, quantize="int4", calibration=False)
+    replies = exact.session().candidates("Alice", 12, max_tokens=30, temperature=1, seed=1000, ignore_eos=True)
+    texts = [reply.prompt_ids + reply.token_ids for reply in replies]
+    expected, found, uncalibrated = (
+        np.concatenate([engine.session().logits(ids) for ids in texts]) for engine in (exact, fast, plain)
+    )
+    assert mean_kl(expected, found) < 1.2 * mean_kl(expected, uncalibrated)
+
+    bundle = Bundle(fast.path)
+    model = schema.ModelT.InitFromPackedBuf(bytes(bundle.view(bundle.require(Kind.GRAPH))))
+    narrow = [tensor for tensor in model.subgraphs[0].tensors if tensor.type == DType.INT4]
+    assert len(narrow) >= 5
+    assert all(len(tensor.quantization.scale) == tensor.shape[0] for tensor in narrow)
+
+    question = "Alice counts the boats in the harbour. " * 6
+    reply = fast.conversation().send(question, max_tokens=8, temperature=0)
+    (official,) = chat_in_litert_lm(fast.path, [question], max_tokens=8, context=fast.context)
+    assert printable(official) == printable(fast.detokenize(reply.token_ids)) != ""
+
+
+def test_a_rotated_models_predictions_are_the_originals(checkpoint):
+    """They decide which matrices keep 8 bits."""
+    ids = np.array(random_ids(20), np.int32)
+    spec, _ = read(checkpoint)
+    found = []
+    for decoder in (spec.decoder, rotate_model(spec, mixes_all=True).decoder):
+        state = {STREAM: embed_ids(decoder.embedding, ids)}
+        for index in range(len(decoder.blocks)):
+            state, _ = BlockGraph(decoder, index, len(ids)).run(ids, state)
+        found.append(np.sort(Predictions(decoder, state[STREAM])._expected))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("Gemma 3", {}, "would ruin a gemma3"),
+        ("Granite 4", {"calibration": False}, "without calibration"),
+        ("Granite 4", {"lora_rank": 4}, "merge it with --lora"),
+    ],
+)
+def test_int4_fast_is_refused_where_it_would_ruin_the_model(tmp_path, name, options, cause):
+    with pytest.raises(edge.UsageError, match=cause):
+        converters.convert(source_of(name, tmp_path), tmp_path / "b", quantize="int4-fast", **options)
+
+
 @pytest.mark.parametrize("loud", [0, 3])
 def test_int8_goes_to_the_block_that_matters_and_stays_in_its_budget(tmp_path, loud):
     source = save_llama(tmp_path / "source", num_hidden_layers=4)
@@ -141,7 +199,7 @@ def test_int8_goes_to_the_block_that_matters_and_stays_in_its_budget(tmp_path, l
     model.save_pretrained(tmp_path / "changed")
     save_tokenizer(tmp_path / "changed")
     spec, chat = read(tmp_path / "changed")
-    pool = quantize.ConstantPool(procedure.calibrate(spec, chat, None, lambda _: None))
+    pool = quantize.ConstantPool(procedure.calibrate(spec, quantize.RECIPES["int4"], chat, None, lambda _: None))
     blocks = [BlockGraph(spec.decoder, index, 8).groups.values() for index in range(4)]
     tensors = [[pool.linear(weight) for group in groups for weight in group] for groups in blocks]
     wide = [sum(np.prod(tensor.shape) for tensor in block if tensor.dtype == DType.INT8) for block in tensors]
@@ -156,7 +214,7 @@ def test_memory_follows_one_block_and_not_the_model(tmp_path):
         gc.disable()
         tracemalloc.start()
         try:
-            procedure.calibrate(spec, chat, written(tmp_path / "text"), lambda _: None)
+            procedure.calibrate(spec, quantize.RECIPES["int4"], chat, written(tmp_path / "text"), lambda _: None)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -67,6 +67,14 @@ def test_each_family_gives_the_logits_of_the_cpu(family, tmp_path, convert, pair
     assert distance(last_logits(on_gpu), coarse) < min(2 * rounding, distance(coarse, exact) / 2)
 
 
+def test_int4_fast_gives_the_logits_of_the_cpu(tmp_path, convert, pair):
+    source = save_published(tmp_path / "source", "Mistral 0.1", num_hidden_layers=2)
+    exact = last_logits(pair(convert(source))[0])
+    cpu, on_gpu = pair(convert(source, quantize="int4-fast", calibration=True))
+    coarse = last_logits(cpu)
+    assert distance(last_logits(on_gpu), coarse) < distance(coarse, exact) / 2
+
+
 @pytest.mark.usefixtures("without_the_extra")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_our_bundles_need_only_ai_edge_litert(tmp_path, convert, pair, precision):

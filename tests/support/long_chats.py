@@ -27,6 +27,7 @@ EXACT = {
 ROUNDED = {
     "int8 cache": (GEMMA_3, {"kv_cache_type": "int8"}),
     "int4": (GEMMA_3, {"quantize": "int4", "calibration": False}),
+    "int4-fast": (LLAMA_3, {"quantize": "int4-fast"}),
 }
 
 

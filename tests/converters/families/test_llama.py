@@ -112,7 +112,7 @@ def test_int8_is_off_by_half_a_step_at_most():
 
 def test_the_scales_of_int4_beat_those_that_clip_nothing():
     rows, weight = awkward_rows()
-    ((values, scales),) = quantize.int4(weight).source.pieces()
+    ((values, scales),) = quantize.Int4(32)(weight).source.pieces()
     levels = np.stack([(values << 4).view(np.int8) >> 4, values.view(np.int8) >> 4], -1).reshape(-1, 32)
     blocks = rows.reshape(-1, 32)
     steps = scales.astype(np.float32)[:, None]

@@ -77,9 +77,12 @@ def test_the_interpreter_gives_them_too_from_a_prompt_in_chunks(checkpoint, tmp_
 
 
 @pytest.mark.parametrize("settings", [{}, THIRD], ids=["first", "third"])
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("quantize", ["int8", "int4", "int4-fast"])
 def test_a_head_leaves_the_model_as_it_is_here_and_in_litert_lm(checkpoint, tmp_path, load, settings, quantize):
-    head, options = random_head(reference(checkpoint), **settings), {"quantize": quantize, "calibration": False}
+    head, options = (
+        random_head(reference(checkpoint), **settings),
+        {"quantize": quantize, "calibration": quantize == "int4-fast"},
+    )
     engine, plain = load(checkpoint, drafter=head.save(tmp_path / "head"), **options), load(checkpoint, **options)
     sessions = engine.session(), plain.session()
     for session in sessions:

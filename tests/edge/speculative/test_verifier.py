@@ -90,9 +90,9 @@ def test_options_act_as_in_plain_decoding(engine, compare, options):
     assert compare(engine, right_twice, max_tokens=40, **options).accepted_tokens > 0
 
 
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("quantize", ["int8", "int4", "int4-fast"])
 def test_rounded_activations_round_alike(load, checkpoint, compare, quantize):
-    engine = load(checkpoint, quantize=quantize, calibration=False)
+    engine = load(checkpoint, quantize=quantize, calibration=quantize == "int4-fast")
     assert compare(engine, right_twice, max_tokens=150).accepted_tokens > 90
 
 
