@@ -8,13 +8,16 @@ unexport PYTHONDONTWRITEBYTECODE
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
 TFLITE_PYTHON ?= $(PYTHON)
 
-.PHONY: run test test-gpu test-models test-examples test-page test-speech test-install test-tflite test-android test-arm test-browser apk versions lint format
+.PHONY: run test test-integration test-gpu test-models test-examples test-page test-speech test-install test-tflite test-android test-arm test-browser apk versions lint format
 
 run: .venv/.runtime
 	$(BIN)/edge run $(MODEL) --prompt "What is the capital of France?"
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK) --ignore tests/integration
+
+test-integration: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK) tests/integration
 
 test-models: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) --dist worksteal -m "models and not gpu"

@@ -1,4 +1,4 @@
-"""Each form of the decoder gives the replies of LiteRT-LM for the desktop, which `make test` holds to edge-lm's."""
+"""Each form of the decoder gives the replies of LiteRT-LM for the desktop, which other tests hold to edge-lm's."""
 
 import pytest
 
