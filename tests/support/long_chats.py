@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from unittest import mock
 
 import converters
 from edge.bundle.container import Bundle
@@ -27,7 +28,7 @@ EXACT = {
 ROUNDED = {
     "int8 cache": (GEMMA_3, {"kv_cache_type": "int8"}),
     "int4": (GEMMA_3, {"quantize": "int4", "calibration": False}),
-    "int4-fast": (LLAMA_3, {"quantize": "int4-fast"}),
+    "int4-fast": ({"name": "Mistral 0.1"}, {"quantize": "int4-fast", "calibration": False}),
 }
 
 
@@ -35,7 +36,8 @@ def convert_form(form, folder):
     model, options = (EXACT | ROUNDED)[form]
     source = save_published(folder / "source", **model, max_position_embeddings=1024, num_hidden_layers=3)
     (source / "generation_config.json").write_text(json.dumps({"eos_token_id": STOPS}))
-    path = converters.convert(source, folder / "tiny.litertlm", **{"quantize": "none"} | options)
+    with mock.patch("converters.pipeline._require_int4_fast"):  # calibration would give each processor other weights
+        path = converters.convert(source, folder / "tiny.litertlm", **{"quantize": "none"} | options)
     overlap = any(a.begin < b.begin < a.end for a, b in itertools.permutations(Bundle(path).sections, 2))
     assert overlap == ("separate_embedder" in options)
     return path
