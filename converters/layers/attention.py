@@ -126,23 +126,39 @@ def attend_batch(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv:
 def encoder_attention(
     pool: ConstantPool, spec: specs.Attention, x: Tensor, angles: Angles | None, mask: Tensor | None, sequences: int = 1
 ) -> Tensor:
-    """Project and attend with no cache. It takes a head at a time, so that the scores stay in the processor's cache."""
-    queries, kv = project_qkv(pool, spec, x, angles)
-    rows = group_queries(spec, queries)
-    heads = [_attend_within(sequences, *select_head(rows, kv, head), mask) for head in range(spec.kv_heads)]
-    return merge_heads(pool, spec, ops.concat(heads, 1))
+    """Project and attend with no cache. The rows may be those of several `sequences`, each of which sees only itself.
+
+    It takes a head at a time, so that the scores stay in the processor's cache. A head is cut straight out of the
+    projected rows, which spares every transpose.
+    """
+    size = spec.head_size
+    width = x.shape[2]
+    rows = _project_rows(pool, spec, ops.reshape(x, [1, sequences, -1, width]), angles)
+
+    def cut(head: int) -> Tensor:
+        return ops.narrow(rows, 3, head * size, size)
+
+    mixed = []
+    for head in range(spec.heads):
+        key_head = spec.heads + head // spec.group_size
+        scores = ops.matmul(cut(head), cut(key_head), transpose_b=True)
+        weights = _masked_softmax(scores, mask)
+        mixed.append(ops.matmul(weights, cut(key_head + spec.kv_heads)))
+    projected = linear(pool, spec.output, ops.concat(mixed, 3))
+    return ops.reshape(projected, [1, -1, width])
 
 
-def _attend_within(sequences: int, queries: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
-    """Attend with one head, whose rows are those of several sequences. They take the heads' axis meanwhile."""
-    if sequences == 1:
-        return dot_product_attention(queries, kv, mask)
-    size = queries.shape[3]
-    keys = ops.reshape(kv.keys, [1, sequences, -1, size])
-    values = ops.transpose(ops.reshape(kv.values, [1, size, sequences, -1]), [0, 2, 1, 3])
-    assert queries.shape == kv.keys.shape  # no query heads share these keys
-    mixed = dot_product_attention(ops.reshape(queries, keys.shape), KeysValues(keys, values), mask)
-    return ops.reshape(mixed, queries.shape)
+def _project_rows(pool: ConstantPool, spec: specs.Attention, x: Tensor, angles: Angles | None) -> Tensor:
+    """Project [1, sequences, T, D] to rows that hold the queries' heads, then the keys' and then the values'."""
+    rows = ops.concat([linear(pool, projection, x) for projection in spec.projections], 3)
+    if not (angles or spec.head_norm or spec.value_norm):
+        return rows
+    heads = ops.reshape(rows, [1, -1, rows.shape[3] // spec.head_size, spec.head_size])
+    queries_keys, values = ops.split(heads, 2, [spec.heads + spec.kv_heads, spec.kv_heads])
+    queries_keys = _normalize_and_rotate(pool, spec, queries_keys, angles)
+    queries_keys = ops.transpose(queries_keys, [0, 2, 1, 3])
+    heads = ops.concat([queries_keys, normalize(pool, spec.value_norm, values)], 2)
+    return ops.reshape(heads, [1, x.shape[1], -1, rows.shape[3]])
 
 
 def select_head(queries: Tensor, kv: KeysValues, head: int) -> tuple[Tensor, KeysValues]:
