@@ -21,6 +21,7 @@ from converters.networks.model import build
 from converters.portability import Portability
 from converters.quantize import RECIPES, Int4, Recipe
 from converters.rotation import can_rotate, rotate_model, with_int8_cache
+from converters.smoothing import smooth_model
 from converters.sources import advice
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.generation import GenerationConfig, default_options
@@ -123,9 +124,9 @@ def convert(
     recipe = RECIPES[quantize]
     if quantize == "int4-fast":
         _require_int4_fast(spec, family, calibration, lora_rank)
-        spec = rotate_model(spec, mixes_all=True)
-    elif quantize == "int8" and not lora_rank:  # an adapter given at run time was trained on unrotated weights
         spec = rotate_model(spec)
+    elif quantize == "int8" and not lora_rank:  # an adapter given at run time was trained on unrotated weights
+        spec = rotate_model(smooth_model(spec))
     if kv_cache_type == "int8":
         spec = with_int8_cache(spec)
     if isinstance(recipe.linear, Int4) and calibration is not False:

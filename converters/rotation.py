@@ -63,34 +63,28 @@ def can_rotate(model: specs.Model) -> bool:
     return not has_other_inputs and all(map(_can_rotate_block, text.blocks))
 
 
-def rotate_model(model: specs.Model, *, mixes_all: bool = False) -> specs.Model:
+def rotate_model(model: specs.Model) -> specs.Model:
     """Rotate a model's residual stream. In float, its logits stay the same.
 
-    With `mixes_all`, every MLP's inner entries are mixed. A model whose stream cannot be rotated comes back as it is.
+    A model whose stream cannot be rotated comes back as it is.
     """
     if not can_rotate(model):
         return model
     text = model.decoder
     width = text.embedding.table.shape[1]
-    count = len(text.blocks)
     stream = _Rotation(width)
-    ends = math.ceil(count / 10)
     table = _map_rows(text.embedding.table, stream)
 
     def final_gains() -> Floats:
         assert text.norm.weight
         return stream.rotate_columns(stream(np.diag(text.norm.weight.read())))
 
-    blocks = []
-    for index, block in enumerate(text.blocks):
-        in_middle = ends < index < count - ends
-        blocks.append(_rotate_block(block, stream, mixes=mixes_all or not in_middle))
     decoder = replace(
         text,
         embedding=replace(text.embedding, table=table),
-        blocks=blocks,
+        blocks=[_rotate_block(block, stream) for block in text.blocks],
         # Folded into the head, the last norm's gains would untie it, and its input would keep its outliers.
-        norm=replace(text.norm, weight=None),
+        norm=_without_gains(text.norm, stream),
         before_head=Weight.computed("norm.rotated", (width, width), final_gains),
         head=table if text.head is text.embedding.table else _map_rows(text.head, stream),
     )
@@ -152,7 +146,7 @@ def _rotate_eagle(
         spec,
         embedding=replace(spec.embedding, table=tables.get(table) or _map_rows(table, stream)),
         fuse=_rotate_output(_map_weight(spec.fuse, outer), stream),
-        blocks=[_rotate_block(block, stream, mixes=True) for block in spec.blocks],
+        blocks=[_rotate_block(block, stream) for block in spec.blocks],
         norm=replace(spec.norm, weight=None) if spec.norm else None,
         head=head or _map_rows(spec.head, stream),
     )
@@ -164,8 +158,8 @@ def _can_rotate_block(block: specs.Block) -> bool:
     return plain and bool(block.mixer.key and block.mlp.gate) and not block.mixer.value_norm
 
 
-def _rotate_block(block: specs.Block, stream: _Rotation, mixes: bool) -> specs.Block:
-    """Rotate a block. `mixes` adds a small op. The first and last layers need it most, for their MLPs' outliers."""
+def _rotate_block(block: specs.Block, stream: _Rotation) -> specs.Block:
+    """Rotate a block. No rotation passes through the MLP's activation, so a small op mixes its inner entries."""
     attention = block.mixer
     mlp = _balance(block.mlp)
     head = _Rotation(block.mixer.head_size)
@@ -182,13 +176,13 @@ def _rotate_block(block: specs.Block, stream: _Rotation, mixes: bool) -> specs.B
     mlp = replace(
         mlp, gate=_rotate_input(mlp.gate, block.mlp_norm, stream), up=_rotate_input(mlp.up, block.mlp_norm, stream)
     )
-    if mixes and mlp.down.weight.shape[1] % _MIXED_GROUP == 0:
+    if mlp.down.weight.shape[1] % _MIXED_GROUP == 0:
         mlp = replace(mlp, down=_map_weight(mlp.down, _mix_groups), mixing=_mixing_matrix())
     return replace(
         block,
-        attention_norm=replace(block.attention_norm, weight=None),
+        attention_norm=_without_gains(block.attention_norm, stream),
         mixer=attention,
-        mlp_norm=replace(block.mlp_norm, weight=None),
+        mlp_norm=_without_gains(block.mlp_norm, stream),
         mlp=replace(mlp, down=_rotate_output(mlp.down, stream)),
     )
 
@@ -209,24 +203,22 @@ def _balance(mlp: specs.Mlp) -> specs.Mlp:
     @functools.cache
     def factors() -> Floats:
         assert mlp.gate
-        gate = _squared_row_lengths(mlp.gate.weight)
-        up = _squared_row_lengths(mlp.up.weight)
+        gate = mlp.gate.weight.squared_row_lengths()
+        up = mlp.up.weight.squared_row_lengths()
         down = np.sum([np.einsum("oi,oi->i", rows, rows) for rows in mlp.down.weight.pieces()], axis=0)
         logs = np.log(down + 1e-30) / 4 - np.log(gate + 1e-30) / 8 - np.log(up + 1e-30) / 8  # of squared lengths
         factors: Floats = np.exp(np.clip(logs - np.median(logs), -2, 2)).astype(np.float32)
         return factors
 
-    def scale_rows(weight: Weight) -> Weight:
-        shape = [-1] if len(weight.shape) == 1 else [-1, 1]
-        return replace(weight, rows=lambda start, stop: weight.rows(start, stop) * factors()[start:stop].reshape(shape))
-
-    bias = scale_rows(mlp.up.bias) if mlp.up.bias else None
-    up = replace(mlp.up, weight=scale_rows(mlp.up.weight), bias=bias)
+    bias = mlp.up.bias.with_scaled_rows(factors) if mlp.up.bias else None
+    up = replace(mlp.up, weight=mlp.up.weight.with_scaled_rows(factors), bias=bias)
     return replace(mlp, up=up, down=_map_weight(mlp.down, lambda rows: rows / factors()))
 
 
-def _squared_row_lengths(weight: Weight) -> Floats:
-    return np.concatenate([np.einsum("oi,oi->o", rows, rows) for rows in weight.pieces()])
+def _without_gains(norm: specs.Norm, stream: _Rotation) -> specs.Norm:
+    """Adapt a norm to the rotated stream. Its gains are folded into the next weights."""
+    outliers = _map_rows(norm.outliers, stream) if norm.outliers else None
+    return replace(norm, weight=None, outliers=outliers)
 
 
 def _map_rows(weight: Weight, change: Callable[[Floats], Floats]) -> Weight:

@@ -56,6 +56,18 @@ class Weight:
         origins = tuple(origin._replace(scale=origin.scale * factor) for origin in self.origins)
         return replace(self, rows=lambda start, stop: self.rows(start, stop) * np.float32(factor), origins=origins)
 
+    def with_scaled_rows(self, factors: Callable[[], Floats]) -> "Weight":
+        """Multiply each row by its own factor. Those are asked for only when rows are."""
+        shape = (-1,) + (1,) * (len(self.shape) - 1)
+
+        def rows(start: int, stop: int) -> Floats:
+            return self.rows(start, stop) * factors()[start:stop].reshape(shape)
+
+        return replace(self, rows=rows, origins=())
+
+    def squared_row_lengths(self) -> Floats:
+        return np.concatenate([np.einsum("oi,oi->o", rows, rows) for rows in self.pieces()])
+
     def shifted(self, amount: float) -> "Weight":
         if amount == 0:
             return self

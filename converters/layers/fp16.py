@@ -13,10 +13,11 @@ FINE = 64  # how many positions each row of the coarse table covers
 _SPARE_ROWS = 4  # of the coarse table, because the cache's stored length is a prime above the context
 
 
-def shrink_rows(x: Tensor) -> Tensor:
-    """Scale each row down until its squares fit. This is for a norm, which ignores its input's scale."""
-    peak = ops.maximum(ops.greatest(ops.absolute(x)), _NORM_PEAK)
-    return ops.mul(x, ops.div(constant([_NORM_PEAK]), peak))
+def shrink_rows(x: Tensor, headroom: int) -> Tensor:
+    """Scale each row down until the squares of `headroom` times its entries fit. A norm ignores its input's scale."""
+    limit = _NORM_PEAK / headroom
+    peak = ops.maximum(ops.greatest(ops.absolute(x)), limit)
+    return ops.mul(x, ops.div(constant([limit]), peak))
 
 
 class AngleTables:

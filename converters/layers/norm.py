@@ -13,8 +13,11 @@ def normalize(pool: ConstantPool, spec: specs.Norm | None, x: Tensor) -> Tensor:
     if spec.centered:
         x = ops.sub(x, ops.mean(x))
     if pool.fp16_safe:
-        x = fp16.shrink_rows(x)
+        x = fp16.shrink_rows(x, headroom=specs.OUTLIER_GROWTH if spec.outliers else 1)
     mean_square = ops.mean(ops.mul(x, x))
+    if spec.outliers:
+        outliers = ops.fully_connected(x, pool.exact(spec.outliers))
+        mean_square = ops.add(mean_square, ops.mean(ops.mul(outliers, outliers)))
     x = ops.mul(x, ops.rsqrt(ops.add(mean_square, spec.epsilon)))
     if spec.weight:
         x = ops.mul(x, pool.exact(spec.weight))

@@ -18,6 +18,7 @@ from converters.specs.encoders import (
 )
 from converters.specs.parts import (
     ACTIVATIONS,
+    OUTLIER_GROWTH,
     Attention,
     Block,
     Convolution,
@@ -32,6 +33,7 @@ from converters.specs.synthesis import Perceiver, Synthesis
 
 __all__ = [
     "ACTIVATIONS",
+    "OUTLIER_GROWTH",
     "Assistant",
     "Attention",
     "Block",

@@ -14,6 +14,7 @@ Bounds = tuple[float, float]
 
 ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")
 UNBOUNDED = (-math.inf, math.inf)
+OUTLIER_GROWTH = 16  # no entry of a row's product with `Norm.outliers` is over this many times the row's largest
 
 # The axes along which positions run in the cache.
 KEY_AXIS = 2
@@ -54,6 +55,8 @@ class Norm:
     epsilon: float
     bias: Weight | None = None
     centered: bool = False
+    # For a smoothed stream: the mean square of a row's product with this matrix is what the row's own lacks.
+    outliers: Weight | None = None
 
     def scaled(self, factor: float) -> "Norm":
         assert self.weight

@@ -168,7 +168,7 @@ def test_a_rotated_models_predictions_are_the_originals(checkpoint):
     ids = np.array(random_ids(20), np.int32)
     spec, _ = read(checkpoint)
     found = []
-    for decoder in (spec.decoder, rotate_model(spec, mixes_all=True).decoder):
+    for decoder in (spec.decoder, rotate_model(spec).decoder):
         state = {STREAM: embed_ids(decoder.embedding, ids)}
         for index in range(len(decoder.blocks)):
             state, _ = BlockGraph(decoder, index, len(ids)).run(ids, state)

@@ -2,19 +2,11 @@
 
 import pytest
 
-from converters import pipeline, quantize
+from converters import pipeline
 from tests.support.checkpoints import assert_close, mean_kl, random_ids, reference_logits
 from tests.support.families import CONFIGS, save_published
 from tests.support.multimodal import assert_answers_as_transformers, picture, save_idefics3
 from tests.support.released import GRANITE, SMALL, TEXT
-
-
-@pytest.fixture
-def unrounded(load, monkeypatch):
-    """Converts as for int8, but stores the weights in float."""
-    monkeypatch.setitem(quantize.RECIPES, "int8", quantize.RECIPES["none"])
-    monkeypatch.setattr("converters.weights._PIECE_ELEMENTS", 1000)
-    return lambda source, **options: load(source, quantize="int8", **options)
 
 
 @pytest.mark.parametrize("width", [64, 192])
@@ -34,10 +26,11 @@ def test_a_pictures_rows_are_rotated_with_the_rest(tmp_path, unrounded):
 
 @pytest.mark.models
 @pytest.mark.parametrize("model", [SMALL, GRANITE])
-def test_a_real_model_loses_at_most_0_4_of_what_plain_rounding_does(load, monkeypatch, model):
+def test_a_real_model_loses_at_most_a_quarter_of_what_plain_rounding_does(load, monkeypatch, model):
     engine = load(model, quantize="int8")
     monkeypatch.setattr(pipeline, "rotate_model", lambda spec: spec)
+    monkeypatch.setattr(pipeline, "smooth_model", lambda spec: spec)
     plain = load(model, quantize="int8")
     ids = engine.tokenize(TEXT)
     expected = reference_logits(model, ids)
-    assert mean_kl(expected, engine.session().logits(ids)) < 0.4 * mean_kl(expected, plain.session().logits(ids))
+    assert mean_kl(expected, engine.session().logits(ids)) < 0.25 * mean_kl(expected, plain.session().logits(ids))

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 
+from converters import quantize
 from converters.layers import fp16, masks
 from converters.layers.rotary import rotary_angles
 from converters.networks import decoder
 from tests.gpu.compare import last_logits
 from tests.support.checkpoints import distance, mean_kl, random_ids
-from tests.support.families import save_published
+from tests.support.families import save_published, with_outliers
 from tests.support.released import SMALL, TEXT
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +24,7 @@ def errors(source, convert, pair, ids, **options):
     cpu, safe = pair(convert(source, **options), activation_data_type="fp16")
     with pytest.MonkeyPatch.context() as patch:
         window_mask = masks.window_mask
-        patch.setattr(fp16, "shrink_rows", lambda x: x)
+        patch.setattr(fp16, "shrink_rows", lambda x, headroom: x)
         patch.setattr(masks, "window_mask", lambda *arguments, fp16_safe: window_mask(*arguments, fp16_safe=False))
         patch.setattr(decoder._DecoderBuilder, "_make_angles", lambda self, spec: rotary_angles(spec, self._positions))
         plain = pair(convert(source, activation_data_type="fp16", **options))[1]
@@ -38,6 +39,13 @@ def test_activations_in_the_tens_of_thousands(tmp_path, convert, pair):
     table[::2] *= 40_000 / table.abs().max()  # every channel is large, so a sum of squares is at its worst
     safetensors.torch.save_file(weights, source / "model.safetensors", {"format": "pt"})
     safe, plain = errors(source, convert, pair, random_ids(40))
+    assert safe < NEAR < WRONG < plain
+
+
+def test_a_smoothed_channel_in_the_tens_of_thousands(tmp_path, convert, pair, monkeypatch):
+    monkeypatch.setitem(quantize.RECIPES, "int8", quantize.RECIPES["none"])
+    source = with_outliers(save_published(tmp_path / "source", "Mistral 0.3", num_hidden_layers=2), size=10_000)
+    safe, plain = errors(source, convert, pair, random_ids(40), quantize="int8")
     assert safe < NEAR < WRONG < plain
 
 

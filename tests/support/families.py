@@ -2,6 +2,7 @@
 
 import json
 
+import safetensors.torch
 import transformers
 
 from tests.support.checkpoints import (
@@ -78,4 +79,21 @@ def save_published(folder, name, **changes):
     randomize_decoder(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     (folder / "config.json").write_text(settings)
     save_tokenizer(folder)
+    return folder
+
+
+def with_outliers(folder, size=30):
+    """Makes two channels of a decoder's stream large, and their gains small, as training does."""
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    channels = [3, 20]
+    for name, weight in weights.items():
+        if "vision" in name:
+            continue
+        if name.endswith("embed_tokens.weight"):
+            weight[:, channels] += size * weight.std()
+        elif name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight[channels] *= 10
+        elif name.endswith(("input_layernorm.weight", "post_attention_layernorm.weight", "model.norm.weight")):
+            weight[channels] /= 30
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -41,6 +41,16 @@ def test_a_head_takes_a_byte_for_each_entry_and_two_for_its_scales(path):
     assert info.litert_lm.backends == ["cpu"]
 
 
+def test_xnnpack_repacks_floats_and_not_integers(path, monkeypatch):
+    monkeypatch.setattr("edge.executor.decoder.has_wide_vectors", lambda: True)
+    with edge.Engine(path, threads=1) as engine:
+        session = engine.session()
+        graph = engine._open().decoder.graph
+        graph.profile()
+        session.generate("Who is there?", **OPTIONS)
+        assert {name for name in graph.profile() if name.startswith("batch matrix")} == {"batch matrix multiply"}
+
+
 def test_litert_lm_rounds_alike(path, tmp_path):
     seen = as_litert_lm_sees(path, tmp_path / "seen.litertlm")
     lengths = [5, 30, 128, 8, 32]
