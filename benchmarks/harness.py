@@ -22,6 +22,7 @@ Figures = dict[str, float]
 EDGE = Path(sys.executable).with_name("edge")
 ROOT = Path(__file__).parents[1]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SENTENCE = "The ferry leaves the island at seven, and Alice counts the boats. "
 THREADS = 2
 
 

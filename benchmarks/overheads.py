@@ -62,7 +62,11 @@ def python_share(bundle: str, options: dict[str, float]) -> Figures:
         started = time.perf_counter()
         steps = len(stream.reply.token_ids) - 1
         seconds = time.perf_counter() - started
-    return {"Step, ms": 1e3 * seconds / steps, "Python, %": 100 * (1 - inside[0] / seconds)}
+    return {
+        "Step, ms": 1e3 * seconds / steps,
+        "Python, %": 100 * (1 - inside[0] / seconds),
+        "Sampling, %": 100 * stream.reply.stats.sampling_s / seconds,
+    }
 
 
 def starts(peers: Path, bundle: Path) -> dict[str, Callable[[], Figures]]:

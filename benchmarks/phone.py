@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from harness import THREADS, Figures, in_a_process, medians, print_machine, print_table, scratch_home
+from harness import SENTENCE, THREADS, Figures, in_a_process, medians, print_machine, print_table, scratch_home
 
 DECODED = 64
 EXPORTED_CONTEXT = 4096
-SENTENCE = "The ferry leaves the island at seven, and Alice counts the boats. "
 SOURCES = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",

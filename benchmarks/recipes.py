@@ -11,8 +11,7 @@ import time
 from pathlib import Path
 
 from fidelity import converted
-from harness import SMOLLM2, THREADS, Figures, print_machine, print_table, scratch_home
-from phone import SENTENCE
+from harness import SENTENCE, SMOLLM2, THREADS, Figures, print_machine, print_table, scratch_home
 
 import edge
 
