@@ -44,7 +44,10 @@ def test_activations_in_the_tens_of_thousands(tmp_path, convert, pair):
 
 def test_a_smoothed_channel_in_the_tens_of_thousands(tmp_path, convert, pair, monkeypatch):
     monkeypatch.setitem(quantize.RECIPES, "int8", quantize.RECIPES["none"])
-    source = with_outliers(save_published(tmp_path / "source", "Mistral 0.3", num_hidden_layers=2), size=10_000)
+    source = with_outliers(save_published(tmp_path / "source", "Mistral 0.3", num_hidden_layers=2), size=30_000)
+    weights = safetensors.torch.load_file(source / "model.safetensors")
+    weights["model.norm.weight"][:] = 1  # so that the logits show that channel
+    safetensors.torch.save_file(weights, source / "model.safetensors", {"format": "pt"})
     safe, plain = errors(source, convert, pair, random_ids(40), quantize="int8")
     assert safe < NEAR < WRONG < plain
 
