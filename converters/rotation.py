@@ -30,11 +30,16 @@ class _Rotation:
         self._coarse = _hartley(size // len(self._fine))
         signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), size)
         self._signs = signs.reshape(-1, len(self._fine))
+        self._shared: dict[Weight, Weight] = {}
 
     def __call__(self, rows: Floats) -> Floats:
         """Rotate each run of `size` entries along the last axis."""
         grids = rows.reshape(-1, *self._signs.shape) * self._signs
         return np.reshape(self._coarse @ (grids @ self._fine), rows.shape)
+
+    def of_shared(self, weight: Weight) -> Weight:
+        """Rotate the rows of a weight that many layers share. They then share the result, so it is stored once."""
+        return self._shared.setdefault(weight, _map_rows(weight, self))
 
     def rotate_columns(self, matrix: Floats) -> Floats:
         """Rotate along the first axis, in place."""
@@ -217,7 +222,7 @@ def _balance(mlp: specs.Mlp) -> specs.Mlp:
 
 def _without_gains(norm: specs.Norm, stream: _Rotation) -> specs.Norm:
     """Adapt a norm to the rotated stream. Its gains are folded into the next weights."""
-    outliers = _map_rows(norm.outliers, stream) if norm.outliers else None
+    outliers = stream.of_shared(norm.outliers) if norm.outliers else None
     return replace(norm, weight=None, outliers=outliers)
 
 

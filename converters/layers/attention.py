@@ -129,7 +129,7 @@ def encoder_attention(
     """Project and attend with no cache. The rows may be those of several `sequences`, each of which sees only itself.
 
     It takes a head at a time, so that the scores stay in the processor's cache. A head is cut straight out of the
-    projected rows, which spares every transpose.
+    projected rows, with no transpose unless it is normalised or rotated.
     """
     size = spec.head_size
     width = x.shape[2]

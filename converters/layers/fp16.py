@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from converters.graph import DType, Tensor, constant, ops
 
-_NORM_PEAK = 128.0  # its square fits, and beside it a norm's epsilon is lost in float32's rounding
+_NORM_PEAK = 128.0  # its square fits, and beside it a norm's epsilon is negligible
 FINE = 64  # how many positions each row of the coarse table covers
 _SPARE_ROWS = 4  # of the coarse table, because the cache's stored length is a prime above the context
 

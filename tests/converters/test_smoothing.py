@@ -2,8 +2,10 @@
 
 import pytest
 
-from converters import pipeline, smoothing
+from converters import pipeline
 from converters.families import FAMILIES
+from converters.rotation import rotate_model
+from converters.smoothing import smooth_model
 from converters.sources.checkpoint import Checkpoint
 from tests.support.agreement import assert_same_chat
 from tests.support.checkpoints import assert_close, distance, random_ids, reference_logits
@@ -11,10 +13,13 @@ from tests.support.families import save_published, with_outliers
 from tests.support.multimodal import assert_answers_as_transformers, picture, save_idefics3
 
 
-def is_smoothed(source):
+def smoothed_spec(source):
     checkpoint = Checkpoint(source)
-    spec = FAMILIES[checkpoint.config.get("model_type", str)](checkpoint)
-    return smoothing.smooth_model(spec).decoder.norm.outliers is not None
+    return smooth_model(FAMILIES[checkpoint.config.get("model_type", str)](checkpoint))
+
+
+def is_smoothed(source):
+    return smoothed_spec(source).decoder.norm.outliers is not None
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +60,12 @@ def test_int8_loses_less_than_with_rotation_alone(source, load, monkeypatch):
     monkeypatch.setattr(pipeline, "smooth_model", lambda spec: spec)
     rotated = load(source, quantize="int8").session().logits(ids)
     assert distance(smoothed, expected) < 0.7 * distance(rotated, expected)
+
+
+def test_all_the_norms_share_one_matrix(source):
+    decoder = rotate_model(smoothed_spec(source)).decoder
+    norms = [norm for block in decoder.blocks for norm in (block.attention_norm, block.mlp_norm)]
+    assert {norm.outliers for norm in norms} == {decoder.norm.outliers}
 
 
 def test_a_model_without_large_channels_gets_no_ops_for_them(tmp_path):
