@@ -26,14 +26,14 @@ _PROFILED_CHUNK = 128  # the profiler's buffer is emptied after each
 
 
 def timed_runs(engine: Engine, ids: list[int], steps: int, runs: int) -> list[Stats]:
-    """Prefill the ids and decode greedily, with no drafts."""
-    engine.warm_up()
+    """Prefill the ids and decode greedily, with no drafts. A first run warms up, and is not reported."""
     options: dict[str, Any] = {"max_tokens": steps + 1, "temperature": 0, "speculate": "off"}
     if engine.runtime == "edge":
         options |= {"ignore_eos": True, "stop": ()}  # a bundle's own stop strings would end a run early
     else:
         options |= {"repetition_penalty": 1, "no_repeat_ngram_size": 0}  # its sessions take neither
     prompt = ids if engine.runtime == "edge" else engine.detokenize(ids)
+    engine.session().generate(prompt, **options)
     samples = [engine.session().generate(prompt, **options).stats for _ in range(runs)]
     if not all(sample.decode_tokens for sample in samples):
         raise BackendError("the model stopped at once, and LiteRT-LM cannot be made to go on: try another -p")
