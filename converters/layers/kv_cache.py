@@ -45,8 +45,9 @@ class CacheReader:
             # Each row is cut out first: YNNPACK reads on into the next row where it broadcasts a slice.
             logarithms = [ops.narrow(self.values, 2, self._head_size + row, 1) for row in range(_SCALE_ROWS)]
             # If only a product read the keys, XNNPACK would repack their integers instead, which it does one at a time.
-            first_key = ops.narrow(ops.narrow(self.keys, KEY_AXIS, 0, 1), 3, 0, 1)
-            logarithms[0] = ops.add(logarithms[0], ops.mul(first_key, 0))
+            first_key = ops.narrow(self.keys, KEY_AXIS, 0, 1)
+            zero = ops.mul(ops.greatest(first_key, 3), 0)  # a reduction, since a slice must not be broadcast
+            logarithms[0] = ops.add(logarithms[0], zero)
             self._scales = [_scales_from(row) for row in logarithms]
 
     def scale_scores(self, scores: Tensor) -> Tensor:

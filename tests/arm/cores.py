@@ -11,6 +11,7 @@ import pytest
 
 import converters
 import edge
+from tests.arm.work import scores_in_litert_lm
 from tests.support import jobs, long_chats
 from tests.support.cases import CASES, converted
 from tests.support.checkpoints import PROSE, assert_close
@@ -27,6 +28,8 @@ WIDTHS = [1, 2, 8, 24]
 # A form of the decoder, and whether YNNPACK runs it.
 CHATS = [(form, True) for form in ("spans, and overlapping sections", "rings", "sliding spans", "int8 cache", "int4")]
 CHATS += [(form, False) for form in long_chats.EXACT | long_chats.ROUNDED]
+SCORED_FORMS = ["int8 cache", "int4"]  # they round the model that "rings" has in float
+SCORED = (long_chats.MESSAGES[1], long_chats.MESSAGES[4])  # a prompt, and the text after it
 
 
 def emulate(core, folder, *arguments):
@@ -60,8 +63,11 @@ def chats(forms, start):
     """They begin first, and go on beside the tests that keep only one core busy."""
     started = {}
     for form, ynnpack in CHATS:
-        call = ("chat_in_litert_lm", (forms[form], long_chats.MESSAGES, {"enable_ynnpack": ynnpack}))
-        started[form, ynnpack] = start(PHONE, {"chat": call})
+        settings = {"enable_ynnpack": ynnpack}
+        calls = {"chat": ("chat_in_litert_lm", (forms[form], long_chats.MESSAGES, settings))}
+        if form in SCORED_FORMS:
+            calls["scores"] = ("scores_in_litert_lm", (forms[form], *SCORED, settings))
+        started[form, ynnpack] = start(PHONE, calls)
     return started
 
 
@@ -187,3 +193,13 @@ def test_only_a_named_drafter_drafts(on_arm, core):
 @pytest.mark.parametrize(("form", "ynnpack"), CHATS)
 def test_litert_lm_chats_as_on_the_desktop(forms, chats, form, ynnpack):
     long_chats.assert_like_the_desktop(form, forms[form], chats[form, ynnpack].result()["chat"])
+
+
+@pytest.mark.parametrize("ynnpack", [True, False])
+@pytest.mark.parametrize("form", SCORED_FORMS)
+def test_litert_lm_differs_from_the_desktop_by_less_than_from_float(forms, chats, form, ynnpack):
+    """A chat's replies cannot tell a near tie from a wrong kernel. Its scores can."""
+    expected = scores_in_litert_lm(forms[form], *SCORED, {})
+    rounding = np.std(expected - scores_in_litert_lm(forms["rings"], *SCORED, {}))
+    found = chats[form, ynnpack].result()["scores"]
+    assert np.std(found - expected) < rounding < np.std(expected)

@@ -43,6 +43,15 @@ def chat_in_litert_lm(bundle, messages, settings):
         return [(str(chat.send_message(message)), chat.token_count) for message in messages]
 
 
+def scores_in_litert_lm(bundle, prompt, text, settings):
+    """The log-probability that Google's own engine gives each token of `text`."""
+    from tests.support.litert_lm import bare_engine
+
+    with bare_engine(bundle, **settings) as engine, engine.create_session(apply_prompt_template=False) as session:
+        session.run_prefill([prompt])
+        return np.array(session.run_text_scoring([text], store_token_lengths=True).token_scores[0])
+
+
 if __name__ == "__main__":
     calls = pickle.loads(Path(sys.argv[1]).read_bytes())
     results = {key: globals()[function](*arguments) for key, (function, arguments) in calls.items()}
