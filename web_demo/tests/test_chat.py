@@ -4,7 +4,9 @@ import json
 import re
 
 import pytest
+import transformers
 from playwright.sync_api import expect
+from safetensors.numpy import load_file, save_file
 
 import converters
 import edge
@@ -18,6 +20,18 @@ QUESTIONS = ["Repeat exactly: Zoé a mangé une crème brûlée.", "What is the 
 
 def convert(source, **options):
     return converters.convert(source, source / "tiny.litertlm", quantize="none", **options)
+
+
+def save_llama_that_prefers(folder, letters):
+    """Whatever came before, these letters are the likeliest tokens."""
+    save_llama(folder)
+    ids = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(list(letters))
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        weight.fill("norm" in name or "embed" in name)
+    weights["lm_head.weight"][ids, 0] = 1
+    save_file(weights, folder / "model.safetensors")
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +64,8 @@ def test_smollm2_chats_as_in_edge_lm_and_goes_on_after_stop(demo, tmp_path):
 
 
 def test_each_chat_samples_anew_with_the_bundles_settings(demo, tmp_path):
-    """At this temperature, a top-k of 2 is all that keeps a reply's first token to two of 448."""
-    source = save_llama(tmp_path)
+    """At this temperature, a top-k of 2 is all that keeps a reply to two tokens of 448."""
+    source = save_llama_that_prefers(tmp_path, "ab")
     settings = {"do_sample": True, "temperature": 50.0, "top_k": 2}
     (source / "generation_config.json").write_text(json.dumps(settings))
     demo.open(convert(source, context=64))
@@ -60,7 +74,7 @@ def test_each_chat_samples_anew_with_the_bundles_settings(demo, tmp_path):
         replies.append(demo.ask("Who is there?"))
         demo.new_chat()
     assert len(set(replies)) > 2
-    assert len({reply[:1] for reply in replies}) <= 2
+    assert set("".join(replies)) == set("ab")
 
 
 def test_words_are_never_markup_and_never_widen_the_page(demo, reciter):
