@@ -42,6 +42,7 @@ from edge.bundle.states import StateSpec
 PREFILL_WIDTHS = (8, 32, 128)
 _VERIFY_WIDTH = 5  # LiteRT-LM drafts one token fewer
 _TEXT_BESIDE_PICTURES = 128  # tokens
+_BATCH_ROWS = 2  # on a GPU, which cannot resize it; guidance has two sequences
 _LEAST_PLACEHOLDER = 11
 # The sizes that are stored in a signature that is always resized before it runs.
 _RESIZED_WIDTH = 2
@@ -98,23 +99,21 @@ class DecoderGraph:
         else:
             prefills = {f"{names.PREFILL}_{width}": width for width in self._prefill_widths()}
             length = self._placeholder_length()
-        # Only edge-lm calls a batch, on a CPU, and it resizes it.
         has_batch = not (self.memory_rows or self.spec.rotary_switch(self.context))
 
         signatures = [self._signature(names.DECODE, _DECODE, 1, length)]
         signatures += [self._signature(name, _PREFILL, width, length) for name, width in prefills.items()]
         if has_batch:
-            signatures.append(self._signature(names.BATCH, _BATCH, _RESIZED_WIDTH, _RESIZED_LENGTH))
+            signatures.append(self._signature(names.BATCH, _BATCH, _BATCH_ROWS, length))
         if self.has_eagle_head:
             signatures.append(self._signature(names.TREE, _TREE, _RESIZED_WIDTH, _RESIZED_LENGTH))
         signatures.append(self._signature(names.VERIFY, _VERIFY, _VERIFY_WIDTH, length))
         if self.lora_rank:
-            # These two are stored at full size, since a GPU cannot resize them.
             name, width = list(prefills.items())[-1]
             signatures.append(self._signature(names.DECODE, _DECODE, 1, length, lora=True))
             signatures.append(self._signature(name, _PREFILL, width, length, lora=True))
             if has_batch:
-                signatures.append(self._signature(names.BATCH, _BATCH, _RESIZED_WIDTH, _RESIZED_LENGTH, lora=True))
+                signatures.append(self._signature(names.BATCH, _BATCH, _BATCH_ROWS, length, lora=True))
         if self.dynamic:
             signatures[0] = self._dynamic_signature(names.DECODE, _DECODE)
             signatures[1] = self._dynamic_signature(names.PREFILL, _PREFILL)

@@ -104,7 +104,9 @@ def _with_assistant(decoder: DecoderGraph, spec: specs.Assistant, recipe: Recipe
 
 def _with_eagle(decoder: DecoderGraph, spec: specs.Eagle) -> dict[str, TfliteModel]:
     embedder = decoder.spec.embedding if decoder.takes_embeddings else None
-    head = eagle_signatures(decoder.pool, spec, embedder)
-    sizes = {size for signature in head for size in signature.sizes()}
+    sample = eagle_signatures(decoder.pool, spec, embedder, decoder.context, length=1)
+    sizes = {size for signature in sample for size in signature.sizes()}
     model = replace(decoder, taps=spec.taps, has_eagle_head=True, other_sizes=sizes).model()
+    length = model.signatures[0].inputs[names.MASK].shape[-1]
+    head = eagle_signatures(decoder.pool, spec, embedder, decoder.context, length)
     return {names.DECODER: replace(model, signatures=[*model.signatures, *head])}

@@ -4,8 +4,8 @@ No other package in `edge` calls a LiteRT runtime. The converter does, in `conve
 """
 
 from edge.backends.choice import Backend
-from edge.backends.device import DeviceTensor
+from edge.backends.device import DeviceTensor, on_host
 from edge.backends.graph import BoundCall, Graph
 from edge.backends.memory import Arrays, allocate
 
-__all__ = ["Arrays", "Backend", "BoundCall", "DeviceTensor", "Graph", "allocate"]
+__all__ = ["Arrays", "Backend", "BoundCall", "DeviceTensor", "Graph", "allocate", "on_host"]

@@ -6,9 +6,9 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,48 @@ LOCK = threading.RLock()  # all graphs share one device and one queue, which tak
 # LiteRtTensorBufferLockMode
 _READ = 0
 _WRITE = 1
+
+
+class Traffic(NamedTuple):
+    """Bytes that have crossed between the host and the GPU."""
+
+    to_gpu: int = 0
+    from_gpu: int = 0
+
+    def plus(self, other: "Traffic") -> "Traffic":
+        return Traffic(self.to_gpu + other.to_gpu, self.from_gpu + other.from_gpu)
+
+    def since(self, earlier: "Traffic") -> "Traffic":
+        return Traffic(self.to_gpu - earlier.to_gpu, self.from_gpu - earlier.from_gpu)
+
+
+class _ThreadState(threading.local):
+    traffic = Traffic()
+    marker: "DeviceTensor | None" = None  # a small tensor of the last call
+
+
+_THREAD = _ThreadState()
+
+
+def traffic() -> Traffic:
+    """All that this thread has copied so far."""
+    return _THREAD.traffic
+
+
+def note_call(tensors: Collection["DeviceTensor"]) -> None:
+    """Tell `wait` of a call on these tensors, which the GPU may not have begun yet."""
+    _THREAD.marker = min(tensors, key=lambda tensor: tensor.nbytes)
+
+
+def wait() -> None:
+    """Return when the GPU has finished this thread's calls.
+
+    Its queue runs in order, so any read waits for them. LiteRT's events do not: on WebGPU they are signalled at once.
+    """
+    marker = _THREAD.marker
+    _THREAD.marker = None
+    if marker:
+        marker.read()
 
 
 @dataclass(frozen=True)
@@ -98,10 +140,16 @@ class DeviceTensor:
         self._library.call("LockTensorBuffer", self._handle, ctypes.byref(address), mode)
         try:
             size = math.prod(self.shape) * self.dtype.itemsize
+            _THREAD.traffic = _THREAD.traffic.plus(Traffic(from_gpu=size) if mode == _READ else Traffic(to_gpu=size))
             memory = (ctypes.c_byte * size).from_address(address.value or 0)
             yield np.frombuffer(memoryview(memory), self.dtype).reshape(self.shape)
         finally:
             self._library.call("UnlockTensorBuffer", self._handle)
+
+
+def on_host(tensor: NDArray[Any] | DeviceTensor) -> NDArray[Any]:
+    """The array itself, or a copy of what is on the device."""
+    return tensor.read() if isinstance(tensor, DeviceTensor) else tensor
 
 
 def _destroy(library: native.Library, handle: ctypes.c_void_p) -> None:

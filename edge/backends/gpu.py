@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
@@ -19,7 +19,7 @@ from edge.bundle import names
 from edge.bundle.container import Bundle, Section
 from edge.bundle.gpu import Needs, preferred_activations
 from edge.bundle.litert_lm import cpu_problem
-from edge.bundle.signatures import SignatureInfo
+from edge.bundle.signatures import TensorInfo
 from edge.errors import BackendError
 
 GpuTensors = Mapping[str, NDArray[Any] | DeviceTensor]
@@ -29,7 +29,18 @@ _FLAGS = {names.VISION_ENCODER: "--vision-backend", names.AUDIO_ENCODER: "--audi
 _PRECISIONS = {"fp16": 1, "fp32": 2}  # LiteRtDelegatePrecision
 _BUFFERS = 1  # LiteRtDelegateBufferStorageType
 # Tensors with these words in their names keep the kernels' own layout, so that no call converts them.
-_RESIDENT = ["kv_cache_", "k_cache_", "v_cache_", "param_tensor"]
+_RESIDENT = ["kv_cache_", "k_cache_", "v_cache_", "param_tensor", names.EAGLE_KEYS, names.EAGLE_VALUES]
+
+
+class GpuSignature(Protocol):
+    """An entry point of a graph, which need not lie in a bundle."""
+
+    @property
+    def index(self) -> int: ...
+    @property
+    def inputs(self) -> Mapping[str, TensorInfo]: ...
+    @property
+    def outputs(self) -> Mapping[str, TensorInfo]: ...
 
 
 def compile_for_gpu(
@@ -84,6 +95,7 @@ def delegate_options(activations: str, *, share_constants: bool) -> dict[str, An
         "buffer_storage_type": _BUFFERS,  # with textures, some kernels fail to build
         "enable_infinite_float_capping": True,
         "hint_fully_delegated_to_single_delegate": True,  # or the CPU's kernels are prepared too, and may object
+        "hint_waiting_for_completion": False,
         "external_tensor_patterns": _RESIDENT,
         "buffer_storage_tensor_patterns": _RESIDENT,
     }
@@ -126,7 +138,7 @@ class GpuModel:
         self._compiled = self._compilation.handle
         self.close = self._compilation.close
 
-    def bind(self, signature: SignatureInfo, inputs: GpuTensors, outputs: GpuTensors) -> GpuBinding:
+    def bind(self, signature: GpuSignature, inputs: GpuTensors, outputs: GpuTensors) -> GpuBinding:
         binding = GpuBinding()
         for side, given, declared in (("Input", inputs, signature.inputs), ("Output", outputs, signature.outputs)):
             for index, key in enumerate(self._compilation.names(signature.index, side, len(declared))):
@@ -147,7 +159,8 @@ class GpuModel:
                 binding.handles[side].append(tensor.place(self._requirements(signature, side, index)))
         return binding
 
-    def run(self, signature: SignatureInfo, binding: GpuBinding) -> None:
+    def run(self, signature: GpuSignature, binding: GpuBinding) -> None:
+        """Queue a call. Unless an output is an array on the host, this may return before the GPU has run it."""
         inputs = _handle_array(binding.handles["Input"])
         outputs = _handle_array(binding.handles["Output"])
         with device.LOCK:
@@ -156,10 +169,11 @@ class GpuModel:
             self._library.call(
                 "RunCompiledModel", self._compiled, signature.index, len(inputs), inputs, len(outputs), outputs
             )
+            device.note_call(binding.tensors)
             for array, tensor in binding.copies["Output"]:
                 array[...] = tensor.read()
 
-    def _requirements(self, signature: SignatureInfo, side: str, index: int) -> ctypes.c_void_p:
+    def _requirements(self, signature: GpuSignature, side: str, index: int) -> ctypes.c_void_p:
         found = ctypes.c_void_p()
         self._library.call(
             f"GetCompiledModel{side}BufferRequirements", self._compiled, signature.index, index, ctypes.byref(found)

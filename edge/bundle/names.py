@@ -80,6 +80,11 @@ FLOW_TIME = "time"  # from 0 for noise to 1 for speech
 CONDITIONED = "conditioned"  # 1, or 0 to hide the tokens and the voice
 HARMONICS = "harmonics"
 
+# The GPU's sampler, which is in no bundle
+DRAW = "draw"
+DRAW_SETTINGS = "settings"
+DRAW_OUTCOME = "outcome"
+
 _SYNONYMS = {
     TOKENS: ("token_ids",),
     POSITIONS: ("positions",),

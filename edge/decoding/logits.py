@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from edge.decoding.request import Request
 from edge.decoding.sampler import log_softmax
-from edge.executor import Executor, Logits, Token
+from edge.executor import DeviceLogits, Executor, Logits, Token
 from edge.executor.batch import DecodeBatch, make_batch
 
 _GUIDANCE_SCALE = 1.5
@@ -51,10 +51,12 @@ class LogitsSource:
         computed = len(executor.tokens) - cached
         return PrefillStats(cached, computed, time.perf_counter() - started, executor.encoder_s - encoder_s)
 
-    def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits]:
+    def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits | DeviceLogits]:
         """Append a token to each row, and return the logits that follow it. A row that has stopped gets None."""
         (token,) = tokens
         assert token is not None
+        if self.executor.decoder.samples_on_device:
+            return [self.executor.decode_on_device(token)]
         return [self.executor.decode(token)]
 
     def offered_drafts(self) -> Sequence[int]:
@@ -118,15 +120,17 @@ class GuidedSource(LogitsSource):
         return stats
 
     def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits]:
+        (token,) = tokens
+        assert token is not None
         assert self._negative is not None
         if self._last_of_negative is not None:
-            wanted = self._scores(super().decode(tokens)[0])
+            wanted = self._scores(self.executor.decode(token))
             unwanted = self._scores(self._negative.decode(self._last_of_negative))
             self._last_of_negative = None
         else:
             if self._batch is None:
                 self._batch = make_batch([self.executor, self._negative])
-            wanted, unwanted = map(self._scores, self._batch.decode([*tokens, *tokens]))
+            wanted, unwanted = map(self._scores, self._batch.decode([token, token]))
         return [unwanted + self._scale * (wanted - unwanted)]
 
     def finish(self) -> None:

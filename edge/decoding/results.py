@@ -83,6 +83,8 @@ class Stats:
     drafted_tokens: int = 0  # the drafts that were verified
     accepted_tokens: int = 0
     accepted_lengths: list[int] = field(default_factory=list)  # at index n, how many verifications accepted n drafts
+    decode_bytes_to_gpu: int = 0  # copied between the host and the GPU in all the `decode_tokens` steps
+    decode_bytes_from_gpu: int = 0
 
 
 def sum_stats(rounds: Sequence[Stats]) -> Stats:
@@ -104,6 +106,8 @@ def sum_stats(rounds: Sequence[Stats]) -> Stats:
         drafted_tokens=sum(stats.drafted_tokens for stats in rounds),
         accepted_tokens=sum(stats.accepted_tokens for stats in rounds),
         accepted_lengths=[sum(counts) for counts in counts_by_length],
+        decode_bytes_to_gpu=sum(stats.decode_bytes_to_gpu for stats in rounds),
+        decode_bytes_from_gpu=sum(stats.decode_bytes_from_gpu for stats in rounds),
         peak_memory_bytes=rounds[-1].peak_memory_bytes,
     )
 

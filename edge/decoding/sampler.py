@@ -1,6 +1,7 @@
 """Chooses a token from logits.
 
-As in transformers, bias, penalties and bans apply first, and then temperature, top-k, top-p and min-p.
+As in transformers, bias, penalties and bans apply first, and then temperature, top-k, top-p and min-p. Where only
+those last four apply, a GPU makes the same draw itself.
 """
 
 import hashlib
@@ -18,7 +19,8 @@ from edge.decoding.options import Options
 from edge.decoding.request import Constraint
 from edge.decoding.results import Logprob
 from edge.errors import BackendError, UsageError
-from edge.executor import Logits
+from edge.executor import DeviceLogits, Logits
+from edge.executor.device_sampler import MOST_TOP_K, DrawSettings
 
 _BLOCK = 512  # tokens whose weights are summed together
 
@@ -44,6 +46,8 @@ class Sampler:
         self._counts: Counter[int] = Counter()
         self._bias_ids = np.array(list(options.logit_bias), np.intp)
         self._biases = np.array(list(options.logit_bias.values())).clip(max=1e30)
+        penalised = options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1
+        self._adjusts = bool(options.logit_bias or penalised or self._bans or constraint)
 
     def sample(self, logits: Logits, drafts: Sequence[int] = ()) -> int:
         """Choose the next token. The first of `drafts` that passes typical acceptance takes the place of a draw."""
@@ -60,6 +64,25 @@ class Sampler:
             return passing[0]
         return self._distribution.draw(scores, scores[best], _uniform_numbers(self._seed, self._position))
 
+    def sample_on_device(self, logits: DeviceLogits) -> int | None:
+        """Choose the next token on the GPU. Returns None if that takes the logits themselves."""
+        options = self._options
+        if self._adjusts:
+            return None
+        if options.temperature == 0:
+            draw = logits.draw(DrawSettings(top_k=1))
+            return draw.token if draw else None
+        top_k = options.top_k if options.top_k < logits.vocabulary_size else 0
+        if top_k > MOST_TOP_K:
+            return None
+        settings = DrawSettings(_inverse_temperature(options), top_k, options.min_p)
+        random = _uniform_numbers(self._seed, self._position)
+        while draw := logits.draw(settings._replace(fraction=next(random))):
+            if not draw.likelier or draw.likelier < options.top_p * draw.whole:
+                return draw.token
+            settings = settings._replace(floor=draw.weight)  # top-p by rejection, as in `_Distribution`
+        return None
+
     def accept(self, token: int) -> None:
         """Take note of the reply's next token, for the penalties, the bans and the constraint."""
         self._position += 1
@@ -74,17 +97,16 @@ class Sampler:
 
     def _adjusted(self, logits: Logits) -> Logits:
         """The scores to choose from. The logits are copied only if something changes them."""
-        options = self._options
-        counted = options.presence_penalty or options.frequency_penalty
-        if not (options.logit_bias or counted or options.repetition_penalty != 1 or self._bans or self._constraint):
+        if not self._adjusts:
             return logits
+        options = self._options
         scores = logits.copy()
         with np.errstate(over="ignore"):
             scores[self._bias_ids] += self._biases
             if (penalty := options.repetition_penalty) != 1:
                 seen = np.fromiter(self._seen, np.intp)
                 scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
-            if counted:
+            if options.presence_penalty or options.frequency_penalty:
                 ids = np.fromiter(self._counts, np.intp)
                 counts = np.fromiter(self._counts.values(), float)
                 scores[ids] -= options.presence_penalty + options.frequency_penalty * counts
@@ -128,6 +150,10 @@ def log_probability(logits: Logits, token: int, alternatives: int) -> Logprob:
     return Logprob(token, float(shifted[token]), dict(ranked))
 
 
+def _inverse_temperature(options: Options) -> float:
+    return 1 / min(max(options.temperature, 1e-30), 1e30)
+
+
 def _uniform_numbers(seed: int, position: int) -> Iterator[float]:
     """Uniform in [0, 1), and the same for the same seed and position."""
     digest = f"{seed:x} {position}".encode()
@@ -146,7 +172,7 @@ class _Distribution:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._inverse_temperature = np.float32(1 / min(max(options.temperature, 1e-30), 1e30))
+        self._inverse_temperature = np.float32(_inverse_temperature(options))
         self._weights = np.zeros((0, _BLOCK), np.float32)
         self._front = np.zeros(0, np.float32)  # the part of the weights that has a token
 

@@ -11,12 +11,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from edge.backends import device
 from edge.decoding.logits import DraftStats, LogitsSource, PrefillStats
 from edge.decoding.output import OutputProcessor
 from edge.decoding.request import Request
-from edge.decoding.results import FinishReason, Piece, Stats, peak_memory
+from edge.decoding.results import FinishReason, Logprob, Piece, Stats, peak_memory
 from edge.decoding.sampler import Sampler, log_probability
-from edge.executor import Logits, Token, ids_of
+from edge.executor import DeviceLogits, Logits, Token, ids_of
 
 
 class Generation:
@@ -42,17 +43,15 @@ class Generation:
         self.first_token_s = 0.0
         self.decode_steps = 0
         self.decode_s = 0.0
+        self.decode_traffic = device.Traffic()
         self._sampling_s = 0.0
 
-    def advance(self, logits: Logits, drafts: Sequence[int] = ()) -> None:
+    def advance(self, logits: Logits | DeviceLogits, drafts: Sequence[int] = ()) -> None:
         """Choose the next token, and add its piece. `drafts` are those that typical acceptance may take."""
         request = self.request
-        options = request.options
         started = time.perf_counter()
-        token = self._sampler.sample(logits, drafts)
+        token, logprobs = self._choose(logits, drafts)
         self._sampler.accept(token)
-        wants_logprobs = options.logprobs or options.top_logprobs
-        logprobs = [log_probability(logits, token, options.top_logprobs)] if wants_logprobs else []
         self._sampling_s += time.perf_counter() - started
 
         self.last_token = token
@@ -66,6 +65,18 @@ class Generation:
             self.stop_reason = "stop"
         elif not self._tokens_left:
             self.stop_reason = self._limit_reason
+
+    def _choose(self, logits: Logits | DeviceLogits, drafts: Sequence[int]) -> tuple[int, list[Logprob]]:
+        """Logits that are on a GPU come to the host only if an option needs them."""
+        options = self.request.options
+        wants_logprobs = options.logprobs or options.top_logprobs
+        if isinstance(logits, DeviceLogits):
+            token = None if wants_logprobs else self._sampler.sample_on_device(logits)
+            if token is not None:
+                return token, []
+            logits = logits.read()
+        token = self._sampler.sample(logits, drafts)
+        return token, [log_probability(logits, token, options.top_logprobs)] if wants_logprobs else []
 
     def finish(self) -> None:
         """After the last token: add the text that was held back, in which a stop string may yet be found."""
@@ -94,6 +105,8 @@ class Generation:
             drafted_tokens=self.draft_stats.drafted,
             accepted_tokens=sum(length * calls for length, calls in enumerate(accepted_lengths)),
             accepted_lengths=list(accepted_lengths),
+            decode_bytes_to_gpu=self.decode_traffic.to_gpu,
+            decode_bytes_from_gpu=self.decode_traffic.from_gpu,
         )
 
 
@@ -139,6 +152,7 @@ class Scheduler:
     def step(self) -> None:
         """Give each running generation its next token. A new batch first has its prompt prefilled."""
         started = time.perf_counter()
+        earlier_traffic = device.traffic()
         is_first = not self._batch
         if is_first:
             self._begin_batch()
@@ -154,11 +168,14 @@ class Scheduler:
             return
 
         logits = self._source.decode(tokens)
+        if is_first:
+            device.wait()  # or a GPU's time for this call would count as sampling
         model_s = time.perf_counter() - started
         for row, generation in running:
             generation.advance(logits[row], self._source.offered_drafts())
 
         step_s = time.perf_counter() - started
+        traffic = device.traffic().since(earlier_traffic)
         for _, generation in running:
             if is_first:  # this step fed the prompt's last token, so it counts as prefill
                 prefill = generation.prefill_stats
@@ -167,6 +184,7 @@ class Scheduler:
             else:
                 generation.decode_steps += 1
                 generation.decode_s += step_s
+                generation.decode_traffic = generation.decode_traffic.plus(traffic)
 
     def _begin_batch(self) -> None:
         batch = [generation for generation in self._waiting if generation.stop_reason is None]

@@ -3,6 +3,7 @@
 from edge.executor.adapter import LoraAdapter
 from edge.executor.config import EngineConfig
 from edge.executor.decoder import DecoderGraphs
+from edge.executor.device_sampler import DeviceLogits
 from edge.executor.executor import Executor, Logits
 from edge.executor.graphs import GraphSet
 from edge.executor.prefix_cache import PrefixCache
@@ -12,6 +13,7 @@ from edge.executor.tree import Tree
 
 __all__ = [
     "DecoderGraphs",
+    "DeviceLogits",
     "EngineConfig",
     "Executor",
     "GraphSet",

@@ -28,7 +28,8 @@ class EngineConfig:
     def backend_for(self, section: str) -> Backend:
         """The backend that runs a section's graph.
 
-        An encoder runs on the CPU unless it is asked for elsewhere. The small graphs always do, on one thread.
+        An encoder runs on the CPU unless it is asked for elsewhere. The small graphs always do, on one thread, but a
+        drafter that reads the decoder's cache runs where that lies.
         """
         host = "tflite" if self.backend == "tflite" else "cpu"
         chosen = {
@@ -41,4 +42,5 @@ class EngineConfig:
             names.VOCODER: host,
         }
         threads = self.threads if section in chosen else 1
-        return Backend(chosen.get(section) or host, threads, self.activations)
+        kind = self.backend if section == names.MTP_DRAFTER else chosen.get(section) or host
+        return Backend(kind, threads, self.activations)

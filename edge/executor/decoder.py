@@ -1,7 +1,7 @@
 """A bundle's decoder and its embedders, which all the sessions of an engine share."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,11 @@ from edge.executor.embedder import Embedder
 from edge.executor.graphs import GraphSet
 from edge.executor.kv_cache import KVCache
 from edge.executor.masks import MaskRule
+from edge.executor.split_cache import SplitCache
+from edge.executor.state_kinds import StateKind
 from edge.executor.tensor_map import TensorMap
 from edge.executor.tokens import Token
+from edge.executor.uncached_map import UncachedMap
 
 _EMBEDDERS = {names.EMBEDDINGS: names.EMBEDDER, names.PER_LAYER_EMBEDDINGS: names.PER_LAYER_EMBEDDER}
 _DYNAMIC_CONTEXT = 4096
@@ -33,32 +36,32 @@ class DecoderGraphs:
 
     def __init__(self, graphs: GraphSet, metadata: Metadata) -> None:
         self.graphs = graphs
-        self._config = graphs.config
         self.graph = graphs.open(names.DECODER)
+        self._is_our_own = metadata.extras.resizable
         self.resizable = graphs.resizes(self.graph)
-        self.tensors = TensorMap(self.graph, metadata)
+        self.on_gpu = self.graph.backend.kind == "gpu"
+        self.tensors = TensorMap(self.graph, metadata) if metadata.states else UncachedMap(self.graph, metadata)
         if self.tensors.dynamic and not self.graph.resizes:
             raise self.graph.refusal("has dynamic shapes, which only a CPU runs: choose that backend")
-        self._grows = self.resizable or self.tensors.dynamic  # whether the cache and the prefill take any length
+        self.grows = self.resizable or self.tensors.dynamic  # whether the cache and the prefill take any length
         self.context = self._context(metadata)
-        if not self._grows:
+        if self.tensors.has_cache and not self.grows:
             self._fill_placeholders(metadata)
         tensors = self.tensors  # only now, as `_fill_placeholders` may have replaced them
-        if tensors.logits.shape[0] != 1:
-            raise self.graph.refusal(f"decodes {tensors.logits.shape[0]} sequences at once: export it for one")
+        if tensors.batch_size > 1 and (tensors.dynamic or (self.on_gpu and self.graph.gpu_needs.in_place)):
+            form = "dynamic shapes" if tensors.dynamic else "odml.cache_update"
+            raise self.graph.refusal(f"decodes {tensors.batch_size} sequences at once with {form}: export it for one")
 
-        self._capacity = self.context if self._grows else tensors.length
+        self.capacity = self.context if self.grows else tensors.length
         self.vocabulary_size = tensors.logits.shape[-1]
         self.pad_token = 0  # until the tokenizer has been asked
         self.rotary_switch = metadata.extras.rotary_switch if self.resizable else None
-        self.has_batch = self.resizable and names.BATCH in self.graph.signatures
+        self.has_batch = self.can_call(names.BATCH)
+        self.samples_on_device = self.on_gpu and tensors.has_cache and tensors.batch_size == 1
         on_cpu = self.graph.backend.kind == "cpu"
-        # Whether a token's logits have the same bits in a call of any width, so that drafts cannot change a reply.
-        # On Arm, XNNPACK's kernels for one token add in another order than those for several.
-        self.repeatable = on_cpu and cpu.is_x86() and chunking.keeps_sums(self._config.cache_increment)
         # Once resized, `verify` and `decode` give the same bits, and differ in which processors they suit.
         prefers_verify = self.resizable and tensors.verifiers and on_cpu and not has_wide_vectors()
-        self.step_signature = names.VERIFY if prefers_verify else names.DECODE
+        self.step_signature = names.VERIFY if prefers_verify else tensors.decode_name
 
         # Under a mask that lets tokens see later ones, no prefix stands by itself.
         self._looks_ahead = any(role in tensors.masks for role in metadata.unmasked)
@@ -67,16 +70,32 @@ class DecoderGraphs:
         self.mask_rules = {role: self._mask_rule(role, metadata) for role in (names.MASK, names.LOCAL_MASK)}
 
         widths = tensors.prefill_widths
-        self._widest_prefill = max(widths, key=widths.__getitem__, default=names.DECODE)
+        self._widest_prefill = max(widths, key=widths.__getitem__, default=tensors.decode_name)
         self._by_width = {width: name for name, width in widths.items()} | {1: names.DECODE}
-        if self.graph.backend.kind == "gpu":  # padding costs it little, and each further signature a pause to compile
+        if self.on_gpu:  # padding costs it little, and each further signature a pause to compile
             self._by_width = {1: names.DECODE, widths.get(self._widest_prefill, 1): self._widest_prefill}
 
         self.embedders = {name: self._open_embedder(name) for name in tensors.embeddings}
 
+    @property
+    def repeatable(self) -> bool:
+        """Whether a token's logits have the same bits in a call of any width, so that drafts cannot change a reply.
+
+        On Arm, XNNPACK's kernels for one token add in another order than those for several.
+        """
+        on_x86_cpu = self.graph.backend.kind == "cpu" and cpu.is_x86()
+        return on_x86_cpu and chunking.keeps_sums(self.graphs.config.cache_increment)
+
+    def can_call(self, name: str) -> bool:
+        """Whether one of edge-lm's own signatures is there, and can be resized to the cache or else has its length."""
+        signature = self.graph.signatures.get(name)
+        if signature is None or not self._is_our_own:
+            return False
+        return self.resizable or signature.inputs[names.MASK].shape[-1] == self.capacity
+
     def _context(self, metadata: Metadata) -> int:
         """The token limit that the engine asked for, or else the bundle's usual one."""
-        wanted = self._config.context
+        wanted = self.graphs.config.context
         length = self.tensors.length
         if self.tensors.dynamic:
             usual = metadata.context or _DYNAMIC_CONTEXT
@@ -84,7 +103,8 @@ class DecoderGraphs:
             limit = usual if metadata.extras.resizable else max(usual, wanted or 0)
         else:
             limit = min(length, metadata.context or length)
-            usual = placeholders.rounded(length) if limit == length and placeholders.is_placeholder(length) else limit
+            is_placeholder = self.tensors.has_cache and limit == length and placeholders.is_placeholder(length)
+            usual = placeholders.rounded(length) if is_placeholder else limit
         if wanted is not None and wanted > limit:
             advice = f"ask for less, or convert it again with --context {wanted}"
             path = self.graphs.bundle.path
@@ -117,8 +137,8 @@ class DecoderGraphs:
                 lengths[width] = min(placeholders.rounded(width), self.context)
         if placeholders.is_placeholder(tensors.length):
             lengths[tensors.length] = max([self.context, *(lengths.get(width, width) for width in widths)])
-        if placeholders.is_placeholder(batch_size := tensors.logits.shape[0]):
-            lengths[batch_size] = 1
+        if placeholders.is_placeholder(tensors.batch_size):
+            lengths[tensors.batch_size] = 1
         return lengths
 
     def _mask_rule(self, role: str, metadata: Metadata) -> MaskRule:
@@ -128,7 +148,7 @@ class DecoderGraphs:
             pictures=role in metadata.bidirectional_masks,
             everything=role in metadata.unmasked,
             rings=self.tensors.rings if local else (),
-            half=self.graph.backend.kind == "gpu",
+            half=self.on_gpu,
         )
 
     def _open_embedder(self, name: str) -> Embedder:
@@ -141,7 +161,7 @@ class DecoderGraphs:
         """Refuse a graph whose `rows` cannot fill the decoder's input `name`."""
         if name not in self.tensors.embeddings:
             raise source.refusal("gives embeddings, but the decoder takes only token ids")
-        wanted = self.graph.signatures[names.DECODE].inputs[name]
+        wanted = self.graph.signatures[self.tensors.decode_name].inputs[name]
         if rows.shape[2:] != wanted.shape[2:] or rows.dtype not in FLOATS or wanted.dtype not in FLOATS:
             found = f"{rows.dtype}{list(rows.shape[2:])}"
             needed = f"{wanted.dtype}{list(wanted.shape[2:])}"
@@ -151,24 +171,31 @@ class DecoderGraphs:
         """Compile what every reply needs. Any other signature waits for its first use."""
         self.graph.load({self.step_signature, self._widest_prefill})
 
-    def new_cache(self, rows: int = 1) -> KVCache:
-        """With several rows, it is for the batched signature, which a GPU does not run."""
-        if self.graph.backend.kind == "gpu":
-            return DeviceCache(self.graph, self.tensors.state_kinds, self._capacity)
-        return KVCache(self.graph, self.tensors.state_kinds, self._capacity, rows)
+    def new_cache(self) -> KVCache:
+        """For one sequence. Where `decode` takes a fixed batch, that is the first of them."""
+        tensors = self.tensors
+        cache = self.new_cache_of(tensors.state_kinds, self.capacity, tensors.batch_size)
+        if tensors.prefills_one:
+            return SplitCache(self.graph, self.new_cache_of(tensors.state_kinds, self.capacity), cache)
+        return cache
+
+    def new_cache_of(self, kinds: Mapping[str, StateKind], capacity: int, rows: int = 1) -> KVCache:
+        """For those tensors of `rows` sequences, in the memory of the decoder's backend."""
+        cache_type = DeviceCache if self.on_gpu and self.tensors.has_cache else KVCache
+        return cache_type(self.graph, kinds, capacity, rows)
 
     def new_activations(self) -> NDArray[np.float32] | None:
         """Room for each token's hidden state, if the bundle has a drafter that reads them."""
         has_drafter = self.graphs.has(names.MTP_DRAFTER) or names.EAGLE_DRAFT in self.graph.signatures
-        output = self.graph.signatures[names.DECODE].outputs.get(names.ACTIVATIONS)
+        output = self.graph.signatures[self.tensors.decode_name].outputs.get(names.ACTIVATIONS)
         if not has_drafter or output is None:
             return None
-        return allocate((self._capacity, output.shape[-1]), "float32", large=True)
+        return allocate((self.capacity, output.shape[-1]), "float32", large=True)
 
     def widest_verify(self, position: int) -> int:
         """The most tokens in a call that verifies from there. All must lie on one side of the rotary switch."""
         if not self.resizable:
-            return max((width for width in self.tensors.verifiers if position + width <= self._capacity), default=1)
+            return max((width for width in self.tensors.verifiers if position + width <= self.capacity), default=1)
         if self.rotary_switch and position < self.rotary_switch:
             return min(self.context, self.rotary_switch) - position
         return self.context - position
@@ -181,33 +208,36 @@ class DecoderGraphs:
         return self.tensors.verifiers[width], width
 
     def prefill_signature(self, width: int) -> str:
-        if width == 1 and not self.resizable:
+        if not self.tensors.has_cache or (width == 1 and not self.resizable):
             return self.step_signature
-        return self._widest_prefill if self._grows else self._by_width[width]
+        return self._widest_prefill if self.grows else self._by_width[width]
 
     def chunks(self, position: int, count: int, whole: Collection[range], *, logits: bool) -> list[Chunk]:
         """Calls for `count` tokens. Each range of `whole` goes in one, unless no fixed width holds it."""
-        chunk_size = self._config.chunk_size
+        chunk_size = self.graphs.config.chunk_size
+        if not self.tensors.has_cache:  # a call reads all the tokens anyway
+            one_by_one = logits and self.tensors.gives_last_logits_only
+            return [Chunk(1, 1)] * count if one_by_one or not count else [Chunk(count, count)]
         if not self.resizable and (logits or not self.tensors.prefill_widths):
             if logits and any(len(span) > 1 for span in whole):
                 raise UsageError("this graph gives logits one by one, but a picture's rows see each other: prefill it")
             return [Chunk(1, 1)] * count
         if self._looks_ahead and not (logits or whole):
             return self._litert_lm_chunks(position, count)
-        if self._grows and not (self.can_rewind or self.embedders):
+        if self.grows and not (self.can_rewind or self.embedders):
             return chunking.cut_around(count, whole, chunk_size)
-        if self._grows:
+        if self.grows:
             return chunking.keeping_whole(chunking.even_chunks(count, chunk_size), whole)
-        return chunking.aligned_chunks(count, self._by_width, self._capacity - position, whole, chunk_size)
+        return chunking.aligned_chunks(count, self._by_width, self.capacity - position, whole, chunk_size)
 
     def _litert_lm_chunks(self, position: int, count: int) -> list[Chunk]:
         """The chunks that LiteRT-LM would cut, for a mask in which a chunk's end decides what each token sees."""
-        widest = self._config.chunk_size or self._capacity
-        if self._grows:
+        widest = self.graphs.config.chunk_size or self.capacity
+        if self.grows:
             chunks = chunking.greedy_chunks(count, [widest], count + widest, opening=not position)
             return [Chunk(tokens, tokens) for tokens, _ in chunks]
         widths = [width for width in self._by_width if 1 < width <= widest]
-        return chunking.greedy_chunks(count, widths, self._capacity - position, opening=not position)
+        return chunking.greedy_chunks(count, widths, self.capacity - position, opening=not position)
 
     def mistaken_for_padding(self, tokens: Sequence[Token]) -> list[range]:
         """The tokens that a prefill would leave out of a ring or a recurrent state. Each needs a call of its own."""
@@ -217,7 +247,7 @@ class DecoderGraphs:
 
     def mask_columns(self, stored: Sequence[int], rule: MaskRule, width: int, cache_length: int) -> int:
         """The length of a mask that the graph stores in the shape `stored`."""
-        if not self._grows:
+        if not self.grows:
             return stored[-1]
         if rule.rings and not self.tensors.can_rewind:
             return stored[-1] if stored[-1] in rule.rings else stored[-1] - stored[-2] + width
@@ -232,9 +262,11 @@ class DecoderGraphs:
 
         The graph chooses its rotary frequencies by this length, so it must lie on the sequence's side of the switch.
         """
-        if not self._grows:
-            return self._capacity
-        step = self._config.cache_increment
+        if not self.grows:
+            return self.capacity
+        if self.tensors.gives_last_logits_only:
+            return tokens
+        step = self.graphs.config.cache_increment
         if self.rotary_switch and long_rope:
-            return chunking.cache_length(max(tokens, self.rotary_switch + 1), self._capacity, step)
-        return chunking.cache_length(tokens, min(self._capacity, self.rotary_switch or self._capacity), step)
+            return chunking.cache_length(max(tokens, self.rotary_switch + 1), self.capacity, step)
+        return chunking.cache_length(tokens, min(self.capacity, self.rotary_switch or self.capacity), step)

@@ -8,16 +8,21 @@ from numpy.typing import NDArray
 
 from edge.backends import Arrays
 from edge.bundle import names
+from edge.errors import BackendError
 from edge.executor.adapter import LoraAdapter
+from edge.executor.call_queue import CallQueue
 from edge.executor.decoder import DecoderGraphs
+from edge.executor.device_sampler import DeviceLogits
 from edge.executor.kv_cache import KVCache
 from edge.executor.prefix_cache import PrefixCache
 from edge.executor.state import SequenceState, Snapshot
 from edge.executor.step import DecoderStep, StepCache
 from edge.executor.tokens import Token, runs
 from edge.executor.tree import Tree
+from edge.executor.uncached_step import UncachedStep
 
 Logits = NDArray[np.float32]
+_AnyStep = DecoderStep | UncachedStep
 
 _KEPT_STEPS = 3  # speculation goes back and forth among a few widths
 _DRAFT_SLACK = 32  # tokens; rejected drafts do not shrink the cache only to have it grow again
@@ -43,7 +48,8 @@ class Executor:
         self.encoder_s = 0.0  # in all, spent waiting for the rows of pictures and clips
         adapter_key = adapter.key if adapter else None
         self._state = SequenceState(decoder.new_cache(), adapter_key, decoder.can_rewind, decoder.new_activations())
-        self._steps = StepCache[DecoderStep](_KEPT_STEPS)
+        self._steps = StepCache[_AnyStep](_KEPT_STEPS)
+        self._queue = CallQueue()
         self._lengths_that_fit = range(0)  # sequence lengths that need no resize, so that most tokens skip `_fit`
         self._verified_at = 0  # the position of the last tree's root
         self._prefix_cache = prefix_cache
@@ -129,7 +135,8 @@ class Executor:
         outdated = self._clear_at_rotary_switch(len(tokens))
         for _ in self._feed([*outdated, *tokens], logits=False):
             if cancelled():
-                return
+                break
+        self._wait()
 
     def advance_to(self, sequence: Sequence[Token], cancelled: Callable[[], bool] = lambda: False) -> None:
         """Make the cache hold `sequence`, computing only what cannot be reused."""
@@ -138,10 +145,21 @@ class Executor:
 
     def decode(self, token: Token) -> Logits:
         """Append one token, and return the logits that follow it. They are valid until the next call."""
-        self._recompute_at_rotary_switch(1)
-        step = self._run([token], self.decoder.step_signature, 1)
-        logits: Logits = step.logits()[0]
+        logits: Logits = self._decode(token).logits()[0]
         return logits
+
+    def decode_on_device(self, token: Token) -> DeviceLogits:
+        """As `decode`, but the logits stay on the GPU. It is for a decoder that `samples_on_device`."""
+        step = self._decode(token)
+        assert isinstance(step, DecoderStep)
+        assert step.device_logits
+        return step.device_logits
+
+    def _decode(self, token: Token) -> _AnyStep:
+        self._recompute_at_rotary_switch(1)
+        step = self._prepare(self.decoder.step_signature, 1, [token])
+        self._run([token], step)
+        return step
 
     def logits(self, tokens: Sequence[Token]) -> Iterator[Logits]:
         """Append `tokens`, and yield the logits that follow each, a chunk at a time. Each is valid until the next."""
@@ -158,11 +176,9 @@ class Executor:
         """Append the tree's root, and compute the logits that follow each node. They are valid until the next call."""
         self._recompute_at_rotary_switch(1)
         name, width = self.decoder.verifier(len(tree.tokens), branches=tree.branches)
-        state = self._state
-        with state.lock:
-            self._verified_at = len(state.tokens)
-            step = self._call(name, width, tree.tokens, tree)
-            state.tokens.append(tree.tokens[0])
+        self._verified_at = len(self.tokens)
+        step = self._prepare(name, width, tree.tokens, tree)
+        self._run(tree.tokens[:1], step, rows=len(tree.tokens))
         return step.logits()
 
     def keep(self, tree: Tree, node: int) -> None:
@@ -205,8 +221,11 @@ class Executor:
             for _ in self._feed(outdated, logits=False):
                 pass
 
-    def _feed(self, tokens: Sequence[Token], *, logits: bool) -> Iterator[DecoderStep | None]:
-        """Run the tokens in chunks. Yields after each call: of the decoder its step, and of an encoder None."""
+    def _feed(self, tokens: Sequence[Token], *, logits: bool) -> Iterator[_AnyStep | None]:
+        """Run the tokens in chunks. Yields the step after each call of the decoder, and None after any other wait.
+
+        A GPU's calls are only queued, so each chunk's inputs are prepared while earlier chunks run.
+        """
         decoder = self.decoder
         whole = [range(start, end) for start, end, slot in runs(tokens) if slot.span.bidirectional]
         whole += decoder.mistaken_for_padding(tokens)
@@ -219,38 +238,59 @@ class Executor:
                 self.encoder_s += time.perf_counter() - started
                 yield None
             name = decoder.step_signature if logits else decoder.prefill_signature(width)
-            yield self._run(chunk, name, width)
+            step = self._prepare(name, width, chunk)
+            if self._queue.is_full:
+                self._wait()
+                yield None
+            if decoder.on_gpu and not logits:
+                self._queue.add()
+            self._run(chunk, step)
+            yield step
             start += count
 
-    def _run(self, tokens: Sequence[Token], name: str, width: int) -> DecoderStep:
-        with self._state.lock:
-            step = self._call(name, width, tokens)
-            self._state.tokens.extend(tokens)
+    def _prepare(self, name: str, width: int, tokens: Sequence[Token], tree: Tree | None = None) -> _AnyStep:
+        """A step whose call will write `tokens` to the cache, after those that it holds."""
+        state = self._state
+        with state.lock:
+            position = len(state.tokens)
+            if position + width not in self._lengths_that_fit:
+                self._fit(position + width)
+            step = self._step(self.signature(name), width)
+            step.prepare(tokens, position, tree)
             return step
 
-    def _call(self, name: str, width: int, tokens: Sequence[Token], tree: Tree | None = None) -> DecoderStep:
-        """Call a signature, which writes to the cache after the tokens that it holds."""
+    def _run(self, tokens: Sequence[Token], step: _AnyStep, rows: int | None = None) -> None:
+        """Make a prepared call, and append `tokens`. With drafts after them, it computes that many `rows`."""
         state = self._state
-        position = len(state.tokens)
-        if position + width not in self._lengths_that_fit:
-            self._fit(position + width)
-        step = self._step(self.signature(name), width)
-        if state.can_rewind:
-            step.run(tokens, position, tree)
-        else:
-            with state.rewriting():
-                if not position:
-                    state.cache.clear()
-                step.run(tokens, position)
-        if state.activations is not None and (rows := step.activations()) is not None:
-            state.activations[position : position + len(tokens)] = rows[: len(tokens)]
-        return step
+        rows = rows or len(tokens)
+        with state.lock:
+            position = len(state.tokens)
+            if state.can_rewind:
+                step.call()
+            else:
+                with state.rewriting():
+                    if not position:
+                        state.cache.clear()
+                    step.call()
+            if state.activations is not None and (hidden := step.activations()) is not None:
+                state.activations[position : position + rows] = hidden[:rows]
+            state.tokens.extend(tokens)
 
-    def _step(self, name: str, width: int) -> DecoderStep:
+    def _wait(self) -> None:
+        """Wait for the queued calls. If the GPU has failed, nothing says in which, so none of the cache is kept."""
+        try:
+            self._queue.wait()
+        except BackendError:
+            with self._state.lock:
+                self._state.tokens = []
+            raise
+
+    def _step(self, name: str, width: int) -> _AnyStep:
+        decoder = self.decoder
         cache = self._state.cache
-        return self._steps.get(
-            cache, (name, width), lambda: DecoderStep(self.decoder, name, width, cache, self.constants)
-        )
+        if not decoder.tensors.has_cache:
+            return self._steps.get(cache, name, lambda: UncachedStep(decoder, cache))
+        return self._steps.get(cache, (name, width), lambda: DecoderStep(decoder, name, width, cache, self.constants))
 
     def _fit(self, length: int) -> None:
         """Give the cache the length that suits a sequence of that many tokens."""

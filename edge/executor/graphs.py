@@ -1,9 +1,12 @@
 """The graphs of one bundle, each opened on the backend that the engine's config chooses for it."""
 
 import threading
+from dataclasses import replace
 
-from edge.backends import Graph
+from edge.backends import Backend, Graph
+from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
+from edge.bundle.gpu import preferred_activations
 from edge.errors import UsageError
 from edge.executor.config import EngineConfig
 from edge.executor.support import require_support
@@ -32,10 +35,17 @@ class GraphSet:
             if self._closed:
                 raise UsageError("the engine is closed")
             if section not in self._graphs:
-                backend = self.config.backend_for(section)
+                backend = self._backend_for(section)
                 require_support(self.bundle, section, backend.kind)
                 self._graphs[section] = Graph(self.bundle, section, backend)
             return self._graphs[section]
+
+    def _backend_for(self, section: str) -> Backend:
+        """On a GPU, a drafter must hold the decoder's cache in the decoder's precision."""
+        backend = self.config.backend_for(section)
+        if section != names.MTP_DRAFTER or backend.activations:
+            return backend
+        return replace(backend, activations=preferred_activations(self.bundle.require(Kind.GRAPH, names.DECODER)))
 
     def discard(self, section: str) -> None:
         """Close a graph whose section is about to be patched, so that the next `open` reads it again."""

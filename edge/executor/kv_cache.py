@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.backends import Arrays, BoundCall, Graph, allocate
+from edge.backends import Arrays, BoundCall, DeviceTensor, Graph, allocate
+from edge.backends.gpu import GpuTensors
 from edge.bundle import names
 from edge.executor.state_kinds import StateKind
 
@@ -35,11 +36,16 @@ class KVCache:
         size = sum(self._aligned_size(kind, capacity) for kind in kinds.values())
         self._memory = allocate([size], "uint8", large=True)
 
-    def bind(self, graph: Graph, name: str, inputs: Arrays, outputs: Arrays) -> BoundCall:
+    def new_output(self, shape: Sequence[int], dtype: str) -> NDArray[Any] | DeviceTensor:
+        """A tensor for another output of a call. It lies where the cache does."""
+        return allocate(shape, dtype)
+
+    def bind(self, graph: Graph, name: str, inputs: GpuTensors, outputs: GpuTensors) -> BoundCall:
         """A call of a signature on those arrays, and on whichever of this cache's tensors it reads and writes."""
         signature = graph.signatures[name]
-        read = {key: array for key, array in self.arrays.items() if key in signature.inputs}
-        written = {key: array for key, array in self.arrays.items() if key in signature.outputs}
+        arrays = {key: self.kinds[key].as_declared(array, self._rows) for key, array in self.arrays.items()}
+        read = {key: array for key, array in arrays.items() if key in signature.inputs}
+        written = {key: array for key, array in arrays.items() if key in signature.outputs}
         # An exported prefill may overwrite part of a ring or a recurrent state before it has read it, so it writes
         # to a second array.
         overwritten = [] if name == names.DECODE else [key for key in written if not self.kinds[key].can_rewind]

@@ -29,14 +29,15 @@ class Mask:
     """An attention mask that is refilled for each call.
 
     It has a column for each slot of the cache. Over a ring, the chunk's own tokens may follow in columns of their own.
+    The `sequences` of a fixed batch all get the same mask.
     """
 
-    def __init__(self, rule: MaskRule, width: int, columns: int, dtype: str) -> None:
-        self.array = allocate((1, 1, width, columns), dtype)
+    def __init__(self, rule: MaskRule, width: int, columns: int, dtype: str, sequences: int = 1) -> None:
+        self.array = allocate((sequences, 1, width, columns), dtype)
         self._rule = rule
-        self._rows = self.array[0, 0]
+        self._rows = self.array[:, 0]
         self._slots = np.arange(columns, dtype=np.int32)
-        self._blocked = _blocked_value(dtype, rule.half)
+        self._blocked = None if dtype == "bool" else blocked_value(half=rule.half or dtype == "float16")
         # A causal mask for one token differs from the last step's in one column only.
         self._incremental = width == 1 and not (rule.window or rule.rings or rule.pictures or rule.everything)
         self._next: int | None = None  # the position for which opening one more column is enough
@@ -46,7 +47,7 @@ class Mask:
         follows = position == self._next
         self._next = None  # in case filling is interrupted
         if follows:
-            self._rows[0, position] = self._blocked is None  # a visible column is True, or else 0.0
+            self._rows[:, 0, position] = self._blocked is None  # a visible column is True, or else 0.0
         else:
             self._fill_all(tokens, position, positions)
         if self._incremental:
@@ -71,7 +72,7 @@ class Mask:
 
     def _column_positions(self, position: int, end: int) -> NDArray[np.int32]:
         """The position that each column stands for, while the tokens from `position` to `end` are fed."""
-        width, columns = self._rows.shape
+        _, width, columns = self._rows.shape
         ring = columns - width
         if ring not in self._rule.rings:
             return _ring_positions(self._slots, end)
@@ -90,11 +91,9 @@ class Mask:
         return reach
 
 
-def _blocked_value(dtype: str, half: bool) -> np.float16 | np.float32 | None:
-    """What a mask adds to the score of a hidden column. A mask of booleans has no such value."""
-    if dtype == "bool":
-        return None
-    return _BLOCKED_IN_HALF if half or dtype == "float16" else BLOCKED
+def blocked_value(*, half: bool) -> np.float16 | np.float32:
+    """What a mask adds to the score of a hidden column. With `half`, the sum may be taken in float16."""
+    return _BLOCKED_IN_HALF if half else BLOCKED
 
 
 def _ring_positions(slots: NDArray[np.int32], written: int) -> NDArray[np.int32]:

@@ -6,7 +6,7 @@ A kind says how large the tensor is, which part of it is a checkpoint of a seque
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,6 +22,8 @@ class StateKind:
 
     shape: tuple[int, ...]
     dtype: str
+    # The shape in which a graph with a fixed batch takes all its sequences, which it may fold into the heads' axis.
+    batch_shape: tuple[int, ...] | None = field(default=None, kw_only=True)
 
     grows: ClassVar[bool] = False  # whether its size follows the number of tokens
     can_rewind: ClassVar[bool] = False  # whether it can forget its last tokens and keep the earlier ones
@@ -32,6 +34,10 @@ class StateKind:
 
     def nbytes_for(self, length: int, rows: int = 1) -> int:
         return math.prod(self.shape_for(length, rows)) * np.dtype(self.dtype).itemsize
+
+    def as_declared(self, array: NDArray[Any], rows: int) -> NDArray[Any]:
+        """A view of `rows` sequences in the shape that the graph takes."""
+        return array.reshape(self.batch_shape) if self.batch_shape and rows > 1 else array
 
     def checkpoint(self, array: NDArray[Any], row: int, start: int, count: int) -> NDArray[Any]:
         """A copy of what `array` holds of one sequence's `count` tokens from `start`."""

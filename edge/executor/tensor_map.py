@@ -1,5 +1,7 @@
 """What each tensor of a decoder is for, and how long its cache is."""
 
+import math
+
 from edge.backends import Graph
 from edge.bundle import names
 from edge.bundle.metadata import Metadata
@@ -17,6 +19,10 @@ class TensorMap:
     Raises BundleError if the graph does not follow LiteRT-LM's contract.
     """
 
+    has_cache = True
+    decode_name = names.DECODE
+    gives_last_logits_only = False  # of a call that reads the whole sequence
+
     def __init__(self, graph: Graph, metadata: Metadata) -> None:
         self._graph = graph
         self._states = metadata.states
@@ -27,6 +33,7 @@ class TensorMap:
         self.logits = decode.outputs[names.LOGITS]
         if len(self.logits.shape) != 3 or self.logits.dtype not in FLOATS:
             raise graph.refusal(f"gives logits as {self.logits}")
+        self.batch_size = self.logits.shape[0]  # how many sequences `decode` takes
 
         # A decoder takes either token ids or embeddings.
         tokens = names.find_tensor(names.TOKENS, inputs)
@@ -37,8 +44,6 @@ class TensorMap:
         spellings = {role: names.find_tensor(role, inputs) for role in (names.MASK, names.LOCAL_MASK)}
         self.masks = {role: name for role, name in spellings.items() if name}
 
-        if not self._states:
-            raise graph.refusal("has no KV cache under a name that LiteRT-LM knows")
         token_inputs = [tokens] if tokens else self.embeddings
         needed = {*token_inputs, self.positions, *self.masks.values(), *(state.name for state in self._states)}
         prefills = {name: info for name, info in graph.signatures.items() if name.startswith(names.PREFILL)}
@@ -52,6 +57,12 @@ class TensorMap:
             for name, signature in graph.signatures.items()
             if name.startswith(names.VERIFY) and names.LOGITS in signature.outputs and needed <= signature.inputs.keys()
         }
+
+        self._check_batch(token_inputs)
+        # With a fixed batch, LiteRT-LM's contract is that a prefill takes one sequence.
+        single = (each for each in prefills.values() if each.inputs[token_inputs[0]].shape[:1] == (1,))
+        self._single_prefill = next(single, None) if self.batch_size > 1 else None
+        self.prefills_one = self._single_prefill is not None
 
         global_caches = [state for state in self._states if state.reach == "global"]
         self.dynamic = any(state.axis in decode.dynamic_axes(state.name) for state in global_caches[:1])
@@ -75,13 +86,34 @@ class TensorMap:
         return min(lengths, default=0) or max(max(self._inputs[state.name].shape) for state in self._states)
 
     def _kind(self, state: StateSpec) -> StateKind:
-        shape, dtype = self._inputs[state.name]
+        declared, dtype = self._inputs[state.name]
+        batch_shape = declared if self.batch_size > 1 else None
+        shape = self._shape_for_one(state.name) if batch_shape else declared
         spans_context = state.axis is not None and shape[state.axis] == self.length
         if state.axis and spans_context and shape[0] == 1:
-            return GrowingCache(shape, dtype, state.axis)
+            return GrowingCache(shape, dtype, state.axis, batch_shape=batch_shape)
         if spans_context or state.reach == "global":
-            return FixedCache(shape, dtype)
-        return RingBuffer(shape, dtype) if state.reach == "local" else RecurrentState(shape, dtype)
+            return FixedCache(shape, dtype, batch_shape=batch_shape)
+        kind = RingBuffer if state.reach == "local" else RecurrentState
+        return kind(shape, dtype, batch_shape=batch_shape)
+
+    def _shape_for_one(self, name: str) -> tuple[int, ...]:
+        """The shape of one sequence's part of a batch's state. The sequences must lie one after another in memory."""
+        declared = self._inputs[name].shape
+        leading = next((axis for axis, size in enumerate(declared) if size > 1), 0)
+        shape = (*declared[:leading], declared[leading] // self.batch_size, *declared[leading + 1 :])
+        prefill_shape = self._single_prefill.inputs[name].shape if self._single_prefill else shape
+        if shape != prefill_shape or self.batch_size * math.prod(shape) != math.prod(declared):
+            raise self._graph.refusal(f"takes {name} as {self._inputs[name]}, which is no batch of {self.batch_size}")
+        return shape
+
+    def _check_batch(self, token_inputs: list[str]) -> None:
+        """Each sequence has its own token. They may share a position and a mask."""
+        for name in (*token_inputs, *self.masks.values()):
+            allowed = [(self.batch_size,)] if name in token_inputs else [(self.batch_size,), (1,)]
+            if self._inputs[name].shape[:1] not in allowed:
+                found = self._inputs[name]
+                raise self._graph.refusal(f"takes {name} as {found}, but gives logits as {self.logits}")
 
     def _ring_sizes(self, state: StateSpec) -> tuple[int, ...]:
         """The ring's length or, if its axis is not known, each size that could be it."""

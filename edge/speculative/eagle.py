@@ -37,6 +37,11 @@ class EagleDrafter:
         fixed: dict[tuple[int, ...], list[int]] = {}  # the ranks of each node's children
         for *ranks, rank in options.tree_paths:
             fixed.setdefault(tuple(ranks), []).append(rank)
+        if not self._cache.can_follow(len(executor.tokens)):
+            return
+        width = _BRANCHES if executor.can_verify_trees else 1  # a chain's other branches would be drafted in vain
+        if not executor.can_verify_trees:
+            fixed = {path: ranks[:1] for path, ranks in fixed.items()}
         prediction = self._catch_up(executor, ids)
         parents = [_Node()]
         drafted = 0
@@ -45,7 +50,7 @@ class EagleDrafter:
             level = [
                 child
                 for row, node in enumerate(parents)
-                for child in self._children(node, row, prediction.logits[row], fixed.get(node.ranks, range(_BRANCHES)))
+                for child in self._children(node, row, prediction.logits[row], fixed.get(node.ranks, range(width)))
             ]
             yield [Guess(node.path, node.confidence) for node in level]
             chances += [node.chance for node in level]

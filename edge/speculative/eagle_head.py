@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from edge.bundle import names
 from edge.executor import DecoderGraphs, Logits, chunking
 from edge.executor.kv_cache import KVCache
-from edge.executor.masks import BLOCKED
+from edge.executor.masks import blocked_value
 from edge.executor.state_kinds import GrowingCache
 from edge.executor.step import Step, StepCache, TokenInputs
 
@@ -34,6 +34,9 @@ class EagleHead:
     def __init__(self, decoder: DecoderGraphs) -> None:
         self.decoder = decoder
         self._signature = decoder.graph.signatures[names.EAGLE_DRAFT]
+        # On a GPU, which cannot resize them, the signatures take that many rows.
+        follow = decoder.graph.signatures[names.EAGLE_FOLLOW]
+        self.fixed_width = None if decoder.resizable else follow.inputs[names.POSITIONS].shape[0]
         self.state_kinds = {
             name: GrowingCache(*info, axis=2 if name.startswith(names.EAGLE_KEYS) else 3)
             for name, info in self._signature.inputs.items()
@@ -41,9 +44,10 @@ class EagleHead:
         }
 
     def load(self) -> None:
-        """Compile them all, with the one that verifies trees, since each later addition would compile again."""
+        """Compile them all, with the one that verifies their drafts, since each later addition would compile again."""
         graph = self.decoder.graph
-        graph.load(graph.signatures.keys() & {names.EAGLE_FOLLOW, names.EAGLE_DRAFT, names.EAGLE_TOKENS, names.TREE})
+        verifier = names.TREE if self.decoder.resizable else names.VERIFY
+        graph.load(graph.signatures.keys() & {names.EAGLE_FOLLOW, names.EAGLE_DRAFT, names.EAGLE_TOKENS, verifier})
 
     @functools.cached_property
     def token_ids(self) -> NDArray[np.int32]:
@@ -61,8 +65,10 @@ class EagleCache:
 
     def __init__(self, head: EagleHead) -> None:
         self._decoder = head.decoder
-        self._capacity = head.decoder.context + _ROOM_FOR_DRAFTS
-        self._cache = KVCache(head.decoder.graph, head.state_kinds, self._capacity)
+        self._fixed_width = head.fixed_width
+        self._capacity = head.decoder.capacity + (0 if head.fixed_width else _ROOM_FOR_DRAFTS)
+        self._cache = head.decoder.new_cache_of(head.state_kinds, self._capacity)
+        self._blocked = blocked_value(half=head.decoder.on_gpu)
         self._steps = StepCache[EagleStep](2 * _WIDEST_KEPT)  # every narrow width of both signatures
         self.context_rows = 0  # which `follow` can go on from
         self._filled = 0  # those and the drafts
@@ -72,13 +78,17 @@ class EagleCache:
         """How many more drafts fit."""
         return self._capacity - self._filled
 
+    def can_follow(self, rows: int) -> bool:
+        """Whether a context of that many rows fits, with the padding of its last call."""
+        return rows + (self._fixed_width or 1) - 1 <= self._capacity
+
     def follow(self, start: int, hidden: HiddenStates, tokens: Sequence[int]) -> Prediction:
         """Replace the rows from `start` on with the model's own hidden states, and predict from the last of them."""
         self.context_rows = self._filled = start
-        for count, _ in self._decoder.chunks(start, len(tokens), (), logits=False):
-            step = self._step(names.EAGLE_FOLLOW, count)
-            step.positions[:] = np.arange(self._filled, self._filled + count)
-            np.multiply(np.arange(self._cache.length) > step.positions[:, None], BLOCKED, out=step.mask)
+        for count, width in self._chunks(start, len(tokens)):
+            step = self._step(names.EAGLE_FOLLOW, width)
+            step.positions[:] = np.arange(self._filled, self._filled + width)
+            np.multiply(np.arange(self._cache.length) > step.positions[:, None], self._blocked, out=step.mask)
             chunk = slice(self._filled - start, self._filled - start + count)
             prediction = step.run(hidden[chunk], tokens[chunk], self._filled)
             self._filled += count
@@ -91,17 +101,25 @@ class EagleCache:
         slot = self._filled
         step.positions[:] = self.context_rows + len(ancestors[0])
         step.mask[:, : self.context_rows] = 0
-        step.mask[:, self.context_rows :] = BLOCKED
+        step.mask[:, self.context_rows :] = self._blocked
         for index, (row, numbers) in enumerate(zip(step.mask, ancestors, strict=True)):
             row[[slot + index, *(self.context_rows + number for number in numbers)]] = 0
         self._filled += len(tokens)
         return step.run(hidden, tokens, slot)
 
+    def _chunks(self, start: int, count: int) -> list[chunking.Chunk]:
+        width = self._fixed_width
+        if width is None:
+            return self._decoder.chunks(start, count, (), logits=False)
+        return [chunking.Chunk(min(width, left), width) for left in range(count, 0, -width)]
+
     def _step(self, name: str, width: int) -> "EagleStep":
-        length = chunking.cache_length(self._filled + width, self._capacity)
+        length = self._capacity if self._fixed_width else chunking.cache_length(self._filled + width, self._capacity)
         self._cache.fit(length, length + _ROOM_FOR_DRAFTS, self._filled, self._moving)
         make = functools.partial(EagleStep, self._decoder, name, width, self._cache)
-        return make() if width > _WIDEST_KEPT else self._steps.get(self._cache, (name, width), make)
+        return (
+            make() if width > (self._fixed_width or _WIDEST_KEPT) else self._steps.get(self._cache, (name, width), make)
+        )
 
     @contextlib.contextmanager
     def _moving(self) -> Iterator[None]:
@@ -113,7 +131,7 @@ class EagleCache:
 
 
 class EagleStep(Step):
-    """Feeds `width` rows to the head. The caller fills `positions` and `mask`."""
+    """Feeds up to `width` rows to the head. The caller fills `positions` and `mask`."""
 
     def __init__(self, decoder: DecoderGraphs, name: str, width: int, cache: KVCache) -> None:
         signature = decoder.graph.signatures[name]
@@ -129,14 +147,14 @@ class EagleStep(Step):
         rows = 1 if follows else width
         output_shapes = {key: (1, rows, signature.outputs[key].shape[-1]) for key in (names.LOGITS, names.ACTIVATIONS)}
         super().__init__(decoder.graph, name, cache, self._tokens.arrays, input_shapes, output_shapes)
-        if follows:  # this input selects the row to predict from
-            self.inputs[names.EAGLE_LAST][..., -1] = 1
         self.positions = self.inputs[names.POSITIONS]
         self.mask = self.inputs[names.MASK][0, 0]
 
     def run(self, hidden: HiddenStates, tokens: Sequence[int], slot: int) -> Prediction:
         self._tokens.fill(tokens)
-        self.inputs[names.ACTIVATIONS][0] = hidden
+        self.inputs[names.ACTIVATIONS][0, : len(tokens)] = hidden
+        if (last := self.inputs.get(names.EAGLE_LAST)) is not None:  # this input selects the row to predict from
+            last[...] = np.arange(last.size) == len(tokens) - 1
         self.inputs[names.SLOT][0] = slot
         self.call()
-        return Prediction(self.logits(), self.outputs[names.ACTIVATIONS][0])
+        return Prediction(self.logits(), self.output(names.ACTIVATIONS)[0])

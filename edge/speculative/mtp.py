@@ -55,8 +55,6 @@ class MtpGraph:
     def _check_decoder(self) -> None:
         decoder = self.decoder
         refusal = self.graph.refusal
-        if decoder.graph.backend.kind == "gpu":
-            raise refusal("cannot read a cache that is on the GPU")
         if names.EMBEDDINGS not in decoder.embedders:
             raise refusal("needs embeddings, but the decoder takes token ids")
         for name in (names.DECODE, *decoder.tensors.verifiers.values()):
@@ -120,5 +118,5 @@ class MtpStep(Step):
         self._embedder.fill(self._embedding_and_hidden[:, : -len(hidden)], [token])
         self._embedding_and_hidden[0, -len(hidden) :] = hidden
         self.call()
-        logits = np.asarray(self.outputs[names.LOGITS].reshape(-1), np.float32)
-        return logits, self.outputs[names.PROJECTED].reshape(-1)
+        logits = np.asarray(self.output(names.LOGITS).reshape(-1), np.float32)
+        return logits, self.output(names.PROJECTED).reshape(-1)

@@ -42,7 +42,7 @@ class DrafterRegistry:
         if decoder.graphs.has(names.MTP_DRAFTER):
             mtp_graph = functools.cache(lambda: MtpGraph(decoder))  # it is compiled at its first use
             self._factories["mtp"] = lambda _: MtpDrafter(mtp_graph())
-        if names.EAGLE_DRAFT in decoder.graph.signatures and decoder.resizable:
+        if decoder.can_call(names.EAGLE_DRAFT):
             from edge.speculative.eagle import EagleDrafter
             from edge.speculative.eagle_head import EagleHead
 
@@ -88,8 +88,9 @@ class DrafterRegistry:
             return self._working if self._decoder.repeatable else []
         if options.tree_paths and wanted != "eagle":
             raise UsageError(f"only eagle drafts a tree, not {wanted}: leave out draft_tree")
-        if wanted == "eagle" and names.EAGLE_DRAFT in self._decoder.graph.signatures and not self._decoder.resizable:
-            raise UsageError("an EAGLE head runs only on a CPU: choose that backend, or set speculate to auto")
+        if wanted == "eagle" and names.EAGLE_DRAFT in self._decoder.graph.signatures and wanted not in self._factories:
+            cure = "convert it again, choose --backend cpu, or set speculate to auto"
+            raise UsageError(f"an earlier edge-lm stored this bundle's EAGLE head for a CPU alone: {cure}")
         if wanted not in self._factories:
             raise UsageError(f"this model has no {wanted} drafter: {_HOW_TO_ENABLE[wanted]}, or set speculate to auto")
         if options.guided:

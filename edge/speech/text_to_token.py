@@ -17,7 +17,7 @@ from edge.bundle.voice import Voice
 from edge.decoding.logits import GuidedSource, LogitsSource, PrefillStats
 from edge.decoding.options import Options
 from edge.decoding.request import Request
-from edge.executor import Executor, Logits, Token, ids_of
+from edge.executor import DeviceLogits, Executor, Logits, Token, ids_of
 from edge.executor.state import Snapshot
 from edge.executor.tokens import Slot, Span
 from edge.model import LoadedModel
@@ -137,7 +137,7 @@ class _SpeechSource(LogitsSource):
         stats = self._inner.prefill(whole, cancelled)
         return replace(stats, encoder_s=0.0)  # these rows come from no encoder
 
-    def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits]:
+    def decode(self, tokens: Sequence[Token | None]) -> Sequence[Logits | DeviceLogits]:
         (token,) = tokens
         assert isinstance(token, int)
         row = self._embedder.speech_slots([token], self._position)

@@ -1,5 +1,7 @@
 """What the GPU's tests compare with the CPU."""
 
+from edge.executor import Executor
+from edge.executor.batch import make_batch
 from tests.support.checkpoints import random_ids
 
 IDS = random_ids(150)
@@ -10,3 +12,13 @@ def last_logits(engine, ids=IDS, count=4, **options):
     session = engine.session(**options)
     session.prefill(ids[:-count])
     return session.logits(ids[-count:])
+
+
+def batched_logits(engine):
+    """Two steps of two sequences of different lengths, both longer than a tiny model's sliding window."""
+    executors = [Executor(engine._model.decoder) for _ in range(2)]
+    executors[0].prefill(IDS[:30])
+    executors[1].prefill(IDS[30:50])
+    batch = make_batch(executors)
+    batch.decode(IDS[50:52])
+    return batch.decode(IDS[52:54])

@@ -10,7 +10,7 @@ import pytest
 import edge
 from converters.graph import DType, ops
 from edge.executor import Executor
-from tests.gpu.compare import IDS, last_logits
+from tests.gpu.compare import IDS, batched_logits, last_logits
 from tests.support.checkpoints import PROSE, assert_close, distance, save_llama
 from tests.support.command import edge_command
 from tests.support.families import save_published
@@ -58,6 +58,7 @@ def test_each_family_gives_the_logits_of_the_cpu(family, tmp_path, convert, pair
     cpu, on_gpu = pair(convert(source))
     exact = last_logits(cpu)
     assert_close(last_logits(on_gpu), exact)
+    assert_close(batched_logits(on_gpu), batched_logits(cpu))
     # The CPU also rounds each product's inputs to 8 bits. That parts the two by about as much as int8 weights do.
     cpu, on_gpu = pair(convert(source, quantize="int8"))
     rounding = distance(last_logits(cpu), exact)
@@ -129,6 +130,15 @@ class TestState:
         options = {"max_tokens": 5, "temperature": 1, "seed": 3, "ignore_eos": True}
         cpu, on_gpu = ([reply.token_ids for reply in e.session().candidates(IDS[:9], 3, **options)] for e in engines)
         assert on_gpu == cpu
+
+    def test_guidance_takes_one_call_for_both_sequences(self, engines):
+        options = {"negative_prompt": "the", "guidance_scale": 2, "max_tokens": 8, "ignore_eos": True, "logprobs": True}
+        sessions = [engine.session() for engine in engines]
+        for prompt in (IDS[:20], IDS[20:23]):
+            expected, reply = (session.generate(prompt, **options) for session in sessions)
+            assert reply.token_ids == expected.token_ids
+            assert_close(*([entry.logprob for entry in each.logprobs] for each in (reply, expected)))
+        assert "batch" in engines[1]._model.decoder.graph.loaded
 
     def test_threads_do_not_disturb_each_other(self, engines):
         found = {}

@@ -1,13 +1,17 @@
 """Tiny Gemma 4 assistants, and what transformers drafts with them."""
 
+import itertools
 import json
 
 import torch
 import transformers
 from transformers.generation.candidate_generator import SinglePositionMultiTokenCandidateGenerator
 
-from tests.support.checkpoints import randomize, reference
+from edge.executor import Executor
+from edge.speculative.mtp import MtpDrafter, MtpGraph, MtpStep
+from tests.support.checkpoints import assert_close, random_ids, randomize, reference
 
+IDS = [token + 10 for token in random_ids(70)]
 _DEPTH = 3  # of the drafts that are taught
 SLIDING, FULL = "sliding_attention", "full_attention"
 # The released E2B assistant at the size of the Gemma 4 fixture, in the spelling of its config.json.
@@ -107,3 +111,25 @@ def learning(source, replies):
             optimizer.step()
 
     return train
+
+
+def assert_drafts_as_transformers(engine, source, assistant, monkeypatch):
+    """Four drafts in a row: before the window of 8 is full, at its edge, and after the cache has grown."""
+    found, run = [], MtpStep.run
+
+    def recorded(*arguments):
+        logits, hidden = run(*arguments)
+        found.append(logits.copy())
+        return logits, hidden
+
+    executor = Executor(engine._model.decoder)
+    drafter = MtpDrafter(MtpGraph(executor.decoder))
+    monkeypatch.setattr(MtpStep, "run", recorded)
+    for length in (2, 10, 11, len(IDS)):
+        ids = IDS[:length]
+        executor.prefill(ids[len(executor.tokens) : -2])
+        executor.decode(ids[-2])
+        *_, [guess] = itertools.islice(drafter.guesses(executor, ids, None), 4)
+        tokens, logits = reference_drafts(source, assistant, ids, 4)
+        assert list(guess.path) == tokens
+        assert_close(found[-4:], logits)

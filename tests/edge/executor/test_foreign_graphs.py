@@ -141,7 +141,7 @@ def test_a_state_that_cannot_go_back_is_computed_again_or_copied_whole(name):
 
 @pytest.mark.parametrize("name", CANNOT_REWIND)
 def test_such_a_state_is_dropped_when_a_call_is_cut_short(name, monkeypatch):
-    def interrupted(self, *arguments, real=DecoderStep.run):
+    def interrupted(self, *arguments, real=DecoderStep.call):
         real(self, *arguments)
         raise KeyboardInterrupt
 
@@ -149,7 +149,7 @@ def test_such_a_state_is_dropped_when_a_call_is_cut_short(name, monkeypatch):
         session = engine.session()
         session.prefill(IDS[:40])
         with monkeypatch.context() as patch:
-            patch.setattr(DecoderStep, "run", interrupted)
+            patch.setattr(DecoderStep, "call", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 session.prefill(IDS[100:116])
         assert_close(session.logits(IDS[40:45]), logits_after(engine, 40))

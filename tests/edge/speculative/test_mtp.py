@@ -1,7 +1,6 @@
 """Multi-token prediction with a Gemma 4 assistant, against transformers and LiteRT-LM."""
 
 import dataclasses
-import itertools
 import re
 
 import litert_lm
@@ -15,14 +14,19 @@ from edge.bundle import names
 from edge.executor import Executor
 from edge.speculative.mtp import MtpDrafter, MtpGraph, MtpStep
 from tests.support import foreign
-from tests.support.assistants import FULL, learning, reference_drafts, save_assistant
-from tests.support.checkpoints import assert_close, edit_json, random_ids
+from tests.support.assistants import (
+    FULL,
+    IDS,
+    assert_drafts_as_transformers,
+    learning,
+    save_assistant,
+)
+from tests.support.checkpoints import edit_json
 from tests.support.command import edge_json
 from tests.support.drafting import assert_same
 from tests.support.litert_lm import bare_engine
 from tests.support.multimodal import OMNI, picture, reference_inputs, save_gemma4
 
-IDS = [token + 10 for token in random_ids(70)]
 QUESTION, TURNS = "Who is there?", ([picture(), "What is it?"], "And now?")
 OPTIONS = {"max_tokens": 21, "ignore_eos": True, "logprobs": True}
 DRAFTS = {"speculate": "mtp", "draft_tokens": 4}
@@ -49,28 +53,6 @@ def taught(tmp_path_factory):
         quantize: converters.convert(OMNI, folder / f"{quantize}.litertlm", quantize=quantize, drafter=assistant)
         for quantize in ("none", "int8")
     }
-
-
-def assert_drafts_as_transformers(engine, source, assistant, monkeypatch):
-    """Four drafts in a row: before the window of 8 is full, at its edge, and after the cache has grown."""
-    found, run = [], MtpStep.run
-
-    def recorded(*arguments):
-        logits, hidden = run(*arguments)
-        found.append(logits.copy())
-        return logits, hidden
-
-    executor = Executor(engine._model.decoder)
-    drafter = MtpDrafter(MtpGraph(executor.decoder))
-    monkeypatch.setattr(MtpStep, "run", recorded)
-    for length in (2, 10, 11, len(IDS)):
-        ids = IDS[:length]
-        executor.prefill(ids[len(executor.tokens) : -2])
-        executor.decode(ids[-2])
-        *_, [guess] = itertools.islice(drafter.guesses(executor, ids, None), 4)
-        tokens, logits = reference_drafts(source, assistant, ids, 4)
-        assert list(guess.path) == tokens
-        assert_close(found[-4:], logits)
 
 
 @pytest.mark.parametrize("options", [{}, {"activation_data_type": "fp16"}, {"dynamic": True}], ids=str)
