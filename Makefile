@@ -32,7 +32,8 @@ test-page: .venv/.dev
 	$(BIN)/pytest -m page
 
 test-speech: build/speech/.ready
-	PYTHONPATH=$(CURDIR)/build/speech $(BIN)/pytest -m speech tests/speech
+	PYTHONPATH=$(CURDIR)/build/speech $(BIN)/pytest -m "speech and not gpu" tests/speech
+	PYTHONPATH=$(CURDIR)/build/speech tests/gpu/on-vulkan $(BIN)/pytest -m gpu tests/speech
 
 test-android: .venv/.dev
 	android_demo/tools/check

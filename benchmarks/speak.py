@@ -29,7 +29,7 @@ def ours(folder: str, whole: bool) -> Figures:
 
     with edge.Engine(f"{folder}/model.litertlm", threads=THREADS) as engine:
         for count in (2, TOKENS):
-            synthesizer = Synthesizer(engine._open(), engine._options, {"max_tokens": count, "seed": 0})
+            synthesizer = Synthesizer(engine._open(), engine._defaults.options, {"max_tokens": count, "seed": 0})
             started = time.perf_counter()
             if not whole:
                 tokens = synthesizer._generate_tokens(TEXT, synthesizer.voice(None), 0.5, 0.5, (), 0)[0]

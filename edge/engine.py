@@ -1,7 +1,7 @@
 """The entry point: a loaded model, from which sessions and conversations come."""
 
-import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,15 +12,16 @@ from edge import resolve
 from edge.backends import choice
 from edge.bundle.metadata import Task
 from edge.chat.conversation import Conversation
-from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT, Check, Options, integer, one_of, real, switch
+from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT, Options, integer, one_of, switch
 from edge.errors import UsageError
 from edge.executor import EngineConfig
 from edge.lora import AdapterReader, AdapterSource
 from edge.media.inputs import Audio, File
 from edge.model import LoadedModel
-from edge.runtime import Core, lacking
+from edge.runtime import Core, Defaults, lacking
 from edge.session import Session
 from edge.session_core import SessionCore, own_core
+from edge.settings import PREFIX_CACHE_MB, EngineSettings
 from edge.storage.files import user_path
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from edge.speech.spoken import Speech
     from edge.speech.transcript import Transcript
 
-_PREFIX_CACHE_MB = 128
 _ADAPTER_READER = AdapterReader(resolve.open_adapter, resolve.adapt_chat, resolve.checkpoint_files)
 
 
@@ -56,23 +56,22 @@ class Engine:
         context: int | None = None,
         prefill_chunk_size: int | None = None,
         cache_increment: int | None = None,
-        prefix_cache_mb: float = _PREFIX_CACHE_MB,
+        prefix_cache_mb: float = PREFIX_CACHE_MB,
         draft_model: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        self._threads = _default_threads() if threads is None else int(integer(1)("threads", threads))
-        megabytes = real("0 or more", lambda value: 0 <= value < math.inf)("prefix_cache_mb", prefix_cache_mb)
-        config = EngineConfig(
-            threads=self._threads,
-            context=_optional(integer(2), "context", context),
-            chunk_size=_optional(integer(1), "prefill_chunk_size", prefill_chunk_size),
-            cache_increment=_optional(integer(1), "cache_increment", cache_increment),
-            backend=one_of(choice.KINDS)("backend", backend),
-            vision_backend=_optional(one_of(choice.KINDS), "vision_backend", vision_backend),
-            audio_backend=_optional(one_of(choice.KINDS), "audio_backend", audio_backend),
-            activations=_optional(one_of(choice.ACTIVATIONS), "activation_data_type", activation_data_type),
-            prefix_cache_bytes=int(megabytes * 1e6),
+        self._settings = EngineSettings(
+            backend=backend,
+            vision_backend=vision_backend,
+            audio_backend=audio_backend,
+            activation_data_type=activation_data_type,
+            threads=threads,
+            context=context,
+            prefill_chunk_size=prefill_chunk_size,
+            cache_increment=cache_increment,
+            prefix_cache_mb=prefix_cache_mb,
         )
+        config = self._config = self._settings.checked()
         Options().overridden(options)  # a mistake shows before a download begins
         self._runtime = str(one_of(choice.RUNTIMES)("runtime", runtime))
         self._model: LoadedModel | LiteRtLmModel | None
@@ -83,10 +82,11 @@ class Engine:
         else:
             if draft_model is not None:
                 raise lacking("draft_model")
-            if megabytes not in (0, _PREFIX_CACHE_MB):
+            if prefix_cache_mb not in (0, PREFIX_CACHE_MB):
                 raise lacking("prefix_cache_mb")
             self._model = _load_in_litert_lm(model, config, options)
-        self._options = self._model.options.overridden(options)
+        self._defaults = Defaults(self._model.options.overridden(options))
+        self._updating = threading.Lock()
 
     @property
     def runtime(self) -> str:
@@ -109,7 +109,29 @@ class Engine:
 
     @property
     def threads(self) -> int:
-        return self._threads
+        return self._config.threads
+
+    def update(self, **changes: Any) -> None:
+        """Change settings of the live engine. Its conversations and sessions keep what they have computed.
+
+        `changes` are generation options, which hold from the next reply on, and `threads`, `prefill_chunk_size`,
+        `cache_increment` and `prefix_cache_mb`, which hold at once. None restores a default. If one is refused, none
+        is changed.
+        """
+        with self._updating:
+            model = self._loaded()
+            settings, options = self._settings.updated(changes)
+            config = settings.checked()
+            defaults = self._defaults.options.updated(options, model.options)
+            if not isinstance(model, LoadedModel):
+                if changed := sorted(changes.keys() - options.keys()):
+                    raise lacking(f"a change of {changed[0]} on a live engine")
+                model.translator.check(defaults)
+            elif config != self._config:
+                model.reconfigure(config)
+            self._settings = settings
+            self._config = config
+            self._defaults.options = defaults
 
     def session(
         self, *, lora: AdapterSource | None = None, lora_scale: float = 1.0, cache_salt: str | None = None
@@ -195,11 +217,12 @@ class Engine:
 
         `voice` is a file that Chatterbox's own package saved. `exaggeration` is how much feeling there is, and
         `guidance_weight` how closely the speech keeps to the text. The speech begins with `speech_tokens`, which are
-        the first `token_ids` of an earlier one. `options` are the generation options that concern sampling.
+        the first `token_ids` of an earlier one. `options` are the generation options that concern sampling, and
+        `ignore_eos`.
         """
         from edge.speech.synthesizer import Synthesizer
 
-        synthesizer = Synthesizer(self._open("speak"), self._options, options)
+        synthesizer = Synthesizer(self._open("speak"), self._defaults.options, options)
         return synthesizer.speak(text, synthesizer.voice(voice), exaggeration, guidance_weight, speech_tokens)
 
     def tokenize(self, text: str) -> list[int]:
@@ -246,7 +269,7 @@ class Engine:
     def _new_core(self, lora: AdapterSource | None, scale: float, cache_salt: str | None) -> Core:
         model = self._loaded()
         if isinstance(model, LoadedModel):
-            core = SessionCore(model, self._options, cache_salt)
+            core = SessionCore(model, self._defaults, cache_salt)
             core.set_lora(lora, scale)
             return core
         from edge.litert_lm.core import LiteRtLmCore
@@ -255,7 +278,7 @@ class Engine:
             raise lacking("an adapter that is not merged")
         if cache_salt is not None:
             raise lacking("cache_salt")
-        return LiteRtLmCore(model, self._options)
+        return LiteRtLmCore(model, self._defaults)
 
     def _loaded(self) -> "LoadedModel | LiteRtLmModel":
         if self._model is None:
@@ -306,13 +329,3 @@ _WARM_UPS: dict[Task, Callable[[Engine], None]] = {
     "transcription": _warm_up_transcription,
     "speech": _warm_up_speech,
 }
-
-
-def _optional(check: Check, name: str, value: object) -> Any:
-    return None if value is None else check(name, value)
-
-
-def _default_threads() -> int:
-    """Every usable core up to 4, and half of any more up to 8: the others tend to be hyperthreads or slow cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, max(4, cores // 2), 8)

@@ -97,6 +97,12 @@ class LoadedModel:
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer.encode(text)
 
+    def reconfigure(self, config: EngineConfig) -> None:
+        """Take a config with the same backends and context. Every session keeps its cache."""
+        self.graphs.reconfigure(config)
+        self.prefix_cache.resize(config.prefix_cache_bytes)
+        self.drafters.reconfigure(config)
+
     def release(self) -> None:
         """Free what can be made again."""
         for part in (self.graphs, self.prefix_cache, self.drafters):

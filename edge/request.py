@@ -47,7 +47,7 @@ def build_request(
     model.text.check_ids(options.logit_bias, "logit_bias")
     model.text.check_ids(options.stop_token_ids, "stop_token_ids")
     length = max(len(prompt), len(negative))
-    model.text.check_fits(length, replying=True)
+    model.text.check_fits(length, replying=True, max_context=options.max_context)
     options = _resolved(options, model.options, len(prompt))
 
     markers = _chat_markers(model, prompt, options, toolbox) if is_chat else _ReplyMarkers()
@@ -70,7 +70,7 @@ def build_request(
         prompt=prompt,
         options=options,
         end_tokens=end_tokens,
-        room=model.decoder.context - length,
+        room=model.text.token_limit(options.max_context) - length,
         negative=negative,
         constraint=constraint,
         is_complete=constraint.finished if constraint and ends_itself else None,

@@ -105,7 +105,7 @@ class ChatRenderer:
 
     def _leaves_room(self, messages: list[ChatMessage]) -> bool:
         options = self.options
-        limit = self.model.decoder.context
+        limit = self.model.text.token_limit(options.max_context)
         if options.max_tokens is None:
             limit = min(limit, options.max_length or limit)
         wanted = limit // 4 if options.max_tokens is None else min(options.max_tokens, limit // 2)

@@ -6,6 +6,7 @@ The history, the running of tools and the streams lie above this, and are the sa
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from edge.decoding.options import Options
@@ -59,10 +60,17 @@ class Round(Protocol):
 Responder = Callable[[list[ChatMessage], Options, threading.Event], Round]
 
 
-class Core(Protocol):
-    """One KV cache in a runtime, and one reply at a time. `options` are the engine's defaults."""
+@dataclass
+class Defaults:
+    """An engine's generation options. All its sessions and conversations hold this object, so a change reaches them."""
 
     options: Options
+
+
+class Core(Protocol):
+    """One KV cache in a runtime, and one reply at a time."""
+
+    defaults: Defaults
 
     @property
     def text(self) -> TextProcessor: ...

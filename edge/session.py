@@ -179,7 +179,7 @@ class Session:
     def _options(self, given: Mapping[str, Any]) -> Options:
         if names := [name for name in ("thinking", "thinking_budget") if given.get(name) is not None]:
             raise UsageError(f"{names[0]} needs the chat template: use a conversation")
-        return self._core.options.overridden(given)
+        return self._core.defaults.options.overridden(given)
 
     def _echo(self, prompt: Prompt, sequence: list[Token]) -> str:
         """The text of `prompt`, with which `sequence` ends."""

@@ -21,7 +21,7 @@ from edge.prompt.content import items_of
 from edge.prompt.text_processor import TextProcessor
 from edge.request import build_request
 from edge.rounds import ScheduledRound
-from edge.runtime import Core, Responder, lacking
+from edge.runtime import Core, Defaults, Responder, lacking
 from edge.speculative.drafter import Drafter
 
 if TYPE_CHECKING:
@@ -33,12 +33,12 @@ _MOST_CANDIDATES = 64
 class SessionCore:
     """The `Core` of the runtime edge. It owns the executor, and makes the scheduler for each reply."""
 
-    def __init__(self, model: LoadedModel, options: Options, cache_salt: str | None = None) -> None:
+    def __init__(self, model: LoadedModel, defaults: Defaults, cache_salt: str | None = None) -> None:
         if reason := why_no_text(model.tasks):
             raise UsageError(f"{model.path} {reason}")
         if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
             raise UsageError("cache_salt must be a string that is not empty, or None")
-        self.options = options
+        self.defaults = defaults
         self._base_model = model
         self.model = model.view(cache_salt)
         self.executor = Executor(model.decoder, prefix_cache=self.model.prefix_cache)

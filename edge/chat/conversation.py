@@ -203,13 +203,13 @@ class Conversation:
         self._history = History(instructions(self._history.messages), drops_oldest=self._history.drops_oldest)
 
     def _options(self, given: Mapping[str, Any]) -> Options:
-        options = self._core.options.overridden(given)
+        options = self._core.defaults.options.overridden(given)
         if options.thinking and not self._core.text.markup.thinks:
             raise UsageError("this model has no thinking mode: leave out thinking and thinking_budget, or use another")
         return options
 
     def _prompt(self, core: SessionCore, messages: list[ChatMessage]) -> list[Token]:
-        return ChatRenderer(core.model, self._toolbox, core.options).prompt(messages)
+        return ChatRenderer(core.model, self._toolbox, core.defaults.options).prompt(messages)
 
     def _length_of(self, messages: list[ChatMessage]) -> int:
         """How many tokens the messages take, up to where the next reply would begin. LiteRT-LM tells only then."""

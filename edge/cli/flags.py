@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from edge.cli.common import read_text
-from edge.decoding.options import SAMPLING, Options
+from edge.decoding.options import SPEECH_OPTIONS, Options
 from edge.errors import UsageError
 from edge.storage.files import expand_home
 
@@ -47,9 +47,9 @@ def _click_arguments(kind: Any) -> dict[str, Any]:
     return {"type": arguments[0] if arguments else kind}
 
 
-def sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
+def speech_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Add only the flags that speech takes."""
-    return generation_flags(command, SAMPLING)
+    return generation_flags(command, SPEECH_OPTIONS)
 
 
 def generation_flags(command: Callable[..., None], only: Collection[str] = ()) -> Callable[..., None]:

@@ -108,7 +108,8 @@ def command(
             autosave = Autosave(session, user_path("--save", save), restored=restore is not None)
         with autosave or contextlib.nullcontext():
             if prompt is None:
-                terminal.chat(session, model, engine.context, media, image_tokens, autosave)
+                context = min(engine.context, options["max_context"] or engine.context)
+                terminal.chat(session, model, context, media, image_tokens, autosave)
                 return
             stream = session.stream([*media, prompt] if media else prompt)
             reply = _show(stream, as_json, saving=autosave is not None)

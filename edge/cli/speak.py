@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from edge.cli import common
-from edge.cli.flags import sampling_flags
+from edge.cli.flags import speech_flags
 from edge.cli.output import echo
 from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT
 from edge.engine import Engine
@@ -29,7 +29,7 @@ from edge.storage.files import require_writable, user_path
 @click.option(
     "--guidance-weight", default=GUIDANCE_WEIGHT, help="How closely the speech keeps to the text. 0 is faster."
 )
-@sampling_flags
+@speech_flags
 @common.json_flag
 @common.engine_options(without=("runtime", "vision_backend", "audio_backend", "draft_model"))
 @common.verbose_flag

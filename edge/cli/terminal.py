@@ -33,11 +33,16 @@ def format_stats(stats: Stats) -> str:
     encoders = f", {stats.encoder_s:.2f} s of it in encoders" if stats.encoder_s else ""
     held = f" ({stats.constraint_s * 1e3:.1f} ms of it for the constraint)" if stats.constraint_s else ""
     drafts = f" ({stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted)" if stats.drafted_tokens else ""
+    traffic = ""
+    if stats.decode_bytes_from_gpu:
+        sent = stats.decode_bytes_to_gpu // stats.decode_tokens
+        received = stats.decode_bytes_from_gpu // stats.decode_tokens
+        traffic = f" For each token, {sent:,} bytes went to the GPU and {received:,} came back."
     return (
         f"Loaded in {stats.load_s:.2f} s. First token in {stats.first_token_s:.2f} s{encoders}. "
         f"Prefill {stats.prefill_tokens} tokens at {stats.prefill_tok_s:.0f}/s ({stats.cached_tokens} cached), "
         f"decode {stats.decode_tokens} at {stats.decode_tok_s:.1f}/s{drafts}, "
-        f"sampling {stats.sampling_s * 1e3:.0f} ms{held}{memory}."
+        f"sampling {stats.sampling_s * 1e3:.0f} ms{held}{memory}.{traffic}"
     )
 
 

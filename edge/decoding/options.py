@@ -16,7 +16,7 @@ from edge.errors import UsageError
 Check = Callable[[str, Any], Any]
 
 SPECULATION = ("off", "auto", "ngram", "mtp", "eagle", "draft")
-SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty")  # what speech takes
+SPEECH_OPTIONS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "ignore_eos")
 EXAGGERATION = 0.5  # this and the next are the defaults of speech's own two settings
 GUIDANCE_WEIGHT = 0.5
 DEEPEST = 100  # levels of JSON in a schema or a message
@@ -195,6 +195,7 @@ class Options:
 
     max_tokens: int | None = _option(None, integer(0), "Most tokens to generate.")
     max_length: int | None = _option(None, integer(1), "Most tokens in prompt and reply, if max_tokens is not set.")
+    max_context: int | None = _option(None, integer(2), "End the reply when the chat holds this many tokens.")
     min_tokens: int = _option(0, integer(0), "Allow no end token until this many tokens have been generated.")
     temperature: float = _option(0.0, _NOT_NEGATIVE, "Randomness. 0 always takes the likeliest token.")
     top_k: int = _option(0, integer(0), "Draw from this many likeliest tokens. 0 is off.")
@@ -266,6 +267,12 @@ class Options:
         """Whether the reply uses classifier-free guidance."""
         asked_for = self.negative_prompt is not None or self.guidance_scale is not None
         return asked_for and self.guidance_scale != 1
+
+    def updated(self, values: Mapping[str, Any], defaults: "Options") -> "Options":
+        """As `overridden`, but a value of None restores the one in `defaults`."""
+        overridden = self.overridden(values)
+        restored = {name: getattr(defaults, name) for name, value in values.items() if value is None}
+        return dataclasses.replace(overridden, **restored)
 
     def overridden(self, values: Mapping[str, Any]) -> "Options":
         """These options, with `values` checked and put over them. A value of None changes nothing."""

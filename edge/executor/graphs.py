@@ -55,6 +55,14 @@ class GraphSet:
         """Whether the graph takes any number of tokens, patches or frames on its backend."""
         return self._resizable and graph.resizes
 
+    def reconfigure(self, config: EngineConfig) -> None:
+        """Take a config with the same backends. A graph whose threads change is compiled again when it next runs."""
+        with self._lock:
+            self.config = config
+            graphs = dict(self._graphs)
+        for section, graph in graphs.items():
+            graph.set_threads(config.backend_for(section).threads)
+
     def release(self) -> None:
         """Free the compiled graphs. Each is compiled again when it is next needed."""
         for graph in list(self._graphs.values()):

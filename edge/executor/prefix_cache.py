@@ -25,14 +25,17 @@ class _Pool:
 
         The garbage collector may call this at any point, so it takes no lock. A race can only lose an entry.
         """
-        if len(state.tokens) < _LEAST_GAIN or state.cache.nbytes > self.budget:
+        if not self.budget or len(state.tokens) < _LEAST_GAIN or state.cache.nbytes > self.budget:
             return
         try:
             state.trim()
         except MemoryError:
             return
         state.tokens = without_media(state.tokens)
-        kept = [state, *(old for old in self.kept if not _replaces(state, old))]
+        self.fit([state, *(old for old in self.kept if not _replaces(state, old))])
+
+    def fit(self, kept: list[SequenceState]) -> None:
+        """Keep as many of these states as the budget allows, from the first."""
         while sum(entry.cache.nbytes for entry in kept) > self.budget:
             kept.pop()
         self.kept = tuple(kept)
@@ -58,16 +61,15 @@ class PrefixCache:
         """Offer `state` to other sequences, and keep it when `owner` is collected."""
         pool = self._pool
         state.salt = self.salt
-        if pool.budget:
-            with pool.lock:
-                pool.states.add(state)
-            weakref.finalize(owner, pool.keep, state).atexit = False
+        with pool.lock:
+            pool.states.add(state)
+        weakref.finalize(owner, pool.keep, state).atexit = False
 
     def longest(self, sequence: Sequence[Token], adapter: str | None, long_rope: bool, beyond: int) -> Snapshot | None:
         """A snapshot of the longest cached prefix of `sequence`, if that is well `beyond` the caller's own tokens."""
-        if len(sequence) < beyond + _LEAST_GAIN:
-            return None
         pool = self._pool
+        if not pool.budget or len(sequence) < beyond + _LEAST_GAIN:
+            return None
         wanted = (self.salt, adapter, long_rope)
         with pool.lock:
             states = [state for state in pool.states if (state.salt, state.adapter, state.long_rope) == wanted]
@@ -77,13 +79,18 @@ class PrefixCache:
         pool.kept = tuple(sorted(pool.kept, key=lambda state: state is not best))
         return best.snapshot(sequence)
 
+    def resize(self, budget: int) -> None:
+        """With a budget of 0, nothing is kept or lent."""
+        pool = self._pool
+        pool.budget = budget
+        pool.fit(list(pool.kept) if budget else [])
+
     def release(self) -> None:
         """Drop the abandoned states."""
         self._pool.kept = ()
 
     def close(self) -> None:
-        self._pool.budget = 0
-        self.release()
+        self.resize(0)
 
 
 def _replaces(new: SequenceState, old: SequenceState) -> bool:

@@ -26,7 +26,7 @@ from edge.litert_lm.settings import seeded
 from edge.prompt.content import text_of
 from edge.prompt.messages import ChatMessage
 from edge.prompt.text_processor import TextProcessor
-from edge.runtime import Responder, lacking
+from edge.runtime import Defaults, Responder, lacking
 from edge.templates.chat_template import Message
 from edge.text.history import with_mapping_result
 from edge.text.turns import fit_turns
@@ -63,8 +63,8 @@ class _OpenConversation:
 class LiteRtLmCore:
     """The `Core` of the runtime litert-lm."""
 
-    def __init__(self, model: LiteRtLmModel, options: Options) -> None:
-        self.options = options
+    def __init__(self, model: LiteRtLmModel, defaults: Defaults) -> None:
+        self.defaults = defaults
         self._model = model
         self._conversation: _OpenConversation | None = None
         self._stream: Stream | None = None
@@ -87,7 +87,7 @@ class LiteRtLmCore:
         self, tools: Sequence[Any], messages: list[ChatMessage], options: Options, cancelled: threading.Event
     ) -> LiteRtLmRound:
         model = self._model
-        self._check_messages(messages)
+        self._check_messages(messages, options)
         markup = self.text.markup
         parsed = [with_mapping_result(markup, message) for message in messages]
         fitted = fit_turns(markup, parsed, tools, options.template_variables)
@@ -104,21 +104,22 @@ class LiteRtLmCore:
         start_token = self.text.start_token
         opening = [] if fed["position"] or start_token is None else [start_token]
         arguments = {"conversation": conversation.id, "message": message}
-        arguments["settings"] = model.translator.for_message(options)
-        new_round = LiteRtLmRound(
-            model, process, ("send", arguments), opening + fed["ids"], fed["position"], options, cancelled
-        )
+        prompt_ids = opening + fed["ids"]
+        arguments["settings"] = model.translator.for_message(options, fed["position"] + len(prompt_ids))
+        new_round = LiteRtLmRound(model, process, ("send", arguments), prompt_ids, fed["position"], options, cancelled)
         new_round.messages = copy.deepcopy(messages)
         conversation.last_round = new_round
         conversation.last_prompt = copy.deepcopy(fitted)
         return new_round
 
-    def _check_messages(self, messages: Sequence[ChatMessage]) -> None:
+    def _check_messages(self, messages: Sequence[ChatMessage], options: Options) -> None:
         self.text.check_length(sum(len(text_of(message["content"])) for message in messages), len(messages))
         contents = (message["content"] for message in messages if isinstance(message["content"], list))
         kinds = {part["type"] for content in contents for part in content}
         for kind in sorted(kinds & _MEDIA_NAMES.keys() - set(self._model.modalities)):
             raise UsageError(f"this model takes no {_MEDIA_NAMES[kind]}: use one that has an encoder for that")
+        if options.max_context is not None and kinds & _MEDIA_NAMES.keys():  # it counts their rows only as it replies
+            raise lacking("max_context in a chat with pictures or clips")
 
     def _conversation_with(self, history: Sequence[Message], settings: Json) -> _OpenConversation:
         """The open conversation if it has this history and these settings, and else a new one."""
@@ -144,13 +145,13 @@ class LiteRtLmCore:
         text = self.text.tokenizer.decode(ids[len(opening) :], keep_special=True)
         if not text:
             raise lacking("an empty prompt")
+        fed = opening + model.tokenize(text)
         arguments = {
             "text": text,
             "sampler": seeded(model.translator.sampler(options)),
-            "max_tokens": model.translator.max_tokens(options),
+            "max_tokens": model.translator.max_tokens(options, len(fed)),
             "speculates": model.translator.speculates(options),
         }
-        fed = opening + model.tokenize(text)
         source = LiteRtLmRound(model, model.process(), ("complete", arguments), fed, 0, options, threading.Event())
         source.echo = echo if options.echo else ""
         return source
@@ -174,4 +175,4 @@ class LiteRtLmCore:
 
     def fork(self) -> "LiteRtLmCore":
         self.end_reply()
-        return LiteRtLmCore(self._model, self.options)
+        return LiteRtLmCore(self._model, self.defaults)

@@ -39,7 +39,7 @@ class LiteRtLmRound:
         options: Options,
         cancelled: threading.Event,
     ) -> None:
-        model.text.check_fits(earlier_tokens + len(prompt_ids), replying=True)
+        model.text.check_fits(earlier_tokens + len(prompt_ids), replying=True, max_context=options.max_context)
         self.messages: list[ChatMessage] = []
         self.options = options
         self.prompt_ids = prompt_ids
@@ -137,7 +137,7 @@ class LiteRtLmRound:
             self.prompt_length = position - steps
         if self.options.max_tokens is not None and steps >= self.options.max_tokens:  # its drafts can pass the limit
             self.finish_reason = "length"
-        elif self.prompt_length + steps >= self._model.context:
+        elif self.prompt_length + steps >= self._model.text.token_limit(self.options.max_context):
             self.finish_reason = "context"
         else:
             self.finish_reason = "stop"

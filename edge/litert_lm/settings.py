@@ -16,7 +16,7 @@ from edge.runtime import lacking
 _SAMPLING = ("temperature", "top_k", "top_p", "seed")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _SENT_WITH_MESSAGES = ("repetition_penalty", "no_repeat_ngram_size")
-_IN_SESSIONS = ("max_tokens", "echo", "speculate", *_SAMPLING)
+_IN_SESSIONS = ("max_tokens", "max_context", "echo", "speculate", *_SAMPLING)
 _IN_CHATS = (
     *_IN_SESSIONS,
     *_PENALTIES,
@@ -91,11 +91,14 @@ class Translator:
             "speculates": self.speculates(options),
         }
 
-    def max_tokens(self, options: Options) -> int | None:
-        """LiteRT-LM takes 32 bits."""
-        return options.max_tokens and min(options.max_tokens, self.context)
+    def max_tokens(self, options: Options, prompt_length: int) -> int | None:
+        """LiteRT-LM takes 32 bits, and its own limit on the context is the engine's."""
+        limits = [] if options.max_tokens is None else [options.max_tokens]
+        if options.max_context is not None:
+            limits.append(options.max_context - prompt_length)
+        return min(*limits, self.context) if limits else None
 
-    def for_message(self, options: Options) -> Json:
+    def for_message(self, options: Options, prompt_length: int) -> Json:
         plain = Options()
         penalties = {
             name: getattr(options, name) for name in _PENALTIES if getattr(options, name) != getattr(plain, name)
@@ -105,7 +108,7 @@ class Translator:
         has_further_bans = options.suppress_tokens != self.bundled.suppress_tokens
         banned = (*self.bundled.suppress_tokens, *options.suppress_tokens) if has_further_bans else ()
         return {
-            "max_tokens": self.max_tokens(options),
+            "max_tokens": self.max_tokens(options, prompt_length),
             "penalties": penalties,
             "no_repeat_ngram_size": options.no_repeat_ngram_size,
             "suppress_tokens": [token for token in banned if token < self.vocabulary_size],

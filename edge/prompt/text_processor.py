@@ -116,11 +116,17 @@ class TextProcessor:
             if not 0 <= token < size:
                 raise UsageError(f"{where} has the token id {token}, but the model's ids run from 0 to {size - 1:,}")
 
-    def check_fits(self, tokens: int, *, replying: bool) -> None:
+    def token_limit(self, max_context: int | None) -> int:
+        """The most tokens that a chat may hold under that option, which can only lower the context."""
+        return min(self._context, max_context or self._context)
+
+    def check_fits(self, tokens: int, *, replying: bool, max_context: int | None = None) -> None:
         """Raise ContextError unless the context holds `tokens` and, if `replying`, one more."""
-        limit = self._context
+        limit = self.token_limit(max_context)
         if tokens + replying > limit:
             cure = "load it with a larger context" if self._is_lowered else "convert with a larger --context"
+            if limit < self._context:
+                cure = "raise max_context"
             raise ContextError(
                 f"the prompt comes to {tokens:,} tokens{' and needs room for a reply' if replying else ''}, but the "
                 f"context holds {limit:,}: shorten it, start afresh, or {cure}",

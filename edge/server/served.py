@@ -28,7 +28,7 @@ class ServedModel:
         self.queue = queue
         self.media_bytes = media_bytes
         self.model = engine._open()
-        self.options = engine._options
+        self.options = engine._defaults.options
         self.created = int(time.time())
         self.modalities = modalities(self.model.bundle, self.model.metadata)
         self.tasks = list(self.model.tasks)

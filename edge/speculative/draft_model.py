@@ -13,6 +13,8 @@ from edge.speculative.drafter import DraftPath, Guess, Ids, likeliest
 from edge.text.loading import load_tokenizer
 from edge.text.tokenizer import Tokenizer
 
+_PREFIX_CACHE_DIVISOR = 4  # it gets that part of the engine's budget again
+
 
 class DraftModel:
     """The smaller model's graphs and prefix cache, which all sessions share.
@@ -25,12 +27,16 @@ class DraftModel:
         metadata = read_metadata(bundle)
         self._graphs = GraphSet(bundle, replace(config, context=None), resizable=metadata.extras.resizable)
         self.decoder = DecoderGraphs(self._graphs, metadata)
-        self.prefix_cache = PrefixCache(config.prefix_cache_bytes // 4)
+        self.prefix_cache = PrefixCache(config.prefix_cache_bytes // _PREFIX_CACHE_DIVISOR)
         if "completion" not in metadata.tasks or not self.decoder.can_rewind:
             raise UsageError(f"{path} cannot take back a wrong guess, so it cannot draft: choose another draft model")
         if difference := _difference(tokenizer, load_tokenizer(bundle), vocabulary_size):
             raise UsageError(f"{path} has another tokenizer ({difference}): choose a draft model of the same family")
         self.decoder.load()
+
+    def reconfigure(self, config: EngineConfig) -> None:
+        self._graphs.reconfigure(replace(config, context=None))
+        self.prefix_cache.resize(config.prefix_cache_bytes // _PREFIX_CACHE_DIVISOR)
 
     def release(self) -> None:
         self._graphs.release()

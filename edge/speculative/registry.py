@@ -54,6 +54,12 @@ class DrafterRegistry:
         self._draft_model = DraftModel(path, config, tokenizer, self._decoder.vocabulary_size)
         self._factories["draft"] = functools.partial(ModelDrafter, self._draft_model)
 
+    def reconfigure(self, config: EngineConfig) -> None:
+        """What each width costs depends on the threads, so it is measured anew."""
+        self._costs = CostModel()
+        if self._draft_model:
+            self._draft_model.reconfigure(config)
+
     def release(self) -> None:
         if self._draft_model:
             self._draft_model.release()

@@ -103,7 +103,8 @@ class Verifier(LogitsSource):
         context = ids_of([*self.executor.tokens, token])
         logits = self.executor.decode(token)
         self._ids = array("i", (each if 0 <= each < decoder.vocabulary_size else 0 for each in context))
-        self._end = min(decoder.context, len(context) + (self._options.max_tokens or decoder.context))
+        limit = min(decoder.context, self._options.max_context or decoder.context)
+        self._end = min(limit, len(context) + (self._options.max_tokens or limit))
         return logits
 
     def _score_guesses(self, token: int) -> None:

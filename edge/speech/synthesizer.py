@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from edge.bundle.voice import Voice, built_in_voice, read_voice
-from edge.decoding.options import SAMPLING, Options, integer, real
+from edge.decoding.options import SPEECH_OPTIONS, Options, integer, real
 from edge.decoding.results import FinishReason
 from edge.decoding.scheduler import Scheduler
 from edge.errors import BackendError, UsageError
@@ -42,14 +42,14 @@ class Synthesizer:
     ) -> None:
         if model.synthesis is None:
             raise UsageError(f"{model.path} cannot speak: use a Chatterbox model, such as ResembleAI/chatterbox")
-        if others := sorted(options.keys() - set(SAMPLING)):
-            raise UsageError(f"{others[0]} is not an option for speech, which takes {', '.join(SAMPLING)}")
+        if others := sorted(options.keys() - set(SPEECH_OPTIONS)):
+            raise UsageError(f"{others[0]} is not an option for speech, which takes {', '.join(SPEECH_OPTIONS)}")
         self._model = model
         self._config = model.synthesis
         self._check = check
-        self._caller_set_limit = options.get("max_tokens") is not None
         chosen = defaults.overridden(options)
-        self._options = Options(**{name: getattr(chosen, name) for name in SAMPLING})
+        self._caller_set_limit = options.get("max_tokens") is not None or chosen.ignore_eos
+        self._options = Options(**{name: getattr(chosen, name) for name in SPEECH_OPTIONS})
         self._text_to_token = TextToToken(model, model.synthesis)
         self._token_to_wave = TokenToWave(model.graphs.open)
 

@@ -99,7 +99,8 @@ class TextToToken:
         self._model.text.check_fits(length, replying=True)
         room = min(self._model.decoder.context - length, self._config.speech_positions - len(given))
         min_p = _MinPConstraint(options.temperature * math.log(options.min_p)) if options.min_p else None
-        return Request(prompt, replace(options, min_p=0), {self._end_token}, room, constraint=min_p)
+        end_tokens = () if options.ignore_eos else (self._end_token,)
+        return Request(prompt, replace(options, min_p=0), end_tokens, room, constraint=min_p)
 
     def _slots(
         self, signature: str, ids: Sequence[int], position: int, inputs: dict[str, NDArray[Any]], count: int

@@ -15,10 +15,10 @@ def last_logits(engine, ids=IDS, count=4, **options):
 
 
 def batched_logits(engine):
-    """Two steps of two sequences of different lengths, both longer than a tiny model's sliding window."""
+    """Two steps of two sequences of different lengths, both past a tiny model's sliding window and rotary switch."""
     executors = [Executor(engine._model.decoder) for _ in range(2)]
-    executors[0].prefill(IDS[:30])
-    executors[1].prefill(IDS[30:50])
+    executors[0].prefill(IDS[:54])
+    executors[1].prefill(IDS[54:98])
     batch = make_batch(executors)
-    batch.decode(IDS[50:52])
-    return batch.decode(IDS[52:54])
+    batch.decode(IDS[98:100])
+    return batch.decode(IDS[100:102])

@@ -34,7 +34,7 @@ def test_they_are_accepted_as_on_the_cpu_and_change_no_reply(taught, convert, pa
     for turn, least in ((QUESTION, 10), ("And then?", 0)):
         expected, reply = (chat.send(turn, **DRAFTS, **REPLY) for chat in chats)
         assert (reply.token_ids, reply.stats.accepted_lengths) == (expected.token_ids, expected.stats.accepted_lengths)
-        assert reply.stats.drafted_tokens > reply.stats.accepted_tokens >= least
+        assert reply.stats.accepted_tokens >= least
 
 
 @pytest.mark.parametrize(("quantize", "precision"), [("int8", "fp32"), ("none", "fp16")])

@@ -15,7 +15,7 @@ from tests.support.foreign import converted, fixture, in_half
 
 pytestmark = pytest.mark.gpu
 
-PROMPT, CONTEXT = random_ids(12), 64
+PROMPT, CONTEXT = random_ids(12), 128
 REPLY = {"max_tokens": 21, "ignore_eos": True, "seed": 3}
 # For each token: the mask, the position and one draw's settings go up, and that draw's outcome comes down.
 UP, DOWN = 4 * CONTEXT + 4 + 20, 16

@@ -222,3 +222,15 @@ def test_the_server_refuses_what_it_cannot_do_and_opens_no_path(speech, other_vo
     for name, value in [*cases.items(), ("input", "a" * 4097)]:
         with pytest.raises(openai.BadRequestError, match=name if value else "empty"):
             speech(**{name: value})
+
+
+def test_ignore_eos_gives_a_run_of_a_fixed_length(speaking_bundle, speaker, script, tmp_path):
+    said = [5, 6, checkpoint.STOP, 7, 8, 9]
+    script(said)
+    assert speaker.speak("Hello.", guidance_weight=0, **SHORT).token_ids == [5, 6]
+    script(said)
+    speech = speaker.speak("Hello.", guidance_weight=0, ignore_eos=True, **SHORT)
+    assert (speech.token_ids, speech.finish_reason) == (said, "length")
+    assert speech.seconds == pytest.approx(5 * 0.04)  # the end token has no sound
+    facts = edge_json("speak", speaking_bundle, "--text", "Hello.", "-o", tmp_path / "a.wav", "--ignore-eos", *FLAGS)
+    assert len(facts["token_ids"]) == 6

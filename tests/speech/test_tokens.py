@@ -150,3 +150,16 @@ def test_a_control_token_in_the_text_stays_text(speaker):
     ids = wording.token_ids("Press [START], then [STOP].", model.tokenizer, model.synthesis)
     assert "".join(map(model.tokenizer.spelling, ids[1:-1])) == "Press[SPACE][START],[SPACE]then[SPACE][STOP]."
     assert not {0, 255} & set(ids[1:-1])
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_both_sequences_share_a_call_and_give_the_makers_logits(makers, speaking_bundle, speaker, monkeypatch):
+    tokens, logits, _ = their_run(makers, monkeypatch, 30, 0.5, repetition_penalty=1.2)
+    options = {"max_tokens": 8, "seed": 1}
+    with edge.Engine(speaking_bundle, backend="gpu", context=256) as gpu:
+        np.testing.assert_allclose(Ours(gpu).logits(tokens, 0.5), logits, atol=2e-4)
+        assert "batch" in gpu._model.decoder.graph.loaded
+        for weight in (0.5, 0):
+            expected, found = (engine.speak("Hello.", guidance_weight=weight, **options) for engine in (speaker, gpu))
+            assert found.token_ids == expected.token_ids
+            np.testing.assert_array_equal(found.samples, expected.samples)

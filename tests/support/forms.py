@@ -11,7 +11,7 @@ BATCH_SIZES = {"whole-batch": 2, "decode-batch": 3}
 
 
 def with_decoder(graph, target, extra=()):
-    """A bundle with the checkpoint's tokenizer and template, around a decoder's bytes or the function that writes it."""
+    """A bundle with the checkpoint's tokenizer and template, around a decoder or the function that writes one."""
     decoder = Part(Kind.GRAPH, graph, {"model_type": names.DECODER})
     without = [Kind.GRAPH, Kind.EXECUTOR_METADATA]
     return repacked(FORMS / "model.litertlm", target, without=without, extra=[decoder, *extra])

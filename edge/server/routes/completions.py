@@ -48,7 +48,8 @@ async def create(request: Request) -> Response:
     def work(job: Job) -> Response | None:
         skip_special_tokens = options.get("skip_special_tokens", served.options.skip_special_tokens)
         hidden = served.model.text.hidden_tokens(bool(skip_special_tokens))
-        handler = _TextCompletionHandler(job, served, body, prompts, salt, hidden)
+        max_context = fields.resolve_options(served.options, options).max_context
+        handler = _TextCompletionHandler(job, served, body, prompts, salt, hidden, max_context)
         return ChoiceGenerator(job, served, body, options, handler).respond()
 
     return await served.queue.run(request, work)
@@ -83,6 +84,7 @@ class _TextCompletionHandler:
         prompts: Sequence[Prompt],
         salt: str,
         hidden: Collection[int],
+        max_context: int | None,
     ) -> None:
         self._hidden = hidden  # the tokens that have no text in a reply
         self._job = job
@@ -96,7 +98,7 @@ class _TextCompletionHandler:
             if not ids:
                 raise APIError("a prompt is empty: give it at least one token", param="prompt")
             self._model.text.check_ids(ids, "the prompt")
-            self._model.text.check_fits(len(ids), replying=True)
+            self._model.text.check_fits(len(ids), replying=True, max_context=max_context)
         self._salt = salt
         self._session = served.engine.session(cache_salt=salt)
         self.session: Conversation | Session = self._session

@@ -131,3 +131,23 @@ def test_a_schema_that_only_edge_lms_runtime_enforces_is_refused_before_the_repl
     with pytest.raises(edge.UsageError, match=f"no counterpart of .*{cause}"):
         chat.stream("Hi", json_schema=schema)
     assert chat.messages == []
+
+
+def test_max_context_ends_each_turn_where_it_does_in_edge_lm(phone, engine):
+    theirs, ours = phone.conversation(), engine.conversation()
+    for chat in (theirs, ours):
+        reply = chat.send("Où est le café?", max_context=40)
+        assert (reply.finish_reason, chat.position) == ("context", 40)
+        with pytest.raises(edge.ContextError, match="raise max_context"):
+            chat.send("And then?", max_context=40)
+    assert phone.session().generate("the town", max_context=9, max_tokens=50).finish_reason == "context"
+
+
+def test_only_options_change_on_a_live_engine(bundle):
+    with in_litert_lm(bundle) as live:
+        chat = live.conversation()
+        live.update(max_tokens=2)
+        for refused in ({"threads": 2}, {"min_p": 0.5}):
+            with pytest.raises(edge.UsageError, match="no counterpart"):
+                live.update(max_tokens=9, **refused)
+        assert chat.send("Who is there?").stats.decode_tokens == 1

@@ -179,3 +179,10 @@ def test_a_model_that_cannot_do_a_routes_job_says_so(serve, server, whisper, loa
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             ask()
+
+
+def test_max_context_ends_a_reply_and_refuses_any_prompt_before_a_stream_begins(server):
+    got = server.complete([9] * 5, extra_body={"max_context": 8, "ignore_eos": True})
+    assert (got.usage.total_tokens, got.choices[0].finish_reason) == (8, "length")
+    with pytest.raises(openai.BadRequestError, match="raise max_context"):
+        server.complete([[9] * 5, [9] * 8], stream=True, extra_body={"max_context": 8})

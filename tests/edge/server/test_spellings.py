@@ -40,7 +40,9 @@ def switches(on):
 
 @pytest.mark.parametrize("on", [False, True])
 def test_each_spelling_of_the_switch_overrides_the_servers_default(qwen, monkeypatch, on):
-    monkeypatch.setattr(qwen.engine, "_options", qwen.engine._options.overridden({"thinking": not on}))
+    monkeypatch.setattr(
+        qwen.engine._defaults, "options", qwen.engine._defaults.options.overridden({"thinking": not on})
+    )
     wanted = qwen.engine.conversation().send(ASK, thinking=on, max_tokens=1).prompt_ids
     assert qwen.chat(max_tokens=1).usage.prompt_tokens != len(wanted)
     for fields in switches(on):
