@@ -42,7 +42,7 @@ class TestMaxContext:
 
     def test_a_prompt_that_leaves_no_room_is_refused_and_changes_nothing(self, engine):
         session = engine.session()
-        with pytest.raises(edge.ContextError, match="holds 60: .* raise max_context") as raised:
+        with pytest.raises(edge.ContextError, match=r"holds 60: .* raise max_context") as raised:
             session.generate(IDS, max_context=60)
         assert (raised.value.needed, raised.value.limit, session.position) == (61, 60, 0)
 

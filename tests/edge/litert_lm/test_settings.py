@@ -12,6 +12,7 @@ from tests.support.litert_lm import in_litert_lm
 from tests.support.multimodal import clip, picture
 
 TAKEN = {
+    "max_context",
     *("max_tokens", "temperature", "top_k", "top_p", "seed", "echo", "suppress_tokens", "no_repeat_ngram_size"),
     *("presence_penalty", "frequency_penalty", "json_schema", "regex", "thinking", "thinking_budget"),
     "chat_template_kwargs",
