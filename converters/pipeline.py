@@ -16,6 +16,7 @@ from converters.families.drafters import with_drafter
 from converters.families.pictures import warn_of_large_pictures, with_image_tokens
 from converters.families.whisper_generation import apply_generation_config
 from converters.graph import TfliteModel
+from converters.graph.external import movable_weights
 from converters.networks.decoder import PREFILL_WIDTHS
 from converters.networks.model import build
 from converters.portability import Portability
@@ -25,7 +26,7 @@ from converters.smoothing import smooth_model
 from converters.sources import advice
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.generation import GenerationConfig, default_options
-from edge.bundle import names
+from edge.bundle import external, names
 from edge.bundle.container import BUNDLE_FILE, Kind, Part, write_bundle
 from edge.bundle.gpu import ACTIVATIONS_KEY, BACKENDS_KEY, EDGE_LM_BACKEND
 from edge.bundle.metadata import Extras, Metadata, metadata_parts
@@ -58,6 +59,7 @@ def convert(
     lora_rank: int | None = None,
     drafter: str | os.PathLike[str] | None = None,
     separate_embedder: bool = False,
+    external_weights: bool = False,
     dynamic: bool = False,
     kv_cache_type: str = "fp32",
     sliding_cache: str = "auto",
@@ -77,6 +79,7 @@ def convert(
         lora_rank: Add inputs through which edge-lm's runtime takes adapters of up to this rank.
         drafter: A Gemma 4 assistant's or an EAGLE head's folder or Hub id, for speculative decoding.
         separate_embedder: Look tokens up in a graph of their own, and give the decoder embeddings.
+        external_weights: Keep each graph's matrices in a section of their own, where LiteRT-LM takes that form.
         dynamic: Declare dynamic shapes, so that LiteRT-LM's cache too grows with the chat. No GPU runs such a bundle.
         kv_cache_type: "fp32", or "int8" for a cache of about a quarter the size, which no GPU runs.
         sliding_cache: What LiteRT-LM keeps for a sliding layer: a "ring" of its window, or the "full" context, in which
@@ -142,7 +145,10 @@ def convert(
     if spec.synthesis:
         parts.append(voice_part(spec.synthesis.voice))
     constraints = _backend_constraints(graphs, portable, kv_cache_type)
-    parts += _graph_parts(_with_table_once(graphs), activation_data_type, constraints, progress)
+    stored = _with_table_once(graphs)
+    if external_weights:
+        stored = _with_external_weights(stored)
+    parts += _graph_parts(stored, activation_data_type, constraints, progress)
     write_bundle(path, parts)
     return path
 
@@ -300,6 +306,20 @@ def _with_table_once(graphs: Mapping[str, TfliteModel]) -> Mapping[str, TfliteMo
     return others | {names.DECODER: dataclasses.replace(decoder, guest=embedder.signatures)}
 
 
+def _with_external_weights(graphs: Mapping[str, TfliteModel]) -> Mapping[str, TfliteModel]:
+    """Move the matrices out of each graph for which LiteRT-LM reads a weights section."""
+    moved = dict(graphs)
+    for name in graphs.keys() & external.LITERT_LM_GRAPHS:
+        model = graphs[name]
+        if name in (names.EMBEDDER, names.PER_LAYER_EMBEDDER):
+            weights = movable_weights((), cpu_signatures=model.signatures)
+        else:
+            signatures = [*model.signatures, *(model.for_litert_lm or ())]
+            weights = movable_weights(signatures, cpu_signatures=model.guest or ())
+        moved[name] = dataclasses.replace(model, external=weights)
+    return moved
+
+
 def _graph_parts(
     graphs: Mapping[str, TfliteModel], precision: str, constraints: Mapping[str, str], progress: Progress | None
 ) -> list[Part]:
@@ -323,7 +343,7 @@ def _graph_parts(
         return {"model_type": name, ACTIVATIONS_KEY: precision if may_use_fp16 else "fp32", **backends}
 
     def part(name: str, model: TfliteModel) -> Part:
-        guest_items = items(names.EMBEDDER) if model.guest else None
+        guest_items = items(names.EMBEDDER) if model.guest else {}
         return Part(Kind.GRAPH, functools.partial(model.write, advance=advance), items(name), guest_items)
 
     return [part(name, model) for name, model in graphs.items()]

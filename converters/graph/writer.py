@@ -6,7 +6,7 @@ share one copy in the flatbuffer.
 
 import math
 import struct
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -14,10 +14,13 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from converters.graph.external import WeightsSection
 from converters.graph.tensor import DType, Op, Shape, Signature, Tensor, WeightStream
-from edge.bundle.container import BLOCK, OWN_MODEL_AT, OWN_MODEL_MARK
+from edge.bundle import external
+from edge.bundle.container import BLOCK, OWN_MODEL_AT, OWN_MODEL_MARK, Extent, Kind, next_block
 
 _ALIGNMENT = 64
+_SLACK = 64  # kernels may read a few bytes past the last weight
 _SCHEMA_VERSION = 3
 _IDENTIFIER = b"TFL3"
 _BITS = {DType.FLOAT32: 32, DType.FLOAT16: 16, DType.INT8: 8, DType.INT4: 4}
@@ -39,6 +42,7 @@ class TfliteModel:
     for_litert_lm: Sequence[Signature] | None = None  # what other runtimes see in their place
     uncalled: Signature | None = None  # a subgraph of their model that follows the signatures, and is none
     guest: Sequence[Signature] | None = None  # another section's model, which shares weights with this one
+    external: Collection[Tensor] = frozenset()  # the weights that lie in a section of their own, after the graph's
 
     def weights(self) -> set[Tensor]:
         signatures = [*self.signatures, *(self.for_litert_lm or ()), *(self.guest or ())]
@@ -49,41 +53,64 @@ class TfliteModel:
         """Count the bytes that `write` will report to `advance`."""
         return sum(map(_stored_size, self.weights()))
 
-    def write(self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None) -> int | None:
-        """Write from the file's position, and leave it at the model's end.
+    def write(self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None) -> list[Extent]:
+        """Write from the file's position, leave it at the end of what was written, and return the sections' extents.
 
-        With a guest, its model begins there and this one a block later. The position of the guest's end is returned.
+        With a guest, its model begins there and this one a block later. The guest's weights are the first of this
+        model's, so each of its sections ends early.
         """
-        encoder = _Encoder()
+        encoder = _Encoder(self.external)
         opening, head = encoder.encode(self)
-        origin = file.tell() + len(opening)
+        begin = file.tell()
+        origin = begin + len(opening)
+        graph_end = origin + encoder.end + _SLACK
+        weights_begin = next_block(graph_end)
         file.write(opening)
         file.write(head)
         for tensor, (values_at, scales_at) in encoder.places.items():
-            assert isinstance(tensor.source, WeightStream)
-            end = values_at + _stored_size(tensor)
-            for values, scales in tensor.source.pieces():
-                file.seek(origin + values_at)
-                values_at += file.write(np.ascontiguousarray(values).data)
-                if scales is not None:
-                    file.seek(origin + scales_at)
-                    scales_at += file.write(np.ascontiguousarray(scales).data)
-                advance(values.nbytes)
-            if values_at != end:
-                raise ValueError(f"{tensor.name} gave {values_at - end:+} bytes for its shape {tensor.shape}")
-        # Kernels may read a few bytes past the last weight.
-        file.seek(origin + encoder.end)
-        file.write(bytes(_ALIGNMENT))
-        return origin + encoder.guest_end + _ALIGNMENT if self.guest else None
+            values_origin = weights_begin if tensor in self.external else origin
+            _write_weight(file, tensor, values_origin + values_at, origin + scales_at, advance)
+
+        extents = []
+        if self.guest:
+            extents.append(Extent(Kind.GRAPH, begin, origin + encoder.guest_end + _SLACK, is_guest=True))
+        extents.append(Extent(Kind.GRAPH, begin + BLOCK if self.guest else begin, graph_end))
+        if size := encoder.guest_weights_size:
+            extents.append(Extent(Kind.WEIGHTS, weights_begin, weights_begin + size + _SLACK, is_guest=True))
+        if size := encoder.weights_section.size:
+            extents.append(Extent(Kind.WEIGHTS, weights_begin, weights_begin + size + _SLACK))
+        file.seek(extents[-1].end - _SLACK)
+        file.write(bytes(_SLACK))
+        return extents
+
+
+def _write_weight(
+    file: BinaryIO, tensor: Tensor, values_at: int, scales_at: int, advance: Callable[[int], None]
+) -> None:
+    """Stream a weight's values and its scales to these positions."""
+    assert isinstance(tensor.source, WeightStream)
+    end = values_at + _stored_size(tensor)
+    for values, scales in tensor.source.pieces():
+        file.seek(values_at)
+        values_at += file.write(np.ascontiguousarray(values).data)
+        if scales is not None:
+            file.seek(scales_at)
+            scales_at += file.write(np.ascontiguousarray(scales).data)
+        advance(values.nbytes)
+    if values_at != end:
+        raise ValueError(f"{tensor.name} gave {values_at - end:+} bytes for its shape {tensor.shape}")
 
 
 class _Encoder:
     """Builds the flatbuffer, and notes where in the file each weight's values and scales belong."""
 
-    def __init__(self) -> None:
+    def __init__(self, external_weights: Collection[Tensor]) -> None:
         self.places: dict[Tensor, tuple[int, int]] = {}  # values and scales: buffer indices, and at last offsets
         self.end = 0
         self.guest_end = 0
+        self.weights_section = WeightsSection()
+        self.guest_weights_size = 0
+        self._external = external_weights
         self._builder = flatbuffers.Builder(1 << 20)
         self._shared: dict[Hashable, int] = {}
         self._buffers = [self._table("Buffer")]
@@ -103,6 +130,7 @@ class _Encoder:
         """
         others_lead = OWN_MODEL_AT if model.for_litert_lm else 0
         guest = self._outer_model(model.guest, BLOCK + others_lead) if model.guest else None
+        self.guest_weights_size = self.weights_section.size
         # A model lists the kinds of op that were met before it, and tflite-runtime refuses a list with a composite.
         own = self._model(*self._signatures(model.signatures), self._buffers)
         others = self._outer_model(model.for_litert_lm, others_lead, model.uncalled) if model.for_litert_lm else None
@@ -136,11 +164,25 @@ class _Encoder:
             Description=self._string("edge-lm"),
             Buffers=self._tables(buffers),
             SignatureDefs=self._tables(entries),
+            **self._external_lists(),
         )
+
+    def _external_lists(self) -> dict[str, int]:
+        """A model's fields for the external weights that were met so far. A model with none has no such fields."""
+        if not self.weights_section.buffers:
+            return {}
+        group = self._table("ExternalBufferGroup", Name=self._string(external.GROUP))
+        packing = self._string(external.PACKING)
+        buffers = [
+            self._table("ExternalBuffer", Id=buffer.id, Offset=buffer.offset, Length=buffer.length, Packing=packing)
+            for buffer in self.weights_section.buffers.values()
+        ]
+        return {"ExternalBufferGroups": self._tables([group]), "ExternalBuffers": self._tables(buffers)}
 
     def _place_weights(self, head: bytearray) -> None:
         """Lay the weights out after the flatbuffer, and patch their offsets into it."""
         self.end = _aligned(len(head))
+        self.guest_end = self.end
         offsets = {}
         for index, (distance, size) in self._offset_fields.items():
             struct.pack_into("<Q", head, len(head) - distance, self.end)
@@ -155,7 +197,8 @@ class _Encoder:
                 scales_at = len(head) - self._row_scales[tensor] + 4
             else:
                 scales_at = offsets.get(scales, 0)
-            self.places[tensor] = offsets[values], scales_at
+            values_at = self.weights_section.buffers[tensor].offset if tensor in self._external else offsets[values]
+            self.places[tensor] = values_at, scales_at
 
     def _once(self, key: Hashable, build: Callable[[], int]) -> int:
         """Build an object the first time that its key is seen, and share it after that."""
@@ -261,14 +304,22 @@ class _Encoder:
                 quantization = self._once(tensor, lambda: self._row_quantization(tensor))
         elif tensor.dtype == DType.INT8:
             quantization = self._once("unit scale", self._unit_quantization)
-        return self._tensor_table(tensor.shape, tensor.dtype, buffer, name, quantization, dynamic)
+        external_id = self.weights_section.buffers[tensor].id if tensor in self._external else None
+        return self._tensor_table(tensor.shape, tensor.dtype, buffer, name, quantization, dynamic, external_id)
 
     def _tensor_table(
-        self, shape: Sequence[int], dtype: DType, buffer: int, name: str, quantization: int | None, dynamic: Shape = ()
+        self,
+        shape: Sequence[int],
+        dtype: DType,
+        buffer: int,
+        name: str,
+        quantization: int | None,
+        dynamic: Shape = (),
+        external_id: int | None = None,
     ) -> int:
         declared = [-1 if axis in dynamic else size for axis, size in enumerate(shape)]
         return self._once(
-            ("tensor", tuple(shape), dtype, buffer, name, quantization, dynamic),
+            ("tensor", tuple(shape), dtype, buffer, name, quantization, dynamic, external_id),
             lambda: self._table(
                 "Tensor",
                 Shape=self._integers(shape, "shape"),  # runtimes patch shapes, so no list of operands may share one
@@ -278,6 +329,7 @@ class _Encoder:
                 Name=self._string(name),
                 Quantization=quantization,
                 HasRank=True,
+                ExternalBuffer=external_id,
             ),
         )
 
@@ -303,7 +355,12 @@ class _Encoder:
     def _weight_buffers(self, tensor: Tensor, block: int | None) -> tuple[int, int]:
         if tensor not in self.places:
             scales = self._streamed_buffer(2 * math.prod(tensor.shape) // block) if block else 0
-            self.places[tensor] = self._streamed_buffer(_stored_size(tensor)), scales
+            if tensor in self._external:
+                self.weights_section.place(tensor, _stored_size(tensor))
+                values = 0  # the empty buffer
+            else:
+                values = self._streamed_buffer(_stored_size(tensor))
+            self.places[tensor] = values, scales
         return self.places[tensor]
 
     def _unit_quantization(self) -> int:

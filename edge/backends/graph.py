@@ -28,7 +28,7 @@ from edge.storage.files import fingerprint, replacing, require_room
 
 BoundCall = Callable[[], None]
 
-_PACKING = 1  # raise it when the options that shape packed weights change, so that older files are made again
+_PACKING = 1  # raise it when the options or buffer indices behind packed weights change, so that files are made again
 _LOG = logging.getLogger("edge")
 _type_name = functools.cache(operator.attrgetter("name"))  # NumPy works it out anew each time, and slowly
 
@@ -223,7 +223,7 @@ class Graph:
                     return entry.path
                 disk_cache.remove_orphans()
                 with replacing(entry.path) as draft:
-                    require_room(draft, packed_size(self._section.end - self._section.begin))
+                    require_room(draft, packed_size(len(self._bundle.view(self._section))))
                     self._compile(draft).close()
                 entry.record(origin)
         except StorageError as error:

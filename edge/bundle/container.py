@@ -4,22 +4,22 @@ import contextlib
 import enum
 import functools
 import hashlib
-import itertools
 import mmap
 import os
 import struct
-import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import flatbuffers
 from litert_lm_builder import litertlm_header_schema_py_generated as schema
 
 from edge.bundle import checksums, names
+from edge.bundle.mapping import PrivateMapping, Span, evict, joined_places
+from edge.bundle.tables import Flaw
 from edge.errors import BundleError
 from edge.storage.files import FileKind, fingerprint, replacing
 from edge.storage.lease import ReadLease
@@ -78,23 +78,36 @@ class Section:
         return self.items.get("model_type", default).lower()
 
     @property
+    def span(self) -> Span:
+        return Span(self.begin, self.end)
+
+    @property
     def label(self) -> str:
         """How a message names this section."""
         return f"{self.name} {_LABELS.get(self.kind, f'type {self.kind}')}".strip()
+
+
+class Extent(NamedTuple):
+    """Where in the file a part has written one of its sections."""
+
+    kind: Kind
+    begin: int
+    end: int
+    is_guest: bool = False
 
 
 @dataclass(frozen=True)
 class Part:
     """A section to write: its bytes, or a function that writes them and leaves the file at their end.
 
-    With `guest_items`, the function writes two sections that overlap, and so share bytes. The guest begins a block
-    before the other, and ends at the position that the function returns.
+    A function may write several sections, such as a graph and its weights, and then returns their extents. Those of a
+    guest overlap the others, and so share bytes with them. They get `guest_items`.
     """
 
     kind: Kind
-    content: bytes | Callable[[BinaryIO], int | None]
+    content: bytes | Callable[[BinaryIO], Sequence[Extent] | None]
     items: Mapping[str, str] = field(default_factory=dict)
-    guest_items: Mapping[str, str] | None = None
+    guest_items: Mapping[str, str] = field(default_factory=dict)
 
 
 def _is_bundle(path: Path) -> bool:
@@ -110,22 +123,35 @@ def write_bundle(path: Path, parts: Sequence[Part]) -> None:
     """Write a bundle atomically. The header has no date or random id, so equal parts give equal bytes."""
     with replacing(path, BUNDLE_FILE) as draft, draft.open("r+b") as file:
         sections = []
-        end = BLOCK
+        file.seek(BLOCK)
         for part in parts:
-            blocks_used = -(-end // BLOCK)
-            begin = file.seek(blocks_used * BLOCK)
-            if isinstance(part.content, bytes):
-                file.write(part.content)
-            elif (guest_end := part.content(file)) and part.guest_items:
-                sections.append(Section(part.kind, part.guest_items, begin, guest_end))
-                begin += BLOCK
-            end = file.tell()
-            sections.append(Section(part.kind, part.items, begin, end))
+            sections += _write_part(file, part)
         # A graph's weights are not written in order, so its checksum comes from reading it back.
         sums = [checksums.of_section(file, section) for section in sections]
         header = _build_header(sections, sums)
         file.seek(0)
         file.write(_PREAMBLE.pack(_MAGIC, *_VERSION, _PREAMBLE.size + len(header)) + header)
+
+
+def next_block(position: int) -> int:
+    """The first place from `position` on at which a section may begin."""
+    return -(-position // BLOCK) * BLOCK
+
+
+def _write_part(file: BinaryIO, part: Part) -> list[Section]:
+    begin = file.seek(next_block(file.tell()))
+    extents = None
+    if isinstance(part.content, bytes):
+        file.write(part.content)
+    else:
+        extents = part.content(file)
+    sections = []
+    for extent in extents or [Extent(part.kind, begin, file.tell())]:
+        items = part.guest_items if extent.is_guest else part.items
+        if extent.kind != part.kind:  # a graph's weights need only its name
+            items = {"model_type": items.get("model_type", names.DECODER)}
+        sections.append(Section(extent.kind, items, extent.begin, extent.end))
+    return sections
 
 
 def _build_header(sections: Sequence[Section], sums: Sequence[str]) -> bytes:
@@ -165,8 +191,8 @@ class Bundle:
         self._written_ns = status.st_mtime_ns
         self._lease = ReadLease(self._descriptor)
         self.edits = 0  # a checksum of what `patch` has changed
-        self._private: mmap.mmap | None = None  # a copy-on-write mapping, which the first `patch` makes
-        self._patched: set[int] = set()  # the pages of that mapping that differ from the file's
+        self._private: PrivateMapping | None = None  # of the whole file, which the first `patch` makes
+        self._joined: dict[tuple[str, Span], PrivateMapping | None] = {}  # for each graph that `_join` has seen
         self.size = len(self._memory)
         self._require_bytes(header_end, "header")
         header = self._memory[_PREAMBLE.size : header_end]
@@ -216,7 +242,8 @@ class Bundle:
         if status.st_mtime_ns == self._written_ns:
             return True
         header = self._memory[_PREAMBLE.size : _PREAMBLE.size + len(self._header)]
-        if header != self._header or self._patched or not self.has_checksums:
+        is_patched = any(mapping.is_patched for mapping in self._private_mappings())
+        if header != self._header or is_patched or not self.has_checksums:
             return False
         self.verify()
         self._written_ns = status.st_mtime_ns
@@ -234,9 +261,63 @@ class Bundle:
         raise BundleError(f"{self.path} has no {label} section, which edge-lm needs: convert it with `edge convert`")
 
     def view(self, section: Section) -> memoryview:
-        """A section's bytes, without a copy. If a graph holds edge-lm's own model too, the view shows that model."""
+        """A section's bytes, without a copy. If a graph holds edge-lm's own model too, the view shows that model.
+
+        A graph with external weights is shown as an ordinary one that holds them, so its readers need no case for it.
+        """
         with self.reading():
-            return memoryview(self._private or self._memory)[self._start(section) : section.end]
+            if joined := self._joined_graph(section):
+                return joined.view()
+            whole = self._private.view() if self._private else memoryview(self._memory)
+            return whole[self._start(section) : section.end]
+
+    def stored(self, section: Section) -> memoryview:
+        """A section's bytes as they are in the file, and as other runtimes see them."""
+        with self.reading():
+            return memoryview(self._memory)[section.begin : section.end]
+
+    def weights_of(self, graph: Section) -> Span | None:
+        """Where the weights section lies that is paired with a graph, if there is one."""
+        weights = self.find(Kind.WEIGHTS, graph.name)
+        return weights.span if weights else None
+
+    def _joined_graph(self, section: Section) -> PrivateMapping | None:
+        """A graph that is joined with its external weights, or None for any other section."""
+        if section.kind != Kind.GRAPH:
+            return None
+        key = (section.name, section.span)
+        if key not in self._joined:
+            self._joined.setdefault(key, self._join(section))  # of two threads, the first counts
+        return self._joined[key]
+
+    def _join(self, section: Section) -> PrivateMapping | None:
+        """Map a graph and its weights one after the other, behind a head that points the tensors at the weights."""
+        from edge.bundle import external  # it loads TFLite's schema, which only the readers of graphs need
+
+        graph = Span(self._start(section), section.end)
+        data = memoryview(self._memory)[graph.begin : graph.end]
+        if not external.has_external_weights(data):
+            return None
+        weights = self.weights_of(section)
+        try:
+            slices = external.read_slices(data, weights)
+            assert weights is not None
+            graph_at, weights_at = joined_places([graph, weights])
+            head = external.ordinary_head(data, slices, graph_at, weights_at)
+        except Flaw as flaw:
+            raise self.damaged(f"{section.label} section", str(flaw)) from None
+        with self._mapping():
+            return PrivateMapping.joined(self._descriptor, head, [graph, weights])
+
+    @contextlib.contextmanager
+    def _mapping(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, OverflowError) as error:
+            raise BundleError(f"cannot map {self.path}: {error}") from error
+
+    def _private_mappings(self) -> list[PrivateMapping]:
+        return [mapping for mapping in (self._private, *self._joined.values()) if mapping]
 
     def _start(self, section: Section) -> int:
         mark = self._memory[section.begin + 4 : section.begin + 4 + len(OWN_MODEL_MARK)]
@@ -244,18 +325,17 @@ class Bundle:
 
     def patch(self, section: Section, edits: Mapping[int, bytes]) -> None:
         """Change what later views show at these offsets. Only the pages that change are copied, and not to the file."""
-        if self._private is None:
-            try:
-                self._private = mmap.mmap(self._descriptor, self.size, access=mmap.ACCESS_COPY)
-            except (OSError, ValueError) as error:
-                raise BundleError(f"cannot map {self.path}: {error}") from error
-        origin = self._start(section)
+        start = self._start(section)
+        with self.reading():
+            mapping = self._joined_graph(section)
+        origin = 0 if mapping else start
+        if mapping is None:
+            with self._mapping():
+                self._private = self._private or PrivateMapping.of_file(self._descriptor, self.size)
+            mapping = self._private
         for offset, data in edits.items():
-            start = origin + offset
-            end = start + len(data)
-            self._patched.update(range(start // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE + 1))
-            self._private[start:end] = data
-            self.edits = zlib.crc32(b"%d %b" % (start, data), self.edits)
+            mapping.write(origin + offset, data)
+            self.edits = zlib.crc32(b"%d %b" % (start + offset, data), self.edits)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -269,16 +349,9 @@ class Bundle:
 
     def evict(self) -> None:
         """Give back the pages that have been read. They return from the file if they are needed again."""
-        if sys.platform == "win32":  # which has no madvise
-            return
-        with contextlib.suppress(OSError):
-            self._memory.madvise(mmap.MADV_DONTNEED)
-            if self._private:
-                page_count = -(-self.size // mmap.PAGESIZE)
-                kept = [-1, *sorted(self._patched), page_count]  # only the gaps between patched pages can go
-                for before, after in itertools.pairwise(kept):
-                    if pages := after - before - 1:
-                        self._private.madvise(mmap.MADV_DONTNEED, (before + 1) * mmap.PAGESIZE, pages * mmap.PAGESIZE)
+        evict(self._memory)
+        for mapping in self._private_mappings():
+            mapping.evict()
 
     def damaged(self, part: str, detail: str = "") -> BundleError:
         """The error to raise for a damaged part of this bundle."""

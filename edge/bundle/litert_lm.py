@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from edge import cpu
-from edge.bundle import gpu, names
+from edge.bundle import external, gpu, names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import read_signatures
+from edge.bundle.tables import Flaw
 
 INSTALL = "pip install 'edge-lm[litert-lm]'"
 SUFFIX = ".litertlm"  # LiteRT-LM tells a file's format by its name
@@ -63,6 +64,8 @@ def cpu_problem() -> str | None:
 def litert_lm_support(bundle: Bundle, metadata: Metadata) -> LiteRtLmSupport:
     if problem := metadata.extras.litert_lm_problem or task_problem(metadata.tasks):
         return LiteRtLmSupport(runs=False, problem=problem)
+    if problem := _external_weights_problem(bundle):
+        return LiteRtLmSupport(runs=False, problem=problem)
     section = bundle.find(Kind.GRAPH, names.DECODER)
     decode = read_signatures(bundle, section).get(names.DECODE) if section else None
     if section is None or decode is None:
@@ -76,6 +79,24 @@ def litert_lm_support(bundle: Bundle, metadata: Metadata) -> LiteRtLmSupport:
         del settings["repetition_penalty"]
         lost.append("repetition_penalty")
     return LiteRtLmSupport(True, None, backends, settings, sorted(lost), _notes(bundle, metadata))
+
+
+def _external_weights_problem(bundle: Bundle) -> str | None:
+    """Why LiteRT-LM would not find a graph's external weights. Raises BundleError if the bundle does not hold them.
+
+    In either case it would open a file outside the bundle. It reads a section's first model, which may not be ours.
+    """
+    for section in bundle.sections:
+        data = bundle.stored(section)
+        if section.kind != Kind.GRAPH or not external.has_external_weights(data):
+            continue
+        try:
+            external.read_slices(data, bundle.weights_of(section))
+        except Flaw as flaw:
+            raise bundle.damaged(f"{section.label} section", str(flaw)) from None
+        if section.name not in external.LITERT_LM_GRAPHS:
+            return f"its {section.label} has external weights, which LiteRT-LM does not read for that graph"
+    return None
 
 
 def task_problem(tasks: tuple[str, ...]) -> str | None:

@@ -1,27 +1,14 @@
-"""Reads a TFLite model's tables. The classes come with ai-edge-litert; a board without it has the tflite package.
-
-That package's schema is TensorFlow 2.18's, so it knows no blockwise scales and none of the later ops and types.
-"""
+"""Reads a TFLite model's tables, through the classes of its schema."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from edge.bundle.container import FLATBUFFER_ERRORS, Bundle, Section
-from edge.errors import BackendError
+from edge.bundle.schema import OP_NAMES, TYPE_NAMES, schema
 
-try:
-    from ai_edge_litert import schema_py_generated as schema
-except ImportError:
-    try:
-        import tflite as schema
-    except ImportError as error:
-        raise BackendError("no runtime is installed: install ai-edge-litert, or tflite and tflite-runtime") from error
+__all__ = ["OP_NAMES", "TYPE_NAMES", "schema"]
 
-__all__ = ["schema"]
-
-OP_NAMES: dict[int, str] = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-TYPE_NAMES: dict[int, str] = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 BLOCKWISE = 2  # the tag of blockwise scales in the union QuantizationDetails
 _BLOCK_SIZE_SLOT = 8  # the third field of their table
 

@@ -26,6 +26,7 @@ from edge.resolve import convert
 @click.option("--lora-rank", type=int, help="Add inputs for adapters of up to this rank, to switch at run time.")
 @click.option("--drafter", metavar="DIR", help="A Gemma 4 assistant or an EAGLE head, as a folder or a Hub id.")
 @click.option("--separate-embedder", is_flag=True, help="Look tokens up in a graph of their own.")
+@click.option("--external-weights", is_flag=True, help="Keep each graph's weights in a section of their own.")
 @click.option("--dynamic", is_flag=True, help="Let LiteRT-LM's cache grow with the chat. Only a CPU runs the bundle.")
 @click.option(
     "--kv-cache-type",

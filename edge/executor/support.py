@@ -29,8 +29,6 @@ def _problem(bundle: Bundle, section: Section, device: str) -> str | None:
     if device not in allowed and EDGE_LM_BACKEND not in allowed:
         cure = f"choose that backend, or {_CURE}" if {"cpu", "gpu"} & set(allowed) else _CURE
         return f"is only for the {' or '.join(allowed)} backend: {cure}"
-    if bundle.find(Kind.WEIGHTS, section.name):
-        return f"keeps its weights in a separate section: {_CURE}"
     custom = sorted(_custom_ops(bundle, section) - _REGISTERED)
     if _NPU_OP in custom:
         return f"was compiled for an NPU: {_CURE}"

@@ -4,6 +4,7 @@ An output that is an input with a slice written into it, as a KV cache is, is re
 and where it starts.
 """
 
+import itertools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +13,8 @@ from typing import Any
 from edge import disk_cache
 from edge.backends import native
 from edge.backends.tflite.legacy import Repair, UnsupportedError
-from edge.backends.tflite.overlay import Overlay
 from edge.bundle.container import Bundle, Section
+from edge.bundle.overlay import Overlay
 from edge.bundle.tflite import op_codes, reading, schema, vector
 from edge.errors import BundleError, StorageError
 from edge.storage.files import replacing
@@ -22,7 +23,8 @@ from edge.storage.files import replacing
 UPDATE = ":update"
 START = ":start"
 
-_REVISION = 1  # raise it when `rewrite_graph` changes, so that older files are made again
+_PIECE = 1 << 22
+_REVISION = 2  # raise it when `rewrite_graph` changes, so that older files are made again
 _SUBGRAPH_INPUTS_FIELD = 1
 _SUBGRAPH_NAME_FIELD = 4
 _LOG = logging.getLogger("edge")
@@ -75,7 +77,9 @@ def rewrite_graph(data: memoryview, *, legacy: bool) -> Iterator[bytes]:
         signatures.append(_write_signature(overlay, signature, outputs))
     tables = [_write_subgraph(overlay, graph, results.get(index), repair) for index, graph in enumerate(graphs)]
     new_codes = repair.codes if repair else [overlay.kept(code) for code in codes]
-    return overlay.finish(new_codes, tables, signatures)
+    head = overlay.finish(new_codes, tables, signatures)
+    rest = (bytes(data[start : start + _PIECE]) for start in range(0, len(data), _PIECE))
+    return itertools.chain([head], rest)
 
 
 def _outputs(signature: Any, graph: Any, updating: set[int]) -> dict[str, int]:

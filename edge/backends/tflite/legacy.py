@@ -10,7 +10,7 @@ Its SLICE keeps the stored shape of its result after a resize, unless that shape
 from collections.abc import Sequence
 from typing import Any
 
-from edge.backends.tflite.overlay import Overlay, target
+from edge.bundle.overlay import Overlay, target
 from edge.bundle.tflite import OP_NAMES, block_size, op_codes, schema, vector
 
 _BuiltinOp = schema.BuiltinOperator

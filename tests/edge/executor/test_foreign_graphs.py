@@ -257,7 +257,6 @@ def with_custom_op(name):
         (lambda: with_custom_op("DISPATCH_OP"), "compiled for an NPU"),
         (lambda: {"items": {"backend_constraint": "npu"}}, "only for the npu backend"),
         (lambda: {"extra": [Part(Kind.GRAPH, b"x", {"model_type": "tf_lite_aux"})]}, "built for an NPU"),
-        (lambda: {"extra": [Part(Kind.WEIGHTS, b"x")]}, "weights in a separate section"),
         (lambda: {"executor": lambda proto: proto.llm_executor_metadata.state_buffers.pop()}, "input kv_cache_c_2"),
     ],
 )
