@@ -79,7 +79,7 @@ def convert(
         lora_rank: Add inputs through which edge-lm's runtime takes adapters of up to this rank.
         drafter: A Gemma 4 assistant's or an EAGLE head's folder or Hub id, for speculative decoding.
         separate_embedder: Look tokens up in a graph of their own, and give the decoder embeddings.
-        external_weights: Keep each graph's matrices in a section of their own, where LiteRT-LM takes that form.
+        external_weights: Keep each graph's matrices in a section of their own. It cannot go with `dynamic`.
         dynamic: Declare dynamic shapes, so that LiteRT-LM's cache too grows with the chat. No GPU runs such a bundle.
         kv_cache_type: "fp32", or "int8" for a cache of about a quarter the size, which no GPU runs.
         sliding_cache: What LiteRT-LM keeps for a sliding layer: a "ring" of its window, or the "full" context, in which
@@ -95,6 +95,8 @@ def convert(
     _require_among("activation_data_type", activation_data_type, ["fp32", "fp16"])
     _check_choices(quantize, calibration, context, lora_rank)
     _check_types(image_tokens, ignore_settings, progress)
+    if external_weights and dynamic:
+        raise UsageError("LiteRT-LM reads no external weights for a dynamic decoder: choose one of the two options")
     user_path("source", source)
     for name, value in {"lora": lora, "drafter": drafter}.items():
         if value is not None:

@@ -19,7 +19,8 @@ from edge.bundle.tables import Flaw, Numbers, Tables, require
 GROUP = "tflite_weights"  # stands for the weights section with the graph's `model_type`
 PACKING = "unpacked"  # the bytes are those of an ordinary buffer
 ALIGNMENT = 64
-# The graphs for which LiteRT-LM 0.18.1 reads a weights section. It does not for those that end a picture or a clip.
+# The graphs for which LiteRT-LM 0.18.1 reads a weights section. It does not for those that end a picture or a clip,
+# nor for a decoder with dynamic shapes.
 LITERT_LM_GRAPHS = frozenset(
     {
         names.DECODER,

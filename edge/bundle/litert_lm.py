@@ -10,7 +10,8 @@ from edge.bundle import external, gpu, names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import read_signatures
-from edge.bundle.tables import Flaw
+from edge.bundle.sizes import has_dynamic_input
+from edge.bundle.tables import Flaw, Tables
 
 INSTALL = "pip install 'edge-lm[litert-lm]'"
 SUFFIX = ".litertlm"  # LiteRT-LM tells a file's format by its name
@@ -92,10 +93,13 @@ def _external_weights_problem(bundle: Bundle) -> str | None:
             continue
         try:
             external.read_slices(data, bundle.weights_of(section))
+            is_dynamic = has_dynamic_input(Tables.root(data))
         except Flaw as flaw:
             raise bundle.damaged(f"{section.label} section", str(flaw)) from None
         if section.name not in external.LITERT_LM_GRAPHS:
             return f"its {section.label} has external weights, which LiteRT-LM does not read for that graph"
+        if section.name == names.DECODER and is_dynamic:
+            return "its decoder has external weights, which LiteRT-LM does not read with dynamic shapes"
     return None
 
 

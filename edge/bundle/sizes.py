@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.bundle.tables import Numbers, Tables, require
+from edge.bundle.tables import Numbers, Tables, firsts, require
 
 
 def buffer_sizes(model: Tables, end: int) -> Numbers:
@@ -23,3 +23,13 @@ def element_counts(tensors: Tables) -> NDArray[np.float64]:
     with np.errstate(over="ignore", invalid="ignore"):
         np.multiply.at(counts, owners, sizes.astype(float))
     return counts
+
+
+def has_dynamic_input(model: Tables) -> bool:
+    """Whether an input of any signature has an axis that is declared to take any length."""
+    graphs = model.children(2)
+    inputs, input_graphs = graphs.numbers(1)
+    is_entered = np.isin(input_graphs, model.children(7).scalars(4, "<u4"))
+    numbers = firsts(graphs.lengths(0, 4))[input_graphs] + inputs  # counted through all subgraphs
+    declared, owners = graphs.children(0).numbers(7)
+    return bool(np.isin(numbers[is_entered], owners[declared < 0]).any())

@@ -1,17 +1,20 @@
 """Bundles as other converters write them, made by changing the parts of one that exists."""
 
 import dataclasses
+import json
 import re
 
 import numpy as np
 from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_pb2
 
 import converters
+import edge
 from converters.graph import DType, Signature, TfliteModel, ops, placeholder
 from converters.graph.tensor import Op, constant
 from converters.networks.decoder import DecoderGraph
 from edge.bundle import checksums
 from edge.bundle.container import OWN_MODEL_MARK, Bundle, Kind, Part, write_bundle
+from tests.support.checkpoints import assert_close
 from tests.support.litert_lm import printable
 from tests.support.paths import FIXTURES
 
@@ -23,6 +26,18 @@ _PROTOS = {
 
 def fixture(name):
     return FIXTURES / name / "model.litertlm"
+
+
+def recorded(name):
+    return json.loads((FIXTURES / name / "expected.json").read_text())
+
+
+def assert_gives_recorded_logprobs(path, name, **options):
+    with edge.Engine(path, threads=1, **options) as engine:
+        for case in recorded(name)["cases"]:
+            reply = engine.session().generate(case["prompt_ids"], max_tokens=16, ignore_eos=True, logprobs=True)
+            assert reply.token_ids == case["greedy_ids"]
+            assert_close([step.logprob for step in reply.logprobs], case["greedy_logprobs"])
 
 
 def without_checksums(path):

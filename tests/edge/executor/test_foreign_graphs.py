@@ -1,6 +1,5 @@
 """Decoders from other converters: their tensors, caches and lengths."""
 
-import json
 import mmap
 import sys
 from pathlib import Path
@@ -20,7 +19,7 @@ from tests.support import foreign
 from tests.support.checkpoints import assert_close, random_ids, reference_logits
 from tests.support.command import edge_command, edge_json
 from tests.support.exported import dynamic_llama_logits
-from tests.support.foreign import fixture, repacked, words
+from tests.support.foreign import assert_gives_recorded_logprobs, fixture, recorded, repacked, words
 from tests.support.litert_lm import chat_in_litert_lm
 from tests.support.paths import FIXTURES
 
@@ -28,18 +27,6 @@ IDS = [token + 10 for token in random_ids(200)]
 CANNOT_REWIND = ["gemma3-ring", "lfm2-conv"]
 FLOAT = ["llama-static", "llama-dynamic", "llama-magic", "gemma3-sliding", "gemma3-vision", *CANNOT_REWIND]
 WITH_TEXT = ["llama-static", "llama-embedder", "llama-dynamic", "llama-magic", "gemma3-sliding", "gemma4-ple"]
-
-
-def recorded(name):
-    return json.loads((FIXTURES / name / "expected.json").read_text())
-
-
-def assert_gives_recorded_logprobs(path, name, **options):
-    with edge.Engine(path, threads=1, **options) as engine:
-        for case in recorded(name)["cases"]:
-            reply = engine.session().generate(case["prompt_ids"], max_tokens=16, ignore_eos=True, logprobs=True)
-            assert reply.token_ids == case["greedy_ids"]
-            assert_close([step.logprob for step in reply.logprobs], case["greedy_logprobs"])
 
 
 def logits_after(engine, count):
