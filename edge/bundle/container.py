@@ -306,11 +306,14 @@ class Bundle:
             head = external.ordinary_head(data, slices, graph_at, weights_at)
         except Flaw as flaw:
             raise self.damaged(f"{section.label} section", str(flaw)) from None
+        except FLATBUFFER_ERRORS as error:
+            raise self.damaged(f"{section.label} section") from error
         with self._mapping():
             return PrivateMapping.joined(self._descriptor, head, [graph, weights])
 
     @contextlib.contextmanager
     def _mapping(self) -> Iterator[None]:
+        """For making a mapping, which the system may refuse."""
         try:
             yield
         except (OSError, ValueError, OverflowError) as error:

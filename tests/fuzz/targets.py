@@ -19,6 +19,7 @@ from edge.bundle.voice import read_voice
 from edge.chat import serialization as saving
 from edge.templates.markup import CALL_FORMATS, THOUGHTS
 from edge.text.reply_parser import ReplyParser
+from tests.support.external import both_forms
 from tests.support.foreign import fixture, without_checksums
 from tests.support.paths import FIXTURES
 
@@ -77,8 +78,10 @@ def changed(value, random):
 def _tables(bundle, section):
     """A section's bytes, but for the weights that follow a graph's tables."""
     end = section.end
-    if section.kind == Kind.GRAPH:
-        model = schema.Model.GetRootAs(bundle.view(section))
+    if section.kind == Kind.WEIGHTS:
+        end = section.begin + 1
+    elif section.kind == Kind.GRAPH:
+        model = schema.Model.GetRootAs(bundle.stored(section))
         offsets = [model.Buffers(index).Offset() for index in range(model.BuffersLength())]
         end = min([end, *(section.begin + offset for offset in offsets if offset > 1)])
     return range(section.begin, end)
@@ -91,9 +94,9 @@ def _use(path):
 
 
 def bundles(folder):
-    own = converters.convert(FIXTURES / "gemma4-ple/checkpoint", folder / "own.litertlm", context=64)
+    own, external = both_forms(FIXTURES / "gemma4-ple/checkpoint", folder, context=64)
     samples = []
-    for path in (own, fixture("llama-static"), fixture("llama-magic")):
+    for path in (own, external, fixture("llama-static"), fixture("llama-magic")):
         _use(path)
         bundle, data = Bundle(path), without_checksums(path)
         header = range(int.from_bytes(data[24:32], "little"))

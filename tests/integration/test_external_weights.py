@@ -10,9 +10,10 @@ from edge.bundle import external, names
 from tests.support import jobs
 from tests.support.assistants import save_assistant
 from tests.support.cases import CASES
-from tests.support.checkpoints import save_llama
+from tests.support.checkpoints import reference, save_llama
 from tests.support.command import edge_command, edge_json
 from tests.support.completions import QUESTIONS, completion
+from tests.support.eagles import random_head
 from tests.support.external import both_forms, externalised, through_googles_builder, weights_sections
 from tests.support.foreign import assert_gives_recorded_logprobs, fixture, recorded
 from tests.support.litert_lm import bare_engine, chat_in_litert_lm, in_litert_lm
@@ -60,6 +61,18 @@ def test_litert_lm_completes_as_with_the_ordinary_form_also_after_googles_builde
     assert completions(in_litert_lm(ours)) == expected
     assert completions(in_litert_lm(repacked)) == expected
     np.testing.assert_array_equal(jobs.run("short", repacked, "cpu"), jobs.run("short", ordinary, "cpu"))
+
+
+def test_an_eagle_head_drafts_as_in_the_ordinary_form(checkpoint, tmp_path):
+    head = random_head(reference(checkpoint)).save(tmp_path / "head")
+    found = []
+    for path in both_forms(checkpoint, tmp_path, drafter=head):
+        with edge.Engine(path, threads=1, max_tokens=24, ignore_eos=True) as engine:
+            reply = engine.session().generate(QUESTIONS[0], speculate="eagle", draft_tokens=3)
+        assert reply.stats.drafted_tokens
+        with in_litert_lm(path) as phone:
+            found.append((reply.token_ids, reply.stats.accepted_tokens, completion(phone, QUESTIONS[0])))
+    assert found[1] == found[0]
 
 
 def test_litert_lm_reads_the_weights_of_every_graph_that_is_listed_for_it(tmp_path):
@@ -123,7 +136,7 @@ def test_the_commands_convert_inspect_and_check_it(checkpoint, tmp_path):
 
 @pytest.mark.models
 def test_smollm2_chats_as_in_the_ordinary_form_in_both_runtimes(tmp_path):
-    questions = ["Répète après moi : « un café à São Paulo ».", "Which city did I name?"]
+    questions = ["My name is Zoë and I live in São Paulo. Greet me by name.", "Where do I live?"]
     paths = both_forms(SMALL, tmp_path)
     for runtime in ("edge", "litert-lm"):
         replies = []

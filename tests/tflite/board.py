@@ -14,6 +14,7 @@ from tests.support import jobs
 from tests.support.cases import CASES, converted
 from tests.support.checkpoints import assert_close, mean_kl
 from tests.support.command import edge_json
+from tests.support.external import both_forms
 from tests.support.multimodal import FIXTURES
 from tests.tflite.cases import Type, one_op
 
@@ -56,6 +57,13 @@ def test_float_is_exact_and_int8_is_as_near_to_it_as_on_the_cpu(case, tmp_path):
         assert_close(on_board(job, exact, tmp_path), expected)
         allowed = 1.5 * np.std(jobs.run(job, rounded, "cpu") - expected)
         assert np.std(on_board(job, rounded, tmp_path) - expected) < allowed < np.std(expected) / 2
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_external_weights_give_the_same_bits_though_the_older_schema_lacks_them(checkpoint, tmp_path, quantize):
+    paths = both_forms(checkpoint, tmp_path, quantize=quantize, separate_embedder=True)
+    expected, found = (on_board("text", path, tmp_path) for path in paths)
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_chat_in_text_needs_none_of_the_harder_builds(bundle):
