@@ -16,6 +16,11 @@ _CAN_PLACE = sys.platform != "win32"  # whether a part of a file can be mapped a
 # The mmap module lacks these flags. The second lets a mapping that is hardly written be larger than the memory.
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+if sys.platform == "win32":
+    _FLAGS = _PROTECTION = 0  # its mmap takes neither
+else:
+    _FLAGS = mmap.MAP_PRIVATE | _MAP_NORESERVE
+    _PROTECTION = mmap.PROT_READ | mmap.PROT_WRITE
 
 
 class Span(NamedTuple):
@@ -101,7 +106,7 @@ def _reserve(size: int) -> mmap.mmap:
     """Take a range of addresses. Closing it also unmaps whatever was mapped over it."""
     if sys.platform == "win32":
         return mmap.mmap(-1, size)
-    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return mmap.mmap(-1, size, flags=_FLAGS)
 
 
 def _map_over(memory: mmap.mmap, place: int, descriptor: int, span: Span) -> None:
@@ -111,9 +116,7 @@ def _map_over(memory: mmap.mmap, place: int, descriptor: int, span: Span) -> Non
     lead = span.begin % _PAGE
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory, place - lead))
     length = lead + span.end - span.begin
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
-    flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
-    if _system_mmap()(address, length, protection, flags, descriptor, span.begin - lead) != address:
+    if _system_mmap()(address, length, _PROTECTION, _FLAGS | _MAP_FIXED, descriptor, span.begin - lead) != address:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))
 
