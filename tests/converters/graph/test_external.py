@@ -11,7 +11,7 @@ import edge
 from edge.bundle import names
 from edge.bundle.container import BLOCK, Bundle, Kind
 from tests.support import jobs
-from tests.support.checkpoints import save_llama
+from tests.support.checkpoints import LLAMA, save_llama
 from tests.support.external import both_forms, matrices, weights_sections
 from tests.support.foreign import without_checksums
 
@@ -58,10 +58,12 @@ def test_each_matrix_moves_out_of_the_graph_and_is_stored_once(forms):
     found = [tensor for graph in model.subgraphs for tensor in matrices(model, graph)]
     assert {tensor.buffer for tensor in found} == {0}
     assert {tensor.externalBuffer for tensor in found} - {0} <= {entry.id for entry in model.externalBuffers}
-    data = external.path.read_bytes()
+    before, after = (path.read_bytes() for path in forms)
     for entry in model.externalBuffers:
         start = decoder.begin + entry.offset
-        assert data.count(data[start : start + entry.length]) == 1
+        values = after[start : start + entry.length]
+        is_one_row = entry.length <= LLAMA["hidden_size"]  # in either form, each prefill has the end token's row
+        assert after.count(values) == (before.count(values) if is_one_row else 1)
     assert external.require(Kind.WEIGHTS, names.EMBEDDER).begin == decoder.begin
     assert external.size < ordinary.size + 2 * BLOCK
 
