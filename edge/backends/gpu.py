@@ -70,8 +70,9 @@ def _find_obstacle(needs: Needs, complete: bool) -> str | None:
     """Why the delegate would crash or be wrong on this graph, if it would. The advice is appended to this text."""
     if (problem := cpu_problem()) and not cpu.is_x86():  # on Arm, ai-edge-litert's accelerator is built alike
         return f"{problem}, so"
-    if needs.grouped_attention:
-        return "the delegate's odml.sdpa_transposed errs on grouped heads. Export with --use_sdpa_composite=False, or"
+    if composite := needs.grouped_attention:
+        cure = "Export with --use_sdpa_composite=False" if composite == "odml.sdpa_transposed" else "Use `edge convert`"
+        return f"the delegate's {composite} errs on grouped heads. {cure}, or"
     if needs.added_mask:
         return "the delegate's odml.runtime_bmm errs where a mask is added to its scores, so"
     if needs.shared_constants and needs.own_constants:

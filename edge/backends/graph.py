@@ -7,6 +7,7 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -158,6 +159,13 @@ class Graph:
     def refusal(self, problem: str) -> BundleError:
         """The error to raise for a graph that edge-lm cannot run."""
         return BundleError(f"edge-lm cannot run {self._bundle.path}: its {self._section.label} {problem}")
+
+    def set_threads(self, threads: int) -> None:
+        """A compiled graph has its pool of threads, so it is compiled again when it next runs."""
+        with self._lock:
+            if threads != self.backend.threads:
+                self.backend = replace(self.backend, threads=threads)
+                self.release()
 
     def release(self) -> None:
         """Free the compiled graph until it next runs. A GPU's stays, as the caches on the device belong to it."""

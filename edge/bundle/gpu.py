@@ -17,6 +17,7 @@ BACKENDS_KEY = "backend_constraint"
 EDGE_LM_BACKEND = "edge-lm"  # no backend of LiteRT-LM's, so it refuses a graph that allows only this one
 _LOOKUP = "EMBEDDING_LOOKUP"
 _RELEVANT_BUILTINS = (_LOOKUP, "ADD", "SOFTMAX")
+_HEADS_AXES = {"odml.sdpa_transposed": 1, "odml.scaled_dot_product_attention": 2}  # of the queries and the keys
 
 # LiteRT-LM keeps embedders, adapters and end-of-media graphs on the CPU.
 _GPU_GRAPHS = (names.DECODER, names.VISION_ENCODER, names.AUDIO_ENCODER, names.MTP_DRAFTER)
@@ -83,7 +84,7 @@ class Needs(NamedTuple):
     shared_constants: bool  # it looks up a table that is quantised in blocks
     own_constants: bool  # it looks up a float table
     in_place: Mapping[str, bool]  # the caches that a kernel writes in an order of its own, and whether each holds keys
-    grouped_attention: bool  # in the fused kernel, query heads share keys
+    grouped_attention: str | None  # a composite for attention in which query heads share keys
     added_mask: bool  # a mask is added to scores of which a kernel computes only the filled part
 
     @classmethod
@@ -91,13 +92,13 @@ class Needs(NamedTuple):
         with reading(bundle, section) as model:
             found = list(_find_relevant_ops(model))
             tables = [op.operand(1) for op in found if op.name == _LOOKUP]
-            fused = (op for op in found if op.name == "odml.sdpa_transposed")
+            fused = [op for op in found if op.name in _HEADS_AXES]
             return cls(
                 composites=any(op.name not in _RELEVANT_BUILTINS for op in found),
                 shared_constants=any(table.Quantization() and block_size(table.Quantization()) for table in tables),
                 own_constants=any(table.Type() == schema.TensorType.FLOAT32 for table in tables),
                 in_place=_written_in_place(model, found),
-                grouped_attention=any(op.operand(0).Shape(1) != op.operand(1).Shape(1) for op in fused),
+                grouped_attention=next((op.name for op in fused if _groups_heads(op)), None),
                 added_mask=any(op.name == "odml.runtime_bmm" for op in found) and _adds_mask(found),
             )
 
@@ -137,6 +138,11 @@ def _written_in_place(model: Any, ops: Sequence[_FoundOp]) -> dict[str, bool]:
             if tensor in holds_keys:
                 written[output.Name().decode()] = holds_keys[tensor]
     return written
+
+
+def _groups_heads(attention: _FoundOp) -> bool:
+    axis = _HEADS_AXES[attention.name]
+    return bool(attention.operand(0).Shape(axis) != attention.operand(1).Shape(axis))
 
 
 def _adds_mask(ops: Sequence[_FoundOp]) -> bool:

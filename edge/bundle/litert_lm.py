@@ -71,6 +71,8 @@ def litert_lm_support(bundle: Bundle, metadata: Metadata) -> LiteRtLmSupport:
     decode = read_signatures(bundle, section).get(names.DECODE) if section else None
     if section is None or decode is None:
         return LiteRtLmSupport(runs=False, problem="it has no decoder that a CPU or a GPU runs")
+    if not metadata.states:
+        return LiteRtLmSupport(runs=False, problem="its decoder has no KV cache")
     backends = gpu.allowed_backends(section)
     if any(map(decode.dynamic_axes, decode.inputs)):
         backends = [backend for backend in backends if backend == "cpu"]

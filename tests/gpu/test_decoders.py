@@ -9,11 +9,13 @@ import pytest
 
 import edge
 from converters.graph import DType, ops
+from edge.bundle.gpu import Needs
 from edge.executor import Executor
 from tests.gpu.compare import IDS, batched_logits, last_logits
 from tests.support.checkpoints import PROSE, assert_close, distance, save_llama
 from tests.support.command import edge_command
 from tests.support.families import save_published
+from tests.support.forms import bundle_of
 from tests.support.gpu import in_a_process
 from tests.support.litert_lm import printable
 from tests.support.lora import save_adapter
@@ -197,3 +199,12 @@ def test_the_command_shows_litert_lines_only_on_request(checkpoint, convert):
     output, errors = edge_command(*arguments, "--backend", "gpu", "--verbose")
     assert json.loads(output)["token_ids"] == expected
     assert "Selected adapter" in errors
+
+
+def test_the_older_attention_composite_is_refused_with_grouped_heads_since_it_is_wrong(tmp_path, monkeypatch, pair):
+    """Once its second half fails, the delegate has been mended and the refusal can go."""
+    path, real = bundle_of("grouped-heads", tmp_path), Needs.of
+    with pytest.raises(edge.BackendError, match="scaled_dot_product_attention errs on grouped heads"):
+        edge.Engine(path, backend="gpu")
+    monkeypatch.setattr(Needs, "of", lambda *graph: real(*graph)._replace(grouped_attention=None))
+    assert distance(*(last_logits(engine, IDS[:20]) for engine in pair(path, activation_data_type="fp32"))) > 0.5
