@@ -14,8 +14,8 @@ from converters.sources.repository import LEGACY_TEMPLATE_FILE, TEMPLATE_FILE, T
 from converters.sources.tokenizer import SourceTokenizer, TextFiles, read_tokenizer, read_vocabulary, token_spellings
 from converters.templates import turns
 from edge.bundle.metadata import Metadata
-from edge.errors import CheckpointError, TemplateError
-from edge.templates.chat_template import ChatTemplate, Message
+from edge.errors import CheckpointError, TemplateError, UsageError
+from edge.templates.chat_template import ChatTemplate, Message, with_default_system
 from edge.templates.markup import Markup
 
 _LOG = logging.getLogger("edge")
@@ -34,6 +34,7 @@ class Chat:
     markup: Markup | None
     start_token: int | None
     stop_tokens: list[int | str]
+    system: str | None = None  # the system message of a chat that has none
 
     @property
     def template(self) -> ChatTemplate | None:
@@ -66,6 +67,19 @@ def read_chat(checkpoint: Checkpoint) -> Chat:
         start_token=tokenizer.named_id("bos_token") if adds_start_token else None,
         stop_tokens=_stop_tokens(_declared_end_tokens(checkpoint), tokenizer, markup),
     )
+
+
+def with_system(chat: Chat, system: str, context: int) -> Chat:
+    """The same, with a default system message. Raises UsageError if no chat could begin with it."""
+    if chat.template is None or not turns.shows_system(chat.template):
+        lacking = "the chat template has no place for a system message" if chat.template else "the model does not chat"
+        raise UsageError(f"{lacking}: leave out --system")
+    prompt = chat.template.render(with_default_system([_QUESTION], system))
+    length = len(load_tokenizer(chat.tokenizer.definition).encode(prompt, add_special_tokens=False).ids)
+    if length >= context:
+        cure = "shorten it, or give a larger --context"
+        raise UsageError(f"with this system message a prompt takes {length:,} tokens or more, of {context:,}: {cure}")
+    return replace(chat, system=system)
 
 
 def require_usable(chat: Chat, spec: specs.Model, source: str) -> None:

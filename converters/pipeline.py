@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from converters import portability, specs
-from converters.chat import Chat, read_chat, require_usable
+from converters import portability, provenance, specs
+from converters.chat import Chat, read_chat, require_usable, with_system
 from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
 from converters.families.pictures import warn_of_large_pictures, with_image_tokens
@@ -51,6 +51,8 @@ def convert(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    revision: str | None = None,
+    system: str | None = None,
     quantize: str = "int8",
     calibration: bool | str | os.PathLike[str] = True,
     context: int | None = None,
@@ -71,6 +73,8 @@ def convert(
     """Convert a checkpoint folder or a Hub id to a .litertlm bundle, and return the bundle's path.
 
     Args:
+        revision: The branch, tag or commit of a Hub id.
+        system: The system message of every chat that has none of its own, in every runtime.
         quantize: "int8", "int4", "int4-fast" or "none".
         calibration: For 4 bits: a text file to calibrate on, True for text that the model writes, or False for none.
         context: The most tokens that the bundle holds. By default 4,096, or the model's own limit if that is less.
@@ -97,12 +101,13 @@ def convert(
     _check_types(image_tokens, ignore_settings, progress)
     if external_weights and dynamic:
         raise UsageError("LiteRT-LM reads no external weights for a dynamic decoder: choose one of the two options")
+    _check_texts(revision=revision, system=system)
     user_path("source", source)
     for name, value in {"lora": lora, "drafter": drafter}.items():
         if value is not None:
             user_path(name, value)
     path = _output_path(output)
-    checkpoint = Checkpoint(source, lora)
+    checkpoint = Checkpoint(source, lora, revision)
     drafter_checkpoint = None if drafter is None else Checkpoint(drafter)
     family = _family(checkpoint)
     chat = read_chat(checkpoint)
@@ -115,6 +120,8 @@ def convert(
     if spec.synthesis and lora_rank:
         raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
     context = _context(spec.decoder, context)
+    if system is not None:
+        chat = with_system(chat, system, context)
     if image_tokens is not None:
         spec = with_image_tokens(spec, image_tokens)
     portable = portability.prepare(spec, chat, context, dynamic=dynamic, edge_only=edge_only)
@@ -141,6 +148,21 @@ def convert(
     rings = not thinks if sliding_cache == "auto" else sliding_cache == "ring"
     graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic, rings)
     extras = _extras(spec, chat, options, family, quantize, context)
+    chosen = {
+        "quantize": quantize,
+        "calibration": _recorded_calibration(quantize, calibration),
+        "context": context,
+        "image_tokens": image_tokens,
+        "lora_rank": lora_rank,
+        "separate_embedder": separate_embedder,
+        "dynamic": dynamic,
+        "kv_cache_type": kv_cache_type,
+        "sliding_cache": sliding_cache,
+        "activation_data_type": activation_data_type,
+        "external_weights": external_weights,
+        "ignore_settings": sorted(set(ignore_settings)),
+    }
+    extras = replace(extras, source=provenance.describe(checkpoint, drafter_checkpoint, chosen))
     metadata = _metadata(spec, chat, portable, extras, context, states)
     tokenizer = portable.template.tokenizer if portable.template else chat.tokenizer
     parts = metadata_parts(metadata, tokenizer.serialized())
@@ -178,6 +200,25 @@ def _check_types(image_tokens: object, ignore_settings: object, progress: object
         raise UsageError(f"ignore_settings must be a list of keys, not {ignore_settings!r}")
     if progress is not None and not callable(progress):
         raise UsageError(f"progress must be a function, not {progress!r}")
+
+
+def _check_texts(**texts: object) -> None:
+    for name, text in texts.items():
+        if text is None:
+            continue
+        if not (isinstance(text, str) and text.strip()):
+            raise UsageError(f"{name} must be a text that is not empty, not {text!r}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{name} is not valid Unicode: it holds {text[error.start]!a}") from error
+
+
+def _recorded_calibration(quantize: str, calibration: bool | str | os.PathLike[str]) -> bool | str:
+    """A file is known by its digest, since its path means nothing elsewhere."""
+    if isinstance(calibration, bool):
+        return calibration and isinstance(RECIPES[quantize].linear, Int4)
+    return f"sha256:{provenance.file_digest(calibration)}"
 
 
 def _output_path(output: str | os.PathLike[str]) -> Path:
@@ -223,6 +264,7 @@ def _extras(
         context=context if rotary_switch else None,
         source_template=chat.template.source if chat.template else None,
         template_tokens=chat.template.tokens if chat.template else {},
+        system=chat.system,
         sampling=options,
         vision=spec.vision.settings if spec.vision else None,
         hearing=spec.audio.settings if spec.audio else None,

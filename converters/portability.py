@@ -62,7 +62,7 @@ def _template(spec: specs.Model, chat: Chat) -> PortableTemplate | None:
         placeholders[vision.markers.placeholder] = model_types.image_placeholder(kind, vision)
     ends = {text for text, token in tokenizer.added_ids.items() if token in chat.stop_tokens}
     controls = find_control_tokens(chat.markup, tokenizer.added_ids, tokenizer.special_texts, reserved, ends)
-    return make_portable(chat.markup, tokenizer, controls, placeholders)
+    return make_portable(chat.markup, tokenizer, controls, placeholders, chat.system)
 
 
 def _with_turn_ends(spec: specs.Model, chat: Chat) -> specs.Model:

@@ -29,6 +29,7 @@ class _ReplyMarkers:
     thought: Thought | None = None
     calls: CallFormat | None = None
     in_thought: bool = False  # the prompt has already opened the thought
+    in_answer: bool = False  # the prompt has the answer's first words
     thought_opening: str = ""  # the marker with which the reply itself may open one
 
 
@@ -38,11 +39,15 @@ def build_request(
     options: Options,
     *,
     is_chat: bool,
+    continues: bool = False,
     toolbox: "Toolbox | None" = None,
     negative: Sequence[Token] = (),
     echo: str = "",
 ) -> Request:
-    """Raises unless the model can take the prompt and the options. Only a chat's reply is parsed."""
+    """Raises unless the model can take the prompt and the options. Only a chat's reply is parsed.
+
+    With `continues`, the chat's prompt ends within the answer.
+    """
     model.text.check_ids(ids_of([*prompt, *negative]), "the prompt")
     model.text.check_ids(options.logit_bias, "logit_bias")
     model.text.check_ids(options.stop_token_ids, "stop_token_ids")
@@ -51,6 +56,9 @@ def build_request(
     options = _resolved(options, model.options, len(prompt))
 
     markers = _chat_markers(model, prompt, options, toolbox) if is_chat else _ReplyMarkers()
+    if continues:
+        _require_free_answer(options)
+        markers = replace(markers, in_thought=False, thought_opening="", in_answer=True)
     parser = _parser(model, markers, reads_calls=options.tool_choice != "none")
     plan = _grammar_plan(model, options, toolbox, markers)
     holds_whole_reply = plan is not None and plan.whole
@@ -60,7 +68,7 @@ def build_request(
         parser.verbatim = constraint.answering
     ends_itself = holds_whole_reply or (plan is not None and options.ignore_eos)
 
-    preceding = [] if is_chat else ids_of(prompt)
+    preceding = [] if is_chat and not continues else ids_of(prompt)
     if holds_whole_reply:  # with nothing before it, a decoder may drop a space that the grammar saw
         preceding = model.tokenizer.encode("a")
     hidden_tokens = model.text.hidden_tokens(options.skip_special_tokens)
@@ -96,6 +104,13 @@ def _resolved(options: Options, bundled: Options, prompt_length: int) -> Options
     return replace(options, max_tokens=max_tokens, suppress_tokens=suppressed, logit_bias=biases)
 
 
+def _require_free_answer(options: Options) -> None:
+    """A grammar describes a whole answer, so it cannot hold the rest of one."""
+    if options.answer_grammar or options.forces_call:
+        option = options.answer_grammar[0] if options.answer_grammar else "tool_choice"
+        raise UsageError(f"{option} decides how the reply begins, so it cannot go with the start of one: leave one out")
+
+
 def _chat_markers(
     model: LoadedModel, prompt: Sequence[Token], options: Options, toolbox: "Toolbox | None"
 ) -> _ReplyMarkers:
@@ -106,7 +121,9 @@ def _chat_markers(
         return _ReplyMarkers(calls=calls)
     tail = model.tokenizer.decode(ids_of(prompt[-_LONGEST_OPENING:]), keep_special=True).rstrip()
     may_open = options.thinking_switch is not False and markup.thinks and not tail.endswith(thought.end)
-    return _ReplyMarkers(thought, calls, tail.endswith(thought.start), thought.start if may_open else "")
+    return _ReplyMarkers(
+        thought, calls, tail.endswith(thought.start), thought_opening=thought.start if may_open else ""
+    )
 
 
 def _parser(model: LoadedModel, markers: _ReplyMarkers, *, reads_calls: bool) -> "ReplyParser | None":
@@ -115,7 +132,9 @@ def _parser(model: LoadedModel, markers: _ReplyMarkers, *, reads_calls: bool) ->
         return None
     from edge.text.reply_parser import ReplyParser
 
-    return ReplyParser(markers.thought, calls, model.tokenizer.special_texts, opened=markers.in_thought)
+    return ReplyParser(
+        markers.thought, calls, model.tokenizer.special_texts, opened=markers.in_thought, answering=markers.in_answer
+    )
 
 
 def _end_tokens(model: LoadedModel, options: Options, calls: CallFormat | None, holds_whole_reply: bool) -> set[int]:

@@ -13,8 +13,9 @@ from edge.errors import ContextError
 from edge.executor import Token, ids_of
 from edge.model import LoadedModel
 from edge.prompt.content import text_of
-from edge.prompt.messages import ChatMessage, latest_turns, replace_last_user_message
+from edge.prompt.messages import ChatMessage, ends_with_start, latest_turns, replace_last_user_message
 from edge.request import build_request
+from edge.templates.chat_template import with_default_system
 from edge.text.chat import PromptOptions
 
 if TYPE_CHECKING:
@@ -39,7 +40,10 @@ class ScheduledRound:
         self.messages = renderer.without_oldest(messages) if drops_oldest else messages
         prompt = renderer.prompt(self.messages)
         negative = renderer.negative_prompt(self.messages)
-        request = build_request(model, prompt, options, is_chat=True, toolbox=toolbox, negative=negative)
+        continues = ends_with_start(messages)
+        request = build_request(
+            model, prompt, options, is_chat=True, continues=continues, toolbox=toolbox, negative=negative
+        )
         self.options = request.options
         self.prompt_ids = ids_of(prompt)
         self.prompt_length = len(prompt)
@@ -81,8 +85,11 @@ class ChatRenderer:
     toolbox: "Toolbox | None"
     options: Options
 
-    def prompt(self, messages: Sequence[ChatMessage]) -> list[Token]:
-        """The messages through the chat template, and then the opening of the assistant's turn."""
+    def prompt(self, messages: Sequence[ChatMessage], *, may_continue: bool = True) -> list[Token]:
+        """The messages through the chat template, and then the opening of the assistant's turn.
+
+        If the last is the assistant's and `may_continue`, the prompt ends with its text instead.
+        """
         text = self.model.text
         text.check_length(sum(len(text_of(message["content"])) for message in messages), len(messages))
         prompt_options = PromptOptions(
@@ -90,8 +97,10 @@ class ChatRenderer:
             thinking=self.options.thinking_switch,
             variables=self.options.template_variables,
             parse_special_tokens=self.options.parse_special_tokens,
+            continues=may_continue and ends_with_start(messages),
         )
-        return self.model.prompts.chat(text.chat_encoder, messages, prompt_options)
+        whole = with_default_system(messages, text.metadata.extras.system)
+        return self.model.prompts.chat(text.chat_encoder, whole, prompt_options)
 
     def negative_prompt(self, messages: Sequence[ChatMessage]) -> list[Token]:
         """For guidance: the same chat with the negative prompt as the user's last message. Empty without guidance."""

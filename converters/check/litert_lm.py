@@ -11,7 +11,7 @@ from converters.check.report import Agreement
 from converters.check.source import SourceCheckpoint
 from converters.templates import turns
 from edge.bundle.litert_lm import INSTALL, LiteRtLmSupport, cpu_problem, is_installed
-from edge.bundle.metadata import FORMAT_VERSION, Metadata
+from edge.bundle.metadata import FIRST_FORMAT_THAT_AGREES, Metadata
 from edge.errors import BackendError, ContextError, TemplateError
 
 _SYSTEM = "Be brief."
@@ -136,7 +136,7 @@ class _Comparison:
             history = []
         chat = self.phone.conversation(messages=history)
         questions = [_GREETING, "And\nwhy? ", "Café?"]
-        if self.metadata.format_version == FORMAT_VERSION:
+        if (self.metadata.format_version or 0) >= FIRST_FORMAT_THAT_AGREES:
             questions[-1] = f"What is {self.desktop.detokenize([closing])} for?"
         for number, question in enumerate(questions, 1):
             earlier = chat.messages

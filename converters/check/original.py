@@ -12,7 +12,7 @@ import edge
 from converters.check.passages import QUESTIONS, Logits, Medium, Passage
 from converters.check.source import SourceCheckpoint
 from edge.errors import CheckpointError, EdgeError, TemplateError, UsageError
-from edge.templates.chat_template import Message
+from edge.templates.chat_template import Message, with_default_system
 
 _SAFE_LOADING = {"trust_remote_code": False, "local_files_only": True}
 _LONGEST_CLIP_S = 30  # transformers' feature extractors drop the rest
@@ -48,6 +48,7 @@ class Transformers:
     def render(self, messages: Sequence[Message]) -> str | None:
         if self._source.template is None and not self._tokenizer.chat_template:
             return None
+        messages = with_default_system(messages, self._source.system)
         renderer = self._tokenizer
         if self._source.template and not self._source.template.reads_strings:
             messages = [{**entry, "content": [{"type": "text", "text": entry["content"]}]} for entry in messages]
@@ -147,7 +148,10 @@ class Transformers:
             text = self._placeholders.get(kind, "") + QUESTIONS[kind]
             if self._source.template:
                 content = [{"type": kind}, {"type": "text", "text": QUESTIONS[kind]}]
-                text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+                chat = [{"role": "user", "content": content}]
+                if system := self._source.system:
+                    chat.insert(0, {"role": "system", "content": [{"type": "text", "text": system}]})
+                text = processor.apply_chat_template(chat, add_generation_prompt=True)
             if isinstance(medium, edge.Image):
                 media: dict[str, Any] = {"images": [[medium.pixels]]}
             else:

@@ -66,7 +66,7 @@ def check(
         raise UsageError(f"the logits of {path} cannot be checked, as it {reason}")
     prose = read_text(text)
     media = _read_media(modalities(bundle, metadata), image, audio, notes)
-    source = SourceCheckpoint(against, lora)
+    source = SourceCheckpoint(against, lora, _recorded_revision(metadata.extras, against), metadata.extras.system)
     for code in source.checkpoint.custom_code():
         notes.append(f"{code.cause}. So the reference is the stock model, and may differ from that code too.")
     baseline = _choose_reference(reference, source, metadata.extras, lora, ignore_settings, notes)
@@ -101,6 +101,12 @@ def check(
     if in_litert_lm.agrees is False:
         failures.append("it does not run in LiteRT-LM as it does in edge-lm")
     return Report(baseline.name, scores, tokenizer, template, rotary, in_litert_lm, failures, notes)
+
+
+def _recorded_revision(extras: Extras, against: str) -> str | None:
+    """The commit that the bundle was converted from, if it is compared with that repository."""
+    is_same_repository = against == extras.source.id and not Path(against).exists()
+    return extras.source.revision if is_same_repository else None
 
 
 def _in_full_detail(medium: Medium, extras: Extras, source: SourceCheckpoint, notes: list[str]) -> Medium:
@@ -160,7 +166,7 @@ def _choose_reference(
         "cannot prove that edge-lm reads the model rightly. The tokenizer and the template were compared with the "
         f"source's own files.{cure}"
     )
-    return FloatGraph(source, {"ignore_settings": ignore_settings, "lora": lora})
+    return FloatGraph(source, {"ignore_settings": ignore_settings, "lora": lora, "revision": source.revision})
 
 
 def _placeholders(extras: Extras) -> dict[str, str]:

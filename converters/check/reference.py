@@ -11,7 +11,7 @@ from converters.check.passages import Logits, Medium, Passage, engine_logits
 from converters.check.source import SourceCheckpoint
 from converters.pipeline import CONTEXTS, convert
 from edge.disk_cache import cache_in
-from edge.templates.chat_template import Message
+from edge.templates.chat_template import Message, with_default_system
 
 
 class Reference(Protocol):
@@ -44,7 +44,8 @@ class FloatGraph:
         return self.source.encode(text)
 
     def render(self, messages: Sequence[Message]) -> str | None:
-        return self.source.template.render(messages) if self.source.template else None
+        whole = with_default_system(messages, self.source.system)
+        return self.source.template.render(whole) if self.source.template else None
 
     def media_prompt(self, kind: str, medium: Medium) -> None:
         return None

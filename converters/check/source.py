@@ -13,13 +13,18 @@ from edge.storage.files import user_path
 
 
 class SourceCheckpoint:
-    """The checkpoint and adapter that a bundle should equal, with their tokenizer and chat template."""
+    """The checkpoint and adapter that a bundle should equal, with their tokenizer and chat template.
 
-    def __init__(self, name: str, lora: str | None) -> None:
+    `system` is the bundle's default system message, which a reference must be given to make the same prompts.
+    """
+
+    def __init__(self, name: str, lora: str | None, revision: str | None = None, system: str | None = None) -> None:
         user_path("--against", name)
         if lora is not None:
             user_path("--lora", lora)
-        self.checkpoint = Checkpoint(name, lora)
+        self.checkpoint = Checkpoint(name, lora, revision)
+        self.revision = revision
+        self.system = system
         self._lora = lora
         for key in QUANTIZED_KEYS:
             if key in self.checkpoint.config:

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 
 from converters.sources import advice, differences, lora, weight_files, weight_names
 from converters.sources.config import Config
-from converters.sources.repository import TEMPLATE_FILES, TOKENIZER_FILES, Repository, StoredTensor
+from converters.sources.repository import MODEL_CARD, TEMPLATE_FILES, TOKENIZER_FILES, Repository, StoredTensor
 from converters.weights import Weight, are_equal
 from edge.errors import CheckpointError
 
 _PICKLE = "pytorch_model.bin"
-_OTHER_FILES = ["generation_config.json", "processor_config.json", "preprocessor_config.json"]
+_OTHER_FILES = [MODEL_CARD, "generation_config.json", "processor_config.json", "preprocessor_config.json"]
 # Chatterbox has no config.json, so it is recognised by these files.
 VOICE = "conds.pt"
 _CHATTERBOX_WEIGHTS = ["t3_cfg.safetensors", "s3gen.safetensors"]
@@ -32,9 +32,11 @@ class Checkpoint:
     Weights are downloaded from the Hub only once the config has proved usable.
     """
 
-    def __init__(self, source: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None) -> None:
-        files = Repository(source, small_files=["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *_OTHER_FILES])
-        self._files = files
+    def __init__(
+        self, source: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None, revision: str | None = None
+    ) -> None:
+        files = Repository(source, ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *_OTHER_FILES], revision)
+        self.files = files
         self.name = files.name
         self._is_chatterbox = not files.has("config.json") and any(map(files.has, [VOICE, *_CHATTERBOX_WEIGHTS]))
         if not (files.has("config.json") or self._is_chatterbox):
@@ -49,7 +51,11 @@ class Checkpoint:
 
     @property
     def folders(self) -> list[Path]:
-        return [self._files.folder, *([self._lora.files.folder] if self._lora else [])]
+        return [self.files.folder, *([self._lora.files.folder] if self._lora else [])]
+
+    @property
+    def adapter_files(self) -> Repository | None:
+        return self._lora.files if self._lora else None
 
     @property
     def adapter_name(self) -> str | None:
@@ -81,14 +87,14 @@ class Checkpoint:
             return self._lora.files
         if self._lora and name in TEMPLATE_FILES and self._lora.has_template:
             return self._lora.files
-        return self._files
+        return self.files
 
     def processor(self, part: str) -> Config:
         """The config of the "image_processor" or the "feature_extractor", from the newer file or the older."""
         values = self.json("processor_config.json")
         if part in values:
             return Config(values, f"{self.name}/processor_config.json").child(part)
-        if not self._files.has("preprocessor_config.json"):
+        if not self.files.has("preprocessor_config.json"):
             cure = "save the model's processor beside it, with AutoProcessor.from_pretrained(...).save_pretrained(...)"
             raise CheckpointError(f"{self.name} has no settings for its {part.replace('_', ' ')}: {cure}")
         return Config(self.json("preprocessor_config.json"), f"{self.name}/preprocessor_config.json")
@@ -109,11 +115,11 @@ class Checkpoint:
 
         Call it before any weight is read.
         """
-        if weight_files.choose(self._files, self.config) is not None:
+        if weight_files.choose(self.files, self.config) is not None:
             return
-        if not self._files.has(_PICKLE):
+        if not self.files.has(_PICKLE):
             raise CheckpointError(f"{self.name} has neither {weight_files.SINGLE} nor {_PICKLE}: download it again")
-        self._tensors = weight_names.by_canonical_name(self._files.pickled(_PICKLE).values())
+        self._tensors = weight_names.by_canonical_name(self.files.pickled(_PICKLE).values())
 
     def names(self) -> Collection[str]:
         """The canonical names of the stored weights. Every method here takes a name in any of its spellings."""
@@ -206,7 +212,7 @@ class Checkpoint:
 
     def custom_code(self) -> list[differences.Difference]:
         """The code of its own that the checkpoint names, in the files that have been read so far."""
-        return differences.custom_code(self._files, self._config_files())
+        return differences.custom_code(self.files, self._config_files())
 
     def _config_files(self) -> differences.ConfigFiles:
         names = ({"config.json"} | self._opened) - {"tokenizer.json"}  # that one is large, and names no code
@@ -218,7 +224,7 @@ class Checkpoint:
         if not as_drafter:  # the model checks each of a drafter's guesses, so its code cannot change a reply
             found += self.custom_code()
             found += differences.other_tokenizer(self._config_files())
-            found += differences.adapter_beside(self._files, self._lora)
+            found += differences.adapter_beside(self.files, self._lora)
         found = [difference for difference in found if not set(difference.keys) <= set(ignored)]
         if not found:
             return
@@ -235,9 +241,9 @@ class Checkpoint:
     @functools.cached_property
     def _tensors(self) -> dict[str, StoredTensor]:
         if self._is_chatterbox:
-            tensors = self._files.tensors(_CHATTERBOX_WEIGHTS, "download it from ResembleAI/chatterbox")
+            tensors = self.files.tensors(_CHATTERBOX_WEIGHTS, "download it from ResembleAI/chatterbox")
         else:
-            tensors = weight_files.read_tensors(self._files, self.config)
+            tensors = weight_files.read_tensors(self.files, self.config)
         return weight_names.by_canonical_name(tensors.values())
 
 

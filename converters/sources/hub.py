@@ -65,7 +65,7 @@ class HubSnapshot:
         return frozenset(file.path for file in files)
 
 
-def download(repository: str, files: Sequence[str], commit: str | None = None) -> Path:
+def download(repository: str, files: Sequence[str], revision: str | None = None) -> Path:
     """Downloads those of `files` that the repository has, and returns their folder.
 
     If the Hub does not answer, that is the folder in its cache, which may lack any of them: see `HubSnapshot`.
@@ -85,15 +85,17 @@ def download(repository: str, files: Sequence[str], commit: str | None = None) -
 
     def fetch() -> Path:
         patterns = [*map(glob.escape, files)]
-        return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns, tqdm_class=Bar))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
 
     _CLIENT_LOG.addFilter(is_worth_logging)
     try:
         return with_retries(fetch)
     except errors.IncompleteSnapshotError as error:
         return Path(error.snapshot_path)
+    except errors.RevisionNotFoundError as error:
+        raise CheckpointError(f"{repository} has no revision {revision}: give a branch, a tag or a commit") from error
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
-        wanted = f"{', '.join(files)} of {repository}" if commit else repository
+        wanted = f"{', '.join(files)} of {repository} at {revision}" if revision else repository
         raise _explain(repository, wanted, error) from error
     finally:
         _CLIENT_LOG.removeFilter(is_worth_logging)

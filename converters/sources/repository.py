@@ -17,12 +17,13 @@ from numpy.typing import NDArray
 
 from converters.sources import hub
 from converters.weights import Floats, Origin, Weight
-from edge.errors import CheckpointError
+from edge.errors import CheckpointError, UsageError
 from edge.storage.hub import refuse_address
 from edge.storage.pickles import read_pickle
 from edge.storage.texts import decode_text
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+MODEL_CARD = "README.md"
 TEMPLATE_FILE = "chat_template.jinja"
 LEGACY_TEMPLATE_FILE = "chat_template.json"  # as older processors saved it
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
@@ -97,17 +98,20 @@ class _Pickled(StoredTensor):
 class Repository:
     """The files of a folder, or of a repository on the Hub.
 
-    From the Hub, `small_files` are downloaded at once, and other files when they are asked for.
+    From the Hub, `small_files` are downloaded at once, and other files when they are asked for. `revision` is a
+    branch, a tag or a commit there.
     """
 
-    def __init__(self, source: str | os.PathLike[str], small_files: Sequence[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], small_files: Sequence[str], revision: str | None = None) -> None:
         self.name = os.fspath(source)
         self.folder = Path(source).expanduser()
         may_be_hub_id = isinstance(source, str) and not source.startswith((".", "/", "~"))
         self.is_remote = not self.folder.exists() and may_be_hub_id
         if self.is_remote:
             refuse_address(source)
-            self.folder = hub.download(self.name, small_files)  # it is not made if the repository has none of them
+            self.folder = hub.download(self.name, small_files, revision)  # it is not made if there are none of them
+        elif revision is not None:
+            raise UsageError(f"{self.name} is no Hub id, so it has no revisions: leave out --revision")
         elif not self.folder.is_dir():
             problem = "is a file" if self.folder.exists() else "does not exist"
             raise CheckpointError(f"{self.name} {problem}: give the folder that holds {small_files[0]}, or a Hub id")
@@ -118,6 +122,10 @@ class Repository:
     def hub_id(self) -> str | None:
         """The repository on the Hub that these files are known to come from."""
         return self._snapshot.repository if self._snapshot else None
+
+    @property
+    def commit(self) -> str | None:
+        return self._snapshot.commit if self._snapshot else None
 
     def path(self, name: str) -> Path:
         """The path of a file, whether or not it exists. From the Hub, the file is downloaded first."""
@@ -196,7 +204,7 @@ class Repository:
         """Download missing files from the commit that gave the small files. The folder is named after that commit."""
         missing = [name for name in files if self._is_unaccounted_for(name)]
         if self.is_remote and missing:
-            hub.download(self.name, missing, commit=self.folder.name)
+            hub.download(self.name, missing, revision=self.folder.name)
             self._snapshot = hub.HubSnapshot.at(self.folder)  # the download may have brought the commit's listing
 
     def pickled(self, file: str) -> dict[str, StoredTensor]:

@@ -30,6 +30,13 @@ class Escaping:
     needles_in_reply: list[str]
     definition: dict[str, Any]  # the tokenizer.json that goes with it
 
+    def escaped(self, text: str) -> str:
+        """A message's text with its marks, as the template would write it."""
+        for needle in self.needles_in_message:
+            marked = needle[0] + self.mark + needle[1:]
+            text = text.replace(needle, marked).replace(needle, marked)  # one pass misses a needle that overlaps itself
+        return text
+
 
 def plan_escaping(tokenizer: SourceTokenizer, controls: ControlTokens, template_source: str) -> Escaping:
     definition = _with_mark_removed(tokenizer.definition, controls.in_message)

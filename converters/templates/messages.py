@@ -3,6 +3,7 @@
 from converters.templates.literals import literal
 from converters.templates.spellings import FILTERS
 from converters.templates.statements import block, tag
+from edge.templates.chat_template import SYSTEM_ROLES
 from edge.templates.markup import CallFormat, Markup
 
 IN_MINIJINJA = "'split' is filter"
@@ -18,6 +19,16 @@ def normalise_messages() -> list[str]:
         *_set_fields("message.role == 'model'", "role='assistant'"),
         *block(f"if {IN_MINIJINJA}", in_litert_lm),
     ]
+
+
+def add_default_system(system: str | None) -> list[str]:
+    """The lines that open a chat with that system message, unless it begins with one of its own."""
+    if system is None:
+        return []
+    roles = ", ".join(map(literal, SYSTEM_ROLES))
+    message = f"{{'role': 'system', 'content': {literal(system)}}}"
+    prepend = tag(f"set _lm.messages = ([{message}] + _lm.messages)|list")
+    return block(f"if _lm.messages and _lm.messages[0].role not in [{roles}]", [prepend])
 
 
 def adapt_messages(markup: Markup) -> list[str]:

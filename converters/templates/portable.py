@@ -11,7 +11,7 @@ from converters.sources.tokenizer import SourceTokenizer
 from converters.templates import turns
 from converters.templates.escaping import MARK, escape_messages, plan_escaping
 from converters.templates.literals import literal
-from converters.templates.messages import IN_MINIJINJA, adapt_messages, normalise_messages
+from converters.templates.messages import IN_MINIJINJA, adapt_messages, add_default_system, normalise_messages
 from converters.templates.spellings import FILTERS, METHODS
 from converters.templates.statements import block, macro, output, tag
 from converters.templates.turns import Seam
@@ -39,11 +39,16 @@ class PortableTemplate:
 
 
 def make_portable(
-    markup: Markup, tokenizer: SourceTokenizer, controls: ControlTokens, placeholders: Mapping[str, str]
+    markup: Markup,
+    tokenizer: SourceTokenizer,
+    controls: ControlTokens,
+    placeholders: Mapping[str, str],
+    system: str | None = None,
 ) -> PortableTemplate:
     """Rewrite a template so that LiteRT-LM feeds the model the same tokens as transformers.
 
     `placeholders` has the text that LiteRT-LM needs in place of each one that the template writes for a medium.
+    `system` is the system message of a chat that has none.
     Raises `TemplateError`, naming the cause, if that cannot be done.
     """
     template = markup.template
@@ -82,13 +87,14 @@ def make_portable(
         *_variables(template, tree),
         *chat,
         *normalise_messages(),
+        *add_default_system(system),
         *escape_messages(escaping),
         *adapt_messages(markup),
         *block("macro _lm_prompt(messages)", _prompt(template)),
         *_if_else(IN_MINIJINJA, in_litert_lm, in_jinja2),
         output("_lm.text"),
     ]
-    affixes = turns.first_turn(template, reply_seam)
+    affixes = turns.first_turn(template, reply_seam, system and escaping.escaped(system))
     if affixes:
         affixes = affixes._replace(before=opening + affixes.before.removeprefix(start), after=joint + affixes.after)
     stored_tokenizer = SourceTokenizer(escaping.definition, tokenizer.named_tokens)

@@ -12,7 +12,7 @@ from typing import Any
 from converters.sources.tokenizer import SourceTokenizer
 from edge.bundle.affixes import Affixes
 from edge.errors import TemplateError
-from edge.templates.chat_template import ChatTemplate, Message
+from edge.templates.chat_template import ChatTemplate, Message, with_default_system
 from edge.templates.markup import SAMPLE_TOOLS, Markup
 
 # The texts are arbitrary numbers, which no template contains.
@@ -90,6 +90,11 @@ def opens_with_bos(template: ChatTemplate) -> bool:
     return bool(texts) and all(text.startswith(marker) for text in texts)
 
 
+def shows_system(template: ChatTemplate) -> bool:
+    """Whether the model gets to read a system message."""
+    return _SYSTEM_TEXT in _try_render(template, [_SYSTEM, _QUESTION])
+
+
 def moves_preamble(template: ChatTemplate) -> bool:
     """Whether the system message or the tools stand in the last turn, and so move on as the chat does."""
     chat = [_QUESTION, _REPLY, _NEXT]
@@ -113,12 +118,14 @@ def require_growing_chat(template: ChatTemplate) -> None:
         )
 
 
-def first_turn(template: ChatTemplate, seam: Seam) -> Affixes | None:
-    """What stands around the user's text in a chat of one message.
+def first_turn(template: ChatTemplate, seam: Seam, system: str | None = None) -> Affixes | None:
+    """What stands around the user's text in a chat of one message, after the default `system` message.
 
     An opening that tells today's date cannot be stored, so that of a later turn takes its place.
     """
-    opening, question, closing = _try_render(template, [_QUESTION]).partition(_QUESTION_TEXT)
+    opening, question, closing = _try_render(template, with_default_system([_QUESTION], system)).rpartition(
+        _QUESTION_TEXT
+    )
     if not question:
         return None
     if "strftime_now" in template.source:

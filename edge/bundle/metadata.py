@@ -16,11 +16,13 @@ from edge.bundle import affixes, model_types, names
 from edge.bundle.affixes import Affixes
 from edge.bundle.container import Bundle, Kind, Part
 from edge.bundle.media import Hearing, SynthesisConfig, Transcription, Vision
+from edge.bundle.provenance import Provenance
 from edge.bundle.states import StateSpec, from_state_buffer, infer_states, to_state_buffer, without_rings
 from edge.errors import BundleError
 from edge.templates.markup import Thought
 
-FORMAT_VERSION = 3  # of edge-lm's own section; see docs/reference/bundle-format.md
+FORMAT_VERSION = 4  # of edge-lm's own section; see docs/reference/bundle-format.md
+FIRST_FORMAT_THAT_AGREES = 3  # with which LiteRT-LM gives edge-lm's replies
 MOST_TOKENIZER_BYTES = 128 << 20  # once inflated; Gemma's has 32 MiB
 _OWN_SECTION = "edge-lm"
 _THOUGHT = "thought"  # the channel in which apps look for reasoning
@@ -55,6 +57,8 @@ class Extras:
     hearing: Hearing | None = None
     transcription: Transcription | None = None
     synthesis: SynthesisConfig | None = None
+    system: str | None = None  # the system message of a chat that has none
+    source: Provenance = field(default_factory=Provenance)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from edge.errors import ContextError, SavedChatError, TemplateError, UsageError
 from edge.executor import Snapshot, Token
 from edge.lora import AdapterSource
 from edge.prompt.content import Content, normalise_content
-from edge.prompt.messages import ChatMessage, extend_history, history_of, instructions
+from edge.prompt.messages import ChatMessage, ends_with_start, extend_history, history_of, instructions, ready_for_reply
 from edge.rounds import ChatRenderer
 from edge.runtime import Core, in_turn
 from edge.session_core import SessionCore, own_core
@@ -30,6 +30,8 @@ from edge.storage.files import user_path
 if TYPE_CHECKING:
     from edge.chat import serialization
     from edge.tools.toolbox import Toolbox
+
+_NOTHING: Any = object()
 
 
 class Conversation:
@@ -74,16 +76,19 @@ class Conversation:
         return self._history.position
 
     @in_turn
-    def stream(self, content: Content, **options: Any) -> Stream:
+    def stream(self, content: Content = _NOTHING, **options: Any) -> Stream:
         """Add the user's message, and generate the reply piece by piece.
 
         The message is text, or a list of texts, token ids, pictures and clips. The results of tool calls are sent as
         whole messages: `[{"role": "tool", "tool_call_id": call.id, "content": result}, ...]`.
+
+        Whole messages may end with the start of the assistant's reply, which the model continues. With no `content`, it
+        goes on from the history as that stands.
         """
         core = self._core
         core.end_reply()
         history = self._history
-        messages = extend_history(history.messages, content)
+        messages = self._extended(content)
         chosen = self._options(options)
         before = dataclasses.replace(history)
 
@@ -99,7 +104,7 @@ class Conversation:
     @in_turn
     def send(
         self,
-        content: Content,
+        content: Content = _NOTHING,
         *,
         on_piece: OnPiece | None = None,
         batch_tokens: int | None = None,
@@ -117,7 +122,7 @@ class Conversation:
         """
         core = own_core(self._core, "candidates")
         core.end_reply()
-        messages = extend_history(self._history.messages, content)
+        messages = self._extended(content)
         toolbox = self._toolbox and self._toolbox.manual()
         outcomes: list[History] = []
 
@@ -144,7 +149,7 @@ class Conversation:
         """How likely the model finds it that its reply to the message begins so. The chat stays as it is."""
         core = own_core(self._core, "score")
         core.end_reply()
-        messages = extend_history(self._history.messages, content)
+        messages = self._extended(content)
         return core.score(self._prompt(core, messages), reply)
 
     @in_turn
@@ -202,14 +207,25 @@ class Conversation:
         self._core.reset()
         self._history = History(instructions(self._history.messages), drops_oldest=self._history.drops_oldest)
 
+    def _extended(self, content: Content) -> list[ChatMessage]:
+        """The history with `content` added, for a reply to follow."""
+        messages = self._history.messages
+        if content is not _NOTHING:
+            messages = extend_history(messages, content)
+        messages = ready_for_reply(messages, self._core.text.markup.thought)
+        if ends_with_start(messages):
+            own_core(self._core, "a chat that ends with the start of a reply")
+        return messages
+
     def _options(self, given: Mapping[str, Any]) -> Options:
         options = self._core.defaults.options.overridden(given)
         if options.thinking and not self._core.text.markup.thinks:
             raise UsageError("this model has no thinking mode: leave out thinking and thinking_budget, or use another")
         return options
 
-    def _prompt(self, core: SessionCore, messages: list[ChatMessage]) -> list[Token]:
-        return ChatRenderer(core.model, self._toolbox, core.defaults.options).prompt(messages)
+    def _prompt(self, core: SessionCore, messages: list[ChatMessage], *, may_continue: bool = True) -> list[Token]:
+        renderer = ChatRenderer(core.model, self._toolbox, core.defaults.options)
+        return renderer.prompt(messages, may_continue=may_continue)
 
     def _length_of(self, messages: list[ChatMessage]) -> int:
         """How many tokens the messages take, up to where the next reply would begin. LiteRT-LM tells only then."""
@@ -217,7 +233,7 @@ class Conversation:
             return 0
         # Some templates refuse a history that has no user's message, and one that was given may not fit.
         with contextlib.suppress(TemplateError, ContextError):
-            return len(self._prompt(self._core, messages))
+            return len(self._prompt(self._core, messages, may_continue=False))
         return 0
 
     def _resume(self, chat: "serialization.SavedChat", path: Path, any_model: bool) -> None:

@@ -10,7 +10,7 @@ from edge.decoding.options import Options
 from edge.decoding.results import FinishReason, Piece, Stats, ToolCall, sum_stats
 from edge.errors import ContextError
 from edge.prompt.content import text_of
-from edge.prompt.messages import ChatMessage, add_result, call_entry
+from edge.prompt.messages import ChatMessage, add_result, call_entry, ends_with_start
 from edge.runtime import Responder, Round
 from edge.text.history import short_id
 
@@ -65,8 +65,10 @@ class ToolLoop:
     def _begin_round(self, messages: list[ChatMessage], options: Options) -> None:
         new_round = self._responder(messages, options, self.cancelled)
         self._rounds.append(new_round)
-        self._answer = {"role": "assistant", "content": ""}
-        self._history.messages = [*new_round.messages, self._answer]
+        earlier = list(new_round.messages)
+        start = earlier.pop() if ends_with_start(earlier) else {"role": "assistant", "content": ""}
+        self._answer = dict(start)
+        self._history.messages = [*earlier, self._answer]
         self._update_position()
 
     def _record(self, piece: Piece) -> Piece:

@@ -17,6 +17,8 @@ from edge.resolve import convert
 @click.command("convert")
 @click.argument("source")
 @click.option("-o", "--output", required=True, metavar="OUT.litertlm", help="The bundle to write.")
+@click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub id.")
+@click.option("--system", metavar="TEXT", help="The system message of every chat that has none, in every runtime.")
 @click.option("--quantize", type=click.Choice(["int8", "int4", "int4-fast", "none"]), default="int8", show_default=True)
 @click.option("--calibration", metavar="FILE", help="Text to calibrate int4 on. By default the model writes its own.")
 @click.option("--no-calibration", is_flag=True, help="Make int4 in seconds, and less true to the model.")

@@ -11,6 +11,7 @@ import click
 
 from edge.bundle.container import Bundle
 from edge.bundle.metadata import read_metadata
+from edge.bundle.provenance import Origin, Provenance
 from edge.bundle.signatures import TensorInfo
 from edge.cli import common
 from edge.cli.output import echo
@@ -18,7 +19,7 @@ from edge.evaluation.inspection import BundleInfo, SectionInfo, inspect
 
 _LOG = logging.getLogger("edge")
 _FACTS = ("path", "bytes", "checksums", "family", "modalities", "quantization", "context")
-_CHAT_FACTS = ("start_token", "stop_tokens", "sampling", "chat_template")
+_CHAT_FACTS = ("start_token", "stop_tokens", "sampling", "chat_template", "system")
 _MEMORY = {
     "weights": "weights",
     "encoders": "encoders, from the first picture, clip or spoken sentence",
@@ -63,6 +64,9 @@ def _show(info: BundleInfo) -> None:
     facts["chat_template"] = "yes" if info.chat_template else "no"
     facts["modalities"] = ", ".join(info.modalities) or None
     common.print_table([[key.replace("_", " ").capitalize(), _text(value)] for key, value in facts.items()])
+    if info.source.edge_lm_version:
+        echo()
+        _show_source(info.source)
     echo()
     common.print_litert_lm_support(info.litert_lm)
     echo()
@@ -78,6 +82,25 @@ def _show(info: BundleInfo) -> None:
         echo(f"{common.size_text(section.bytes):>10}  {section.name}{weights}")
         for name, tensors in (section.signatures or {}).items():
             echo(f"{'':14}{name}: {_summary(tensors.inputs, states)} -> {_summary(tensors.outputs, states)}")
+
+
+def _show_source(source: Provenance) -> None:
+    rows = [["Source", _origin_text(Origin(source.id, source.revision, source.license))]]
+    for title, origin in (("Adapter", source.adapter), ("Drafter", source.drafter)):
+        if origin:
+            rows.append([title, _origin_text(origin)])
+    options = {name: value for name, value in source.options.items() if value}
+    rows.append(["Options", ", ".join(f"{name}={_text(value)}" for name, value in options.items())])
+    rows.append(["Converted by", f"edge-lm {source.edge_lm_version}"])
+    common.print_table(rows)
+
+
+def _origin_text(origin: Origin) -> str:
+    parts = [f"{origin.id} at {origin.revision}" if origin.id else "a local folder"]
+    if origin.sha256:
+        parts.append(f"SHA-256 {origin.sha256}")
+    parts.append(f"licence {origin.license}" if origin.license else "no licence named")
+    return ", ".join(parts)
 
 
 def _text(value: Any) -> str:

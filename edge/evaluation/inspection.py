@@ -12,6 +12,7 @@ from edge.bundle.contents import Contents, quantization, read_contents
 from edge.bundle.footprint import Footprint
 from edge.bundle.litert_lm import LiteRtLmSupport, litert_lm_support
 from edge.bundle.metadata import modalities, read_metadata
+from edge.bundle.provenance import Provenance
 from edge.bundle.signatures import TensorInfo, read_signatures
 from edge.resolve import resolve_model
 
@@ -48,6 +49,8 @@ class BundleInfo:
     stop_tokens: list[int | str]
     sampling: Mapping[str, Any]
     chat_template: str | None
+    system: str | None
+    source: Provenance
     memory: Footprint
     litert_lm: LiteRtLmSupport
     gpu_rejected_ops: Mapping[str, list[str]]
@@ -77,6 +80,8 @@ def inspect(model: str | os.PathLike[str], *, verify: bool = False) -> BundleInf
         stop_tokens=list(metadata.stop_tokens),
         sampling=metadata.extras.sampling,
         chat_template=metadata.extras.source_template or metadata.template,
+        system=metadata.extras.system,
+        source=metadata.extras.source,
         memory=footprint.estimate(bundle, metadata, graphs),
         litert_lm=litert_lm_support(bundle, metadata),
         gpu_rejected_ops=gpu.rejected_ops(bundle, graphs),

@@ -12,7 +12,9 @@ import msgspec
 
 from edge.decoding.options import DEEPEST, too_deep
 from edge.errors import UsageError
-from edge.prompt.content import normalise_content
+from edge.prompt.content import normalise_content, text_of
+from edge.templates.chat_template import SYSTEM_ROLES
+from edge.templates.markup import Thought
 from edge.text.history import short_id
 
 ChatMessage = dict[str, Any]
@@ -40,27 +42,56 @@ def history_of(messages: Any) -> list[ChatMessage]:
 
 
 def extend_history(history: Sequence[ChatMessage], content: Any) -> list[ChatMessage]:
-    """A new history that ends with `content`: that of one user's message, or whole messages such as tools' results."""
+    """A new history that ends with `content`: that of one user's message, or whole messages.
+
+    Those are the user's and tools' results. The last may be the assistant's, as the start of its reply.
+    """
     if isinstance(content, Iterable) and not isinstance(content, str | bytes | Mapping):
         content = list(content)
     items = content if isinstance(content, list) else [content]
     if not any(isinstance(item, Mapping) and "role" in item for item in items):
         return [*history, {"role": "user", "content": normalise_content(content)}]
     result = list(history)
-    for item in items:
+    for count, item in enumerate(items, 1):
         entry = _parse_message(item, len(result))
         if entry["role"] == "tool":
             add_result(result, entry)
-        elif entry["role"] == "user":
+        elif entry["role"] == "user" or (entry["role"] == "assistant" and count == len(items)):
             result.append(entry)
         else:
             raise UsageError(f"only a user's or a tool's message can be sent: put the {entry['role']}'s in `messages`")
     return result
 
 
+def ends_with_start(history: Sequence[ChatMessage]) -> bool:
+    """Whether the last message is the assistant's, which a reply then continues."""
+    return bool(history) and history[-1]["role"] == "assistant"
+
+
+def ready_for_reply(history: Sequence[ChatMessage], thought: Thought | None) -> list[ChatMessage]:
+    """The history, with any start of a reply at its end as one text. An empty start is left out.
+
+    `thought` has the markers of the model's reasoning. Raises UsageError if no reply can follow.
+    """
+    earlier = list(history[:-1]) if ends_with_start(history) else list(history)
+    if len(earlier) == len(instructions(earlier)):
+        raise UsageError("there is nothing to reply to: send a user's message")
+    if not ends_with_start(history):
+        return earlier
+    start = history[-1]
+    parts = start["content"] if isinstance(start["content"], list) else []
+    if start.get("tool_calls") or any(part["type"] != "text" for part in parts):
+        raise UsageError("the start of a reply must be text: send the results of its calls, or a user's message")
+    text = text_of(start["content"])
+    has_open_thought = thought and text.rfind(thought.start) > text.rfind(thought.end)
+    if has_open_thought or (start.get("reasoning_content") and not text):
+        raise UsageError("the start of a reply cannot end within a thought: add the first words of its answer")
+    return [*earlier, {**start, "content": text}] if text else earlier
+
+
 def instructions(history: Sequence[ChatMessage]) -> list[ChatMessage]:
     """The system messages at the front."""
-    return list(itertools.takewhile(lambda entry: entry["role"] in ("system", "developer"), history))
+    return list(itertools.takewhile(lambda entry: entry["role"] in SYSTEM_ROLES, history))
 
 
 def latest_turns(history: Sequence[ChatMessage], fits: Callable[[list[ChatMessage]], bool]) -> list[ChatMessage]:

@@ -93,8 +93,6 @@ def to_chat_messages(messages: list[RequestMessage]) -> list[ChatMessage]:
     result = [_to_chat_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
     if len(result) > 1 and _is_placeholder(result[-1]):
         result.pop()
-    if result[-1]["role"] == "assistant":
-        raise APIError("the last message is the assistant's: end with a user's or a tool's", param="messages")
     if result[-1]["role"] == "system":  # a template answers only a user or a tool
         result[-1]["role"] = "user"
     return result

@@ -291,8 +291,6 @@ CHAT: FieldRules = {
     "reasoning_format": _refuse("a thought is in reasoning_content", "auto", "deepseek", "parsed"),
     "separate_reasoning": _refuse("a thought is in reasoning_content", True),
     "documents": _rename("chat_template_kwargs.documents"),
-    "add_generation_prompt": _refuse(_TEMPLATE, True),
-    "continue_final_message": _refuse(_TEMPLATE, False),
     "add_special_tokens": _refuse(_TEMPLATE, False),
     "raw": _refuse(_TEMPLATE, False),
     "best_of": _refuse("ask for n choices with logprobs", 1),

@@ -17,6 +17,7 @@ from edge.templates import sandbox
 
 Message = Mapping[str, Any]
 
+SYSTEM_ROLES = ("system", "developer")
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn thinking on
 
 _PROBE = "7130258"  # a message's text that no template writes itself
@@ -56,6 +57,13 @@ def _environment() -> sandbox.Sandbox:
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
+
+
+def with_default_system(messages: Sequence[Message], system: str | None) -> list[Message]:
+    """The chat, opened by the system message `system` unless it begins with one of its own."""
+    if system is None or (messages and messages[0]["role"] in SYSTEM_ROLES):
+        return list(messages)
+    return [{"role": "system", "content": system}, *messages]
 
 
 class ChatTemplate:

@@ -34,6 +34,7 @@ class PromptOptions:
     thinking: bool | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # further ones for the template
     parse_special_tokens: bool = False  # in the user's and the system's messages
+    continues: bool = False  # the last message is the start of the assistant's reply, and the prompt ends with it
 
 
 class ChatEncoder:
@@ -64,6 +65,7 @@ class ChatEncoder:
         self._controls = controls.in_message
         # No message holds these digits, and no filter changes them, not even one that escapes all but ASCII.
         self._mark = str(1 << 96 | secrets.randbits(96))
+        self._ending = str(1 << 96 | secrets.randbits(96))
         self._key = secrets.randbits(96)
         self.hole = f"\ue002{self._key}\ue003"  # a text that becomes the id HOLE, to mark a place in the ids
 
@@ -85,7 +87,8 @@ class ChatEncoder:
         # Results are parsed first, since JSON's escapes can hide a control token from the marks.
         parsed = [with_mapping_result(self._markup, message) for message in messages]
         marked = [self._escape_message(message, options.parse_special_tokens) for message in parsed]
-        text = self._expand_placeholders(self._render(marked, options), replacements)
+        rendered = self._render_start(marked, options) if options.continues else self._render(marked, options)
+        text = self._expand_placeholders(rendered, replacements)
         self._check_length(len(text))
         ids = self._tokenize(text)
         if self._start is not None and ids[:1] != [self._start]:
@@ -101,6 +104,24 @@ class ChatEncoder:
         text = text.replace(self._mark, "")
         return [originals.get(token, token) for token in tokenizer.encode(text)]
 
+    def _render_start(self, messages: Sequence[Message], options: PromptOptions) -> str:
+        """Render a chat up to the end of its last message's text, as `continue_final_message` does in transformers.
+
+        A template that trims its messages drops the white space at that end too.
+        """
+        *earlier, last = messages
+        ending = f"{self._ending} "
+        content = last["content"]
+        if isinstance(content, str):
+            content += ending
+        else:
+            content = [*content, {"type": "text", "text": ending}]
+        text = self._render([*earlier, {**last, "content": content}], options)
+        start, found, rest = text.rpartition(self._ending)
+        if not found:
+            raise TemplateError("the chat template leaves out the start of the reply: end with a user's message")
+        return start if rest.startswith(" ") else start.rstrip()
+
     def _render(self, messages: Sequence[Message], options: PromptOptions) -> str:
         """Render the template, and raise if it ignores the tools or the thinking switch.
 
@@ -109,16 +130,19 @@ class ChatEncoder:
         tools = self._escape(options.tools, self._before_control)
         variables = self._escape(options.variables, self._before_control)
         thinking = options.thinking
+        opens_turn = not options.continues
         fitted = fit_turns(self._markup, messages, tools, variables)
 
         def render(tools: Sequence[Mapping[str, Any]], thinking: bool | None) -> str:
             history = adapt_history(self._markup, fitted, tools)
-            return self._template.render(history, tools=tools, thinking=thinking, variables=variables)
+            return self._template.render(
+                history, add_generation_prompt=opens_turn, tools=tools, thinking=thinking, variables=variables
+            )
 
         text = render(tools, thinking)
         if tools and text == render((), thinking):
             raise TemplateError("the chat template leaves the tools out of this chat: try without the system message")
-        if thinking and self._markup.has_switch and text == render(tools, False):
+        if thinking and opens_turn and self._markup.has_switch and text == render(tools, False):
             cure = "leave out thinking, or the system message and the tools"
             raise TemplateError(f"the chat template cannot switch thinking on in this chat: {cure}")
         return text

@@ -66,11 +66,18 @@ class TextChannel:
 class ReplyParser:
     """Parses one reply, whose thought is marked as `thought` says, and whose calls have the format `form`.
 
-    `special` has the texts of the tokenizer's special tokens. `opened` says that the prompt ends inside the thought.
+    `special` has the texts of the tokenizer's special tokens. `opened` says that the prompt ends inside the thought,
+    and `answering` that it ends inside the answer.
     """
 
     def __init__(
-        self, thought: Thought | None, form: CallFormat | None, special: Collection[str] = (), *, opened: bool = False
+        self,
+        thought: Thought | None,
+        form: CallFormat | None,
+        special: Collection[str] = (),
+        *,
+        opened: bool = False,
+        answering: bool = False,
     ) -> None:
         self.thinking = opened
         self.held = ""  # an ending that could grow into a marker
@@ -83,6 +90,7 @@ class ReplyParser:
         self._reasoning = TextChannel()
         self._reasoning.note_marker()
         self._answer = TextChannel()
+        self._answer.begun = answering
         self._in_answer_markers = False  # whether the text is between the markers of `thought.around_answer`
         self._call_buffer: list[str] | None = None  # None until a call is opened
         self._calls_parsed = False

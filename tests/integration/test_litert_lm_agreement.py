@@ -13,7 +13,7 @@ from tests.support.checkpoints import PROSE, SPECIAL, reference, save_llama, sav
 from tests.support.dialects import DIALECTS, WEATHER, dialect_tokenizer
 from tests.support.families import CONFIGS, save_published
 from tests.support.gemma4 import E2B
-from tests.support.multimodal import OMNI, RATE, clip, picture, save_gemma3, save_gemma4, save_idefics3
+from tests.support.multimodal import OMNI, RATE, clip, picture, save_gemma3, save_gemma4, save_smolvlm
 from tests.support.paths import FIXTURES
 
 WORDS = [*PROSE.split(), "Zürich", "世界", "🙂", "\n", '{"a": 1}', *SPECIAL, "<turn|>", "<|image|>", "<start_of_image>"]
@@ -61,13 +61,6 @@ def pictures(width, height):
 def clips(draw):
     """From a clip that ends exactly on a step of 160 samples, LiteRT-LM takes one frame more."""
     return clip(RATE // 4 + 160 * draw.randrange(50) + 80, seed=draw.randrange(1000))
-
-
-def save_smolvlm(folder):
-    """With a template that ends a turn in the token at which the model stops."""
-    template = save_idefics3(folder) / "chat_template.jinja"
-    template.write_text(template.read_text().replace("<end>", "<|end|>"))
-    return folder
 
 
 BOTH_WAYS = {"text": {"use_bidirectional_attention": "vision", "max_position_embeddings": 2048}}

@@ -48,6 +48,8 @@ class Hub:
             return status, {}, b""
         if "owner/typo" in path:
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if "no-such-revision" in path:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         commit = next((commit for commit in self.commits if commit in path), None) or self.main()
         files = _contents(self.commits[commit])
         digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}

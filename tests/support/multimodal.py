@@ -189,3 +189,10 @@ def assert_answers_as_transformers(chat, source, content, **options):
     assert_close(all_logprobs(reply), logprobs)
     assert reply.token_ids == ids
     return reply
+
+
+def save_smolvlm(folder):
+    """With a template that ends a turn in the token at which the model stops."""
+    template = save_idefics3(folder) / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<end>", "<|end|>"))
+    return folder

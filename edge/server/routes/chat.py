@@ -63,6 +63,8 @@ class ChatCompletionRequest(fields.GenerationRequest):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     include_reasoning: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     modalities: list[Literal["text"]] | None = None
 
 
@@ -136,6 +138,7 @@ class _ChatHandler:
         self, job: Job, served: ServedModel, body: ChatCompletionRequest, tools: list[Json], logprobs: bool, salt: str
     ) -> None:
         messages = to_chat_messages(body.messages)
+        _check_ending(body)
         # The library checks the length too, but only after the media have been decoded.
         message_characters = sum(count_characters(message) for message in messages)
         tool_characters = sum(len(str(tool)) for tool in tools)
@@ -216,6 +219,21 @@ class _ChatHandler:
     def _token_logprob(self, token: int, logprob: float) -> Json:
         data = self._model.vocabulary.bytes_of(token)
         return {"token": data.decode(errors="replace"), "bytes": list(data), "logprob": clamp_logprob(logprob)}
+
+
+def _check_ending(body: ChatCompletionRequest) -> None:
+    """A last message of the assistant's is continued. vLLM's two fields for that may agree, and change nothing."""
+    last = body.messages[-1]
+    ends_with_assistant = last.role == "assistant"
+    is_continued = ends_with_assistant and bool(last.content)
+    continues = {"continue_final_message": body.continue_final_message}
+    if body.add_generation_prompt is not None:
+        continues["add_generation_prompt"] = not body.add_generation_prompt
+    for field, asked in continues.items():
+        if asked and not ends_with_assistant:
+            raise APIError(f"only the assistant's message can be continued: end with one, or drop {field}", param=field)
+        if asked is False and is_continued:
+            raise APIError(f"a last message of the assistant's is always continued: drop {field}", param=field)
 
 
 def _history_length(messages: list[ChatMessage]) -> int:

@@ -261,7 +261,7 @@ def test_no_path_or_url_is_opened(serve, omni, monkeypatch):
         ({"messages": []}, "length >= 1", "messages"),
         ({"messages": [{"role": "robot", "content": ""}]}, "robot", "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "needs content", "messages[0].content"),
-        ({"messages": [{"role": "assistant", "content": "a"}]}, "end with a user's", "messages"),
+        ({"messages": [{"role": "assistant", "content": "a"}]}, "nothing to reply to", None),
         ({"messages": [{"role": "tool", "content": "a", "tool_call_id": "b"}]}, "answers no tool call", None),
         ({"messages": [{"content": "a"}]}, "missing required field", "messages[0].role"),
         ({"messages": None}, "missing required field", "messages"),
@@ -296,3 +296,28 @@ def test_a_mistake_is_a_400_even_in_a_stream(server, fields, cause, param):
         server.chat(stream=True, extra_body=fields)
     assert cause in refusal.value.body["message"]
     assert refusal.value.param == param
+
+
+class TestTheStartOfAReply:
+    MESSAGES = (user("Où?"), {"role": "assistant", "content": "Près du"})
+
+    @pytest.mark.parametrize("fields", [{}, {"continue_final_message": True, "add_generation_prompt": False}])
+    def test_it_is_continued_in_each_choice(self, server, engine, fields):
+        expected = engine.conversation().send(list(self.MESSAGES), max_tokens=6)
+        for ask in (server.chat, server.streamed):
+            got = ask(messages=self.MESSAGES, max_tokens=6, n=2, extra_body=fields)
+            assert [choice.message.content for choice in got.choices] == [expected.text] * 2
+            assert got.usage.prompt_tokens == len(expected.prompt_ids)
+
+    @pytest.mark.parametrize(
+        ("count", "fields"),
+        [
+            (2, {"continue_final_message": False}),
+            (2, {"add_generation_prompt": True}),
+            (1, {"continue_final_message": True}),
+        ],
+    )
+    def test_a_field_that_contradicts_the_messages_is_refused(self, server, count, fields):
+        with pytest.raises(openai.BadRequestError) as raised:
+            server.chat(messages=self.MESSAGES[:count], extra_body=fields)
+        assert raised.value.param in fields

@@ -220,15 +220,12 @@ def test_the_head_tells_one_picture_from_another(tmp_path, load, audit):
         chat.rewind(0)
 
 
-def test_where_graphs_cannot_be_resized_the_head_is_refused_or_left_out(trained, monkeypatch):
+def test_where_graphs_cannot_be_resized_the_head_drafts_a_chain_at_its_stored_sizes(trained, monkeypatch):
     monkeypatch.setattr(GraphSet, "resizes", lambda *_: False)
     with edge.Engine(trained.none.path, threads=1) as engine:
-        session = engine.session()
         for drafts in (GROWN, FIXED):
-            with pytest.raises(edge.UsageError, match="runs only on a CPU"):
-                session.generate(PROMPT, **drafts)
-        assert session.generate(PROMPT, max_tokens=9, draft_tokens=4).token_ids == TEXT[9:18]
-        assert list(session._core._drafters) == ["ngram"]
+            reply = engine.session().generate(PROMPT, max_tokens=20, **drafts)
+            assert (reply.token_ids, reply.stats.accepted_tokens > 8) == (TEXT[9:29], True)
 
 
 @pytest.mark.parametrize("trained", ["third"], indirect=True)

@@ -18,7 +18,7 @@ PROMPT, TOKENS = random_ids(20), 400
 @pytest.fixture
 def speedup(bundle, monkeypatch):
     """The speed of `auto` over that of plain decoding, in the last reply that the dictated drafter guesses at."""
-    clock, call = [0.0], Executor._call
+    clock, call = [0.0], Executor._prepare
     monkeypatch.setattr(verifier, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
 
     def speedup(levels, cost, level_cost=None, replies=1):
@@ -31,7 +31,7 @@ def speedup(bundle, monkeypatch):
                 clock[0] += level_cost or 0
                 yield level
 
-        monkeypatch.setattr(Executor, "_call", timed)
+        monkeypatch.setattr(Executor, "_prepare", timed)
         with edge.Engine(bundle, threads=1, draft_model=bundle if level_cost else None) as engine:
             plain = engine.session().generate(PROMPT, max_tokens=TOKENS, ignore_eos=True, speculate="off")
             dictate(monkeypatch, plain, slowly)
