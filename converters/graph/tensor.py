@@ -41,6 +41,7 @@ class WeightStream:
     pieces: Callable[[], Iterator[WeightChunk]]
     block: int | None = None
     bare: bool = False  # each integer stands for itself, and the pieces have no scales
+    extends: "Tensor | None" = None  # a weight that is this one's first rows, and so needs no place of its own
 
 
 @dataclass(frozen=True, eq=False)

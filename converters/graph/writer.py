@@ -8,7 +8,7 @@ import math
 import struct
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import flatbuffers
 import numpy as np
@@ -34,6 +34,17 @@ def _stored_size(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * _BITS[tensor.dtype] // 8
 
 
+def _block_scales_size(tensor: Tensor, block: int) -> int:
+    return 2 * math.prod(tensor.shape) // block
+
+
+class _Place(NamedTuple):
+    """Where a weight is written. Each place for its scales is an offset, and how many of their bytes go there."""
+
+    values: int
+    scales: Sequence[tuple[int, int]]
+
+
 @dataclass(frozen=True)
 class TfliteModel:
     """The signatures of one TFLite file. Runtimes compile all that they see, so each may have a list of its own."""
@@ -49,9 +60,14 @@ class TfliteModel:
         tensors = {tensor for signature in signatures for tensor in signature.tensors()}
         return {tensor for tensor in tensors if isinstance(tensor.source, WeightStream)}
 
+    def extensions(self) -> dict[Tensor, Tensor]:
+        """Map each weight that is only the first rows of another to that longer one, which is stored for both."""
+        streams = {tensor: tensor.source for tensor in self.weights() if isinstance(tensor.source, WeightStream)}
+        return {stream.extends: tensor for tensor, stream in streams.items() if stream.extends}
+
     def weight_bytes(self) -> int:
         """Count the bytes that `write` will report to `advance`."""
-        return sum(map(_stored_size, self.weights()))
+        return sum(map(_stored_size, self.weights() - self.extensions().keys()))
 
     def write(self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None) -> list[Extent]:
         """Write from the file's position, leave it at the end of what was written, and return the sections' extents.
@@ -59,7 +75,7 @@ class TfliteModel:
         With a guest, its model begins there and this one a block later. The guest's weights are the first of this
         model's, so each of its sections ends early.
         """
-        encoder = _Encoder(self.external)
+        encoder = _Encoder(self.external, self.extensions())
         opening, head = encoder.encode(self)
         begin = file.tell()
         origin = begin + len(opening)
@@ -67,9 +83,12 @@ class TfliteModel:
         weights_begin = next_block(graph_end)
         file.write(opening)
         file.write(head)
-        for tensor, (values_at, scales_at) in encoder.places.items():
+        for tensor, place in encoder.places.items():
             values_origin = weights_begin if tensor in self.external else origin
-            _write_weight(file, tensor, values_origin + values_at, origin + scales_at, advance)
+            scales = _write_values(file, tensor, values_origin + place.values, advance)
+            for offset, size in place.scales:
+                file.seek(origin + offset)
+                file.write(scales[:size])
 
         extents = []
         if self.guest:
@@ -84,42 +103,43 @@ class TfliteModel:
         return extents
 
 
-def _write_weight(
-    file: BinaryIO, tensor: Tensor, values_at: int, scales_at: int, advance: Callable[[int], None]
-) -> None:
-    """Stream a weight's values and its scales to these positions."""
+def _write_values(file: BinaryIO, tensor: Tensor, values_at: int, advance: Callable[[int], None]) -> bytearray:
+    """Stream a weight's values to this position, and return its scales."""
     assert isinstance(tensor.source, WeightStream)
     end = values_at + _stored_size(tensor)
+    all_scales = bytearray()
     for values, scales in tensor.source.pieces():
         file.seek(values_at)
         values_at += file.write(np.ascontiguousarray(values).data)
         if scales is not None:
-            file.seek(scales_at)
-            scales_at += file.write(np.ascontiguousarray(scales).data)
+            all_scales += scales.tobytes()
         advance(values.nbytes)
     if values_at != end:
         raise ValueError(f"{tensor.name} gave {values_at - end:+} bytes for its shape {tensor.shape}")
+    return all_scales
 
 
 class _Encoder:
     """Builds the flatbuffer, and notes where in the file each weight's values and scales belong."""
 
-    def __init__(self, external_weights: Collection[Tensor]) -> None:
-        self.places: dict[Tensor, tuple[int, int]] = {}  # values and scales: buffer indices, and at last offsets
+    def __init__(self, external_weights: Collection[Tensor], extensions: Mapping[Tensor, Tensor]) -> None:
+        self.places: dict[Tensor, _Place] = {}
         self.end = 0
         self.guest_end = 0
         self.weights_section = WeightsSection()
         self.guest_weights_size = 0
         self._external = external_weights
+        self._extensions = extensions
+        self._stored: dict[Tensor, tuple[int, int]] = {}  # the buffer indices of a weight's values and block scales
         self._builder = flatbuffers.Builder(1 << 20)
         self._shared: dict[Hashable, int] = {}
         self._buffers = [self._table("Buffer")]
         self._opcodes: dict[tuple[str, int], int] = {}
         # The builder works backwards, so until it finishes a place is known by its distance from the end.
-        self._offset_fields: dict[int, tuple[int, int]] = {}  # buffer index: (its offset field, its size)
+        self._offset_fields: dict[int, tuple[int, int]] = {}  # buffer index: (its offset field, its room)
         # The same fields of outer models: (buffer index, its offset field, how much earlier the model begins).
         self._outer_fields: list[tuple[int, int, int]] = []
-        self._row_scales: dict[Tensor, int] = {}
+        self._row_scales: dict[Tensor, list[tuple[int, int]]] = {}  # of a stored weight: (a vector, its bytes)
         self._subgraphs: list[Signature] = []  # of the model that is being encoded: its signatures, then their callees
 
     def encode(self, model: TfliteModel) -> tuple[bytes, bytearray]:
@@ -192,13 +212,13 @@ class _Encoder:
             struct.pack_into("<Q", head, len(head) - distance, lead + offsets[index])
             if lead >= BLOCK:
                 self.guest_end = max(self.guest_end, offsets[index] + self._offset_fields[index][1])
-        for tensor, (values, scales) in self.places.items():
-            if tensor in self._row_scales:  # these lie in the flatbuffer, after their vector's length
-                scales_at = len(head) - self._row_scales[tensor] + 4
-            else:
-                scales_at = offsets.get(scales, 0)
+        for tensor, (values, scales) in self._stored.items():
+            if scales:
+                scale_places = [(offsets[scales], self._offset_fields[scales][1])]
+            else:  # these lie in the flatbuffer, after their vector's length
+                scale_places = [(len(head) - vector + 4, size) for vector, size in self._row_scales.get(tensor, ())]
             values_at = self.weights_section.buffers[tensor].offset if tensor in self._external else offsets[values]
-            self.places[tensor] = values_at, scales_at
+            self.places[tensor] = _Place(values_at, scale_places)
 
     def _once(self, key: Hashable, build: Callable[[], int]) -> int:
         """Build an object the first time that its key is seen, and share it after that."""
@@ -304,7 +324,8 @@ class _Encoder:
                 quantization = self._once(tensor, lambda: self._row_quantization(tensor))
         elif tensor.dtype == DType.INT8:
             quantization = self._once("unit scale", self._unit_quantization)
-        external_id = self.weights_section.buffers[tensor].id if tensor in self._external else None
+        stored = self._extensions.get(tensor, tensor)
+        external_id = self.weights_section.buffers[stored].id if stored in self._external else None
         return self._tensor_table(tensor.shape, tensor.dtype, buffer, name, quantization, dynamic, external_id)
 
     def _tensor_table(
@@ -338,9 +359,10 @@ class _Encoder:
         self._buffers.append(self._table("Buffer", Data=self._builder.CreateByteVector(data)))
         return len(self._buffers) - 1
 
-    def _streamed_buffer(self, size: int) -> int:
+    def _streamed_buffer(self, size: int, room: int) -> int:
+        """A buffer must fit its tensor exactly. It has `size` bytes in edge-lm's model, and `room` in an outer one."""
         table, field = self._unplaced_buffer(size)
-        self._offset_fields[len(self._buffers)] = field, size
+        self._offset_fields[len(self._buffers)] = field, room
         self._buffers.append(table)
         return len(self._buffers) - 1
 
@@ -353,15 +375,18 @@ class _Encoder:
         return self._builder.EndObject(), field
 
     def _weight_buffers(self, tensor: Tensor, block: int | None) -> tuple[int, int]:
-        if tensor not in self.places:
-            scales = self._streamed_buffer(2 * math.prod(tensor.shape) // block) if block else 0
-            if tensor in self._external:
-                self.weights_section.place(tensor, _stored_size(tensor))
+        stored = self._extensions.get(tensor, tensor)
+        if stored not in self._stored:
+            scales = 0
+            if block:
+                scales = self._streamed_buffer(_block_scales_size(tensor, block), _block_scales_size(stored, block))
+            if stored in self._external:
+                self.weights_section.place(stored, _stored_size(stored))
                 values = 0  # the empty buffer
             else:
-                values = self._streamed_buffer(_stored_size(tensor))
-            self.places[tensor] = values, scales
-        return self.places[tensor]
+                values = self._streamed_buffer(_stored_size(tensor), _stored_size(stored))
+            self._stored[stored] = values, scales
+        return self._stored[stored]
 
     def _unit_quantization(self) -> int:
         """Each integer stands for itself."""
@@ -372,8 +397,9 @@ class _Encoder:
     def _row_quantization(self, tensor: Tensor) -> int:
         rows = tensor.shape[0]
         zeros = self._once(("zeros", rows), lambda: self._builder.CreateNumpyVector(np.zeros(rows, "<i8")))
-        self._row_scales[tensor] = self._builder.CreateNumpyVector(np.zeros(rows, "<f4"))
-        return self._table("QuantizationParameters", Scale=self._row_scales[tensor], ZeroPoint=zeros)
+        scales = self._builder.CreateNumpyVector(np.zeros(rows, "<f4"))
+        self._row_scales.setdefault(self._extensions.get(tensor, tensor), []).append((scales, 4 * rows))
+        return self._table("QuantizationParameters", Scale=scales, ZeroPoint=zeros)
 
     def _block_quantization(self, scales: int, block: int) -> int:
         details = self._table("BlockwiseQuantization", Scales=scales, ZeroPoints=-1, BlockSize=block)

@@ -1,0 +1,78 @@
+"""Pads int4 matrices to a number of rows that LiteRT-LM's GPU backend can read back from its weight cache.
+
+On WebGPU an int4 matrix is a texture, each line of which has two bytes for each of the matrix's rows. The cache stores
+those lines end to end, but they are uploaded from it as if each began at a multiple of 256 bytes. So from the second
+load on, a matrix is scrambled unless its rows are a multiple of 128. Other types of weight are uploaded in another way.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from converters.graph import ops
+from converters.graph.rewrites import with_strided_slices
+from converters.graph.tensor import DType, Op, Signature, Tensor, WeightChunk, WeightStream
+
+_ROW_STEP = 128
+_MOST_ROWS_IN_A_LINE = 4 * 8192  # four to a texel, in the widest texture that every WebGPU device has
+
+
+def safe_rows(rows: int) -> int:
+    """Round a matrix's rows up. A line that is too wide for a texture is halved until it fits, and each part counts."""
+    parts = 1
+    while rows > parts * _MOST_ROWS_IN_A_LINE:
+        parts *= 2
+    step = parts * _ROW_STEP
+    return -(-rows // step) * step
+
+
+def with_padded_int4(signatures: Sequence[Signature]) -> list[Signature]:
+    """Add rows of zeros to each int4 matrix that needs them, and cut their outputs off again."""
+    pad = functools.cache(_padded)  # so that the signatures still share their weights
+    return [with_strided_slices(_rewritten(signature, pad)) for signature in signatures]
+
+
+def _rewritten(signature: Signature, pad: Callable[[Tensor], Tensor]) -> Signature:
+    rebuilt: dict[Tensor, Tensor] = {}
+    for tensor in signature.tensors():
+        if not isinstance(op := tensor.source, Op):
+            continue
+        inputs = [operand and rebuilt.get(operand, operand) for operand in op.inputs]
+        if _needs_padding(op):
+            x, weight, bias = inputs
+            assert x
+            assert weight
+            wider = ops.fully_connected(x, pad(weight), bias and pad(bias))
+            rebuilt[tensor] = ops.narrow(wider, len(wider.shape) - 1, 0, weight.shape[0])
+        else:  # a new op, since ops are written in the order in which they were made
+            rebuilt[tensor] = replace(tensor, source=Op(op.code, inputs, op.options, op.version, op.unread, op.callees))
+    return replace(signature, outputs={name: rebuilt.get(tensor, tensor) for name, tensor in signature.outputs.items()})
+
+
+def _needs_padding(op: Op) -> bool:
+    weight = op.inputs[1] if op.code == "FULLY_CONNECTED" else None
+    return weight is not None and weight.dtype == DType.INT4 and weight.shape[0] != safe_rows(weight.shape[0])
+
+
+def _padded(weight: Tensor) -> Tensor:
+    """Lengthen an int4 matrix, or its bias."""
+    stream = weight.source
+    assert isinstance(stream, WeightStream)
+    rows = safe_rows(weight.shape[0])
+
+    def pieces() -> Iterator[WeightChunk]:
+        yield from stream.pieces()
+        yield _zero_rows(weight, rows - weight.shape[0], stream.block)
+
+    return replace(weight, shape=(rows, *weight.shape[1:]), source=replace(stream, pieces=pieces, extends=weight))
+
+
+def _zero_rows(weight: Tensor, count: int, block: int | None) -> WeightChunk:
+    """Their scales are ones, since XNNPACK refuses a scale of zero."""
+    if weight.dtype == DType.FLOAT32:
+        return WeightChunk(np.zeros(count, np.float32))
+    inputs = weight.shape[1]
+    scales = np.ones(count * inputs // block, np.float16) if block else np.ones(count, np.float32)
+    return WeightChunk(np.zeros((count, inputs // 2), np.uint8), scales)
