@@ -21,6 +21,7 @@ from dataclasses import dataclass, replace
 
 from converters import specs
 from converters.graph import DType, Signature, Tensor, TfliteModel, ops, placeholder, rewrites
+from converters.graph.padding import with_padded_int4
 from converters.layers import attention, fp16
 from converters.layers.activations import soft_cap
 from converters.layers.block import per_layer_blend, transformer_block
@@ -123,7 +124,7 @@ class DecoderGraph:
         called = [(names.DECODE, _DECODE, 1), *((name, _PREFILL, width) for name, width in prefills.items())]
         if self.has_assistant:
             called.append((names.VERIFY, _VERIFY, _VERIFY_WIDTH))
-        live = [self._live_signature(name, form, width, length) for name, form, width in called]
+        live = self._padded_for_gpu([self._live_signature(name, form, width, length) for name, form, width in called])
         return TfliteModel(signatures, live, hide_branches(live))
 
     def states(self) -> list[StateSpec]:
@@ -173,6 +174,10 @@ class DecoderGraph:
     def _live_signature(self, name: str, form: _AttentionForm, width: int, length: int) -> Signature:
         return rewrites.with_strided_slices(self._signature(name, replace(form, is_live=True), width, length))
 
+    def _padded_for_gpu(self, signatures: list[Signature]) -> list[Signature]:
+        """No GPU runs an int8 cache, so such a decoder is spared the padding."""
+        return signatures if self.spec.blocks[0].mixer.int8_cache else with_padded_int4(signatures)
+
     def _prefill_widths(self) -> list[int]:
         """LiteRT-LM cuts a turn with no regard to its pictures, and gives the remainder to any narrower prefill.
 
@@ -192,7 +197,8 @@ class DecoderGraph:
         dimension that the prime divides, so the prime must divide no other.
         """
         sample = self._signature(names.DECODE, _DECODE, width=1, length=1, lora=bool(self.lora_rank))
-        return _prime_above(self.context, dividing_none_of={*sample.sizes(), *self.other_sizes})
+        (padded,) = self._padded_for_gpu([sample])
+        return _prime_above(self.context, dividing_none_of={*sample.sizes(), *padded.sizes(), *self.other_sizes})
 
 
 class _DecoderBuilder:
