@@ -1,6 +1,7 @@
 """A bundle that LiteRT-LM has loaded: what every session and conversation of one engine shares."""
 
 import logging
+import shutil
 import tempfile
 import threading
 import time
@@ -72,8 +73,6 @@ class LiteRtLmModel:
         for modality in self.modalities:
             if setting := _MEDIA_BACKENDS.get(modality):
                 self._settings[setting] = getattr(config, setting) or "cpu"
-        # In a cache that lasts, LiteRT-LM would find the packed weights of an earlier bundle of the same name.
-        self._settings["cache_dir"] = self._folder.name if "gpu" in self._settings.values() else ":memory"
         if has_assistant:
             self._settings["enable_speculative_decoding"] = True
         self._process: WorkerProcess | None = None
@@ -92,8 +91,9 @@ class LiteRtLmModel:
                 return self._process
             started = time.perf_counter()
             process = WorkerProcess()
+            settings = self._settings | {"cache_dir": self._new_cache(process)}
             try:
-                process.call("load", path=str(self._file), settings=self._settings, threads=self._threads)
+                process.call("load", path=str(self._file), settings=settings, threads=self._threads)
             except BaseException:
                 process.close()
                 raise
@@ -101,6 +101,14 @@ class LiteRtLmModel:
             self._processes.add(process)
             self.load_s = time.perf_counter() - started
             return process
+
+    def _new_cache(self, process: WorkerProcess) -> str:
+        """A cache that lasts could hold an earlier bundle's weights, and a GPU misreads some int4 matrices from it."""
+        if "gpu" not in self._settings.values():
+            return ":memory"
+        folder = tempfile.mkdtemp(dir=self._folder.name)
+        weakref.finalize(process, shutil.rmtree, folder, ignore_errors=True)
+        return folder
 
     def tokenize(self, text: str) -> list[int]:
         return list(self.process().call("tokenize", text=checked_text(text))["ids"])

@@ -9,6 +9,7 @@ import pytest
 from converters.networks import decoder
 from tests.support.checkpoints import PROSE, assert_close, distance
 from tests.support.families import save_published
+from tests.support.litert_lm import in_litert_lm
 
 pytestmark = pytest.mark.gpu
 
@@ -75,3 +76,13 @@ def test_unpadded_int4_is_wrong_on_the_second_load(unpadded, tmp_path):
     """Once this fails, the delegate has been mended and the padding can go."""
     first, second = two_loads(unpadded, tmp_path)
     assert distance(second, first) > 0.05
+
+
+def test_our_runtime_is_right_for_unpadded_int4_after_its_worker_restarts(unpadded):
+    def first_tokens(engine):
+        return [engine.conversation().send(prompt, max_tokens=1).text for prompt in PROMPTS]
+
+    with in_litert_lm(unpadded, backend="gpu", regex="[a-z]") as engine:
+        expected = first_tokens(engine)
+        engine.release()
+        assert first_tokens(engine) == expected
