@@ -84,6 +84,16 @@ def greater(a: Tensor, b: Operand) -> Tensor:
     return _binary("GREATER", a, b, "GreaterOptions", DType.BOOL)
 
 
+def equal(a: Tensor, b: Operand) -> Tensor:
+    return _binary("EQUAL", a, b, "EqualOptions", DType.BOOL)
+
+
+def select(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    """Take one of two tensors whole, by a condition of [1]. Unlike a product with 0, this keeps out the other's NaN."""
+    _require(condition.shape == then.shape[:1] == (1,) and then.shape == otherwise.shape, "SELECT", condition, then)
+    return Tensor(then.shape, then.dtype, Op("SELECT", [condition, then, otherwise], ("SelectOptions", {})))
+
+
 def clamp(x: Tensor, least: float, most: float) -> Tensor:
     """Keep the entries within the bounds. An infinite bound costs no op."""
     if math.isfinite(least):
