@@ -13,7 +13,7 @@ from converters.graph import DType, Tensor, WeightChunk, WeightStream
 from converters.weights import Floats, Origin, Weight
 
 Encoding = Callable[[Weight], Tensor]
-LoraDelta = Callable[[Sequence[Origin], Tensor], Tensor]  # what an adapter adds to a linear layer's output
+Adapt = Callable[[Sequence[Origin], Tensor, Tensor], Tensor]  # a linear layer's input and output, to the adapted output
 
 BLOCK = 32  # how many inputs share a scale in `int4`
 LEVELS = (-8, 7)  # the range of int4
@@ -163,7 +163,7 @@ class ConstantPool:
         self.linear: Encoding = encode_linear
         self.table = as_table
         self.exact = functools.cache(float32)
-        self.lora_delta: LoraDelta | None = None
+        self.adapt: Adapt | None = None
 
     @classmethod
     def in_float(cls) -> "ConstantPool":
@@ -176,8 +176,8 @@ class ConstantPool:
         pool.linear = self.table
         return pool
 
-    def with_lora(self, delta: LoraDelta) -> "ConstantPool":
-        """Share these constants with a signature in which `delta` gives an addition to each linear layer's output."""
+    def with_lora(self, adapt: Adapt) -> "ConstantPool":
+        """Share these constants with a signature in which `adapt` applies an adapter to each linear layer's output."""
         pool = copy.copy(self)
-        pool.lora_delta = delta
+        pool.adapt = adapt
         return pool

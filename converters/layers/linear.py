@@ -11,6 +11,6 @@ def linear(pool: ConstantPool, spec: specs.Linear, x: Tensor) -> Tensor:
     bias = pool.exact(spec.bias) if spec.bias else None
     x = ops.clamp(x, *spec.input_range)
     y = ops.fully_connected(x, weight, bias)
-    if pool.lora_delta and spec.weight.origins:
-        y = ops.add(y, pool.lora_delta(spec.weight.origins, x))
+    if pool.adapt and spec.weight.origins:
+        y = pool.adapt(spec.weight.origins, x, y)
     return ops.clamp(y, *spec.output_range)

@@ -8,7 +8,8 @@
 - `lora_*` are `decode`, one prefill and `batch` again, with inputs for a LoRA adapter. They need a `lora_rank`.
 
 edge-lm resizes these to the tokens in use. LiteRT-LM cannot, so it gets `decode`, the prefills and `verify` once more,
-with attention that finds the live part of the cache itself, and with rings for the layers that slide.
+with attention that finds the live part of the cache itself, and with rings for the layers that slide. With a
+`lora_rank`, that `decode` and those prefills have inputs for an adapter too, under LiteRT-LM's names.
 
 One builder makes them all, and an `_AttentionForm` tells it how they differ.
 """
@@ -32,7 +33,7 @@ from converters.layers.ring import LAPS_AXIS, LAPS_CHANNELS, Ring, ring_length
 from converters.layers.rotary import Angles, tabled_angles
 from converters.networks.embedder import embed
 from converters.networks.inputs import SignatureInputs
-from converters.networks.lora import LoraInputs
+from converters.networks.lora import LiteRtLmLoraInputs, LoraInputs, without_unread_factors
 from converters.networks.repairs import Embeddings, repair_embeddings
 from converters.quantize import ConstantPool
 from edge.bundle import names
@@ -60,12 +61,13 @@ class _AttentionForm:
     branches: bool = False  # the tokens are a tree, and `attend` also takes its `Branching`
     groups_mask: bool = True  # `attend` takes the mask's rows once for each query head of a group
     is_live: bool = False  # `LiveAttention` takes the place of `attend`
+    for_litert_lm: bool = False  # only LiteRT-LM calls it, so any inputs for an adapter have its names
 
 
 _DECODE = _AttentionForm(attention.attend)
 _PREFILL = _AttentionForm(attention.attend, gives_logits=False)
 # With dynamic shapes, LiteRT-LM reads a prompt in one call.
-_WHOLE_PROMPT = _AttentionForm(attention.attend_by_head, gives_logits=False, groups_mask=False)
+_WHOLE_PROMPT = _AttentionForm(attention.attend_by_head, gives_logits=False, groups_mask=False, for_litert_lm=True)
 _VERIFY = _AttentionForm(attention.attend_unpacked, cross_attend=attention.attend_unpacked)
 _BATCH = _AttentionForm(attention.attend_batch, batched=True)
 _TREE = _AttentionForm(attention.attend_tree, branches=True)
@@ -117,7 +119,10 @@ class DecoderGraph:
         if self.dynamic:
             signatures[0] = self._dynamic_signature(names.DECODE, _DECODE)
             signatures[1] = self._dynamic_signature(names.PREFILL, _PREFILL)
-            return TfliteModel(signatures, [signatures[0], self._dynamic_signature(names.PREFILL, _WHOLE_PROMPT)])
+            decode = signatures[0]
+            if self.lora_rank:
+                decode = self._dynamic_signature(names.DECODE, replace(_DECODE, for_litert_lm=True))
+            return TfliteModel(signatures, [decode, self._dynamic_signature(names.PREFILL, _WHOLE_PROMPT)])
         if self.memory_rows:  # LiteRT-LM cannot run it
             return TfliteModel(signatures)
         called = [(names.DECODE, _DECODE, 1), *((name, _PREFILL, width) for name, width in prefills.items())]
@@ -161,6 +166,8 @@ class DecoderGraph:
         return ring_length(window, self._prefill_widths()[-1])
 
     def _signature(self, name: str, form: _AttentionForm, width: int, length: int, lora: bool = False) -> Signature:
+        if form.for_litert_lm and self.lora_rank and name != names.VERIFY:  # LiteRT-LM gives `verify` no adapter
+            return without_unread_factors(_DecoderBuilder(self, form, width, length, self.lora_rank).build(name))
         builder = _DecoderBuilder(self, form, width, length, self.lora_rank if lora else None)
         return builder.build(names.ADAPTED + name if lora else name)
 
@@ -171,7 +178,8 @@ class DecoderGraph:
         return rewrites.with_strided_slices(stored).with_dynamic_axes(rewrites.with_strided_slices(larger))
 
     def _live_signature(self, name: str, form: _AttentionForm, width: int, length: int) -> Signature:
-        return rewrites.with_strided_slices(self._signature(name, replace(form, is_live=True), width, length))
+        form = replace(form, is_live=True, for_litert_lm=True)
+        return rewrites.with_strided_slices(self._signature(name, form, width, length))
 
     def _prefill_widths(self) -> list[int]:
         """LiteRT-LM cuts a turn with no regard to its pictures, and gives the remainder to any narrower prefill.
@@ -217,7 +225,8 @@ class _DecoderBuilder:
         self._write_indices = write_indices(self._slots)
         self._mask = self._inputs.declare(names.MASK, [self._sequences, 1, width // self._sequences, length])
         if lora_rank:
-            self._pool = graph.pool.with_lora(LoraInputs(lora_rank, self._inputs).delta)
+            kind = LiteRtLmLoraInputs if form.for_litert_lm else LoraInputs
+            self._pool = graph.pool.with_lora(kind(lora_rank, self._inputs).adapt)
         self._local_mask = self._mask
         if self._spec.bidirectional_images == "sliding" and not form.batched:
             self._local_mask = self._inputs.declare(names.LOCAL_MASK, self._mask.shape)
