@@ -1,4 +1,7 @@
-"""Convert Hugging Face checkpoints to .litertlm bundles. `convert` is the public API; the modules behind it are not."""
+"""Convert Hugging Face checkpoints to .litertlm bundles.
+
+`convert` and `convert_adapter` are the public API; the modules behind them are not.
+"""
 
 import importlib.util
 
@@ -10,6 +13,7 @@ if importlib.util.find_spec("ai_edge_litert") is None:
         "copy the .litertlm file here, and run it with --backend tflite"
     )
 
+from converters.adapter import convert_adapter
 from converters.pipeline import convert
 
-__all__ = ["convert"]
+__all__ = ["convert", "convert_adapter"]

@@ -218,8 +218,18 @@ class Lora:
             if down := self._weights.optional(f"{canonical(name)}.lora_A.weight", (None, inputs)):
                 up = self._weights.required(f"{canonical(name)}.lora_B.weight", (outputs, down.shape[0]))
                 found[name] = down.scaled(self._scale(down)).read().T, up.read().T
+        self._ignore_untrained()
         self.require_all_read("the bundle", f"merge it with `edge convert --lora {self.files.name}`")
         return found
+
+    def _ignore_untrained(self) -> None:
+        """Count the factors of a module as read if the second is still zero, as in a tower that training never ran."""
+        unread = set(self._weights.unread())
+        for name, stored in self._weights.stored.items():
+            module = name.removesuffix(".lora_B.weight")
+            if module != name and stored.name in unread and stored.shape and not stored.weight().read().any():
+                self._weights.ignore(f"{module}.lora_A.weight")
+                self._weights.ignore(name)
 
     def ignore(self, weight_name: str) -> None:
         """Count the adapter's weights for a module as read, because the model does not use that module."""

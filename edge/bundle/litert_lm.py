@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from edge import cpu
-from edge.bundle import external, gpu, names
+from edge.bundle import adapter_inputs, external, gpu, names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import read_signatures
@@ -156,6 +156,24 @@ def _notes(bundle: Bundle, metadata: Metadata) -> list[str]:
         notes.append(
             f"Pictures must lie within a turn's first {width:,} tokens, and a turn needs that much of the context free."
         )
+    return notes + adapter_notes(bundle)
+
+
+def adapter_notes(bundle: Bundle) -> list[str]:
+    """What an app must know of a bundle that was converted with `--lora-rank`."""
+    rank = adapter_inputs.read_rank(bundle)
+    if rank is None:
+        if adapter_inputs.module_shapes(bundle):
+            return ["LiteRT-LM ignores an adapter for this bundle. To use one there, convert the model again."]
+        return []
+    notes = [
+        f"LiteRT-LM takes adapters of attention up to rank {rank}: give a file from `edge adapter` as the lora_path.",
+        "Once one chat has an adapter, every chat must name a file, or it gets another chat's adapter or fails. "
+        "`edge adapter --base` writes the base model's.",
+        "Each chat that names a file holds an adapter's memory until the engine closes, so reload that now and then.",
+    ]
+    if bundle.find(Kind.GRAPH, names.MTP_DRAFTER):
+        notes.append("Switch enable_speculative_decoding off in a chat with an adapter, or the base model verifies it.")
     return notes
 
 

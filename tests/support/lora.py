@@ -4,11 +4,14 @@ import peft
 import torch
 import transformers
 
+from tests.support.agreement import short_reply
 from tests.support.checkpoints import (
     random_ids,
 )
 
 IDS = [token + 10 for token in random_ids(40)]
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj"]  # all that LiteRT-LM can adapt
+QUESTIONS = ("Who is there?", "Alice!")
 
 
 def save_adapter(source, folder, kind=transformers.AutoModelForCausalLM, rows=None, saving=None, **settings):
@@ -33,3 +36,15 @@ def save_adapter(source, folder, kind=transformers.AutoModelForCausalLM, rows=No
             parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
     model.save_pretrained(folder, **saving or {})
     return peft.PeftModel.from_pretrained(base(), folder).eval().requires_grad_(False)
+
+
+def save_strong_adapter(source, folder, **settings):
+    """One that LiteRT-LM takes, and that changes a random model's greedy replies. Returns the folder."""
+    save_adapter(source, folder, **{"target_modules": ATTENTION, "lora_alpha": 32} | settings)
+    return folder
+
+
+def two_turns(engine, **adapter):
+    """The replies of a chat that ends each turn itself, so that LiteRT-LM goes on in the same conversation."""
+    chat = engine.conversation(**adapter)
+    return [chat.send(question, **short_reply(engine)).text for question in QUESTIONS]
