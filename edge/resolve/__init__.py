@@ -1,7 +1,7 @@
 """Turns what the user calls a model (a bundle, a checkpoint folder or a Hub id) into a bundle on disk.
 
-`convert`, `adapt_chat` and `open_adapter` are the runtime's ways into the converter. Each imports it when called, so
-that a warm start never does.
+`convert` and the functions for adapters are the runtime's ways into the converter. Each imports it when called, so that
+a warm start never does.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from edge import disk_cache
+from edge.bundle.adapter_file import AdapterFile, is_adapter_file
 from edge.bundle.metadata import Metadata
 from edge.errors import BundleError, CheckpointError, EdgeError, StorageError, UsageError
 from edge.resolve import hub
@@ -21,7 +22,16 @@ from edge.resolve.folders import checkpoint_files
 from edge.storage.files import require_writable, user_path
 from edge.storage.hub import refuse_address
 
-__all__ = ["Progress", "adapt_chat", "checkpoint_files", "convert", "open_adapter", "resolve_model"]
+__all__ = [
+    "Progress",
+    "adapt_chat",
+    "checkpoint_files",
+    "convert",
+    "convert_adapter",
+    "encode_adapter",
+    "open_adapter",
+    "resolve_model",
+]
 
 Progress = Callable[[int, int], None]
 _Converter = Callable[[str], None]
@@ -154,7 +164,22 @@ def convert(*arguments: Any, **options: Any) -> Path:
     return converters.convert(*arguments, **options)
 
 
+def convert_adapter(*arguments: Any, **options: Any) -> Path:
+    """Call `converters.convert_adapter`."""
+    import converters
+
+    return converters.convert_adapter(*arguments, **options)
+
+
+def encode_adapter(*arguments: Any) -> bytes:
+    from converters import adapter
+
+    return adapter.encode_adapter(*arguments)
+
+
 def adapt_chat(adapter: Any, metadata: Metadata, tokenizer: str, vocabulary_size: int) -> tuple[Metadata, str]:
+    if isinstance(adapter, AdapterFile):  # it holds only weights
+        return metadata, tokenizer
     from converters import chat
 
     return chat.adapt_chat(adapter, metadata, tokenizer, vocabulary_size)
@@ -162,6 +187,9 @@ def adapt_chat(adapter: Any, metadata: Metadata, tokenizer: str, vocabulary_size
 
 def open_adapter(source: str | os.PathLike[str]) -> Any:
     """Open a LoRA adapter. If the Hub's cache holds it whole, it waits for the Hub no longer than a cached model."""
+    path = user_path("lora", source)
+    if path.is_file() and (path.suffix == ".tflite" or is_adapter_file(path)):
+        return AdapterFile(path)
     from converters.sources import lora
 
     snapshot = hub.cached_snapshot(str(source)) if _is_hub_id(source) else None
