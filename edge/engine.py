@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from edge.speech.spoken import Speech
     from edge.speech.transcript import Transcript
 
-_ADAPTER_READER = AdapterReader(resolve.open_adapter, resolve.adapt_chat, resolve.checkpoint_files)
+_ADAPTER_READER = AdapterReader(
+    resolve.open_adapter, resolve.adapt_chat, resolve.checkpoint_files, resolve.encode_adapter
+)
 
 
 class Engine:
@@ -156,8 +158,9 @@ class Engine:
 
         `tools` are functions and OpenAI-style schemas. With `automatic_tool_calling`, the functions that the model
         calls are run and it goes on from their results, up to `max_tool_rounds` times in one reply. With
-        `drop_oldest`, a full context loses its oldest turns and raises no error. `lora` is a PEFT adapter.
-        Only conversations and sessions with the same `cache_salt` reuse what another has computed.
+        `drop_oldest`, a full context loses its oldest turns and raises no error. `lora` is a PEFT adapter, or a
+        file that `edge adapter` wrote. Only conversations and sessions with the same `cache_salt` reuse what another
+        has computed.
         """
         automatic = switch("automatic_tool_calling", automatic_tool_calling)
         rounds = integer(0)("max_tool_rounds", max_tool_rounds)
@@ -268,17 +271,17 @@ class Engine:
 
     def _new_core(self, lora: AdapterSource | None, scale: float, cache_salt: str | None) -> Core:
         model = self._loaded()
+        core: Core
         if isinstance(model, LoadedModel):
             core = SessionCore(model, self._defaults, cache_salt)
-            core.set_lora(lora, scale)
-            return core
-        from edge.litert_lm.core import LiteRtLmCore
+        else:
+            from edge.litert_lm.core import LiteRtLmCore
 
-        if lora is not None or scale != 1:
-            raise lacking("an adapter that is not merged")
-        if cache_salt is not None:
-            raise lacking("cache_salt")
-        return LiteRtLmCore(model, self._defaults)
+            if cache_salt is not None:
+                raise lacking("cache_salt")
+            core = LiteRtLmCore(model, self._defaults)
+        core.set_lora(lora, scale)
+        return core
 
     def _loaded(self) -> "LoadedModel | LiteRtLmModel":
         if self._model is None:
@@ -299,7 +302,7 @@ def _load_in_litert_lm(
     from edge.litert_lm.model import LiteRtLmModel, engine_settings
 
     engine_settings(config)  # a mistake shows before a download begins
-    loaded = LiteRtLmModel(resolve.resolve_model(model), config)
+    loaded = LiteRtLmModel(resolve.resolve_model(model), config, _ADAPTER_READER)
     try:
         loaded.translator.check(loaded.options.overridden(options))
     except UsageError:

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from edge.bundle.container import Bundle
 from edge.bundle.metadata import Metadata
 from edge.decoding.options import STRENGTH
 from edge.executor import DecoderGraphs, LoraAdapter
 from edge.prompt.text_processor import TextProcessor
-from edge.storage.files import user_path
+from edge.storage.files import fingerprint, user_path
 
 AdapterSource = str | os.PathLike[str]
 
-_KEPT = 4  # beyond those that are in use
+KEPT = 4  # beyond those that are in use
 
 
 class AdapterReader(NamedTuple):
@@ -25,6 +26,7 @@ class AdapterReader(NamedTuple):
     open: Callable[[AdapterSource], Any]
     adapt_chat: Callable[[Any, Metadata, str, int], tuple[Metadata, str]]
     fingerprint: Callable[[Path], object]  # changes when a folder's files do
+    encode: Callable[[Bundle, Any, str, float], bytes]  # an open adapter, with its name and scale, to LiteRT-LM's file
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,25 @@ class LoadedAdapter:
 
 
 @dataclass(frozen=True)
-class _CacheKey:
+class AdapterKey:
     identity: str  # the same for every spelling of a folder's path, until its files change
     source: AdapterSource = field(compare=False)  # as the user gave it, for messages
+
+    @classmethod
+    def of(cls, source: AdapterSource, reader: AdapterReader) -> "AdapterKey":
+        path = user_path("lora", source)
+        if not path.exists():
+            return cls(repr(source), source)
+        contents = reader.fingerprint(path) if path.is_dir() else fingerprint(path.stat())
+        return cls(repr((path.resolve(), contents)), source)
 
 
 class LoraCache:
     """Keeps the adapters that were used last. A folder is read again if its files have changed."""
 
     def __init__(self, decoder: DecoderGraphs, text: TextProcessor, reader: AdapterReader) -> None:
-        self._fingerprint = reader.fingerprint
-        self._load = functools.lru_cache(_KEPT)(functools.partial(_load, decoder, text, reader))
+        self._reader = reader
+        self._load = functools.lru_cache(KEPT)(functools.partial(_load, decoder, text, reader))
         self._lock = threading.Lock()
 
     def get(self, source: AdapterSource | None, scale: float) -> LoadedAdapter | None:
@@ -52,14 +62,13 @@ class LoraCache:
         scale = STRENGTH("lora_scale", scale)
         if source is None:
             return None
-        path = user_path("lora", source)
-        identity = repr((path.resolve(), self._fingerprint(path)) if path.is_dir() else source)
+        key = AdapterKey.of(source, self._reader)
         with self._lock:  # so that two threads do not both load it
-            loaded = self._load(_CacheKey(identity, source))
+            loaded = self._load(key)
         return replace(loaded, weights=loaded.weights.scaled(scale)) if scale else None
 
 
-def _load(decoder: DecoderGraphs, text: TextProcessor, reader: AdapterReader, key: _CacheKey) -> LoadedAdapter:
+def _load(decoder: DecoderGraphs, text: TextProcessor, reader: AdapterReader, key: AdapterKey) -> LoadedAdapter:
     lora = reader.open(key.source)
     weights = LoraAdapter.load(decoder, os.fspath(key.source), lora.factors)
     assert isinstance(text.tokenizer.source, str)  # only edge-lm's own bundles take adapters, and they have JSON

@@ -14,6 +14,7 @@ from edge.decoding.results import FinishReason, Piece, Stats
 from edge.decoding.stream import Recorder, ReplySource, Stream
 from edge.errors import UsageError
 from edge.executor import Token
+from edge.lora import AdapterSource
 from edge.prompt.messages import ChatMessage
 from edge.prompt.text_processor import TextProcessor
 
@@ -86,6 +87,9 @@ class Core(Protocol):
 
     def end_reply(self) -> None:
         """End a reply that the caller left unfinished."""
+
+    def set_lora(self, lora: AdapterSource | None, scale: float) -> None:
+        """Go on with another adapter, or with none."""
 
     def cancel(self) -> None: ...
 

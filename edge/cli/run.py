@@ -42,7 +42,7 @@ _LOG = logging.getLogger("edge")
     type=click.IntRange(1),
     help="Most tokens for a picture. Fewer is faster.",
 )
-@click.option("--lora", metavar="DIR", help="A PEFT adapter, as a folder or a Hub id.")
+@click.option("--lora", metavar="DIR", help="A PEFT adapter, as a folder or a Hub id, or `edge adapter`'s file.")
 @click.option("--lora-scale", type=float, default=1.0, help="The adapter's strength.")
 @click.option("--restore", metavar="FILE", help="Go on from a chat that --save or /save wrote.")
 @click.option("--any-model", is_flag=True, help="With --restore, take the messages of another model's chat.")
@@ -83,8 +83,8 @@ def command(
         raise UsageError("a saved chat has its own system message, so --system cannot go with --restore")
     if lora is None and lora_scale != 1:
         raise UsageError("--lora-scale needs an adapter: give one with --lora")
-    if engine_args["runtime"] != "edge" and (lora, save, restore) != (None, None, None):
-        raise lacking("--lora, --save and --restore")
+    if engine_args["runtime"] != "edge" and (save, restore) != (None, None):
+        raise lacking("--save and --restore")
     if save is not None:
         from edge.chat.serialization import CHAT_FILE
 

@@ -23,6 +23,7 @@ from edge.litert_lm.model import LiteRtLmModel
 from edge.litert_lm.process import Json, WorkerProcess
 from edge.litert_lm.rounds import LiteRtLmRound
 from edge.litert_lm.settings import seeded
+from edge.lora import AdapterSource
 from edge.prompt.content import text_of
 from edge.prompt.messages import ChatMessage
 from edge.prompt.text_processor import TextProcessor
@@ -66,12 +67,30 @@ class LiteRtLmCore:
     def __init__(self, model: LiteRtLmModel, defaults: Defaults) -> None:
         self.defaults = defaults
         self._model = model
+        self._adapter = model.adapters.base
         self._conversation: _OpenConversation | None = None
         self._stream: Stream | None = None
 
     @property
     def text(self) -> TextProcessor:
         return self._model.text
+
+    def set_lora(self, lora: AdapterSource | None, scale: float) -> None:
+        """The adapter is among a conversation's settings, so the next turn opens a new one."""
+        adapter = self._model.adapters.get(lora, scale)
+        self.end_reply()
+        self._adapter = adapter
+
+    def _adapter_settings(self, options: Options) -> Json:
+        """LiteRT-LM verifies drafts with the base model, so a chat with an adapter must have none."""
+        model = self._model
+        is_adapted = self._adapter is not model.adapters.base
+        if is_adapted and options.speculate == "mtp":
+            raise lacking("speculate='mtp' with an adapter")
+        return {
+            "lora_path": self._adapter.path if self._adapter else None,
+            "speculates": model.translator.speculates(options) and not is_adapted,
+        }
 
     def responder(self, options: Options, toolbox: "Toolbox | None", *, drops_oldest: bool) -> Responder:
         self._model.translator.check(options)
@@ -93,7 +112,8 @@ class LiteRtLmCore:
         fitted = fit_turns(markup, parsed, tools, options.template_variables)
         start = start_of_turn(fitted)
         message = turn_json(fitted[start:])
-        conversation = self._conversation_with(fitted[:start], model.translator.for_conversation(options, tools))
+        settings = model.translator.for_conversation(options, tools) | self._adapter_settings(options)
+        conversation = self._conversation_with(fitted[:start], settings)
         process = conversation.process
         try:
             fed = process.call("render", conversation=conversation.id, message=message)
@@ -129,6 +149,7 @@ class LiteRtLmCore:
             return current
         del current  # so that LiteRT-LM frees the old cache before it makes the new one
         self._conversation = None
+        process = self._model.process_for_new_chat()
         conversation = _OpenConversation(process, settings)
         seeded_settings = {**settings, "sampler": seeded(settings["sampler"])}
         earlier = list(map(message_json, history))
@@ -150,9 +171,10 @@ class LiteRtLmCore:
             "text": text,
             "sampler": seeded(model.translator.sampler(options)),
             "max_tokens": model.translator.max_tokens(options, len(fed)),
-            "speculates": model.translator.speculates(options),
+            **self._adapter_settings(options),
         }
-        source = LiteRtLmRound(model, model.process(), ("complete", arguments), fed, 0, options, threading.Event())
+        process = model.process_for_new_chat()
+        source = LiteRtLmRound(model, process, ("complete", arguments), fed, 0, options, threading.Event())
         source.echo = echo if options.echo else ""
         return source
 
@@ -175,4 +197,6 @@ class LiteRtLmCore:
 
     def fork(self) -> "LiteRtLmCore":
         self.end_reply()
-        return LiteRtLmCore(self._model, self.defaults)
+        fork = LiteRtLmCore(self._model, self.defaults)
+        fork._adapter = self._adapter
+        return fork

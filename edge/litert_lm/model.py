@@ -16,9 +16,11 @@ from edge.bundle.signatures import read_signatures
 from edge.decoding.options import Options
 from edge.errors import BundleError, ContextError, UsageError
 from edge.executor import EngineConfig, placeholders
+from edge.litert_lm.adapters import AdapterFiles
 from edge.litert_lm.messages import checked_text
 from edge.litert_lm.process import Json, WorkerProcess
 from edge.litert_lm.settings import Translator
+from edge.lora import AdapterReader
 from edge.prompt.text_processor import TextProcessor
 from edge.runtime import lacking
 from edge.text.loading import load_tokenizer
@@ -31,7 +33,7 @@ _MEDIA_BACKENDS = {"image": "vision_backend", "audio": "audio_backend"}
 class LiteRtLmModel:
     """Holds the worker in which the engine runs. After a crash or `release`, the next use starts another."""
 
-    def __init__(self, path: Path, config: EngineConfig) -> None:
+    def __init__(self, path: Path, config: EngineConfig, adapter_reader: AdapterReader) -> None:
         self.path = path
         self.bundle = bundle = Bundle(path)
         disk_cache.verify_once(bundle)
@@ -67,6 +69,8 @@ class LiteRtLmModel:
         if self._file.suffix != SUFFIX:  # the Hub's cache, for one, names a file by its hash
             self._file = Path(self._folder.name, f"model{SUFFIX}")
             self._file.symlink_to(path.resolve())
+        self.adapters = AdapterFiles(bundle, self._folder.name, adapter_reader)
+        self._chats_opened = 0  # in the current worker
         self._threads = config.threads
         self._settings = engine_settings(config) | {"max_num_tokens": self.context}
         for modality in self.modalities:
@@ -98,15 +102,29 @@ class LiteRtLmModel:
                 process.close()
                 raise
             self._process = process
+            self._chats_opened = 0
             self._processes.add(process)
             self.load_s = time.perf_counter() - started
             return process
+
+    def process_for_new_chat(self) -> WorkerProcess:
+        """The worker in which to open a conversation or a session. One that has loaded too many adapters is let go."""
+        with self._lock:
+            limit = self.adapters.loads_per_worker
+            if limit and self._chats_opened >= limit:
+                self._process = None
+        process = self.process()
+        with self._lock:
+            self._chats_opened += 1
+        return process
 
     def tokenize(self, text: str) -> list[int]:
         return list(self.process().call("tokenize", text=checked_text(text))["ids"])
 
     def warm_up(self) -> None:
-        request = self.process().request("complete", text="Ready", sampler=None, max_tokens=2, speculates=False)
+        base = self.adapters.base
+        arguments = {"sampler": None, "max_tokens": 2, "speculates": False, "lora_path": base and base.path}
+        request = self.process_for_new_chat().request("complete", text="Ready", **arguments)
         while request.next_event():
             pass
 

@@ -88,7 +88,6 @@ class Translator:
             "thinking": thinking,
             "variables": options.template_variables,
             "constrained": options.answer_grammar is not None,  # a grammar stays in force until another replaces it
-            "speculates": self.speculates(options),
         }
 
     def max_tokens(self, options: Options, prompt_length: int) -> int | None:

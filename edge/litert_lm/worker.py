@@ -89,6 +89,7 @@ class Worker:
             sampler_config=settings["sampler"] and litert_lm.SamplerConfig(**settings["sampler"]),
             constrained_decoding_config=constraints,
             enable_speculative_decoding=settings["speculates"],
+            lora_config=litert_lm.LoraConfig(lora_path=settings["lora_path"]),
         )
         yield {}
 
@@ -125,12 +126,15 @@ class Worker:
         if self._request not in self._cancelled:
             yield {"measures": _measures(chat.get_benchmark_info()), "position": chat.token_count}
 
-    def complete(self, text: str, sampler: Json | None, max_tokens: int | None, speculates: bool) -> Iterator[Json]:
+    def complete(
+        self, text: str, sampler: Json | None, max_tokens: int | None, speculates: bool, lora_path: str | None
+    ) -> Iterator[Json]:
         with self._engine.create_session(
             apply_prompt_template=False,
             sampler_config=sampler and litert_lm.SamplerConfig(**sampler),
             max_output_tokens=max_tokens,
             enable_speculative_decoding=speculates,
+            lora_config=litert_lm.LoraConfig(lora_path=lora_path),
         ) as session:
             session.run_prefill([text])
             for chunk in self._until_cancelled(session, session.run_decode_async()):

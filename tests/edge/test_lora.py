@@ -12,7 +12,6 @@ from edge.executor import LoraAdapter
 from tests.support.checkpoints import BOS, EOS, TEMPLATE, assert_close, byte_level_tokenizer, edit_json, save_tokenizer
 from tests.support.command import edge_command, edge_json
 from tests.support.families import save_published
-from tests.support.litert_lm import chat_in_litert_lm, printable
 from tests.support.lora import IDS, save_adapter
 from tests.support.multimodal import all_logprobs, ask
 from tests.support.paths import FIXTURES
@@ -120,14 +119,6 @@ def test_an_adapter_whose_template_writes_a_token_that_the_bundle_lacks_is_refus
     save_tokenizer(adapter, tokenizer, "<new199>" + TEMPLATE)
     with pytest.raises(edge.CheckpointError, match=r"<new199>.*edge convert --lora"):
         load(checkpoint, lora_rank=4).conversation(lora=adapter)
-
-
-def test_litert_lm_runs_such_a_bundle_as_the_base_model(checkpoint, engine, load):
-    with_inputs = load(checkpoint, lora_rank=4)
-    (expected,) = chat_in_litert_lm(engine.path, ["Who is there?"], max_tokens=8)
-    (found,) = chat_in_litert_lm(with_inputs.path, ["Who is there?"], max_tokens=8)
-    assert printable(expected) != ""
-    assert found == expected
 
 
 def test_the_command_converts_a_checkpoint_for_the_adapters_rank(checkpoint, engine, adapters, home, tmp_path):

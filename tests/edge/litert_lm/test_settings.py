@@ -66,7 +66,6 @@ def test_a_setting_of_the_engine(bundle, setting):
 
 def test_what_only_edge_lms_runtime_does(phone, tmp_path):
     for attempt in [
-        lambda: phone.conversation(lora=tmp_path),
         lambda: phone.conversation(drop_oldest=True),
         lambda: phone.conversation(cache_salt="a"),
         lambda: phone.conversation().candidates("Hi", 2),
