@@ -146,7 +146,7 @@ class Session:
     @in_turn
     def set_lora(self, lora: AdapterSource | None, scale: float = 1.0) -> None:
         """Go on with another adapter or none. The next call prefills the tokens again."""
-        own_core(self._core, "lora").set_lora(lora, scale)
+        self._core.set_lora(lora, scale)
 
     def cancel(self) -> None:
         """End the current reply or prefill within one step. Any thread may call this."""

@@ -170,7 +170,7 @@ class Conversation:
     @in_turn
     def set_lora(self, lora: AdapterSource | None, scale: float = 1.0) -> None:
         """Go on with another adapter or none. The next reply prefills the history again."""
-        own_core(self._core, "lora").set_lora(lora, scale)
+        self._core.set_lora(lora, scale)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history and the filled part of the cache to a file, for `Engine.restore`.
