@@ -1,0 +1,32 @@
+"""Adapters on LiteRT-LM's GPU backend. Each reply is one token, as longer ones vary there on a busy machine."""
+
+import pytest
+
+from tests.support.families import save_published
+from tests.support.litert_lm import in_litert_lm
+from tests.support.lora import save_strong_adapter
+from tests.support.paths import FIXTURES
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+
+
+def first_tokens(engine, **adapter):
+    questions = ("Who is there?" * count for count in range(1, 9))
+    return [engine.conversation(**adapter).send(question, max_tokens=1).text for question in questions]
+
+
+@pytest.mark.parametrize("family", ["Granite 4", "Gemma 4"])
+def test_replies_are_those_of_the_base_and_of_merged_weights_on_the_cpu(tmp_path, convert, monkeypatch, family):
+    source = FIXTURES / "gemma4-ple/checkpoint" if family == "Gemma 4" else save_published(tmp_path / "source", family)
+    adapter = save_strong_adapter(source, tmp_path / "adapter")
+    with in_litert_lm(convert(source)) as plain, in_litert_lm(convert(source, lora=adapter)) as merged:
+        untuned = first_tokens(plain)
+        tuned = first_tokens(merged)
+    assert tuned != untuned
+    base = convert(source, lora_rank=4)
+    with in_litert_lm(base, backend="gpu") as engine:
+        assert first_tokens(engine, lora=adapter) == tuned
+        assert first_tokens(engine) == untuned
+    monkeypatch.setattr("edge.bundle.adapter_inputs.read_rank", lambda _: None)  # as an app that names no file
+    with in_litert_lm(base, backend="gpu") as engine:
+        assert first_tokens(engine) == untuned
