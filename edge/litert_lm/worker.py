@@ -138,6 +138,12 @@ class Worker:
             if self._request not in self._cancelled:
                 yield {"measures": _measures(session.get_benchmark_info()), "position": None}
 
+    def score(self, text: str, continuation: str) -> Iterator[Json]:
+        with self._engine.create_session(apply_prompt_template=False) as session:
+            session.run_prefill([text])
+            scored = session.run_text_scoring([continuation], store_token_lengths=True)
+            yield {"logprobs": scored.token_scores[0]}
+
     def _until_cancelled(self, owner: Any, chunks: Iterator[Any]) -> Iterator[Any]:
         """Yield the chunks. They are read to their end, as the library calls back until then."""
         with self._lock:
