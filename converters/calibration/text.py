@@ -1,4 +1,4 @@
-"""The token ids to calibrate on: a user's text, or what the model writes itself."""
+"""The token ids to calibrate on: a user's text or examples, or what the model writes itself."""
 
 import contextlib
 import math
@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 import edge
 from converters import specs
+from converters.calibration.examples import render_examples
 from converters.chat import Chat
 from converters.networks.model import build
 from converters.quantize import RECIPES
 from converters.sources.prose import load_tokenizer, read_prose
 from edge.bundle.container import Kind, Part, write_bundle
 from edge.bundle.metadata import Extras, Metadata, metadata_parts
+from edge.dataset import SUFFIXES
 from edge.disk_cache import cache_in
 from edge.errors import TemplateError, UsageError
 
@@ -43,9 +45,10 @@ def _text_shape(spec: specs.Decoder) -> tuple[int, int]:
 
 def read_text(spec: specs.Decoder, chat: Chat, file: str | os.PathLike[str]) -> TokenMatrix:
     """Take windows of the file, spread evenly over it if it is longer than is needed."""
-    text = read_prose("calibration", file)
+    has_examples = Path(file).suffix.lower() in SUFFIXES
+    texts = render_examples(file, chat.template) if has_examples else [read_prose("calibration", file)]
     tokenizer = load_tokenizer(chat.tokenizer.definition)
-    ids = list(tokenizer.encode(text, add_special_tokens=False).ids)
+    ids = [token for text in texts for token in tokenizer.encode(text, add_special_tokens=False).ids]
     rows = spec.embedding.table.shape[0]
     if len(ids) < _LEAST_GIVEN:
         raise UsageError(
