@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from edge.engine import Engine
     from edge.evaluation.checking import CheckReport, check
     from edge.evaluation.inspection import BundleInfo, inspect
+    from edge.evaluation.task.procedure import evaluate
+    from edge.evaluation.task.report import EvalReport, EvalResult
     from edge.media.inputs import Audio, Image
     from edge.session import Session
     from edge.speech.spoken import Speech, SpeechStats
@@ -39,6 +41,8 @@ __all__ = [
     "Conversation",
     "EdgeError",
     "Engine",
+    "EvalReport",
+    "EvalResult",
     "Image",
     "Logprob",
     "MediaError",
@@ -58,6 +62,7 @@ __all__ = [
     "Transcript",
     "UsageError",
     "check",
+    "evaluate",
     "inspect",
 ]
 
@@ -67,6 +72,8 @@ _HOMES = {
     "Engine": "engine",
     "Session": "session",
     "Stream": "decoding.stream",
+    "evaluate": "evaluation.task.procedure",
+    **dict.fromkeys(("EvalReport", "EvalResult"), "evaluation.task.report"),
     **dict.fromkeys(("BundleInfo", "inspect"), "evaluation.inspection"),
     **dict.fromkeys(("CheckReport", "check"), "evaluation.checking"),
     **dict.fromkeys(("Audio", "Image"), "media.inputs"),

@@ -15,7 +15,7 @@ import click
 from edge.cli.output import guard_diagnostics, print_error
 from edge.errors import EdgeError
 
-_COMMANDS = ("run", "serve", "transcribe", "speak", "convert", "check", "inspect", "bench", "cache")
+_COMMANDS = ("run", "serve", "transcribe", "speak", "convert", "check", "eval", "inspect", "bench", "cache")
 _ERROR_STATUS = 2
 
 
