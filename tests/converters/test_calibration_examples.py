@@ -1,0 +1,53 @@
+"""Calibration on the file of examples that `edge eval` takes."""
+
+import pytest
+import transformers
+
+import converters
+import edge
+from converters.calibration.examples import render_examples
+from converters.chat import read_chat
+from converters.sources.checkpoint import Checkpoint
+from tests.support.checkpoints import PROSE, save_llama
+from tests.support.dialects import OSLO, WEATHER
+from tests.support.examples import assistant, user, write_rows
+
+
+def template_of(source):
+    return read_chat(Checkpoint(source, None)).template
+
+
+def test_examples_give_the_bundle_that_their_text_in_the_template_gives(checkpoint, tmp_path):
+    def bundle(file):
+        return converters.convert(checkpoint, tmp_path / "b", quantize="int4", calibration=file).read_bytes()
+
+    chats = [[user(PROSE), assistant(f"Zoë {number}")] for number in range(8)]
+    texts = transformers.AutoTokenizer.from_pretrained(checkpoint).apply_chat_template(chats, tokenize=False)
+    (tmp_path / "a.txt").write_text("".join(texts), encoding="utf-8")
+    cells = "".join(f'"{PROSE}";Zoë {number}\n' for number in range(8))
+    (tmp_path / "a.CSV").write_text(f"prompt;completion\n{cells}", encoding="utf-16")
+    expected = bundle(tmp_path / "a.txt")
+    assert bundle(write_rows(tmp_path / "a.jsonl", *chats)) == expected
+    assert bundle(tmp_path / "a.CSV") == expected
+
+
+def test_tools_and_calls_are_written_as_in_transformers(dialects, tmp_path):
+    source, _ = dialects("qwen3")
+    chat = [user("Weather?"), assistant("", tool_calls=[{"type": "function", "function": OSLO}])]
+    file = write_rows(tmp_path / "a.jsonl", {"messages": chat, "tools": [WEATHER]})
+    expected = transformers.AutoTokenizer.from_pretrained(source).apply_chat_template(chat, [WEATHER], tokenize=False)
+    assert render_examples(file, template_of(source)) == [expected]
+
+
+def test_without_a_template_the_texts_are_joined_and_pictures_are_left_out_with_a_warning(tmp_path, caplog):
+    rows = [{"text": "Prose."}, {"prompt": "Two", "completion": " three", "images": ["absent.png"]}]
+    assert render_examples(write_rows(tmp_path / "a.jsonl", *rows), None) == ["Prose.\n", "Two three\n"]
+    assert "calibration sees no pictures" in caplog.text
+
+
+def test_a_row_that_the_template_refuses_is_named(tmp_path):
+    template = "{% if messages | length > 1 %}{{ raise_exception('too long') }}{% endif %}{{ messages[0].content }}"
+    source = save_llama(tmp_path / "source", text={"template": template})
+    file = write_rows(tmp_path / "a.jsonl", [user("a")], [user("a"), assistant("b")])
+    with pytest.raises(edge.UsageError, match="line 2: the chat template refuses these messages: too long"):
+        render_examples(file, template_of(source))
