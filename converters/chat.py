@@ -74,12 +74,20 @@ def with_system(chat: Chat, system: str, context: int) -> Chat:
     if chat.template is None or not turns.shows_system(chat.template):
         lacking = "the chat template has no place for a system message" if chat.template else "the model does not chat"
         raise UsageError(f"{lacking}: leave out --system")
-    prompt = chat.template.render(with_default_system([_QUESTION], system))
-    length = len(load_tokenizer(chat.tokenizer.definition).encode(prompt, add_special_tokens=False).ids)
+    chat = replace(chat, system=system)
+    length = shortest_prompt(chat)
     if length >= context:
         cure = "shorten it, or give a larger --context"
         raise UsageError(f"with this system message a prompt takes {length:,} tokens or more, of {context:,}: {cure}")
-    return replace(chat, system=system)
+    return chat
+
+
+def shortest_prompt(chat: Chat) -> int:
+    """How many tokens a short question takes with the default system message, or 0 if there is none."""
+    if chat.template is None or chat.system is None:
+        return 0
+    prompt = chat.template.render(with_default_system([_QUESTION], chat.system))
+    return len(load_tokenizer(chat.tokenizer.definition).encode(prompt, add_special_tokens=False).ids)
 
 
 def require_usable(chat: Chat, spec: specs.Model, source: str) -> None:

@@ -1,41 +1,30 @@
 """Read a checkpoint, build its graphs, and pack them into a bundle."""
 
 import dataclasses
-import functools
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from converters import portability, provenance, specs
+from converters import budget, portability, provenance, specs
 from converters.chat import Chat, read_chat, require_usable, with_system
 from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
 from converters.families.pictures import warn_of_large_pictures, with_image_tokens
 from converters.families.whisper_generation import apply_generation_config
-from converters.graph import TfliteModel
-from converters.graph.external import movable_weights
 from converters.networks.decoder import PREFILL_WIDTHS
-from converters.networks.model import build
-from converters.portability import Portability
+from converters.packing import Layout, Package, Progress
 from converters.quantize import RECIPES, Int4, Recipe
 from converters.rotation import can_rotate, rotate_model, with_int8_cache
 from converters.smoothing import smooth_model
 from converters.sources import advice
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.generation import GenerationConfig, default_options
-from edge.bundle import external, names
-from edge.bundle.container import BUNDLE_FILE, Kind, Part, write_bundle
-from edge.bundle.gpu import ACTIVATIONS_KEY, BACKENDS_KEY, EDGE_LM_BACKEND
-from edge.bundle.metadata import Extras, Metadata, metadata_parts
-from edge.bundle.states import StateSpec
-from edge.bundle.voice import voice_part
+from edge.bundle.container import BUNDLE_FILE
 from edge.errors import CheckpointError, StorageError, UsageError
 from edge.storage.files import require_writable, user_path
-
-Progress = Callable[[int, int], None]
 
 CONTEXTS = range(min(PREFILL_WIDTHS), (1 << 20) + 1)
 QUANTIZED_KEYS = ("quantization_config", "quantization")  # in a config.json; the second is MLX's
@@ -44,7 +33,13 @@ _LOG = logging.getLogger("edge")
 _DEFAULT_CONTEXT = 4096
 _HIGHEST_RANK = 1024
 _CALIBRATION_SHARE = 980  # thousandths of a calibrated conversion's progress; the rest is the writing
-_BIDIRECTIONAL_MASKS = {None: [], "sliding": [names.LOCAL_MASK], "all": [names.MASK]}
+
+
+class _Default(str):
+    """A text that can be told from an equal one that a caller gives."""
+
+
+_UNCHOSEN = _Default("int8")
 
 
 def convert(
@@ -53,7 +48,8 @@ def convert(
     *,
     revision: str | None = None,
     system: str | None = None,
-    quantize: str = "int8",
+    max_memory: int | str | None = None,
+    quantize: str = _UNCHOSEN,
     calibration: bool | str | os.PathLike[str] = True,
     context: int | None = None,
     image_tokens: int | None = None,
@@ -75,12 +71,14 @@ def convert(
     Args:
         revision: The branch, tag or commit of a Hub id.
         system: The system message of every chat that has none of its own, in every runtime.
+        max_memory: The most that a full chat may take in either runtime, in bytes or as in "3GB". Of `quantize` and
+            `context`, those that are not given are chosen to fit.
         quantize: "int8", "int4", "int4-fast" or "none".
         calibration: For 4 bits: a text file to calibrate on, True for text that the model writes, or False for none.
         context: The most tokens that the bundle holds. By default 4,096, or the model's own limit if that is less.
         image_tokens: The most tokens that a picture's rows take, in every runtime. Fewer is faster, with less detail.
         lora: A PEFT adapter's folder or Hub id, to merge into the weights.
-        lora_rank: Add inputs through which edge-lm's runtime takes adapters of up to this rank.
+        lora_rank: Add inputs through which both runtimes take adapters of up to this rank.
         drafter: A Gemma 4 assistant's or an EAGLE head's folder or Hub id, for speculative decoding.
         separate_embedder: Look tokens up in a graph of their own, and give the decoder embeddings.
         external_weights: Keep each graph's matrices in a section of their own. It cannot go with `dynamic`.
@@ -97,7 +95,9 @@ def convert(
     _require_among("kv_cache_type", kv_cache_type, ["fp32", "int8"])
     _require_among("sliding_cache", sliding_cache, ["auto", "ring", "full"])
     _require_among("activation_data_type", activation_data_type, ["fp32", "fp16"])
-    _check_choices(quantize, calibration, context, lora_rank)
+    memory_limit = None if max_memory is None else budget.parse_size(max_memory)
+    quantizations = ["int8", "int4"] if memory_limit and quantize is _UNCHOSEN else [str(quantize)]
+    _check_choices(quantizations[-1], calibration, context, lora_rank)
     _check_types(image_tokens, ignore_settings, progress)
     if external_weights and dynamic:
         raise UsageError("LiteRT-LM reads no external weights for a dynamic decoder: choose one of the two options")
@@ -119,62 +119,60 @@ def convert(
         drafter_checkpoint.require_all_read(ignore_settings, as_drafter=True)
     if spec.synthesis and lora_rank:
         raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
-    context = _context(spec.decoder, context)
+    most_context = _context(spec.decoder, context)
     if system is not None:
-        chat = with_system(chat, system, context)
+        chat = with_system(chat, system, most_context)
     if image_tokens is not None:
         spec = with_image_tokens(spec, image_tokens)
-    portable = portability.prepare(spec, chat, context, dynamic=dynamic, edge_only=edge_only)
+    portable = portability.prepare(spec, chat, most_context, dynamic=dynamic, edge_only=edge_only)
     spec = portable.spec
-    warn_of_large_pictures(spec, context)
-    options: Mapping[str, Any]
+    sampling: Mapping[str, Any]
     if spec.speech:
-        spec, options = apply_generation_config(spec, checkpoint, ignore_settings)
+        spec, sampling = apply_generation_config(spec, checkpoint, ignore_settings)
     else:
-        options = _default_options(GenerationConfig(checkpoint, ignore_settings), spec, chat)
-
-    recipe = RECIPES[quantize]
+        sampling = _default_options(GenerationConfig(checkpoint, ignore_settings), spec, chat)
     if quantize == "int4-fast":
         _require_int4_fast(spec, family, calibration, lora_rank)
-        spec = rotate_model(spec)
-    elif quantize == "int8" and not lora_rank:  # an adapter given at run time was trained on unrotated weights
-        spec = rotate_model(smooth_model(spec))
-    if kv_cache_type == "int8":
-        spec = with_int8_cache(spec)
+
+    layout = Layout(
+        quantize=quantizations[0],
+        context=most_context,
+        lora_rank=lora_rank,
+        separate_embedder=separate_embedder,
+        dynamic=dynamic,
+        kv_cache_type=kv_cache_type,
+        sliding_cache=sliding_cache,
+        activation_data_type=activation_data_type,
+        external_weights=external_weights,
+    )
+    package = Package(spec, family, chat, portable, sampling, layout)
+    if memory_limit is not None:
+        layouts = budget.layouts(package, quantizations, is_context_open=context is None)
+        layout = budget.first_that_fits(package, layouts, memory_limit, is_calibrated=calibration is not False)
+    warn_of_large_pictures(spec, layout.context)
+
+    spec = _prepared_for_rounding(spec, layout)
+    recipe = RECIPES[layout.quantize]
     if isinstance(recipe.linear, Int4) and calibration is not False:
         calibration_file = None if calibration is True else calibration
         recipe, progress = _calibrate(spec, recipe, chat, calibration_file, progress)
-    thinks = bool(chat.markup and chat.markup.thought)
-    rings = not thinks if sliding_cache == "auto" else sliding_cache == "ring"
-    graphs, states = build(spec, recipe, context, separate_embedder, lora_rank, dynamic, rings)
-    extras = _extras(spec, chat, options, family, quantize, context)
-    chosen = {
-        "quantize": quantize,
-        "calibration": _recorded_calibration(quantize, calibration),
-        "context": context,
+    chosen = dataclasses.asdict(layout) | {
+        "calibration": _recorded_calibration(layout.quantize, calibration),
         "image_tokens": image_tokens,
-        "lora_rank": lora_rank,
-        "separate_embedder": separate_embedder,
-        "dynamic": dynamic,
-        "kv_cache_type": kv_cache_type,
-        "sliding_cache": sliding_cache,
-        "activation_data_type": activation_data_type,
-        "external_weights": external_weights,
         "ignore_settings": sorted(set(ignore_settings)),
     }
-    extras = replace(extras, source=provenance.describe(checkpoint, drafter_checkpoint, chosen))
-    metadata = _metadata(spec, chat, portable, extras, context, states)
-    tokenizer = portable.template.tokenizer if portable.template else chat.tokenizer
-    parts = metadata_parts(metadata, tokenizer.serialized())
-    if spec.synthesis:
-        parts.append(voice_part(spec.synthesis.voice))
-    constraints = _backend_constraints(graphs, portable, kv_cache_type)
-    stored = _with_table_once(graphs)
-    if external_weights:
-        stored = _with_external_weights(stored)
-    parts += _graph_parts(stored, activation_data_type, constraints, progress)
-    write_bundle(path, parts)
+    origin = provenance.describe(checkpoint, drafter_checkpoint, chosen)
+    replace(package, spec=spec, layout=layout, source=origin).write(path, recipe, progress)
     return path
+
+
+def _prepared_for_rounding(spec: specs.Model, layout: Layout) -> specs.Model:
+    """Change the model in ways that leave its logits as they are in float, and lessen the error of rounding."""
+    if layout.quantize == "int4-fast":
+        spec = rotate_model(spec)
+    elif layout.quantize == "int8" and not layout.lora_rank:  # a run-time adapter was trained on unrotated weights
+        spec = rotate_model(smooth_model(spec))
+    return with_int8_cache(spec) if layout.kv_cache_type == "int8" else spec
 
 
 def _require_among(name: str, value: object, choices: Collection[str]) -> None:
@@ -216,8 +214,10 @@ def _check_texts(**texts: object) -> None:
 
 def _recorded_calibration(quantize: str, calibration: bool | str | os.PathLike[str]) -> bool | str:
     """A file is known by its digest, since its path means nothing elsewhere."""
+    if not isinstance(RECIPES[quantize].linear, Int4):
+        return False
     if isinstance(calibration, bool):
-        return calibration and isinstance(RECIPES[quantize].linear, Int4)
+        return calibration
     return f"sha256:{provenance.file_digest(calibration)}"
 
 
@@ -249,47 +249,6 @@ def _default_options(generation: GenerationConfig, spec: specs.Model, chat: Chat
     if spec.synthesis:
         return spec.synthesis.sampling
     return default_options(generation, spec.decoder.head.shape[0], chat.stop_tokens)
-
-
-def _extras(
-    spec: specs.Model, chat: Chat, options: Mapping[str, Any], family: str, quantize: str, context: int
-) -> Extras:
-    rotary_switch = spec.decoder.rotary_switch(context)
-    return Extras(
-        family=family,
-        quantization=quantize,
-        kv_cache_type="int8" if spec.decoder.blocks[0].mixer.int8_cache else "fp32",
-        resizable=True,
-        rotary_switch=rotary_switch,
-        context=context if rotary_switch else None,
-        source_template=chat.template.source if chat.template else None,
-        template_tokens=chat.template.tokens if chat.template else {},
-        system=chat.system,
-        sampling=options,
-        vision=spec.vision.settings if spec.vision else None,
-        hearing=spec.audio.settings if spec.audio else None,
-        transcription=spec.speech.settings if spec.speech else None,
-        synthesis=spec.synthesis.settings if spec.synthesis else None,
-    )
-
-
-def _metadata(
-    spec: specs.Model, chat: Chat, portable: Portability, extras: Extras, context: int, states: Sequence[StateSpec]
-) -> Metadata:
-    kind = chat.kind(spec)
-    return Metadata(
-        context=context,
-        states=states,
-        start_token=chat.start_token,
-        stop_tokens=chat.stop_tokens,
-        template=portable.template.source if portable.template else None,
-        affixes=portable.template.affixes if portable.template else None,
-        extras=replace(extras, litert_lm_problem=portable.problem),
-        kind=kind,
-        thought=chat.markup.thought if chat.markup else None,
-        calls_tools=kind in chat.tool_kinds,
-        bidirectional_masks=_BIDIRECTIONAL_MASKS[spec.decoder.bidirectional_images],
-    )
 
 
 def _require_int4_fast(spec: specs.Model, family: str, calibration: object, lora_rank: int | None) -> None:
@@ -331,63 +290,3 @@ def _context(spec: specs.Decoder, wanted: int | None) -> int:
             )
         _LOG.warning("the model was trained on %d tokens, so expect poor replies past that", spec.trained_context)
     return context
-
-
-def _backend_constraints(graphs: Collection[str], portable: Portability, kv_cache_type: str) -> dict[str, str]:
-    """The only backends that may run a graph, for each that has such a limit."""
-    if portable.problem:
-        return dict.fromkeys(graphs, EDGE_LM_BACKEND)
-    return dict.fromkeys([names.DECODER, names.MTP_DRAFTER], "cpu") if kv_cache_type == "int8" else {}
-
-
-def _with_table_once(graphs: Mapping[str, TfliteModel]) -> Mapping[str, TfliteModel]:
-    """Make the embedder the decoder's guest, if its table is also the decoder's head."""
-    decoder = graphs[names.DECODER]
-    embedder = graphs.get(names.EMBEDDER)
-    if not (embedder and embedder.weights() & decoder.weights()):
-        return graphs
-    others = {name: model for name, model in graphs.items() if name != names.EMBEDDER}
-    return others | {names.DECODER: dataclasses.replace(decoder, guest=embedder.signatures)}
-
-
-def _with_external_weights(graphs: Mapping[str, TfliteModel]) -> Mapping[str, TfliteModel]:
-    """Move the matrices out of each graph for which LiteRT-LM reads a weights section."""
-    moved = dict(graphs)
-    for name in graphs.keys() & external.LITERT_LM_GRAPHS:
-        model = graphs[name]
-        if name in (names.EMBEDDER, names.PER_LAYER_EMBEDDER):
-            weights = movable_weights((), cpu_signatures=model.signatures)
-        else:
-            signatures = [*model.signatures, *(model.for_litert_lm or ())]
-            weights = movable_weights(signatures, cpu_signatures=model.guest or ())
-        moved[name] = dataclasses.replace(model, external=weights)
-    return moved
-
-
-def _graph_parts(
-    graphs: Mapping[str, TfliteModel], precision: str, constraints: Mapping[str, str], progress: Progress | None
-) -> list[Part]:
-    """The bundle's sections for the graphs, which report progress as their weights are written."""
-    done = 0
-    total = sum(model.weight_bytes() for model in graphs.values())
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        if progress:
-            progress(done, total)
-
-    def items(name: str) -> dict[str, str]:
-        """A section's metadata.
-
-        A GPU computes in float16 unless told otherwise, and the squares in an encoder's norms overflow that.
-        """
-        may_use_fp16 = name in (names.DECODER, names.MTP_DRAFTER)
-        backends = {BACKENDS_KEY: constraints[name]} if name in constraints else {}
-        return {"model_type": name, ACTIVATIONS_KEY: precision if may_use_fp16 else "fp32", **backends}
-
-    def part(name: str, model: TfliteModel) -> Part:
-        guest_items = items(names.EMBEDDER) if model.guest else {}
-        return Part(Kind.GRAPH, functools.partial(model.write, advance=advance), items(name), guest_items)
-
-    return [part(name, model) for name, model in graphs.items()]

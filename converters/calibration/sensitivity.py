@@ -12,8 +12,6 @@ from converters.graph import ops, placeholder
 from converters.layers.norm import normalize
 from converters.weights import Floats, Weight
 
-_BUDGET = 0.16  # what int8 may add, as a fraction of the int4 weights' bytes
-_FAST_BUDGET = 0.06  # the same with a scale for each row, which is chosen for its speed
 _LIKELIEST = 32  # the tokens at each position over which predictions are compared
 
 
@@ -73,8 +71,7 @@ def most_sensitive(costs: Mapping[Weight, float], encoding: quantize.Int4) -> se
     """Choose the weights to keep in int8: those with the highest cost for each byte, as far as the budget goes."""
     int4_bytes = {weight: encoding.size(weight) for weight in costs}
     added = {weight: math.prod(weight.shape) + 4 * weight.shape[0] - int4_bytes[weight] for weight in costs}
-    budget = _BUDGET if encoding.block else _FAST_BUDGET
-    left = budget * sum(int4_bytes.values())
+    left = encoding.int8_allowance * sum(int4_bytes.values())
     chosen = set()
     for weight in sorted(costs, key=lambda weight: -costs[weight] / added[weight]):
         if added[weight] <= left:

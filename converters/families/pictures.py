@@ -29,11 +29,17 @@ def with_image_tokens(spec: specs.Model, tokens: int) -> specs.Model:
     return replace(spec, vision=replace(vision, settings=settings))
 
 
-def warn_of_large_pictures(spec: specs.Model, context: int) -> None:
-    """In LiteRT-LM, a caller cannot give such a picture a smaller budget."""
+def most_picture_rows(spec: specs.Model) -> int:
+    """How many tokens the largest picture's rows take, or 0 if the model takes no pictures."""
     vision = spec.vision
     if isinstance(vision, specs.GridVision) and vision.settings.tiling:
-        tokens = (most_tiles(vision.settings.tiling, vision.side) + 1) * vision.rows
-        if tokens >= context:
-            advice = "lower --image-tokens, or raise --context"
-            _LOG.warning("a picture takes up to %d tokens, and the context holds %d: %s", tokens, context, advice)
+        return (most_tiles(vision.settings.tiling, vision.side) + 1) * vision.rows
+    return vision.rows if vision else 0
+
+
+def warn_of_large_pictures(spec: specs.Model, context: int) -> None:
+    """In LiteRT-LM, a caller cannot give a picture that is cut into tiles a smaller budget."""
+    tokens = most_picture_rows(spec)
+    if spec.vision and spec.vision.settings.tiling and tokens >= context:
+        advice = "lower --image-tokens, or raise --context"
+        _LOG.warning("a picture takes up to %d tokens, and the context holds %d: %s", tokens, context, advice)

@@ -69,11 +69,13 @@ class TfliteModel:
         """Count the bytes that `write` will report to `advance`."""
         return sum(map(_stored_size, self.weights() - self.extensions().keys()))
 
-    def write(self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None) -> list[Extent]:
+    def write(
+        self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None, *, hollow: bool = False
+    ) -> list[Extent]:
         """Write from the file's position, leave it at the end of what was written, and return the sections' extents.
 
         With a guest, its model begins there and this one a block later. The guest's weights are the first of this
-        model's, so each of its sections ends early.
+        model's, so each of its sections ends early. With `hollow`, the weights' places are left empty.
         """
         encoder = _Encoder(self.external, self.extensions())
         opening, head = encoder.encode(self)
@@ -83,7 +85,8 @@ class TfliteModel:
         weights_begin = next_block(graph_end)
         file.write(opening)
         file.write(head)
-        for tensor, place in encoder.places.items():
+        places = {} if hollow else encoder.places
+        for tensor, place in places.items():
             values_origin = weights_begin if tensor in self.external else origin
             scales = _write_values(file, tensor, values_origin + place.values, advance)
             for offset, size in place.scales:

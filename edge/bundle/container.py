@@ -119,16 +119,19 @@ def _is_bundle(path: Path) -> bool:
 BUNDLE_FILE = FileKind("a bundle", _is_bundle, private=False, cached=True)
 
 
-def write_bundle(path: Path, parts: Sequence[Part]) -> None:
+def write_bundle(path: Path, parts: Sequence[Part], *, with_checksums: bool = True) -> None:
     """Write a bundle atomically. The header has no date or random id, so equal parts give equal bytes."""
     with replacing(path, BUNDLE_FILE) as draft, draft.open("r+b") as file:
         sections = []
         file.seek(BLOCK)
         for part in parts:
             sections += _write_part(file, part)
-        # A graph's weights are not written in order, so its checksum comes from reading it back.
-        sums = [checksums.of_section(file, section) for section in sections]
-        header = _build_header(sections, sums)
+        system_items = {"Authors": "edge-lm"}
+        if with_checksums:
+            # A graph's weights are not written in order, so its checksum comes from reading it back.
+            sums = [checksums.of_section(file, section) for section in sections]
+            system_items[checksums.KEY] = checksums.encode(sections, sums)
+        header = _build_header(sections, system_items)
         file.seek(0)
         file.write(_PREAMBLE.pack(_MAGIC, *_VERSION, _PREAMBLE.size + len(header)) + header)
 
@@ -154,8 +157,7 @@ def _write_part(file: BinaryIO, part: Part) -> list[Section]:
     return sections
 
 
-def _build_header(sections: Sequence[Section], sums: Sequence[str]) -> bytes:
-    system_items = {"Authors": "edge-lm", checksums.KEY: checksums.encode(sections, sums)}
+def _build_header(sections: Sequence[Section], system_items: Mapping[str, str]) -> bytes:
     system = schema.SystemMetadataT(_pairs(system_items))
     entries = [schema.SectionObjectT(_pairs(each.items), each.begin, each.end, each.kind) for each in sections]
     builder = flatbuffers.Builder()

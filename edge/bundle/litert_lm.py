@@ -8,7 +8,7 @@ from typing import Any
 from edge import cpu
 from edge.bundle import adapter_inputs, external, gpu, names
 from edge.bundle.container import Bundle, Kind
-from edge.bundle.metadata import Metadata
+from edge.bundle.metadata import FIRST_FORMAT_THAT_AGREES, Metadata
 from edge.bundle.signatures import read_signatures
 from edge.bundle.sizes import has_dynamic_input
 from edge.bundle.tables import Flaw, Tables
@@ -22,7 +22,6 @@ _NEEDED_EXTENSIONS = {
     "x86_64": {"aes", "avx", "cx16", "pclmulqdq", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3"},
 }
 _GPU_CONTEXT = 4096  # most GPUs get no more unless the app asks
-_FIRST_FORMAT_THAT_AGREES = 3
 _MEDIA_BACKENDS = {names.VISION_ENCODER: "vision_backend", names.AUDIO_ENCODER: "audio_backend"}
 # The bundle's generation options that LiteRT-LM reads from it, and those that an app can pass under these names.
 _STORED_OPTIONS = ("temperature", "top_k", "top_p", "seed", "stop", "suppress_tokens")
@@ -135,7 +134,7 @@ def _settings(bundle: Bundle, metadata: Metadata) -> dict[str, Any]:
 
 def _notes(bundle: Bundle, metadata: Metadata) -> list[str]:
     notes = []
-    if metadata.format_version is not None and metadata.format_version < _FIRST_FORMAT_THAT_AGREES:
+    if metadata.format_version is not None and metadata.format_version < FIRST_FORMAT_THAT_AGREES:
         notes.append("An earlier edge-lm made this bundle, and its replies can differ in LiteRT-LM. Convert it again.")
     if bundle.path.suffix != SUFFIX:
         notes.append(f"In an app, the file's name must end in {SUFFIX}.")

@@ -1,6 +1,7 @@
 """`edge convert` turns a checkpoint into a bundle."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ from edge.bundle.metadata import read_metadata
 from edge.cli.common import conversion_progress, print_litert_lm_support, size_text, verbose_flag
 from edge.cli.output import echo
 from edge.errors import UsageError
+from edge.evaluation.inspection import inspect
 from edge.resolve import convert
 
 
@@ -19,7 +21,8 @@ from edge.resolve import convert
 @click.option("-o", "--output", required=True, metavar="OUT.litertlm", help="The bundle to write.")
 @click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub id.")
 @click.option("--system", metavar="TEXT", help="The system message of every chat that has none, in every runtime.")
-@click.option("--quantize", type=click.Choice(["int8", "int4", "int4-fast", "none"]), default="int8", show_default=True)
+@click.option("--max-memory", metavar="SIZE", help="Choose the quantization and context that fit in this, such as 3GB.")
+@click.option("--quantize", type=click.Choice(["int8", "int4", "int4-fast", "none"]), help="By default int8.")
 @click.option("--calibration", metavar="FILE", help="Text to calibrate int4 on. By default the model writes its own.")
 @click.option("--no-calibration", is_flag=True, help="Make int4 in seconds, and less true to the model.")
 @click.option("--context", type=int, help="Most tokens in a chat. By default 4096, or the model's limit if less.")
@@ -57,7 +60,9 @@ from edge.resolve import convert
     help="Convert without a setting that is refused.",
 )
 @verbose_flag
-def command(source: str, output: str, calibration: str | None, no_calibration: bool, **options: Any) -> None:
+def command(
+    source: str, output: str, quantize: str | None, calibration: str | None, no_calibration: bool, **options: Any
+) -> None:
     """Convert a checkpoint folder or a Hugging Face id to a bundle."""
     if no_calibration and calibration is not None:
         raise UsageError("--calibration and --no-calibration contradict each other: give one of them")
@@ -65,9 +70,21 @@ def command(source: str, output: str, calibration: str | None, no_calibration: b
         options["calibration"] = not no_calibration
     else:
         options["calibration"] = calibration
+    if quantize is not None:
+        options["quantize"] = quantize
     started = time.perf_counter()
     with conversion_progress(source) as progress:
         path = convert(source, output, progress=progress, **options)
     echo(f"Wrote {path} ({size_text(path.stat().st_size)}) in {time.perf_counter() - started:.1f} s")
+    if options["max_memory"] is not None:
+        _show_choice(path)
     bundle = Bundle(path)
     print_litert_lm_support(litert_lm_support(bundle, read_metadata(bundle)))
+
+
+def _show_choice(path: Path) -> None:
+    info = inspect(path)
+    peak = info.memory.peak
+    in_litert_lm = f" and {size_text(peak.litert_lm)} in LiteRT-LM" if peak.litert_lm else ""
+    echo(f"Chose --quantize {info.quantization} and --context {info.context}.")
+    echo(f"At a full context it takes about {size_text(peak.edge_lm)} in edge-lm{in_litert_lm}.")

@@ -24,7 +24,6 @@ _MEMORY = {
     "weights": "weights",
     "encoders": "encoders, from the first picture, clip or spoken sentence",
     "cache": "KV cache at the full context",
-    "total": "in all, besides the process and its activations",
     "cache_per_token": "KV cache for each token",
     "on_disk": "tables that stay on disk, but for the rows in use",
 }
@@ -71,6 +70,9 @@ def _show(info: BundleInfo) -> None:
     common.print_litert_lm_support(info.litert_lm)
     echo()
     echo("Memory, estimated")
+    for runtime, peak in (("edge-lm", info.memory.peak.edge_lm), ("LiteRT-LM", info.memory.peak.litert_lm)):
+        if peak:
+            echo(f"{common.size_text(peak):>10}  peak in {runtime}, at the full context")
     for key, label in _MEMORY.items():
         if size := getattr(info.memory, key):
             echo(f"{common.size_text(size):>10}  {label}")

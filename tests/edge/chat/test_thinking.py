@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import edge
-from converters import pipeline
+from converters import packing
 from edge.cli import run
 from edge.executor import Executor
 from edge.templates.markup import Thought
@@ -169,12 +169,12 @@ def test_a_switch_that_the_template_passes_over_is_refused(dialects):
 
 
 def test_a_channel_of_another_converter_is_read(checkpoint, load, script, monkeypatch):
-    real = pipeline.metadata_parts
+    real = packing.metadata_parts
 
     def with_channel(metadata, tokenizer):
         return real(dataclasses.replace(metadata, thought=Thought("((\n", "))")), tokenizer)
 
-    monkeypatch.setattr(pipeline, "metadata_parts", with_channel)
+    monkeypatch.setattr(packing, "metadata_parts", with_channel)
     engine = load(checkpoint)
     script(turns(engine, "((Count.))Three."))
     reply = engine.conversation().send("How many?", thinking=True)

@@ -11,7 +11,7 @@ import torch
 
 import converters
 import edge
-from converters import pipeline
+from converters import packing
 from converters.graph import DType, TfliteModel, ops
 from edge.bundle import names
 from edge.executor.encoders import Tower
@@ -224,7 +224,7 @@ def test_cancelling_stops_between_two_tiles(models, encoded, monkeypatch):
 @pytest.fixture
 def altered(load, monkeypatch):
     """Opens a bundle of the fixture in which `change` acts on what one graph gives."""
-    real = pipeline.build
+    real = packing.build
 
     def altered(section, change):
         def build(*arguments):
@@ -233,7 +233,7 @@ def altered(load, monkeypatch):
             outputs = {name: change(tensor) for name, tensor in signature.outputs.items()}
             return graphs | {section: TfliteModel([dataclasses.replace(signature, outputs=outputs)])}, states
 
-        monkeypatch.setattr(pipeline, "build", build)
+        monkeypatch.setattr(packing, "build", build)
         return load(OMNI)
 
     return altered

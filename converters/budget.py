@@ -1,0 +1,97 @@
+"""Chooses the quantisation and the context with which a bundle fits in a given amount of memory."""
+
+import math
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from converters.chat import shortest_prompt
+from converters.families.pictures import most_picture_rows
+from converters.packing import Layout, Package
+from converters.quantize import RECIPES, Int4
+from converters.rotation import with_int8_cache
+from edge.bundle import footprint, names
+from edge.bundle.container import Bundle
+from edge.bundle.contents import read_contents
+from edge.bundle.metadata import read_metadata
+from edge.errors import UsageError
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_HEADROOM = 1.05  # for the error of the estimate
+# Fewer bits cost less than a short context does, so each quantisation is tried with the ample ones first.
+_AMPLE_CONTEXTS = (3072, 2048)
+_SHORT_CONTEXTS = (1024, 512)
+_LEAST_FREE_TOKENS = 256  # beside the system message and a picture
+
+
+def parse_size(size: object) -> int:
+    """Read a number of bytes, or a text such as 3GB, 750 MB or 1.5GiB."""
+    match = _SIZE.fullmatch(str(size).strip()) if isinstance(size, str | int | float) else None
+    count = 0
+    if match:
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        count = round(float(number) * (1024 if binary else 1000) ** power)
+    if not count:
+        raise UsageError(f"max_memory must be a size such as 3GB or 750MB, not {size!r}")
+    return count
+
+
+def layouts(package: Package, quantizations: Sequence[str], *, is_context_open: bool) -> list[Layout]:
+    """What may be chosen, the best first. The context never grows, and that of a model for speech stays as it is."""
+    spec = package.spec
+    most = package.layout.context
+    if not is_context_open or spec.speech or spec.synthesis:
+        return [replace(package.layout, quantize=name) for name in quantizations]
+    least = shortest_prompt(package.chat) + most_picture_rows(spec) + _LEAST_FREE_TOKENS
+    ample = [most, *(context for context in _AMPLE_CONTEXTS if least <= context < most)]
+    short = [context for context in _SHORT_CONTEXTS if least <= context < most]
+    pairs = [(name, context) for name in quantizations for context in ample]
+    pairs += [(name, context) for context in short for name in quantizations]
+    return [replace(package.layout, quantize=name, context=context) for name, context in pairs]
+
+
+def first_that_fits(package: Package, choices: Sequence[Layout], limit: int, *, is_calibrated: bool) -> Layout:
+    """Raises UsageError, which says what would fit, if not even the last and smallest does."""
+    if _needed_bytes(package, choices[0], is_calibrated) <= limit:
+        return choices[0]
+    smallest = choices[-1]
+    least = _needed_bytes(package, smallest, is_calibrated)
+    if least > limit:
+        problem = f"the model does not fit in {limit / 1e6:,g} MB"
+        need = f"with {smallest.quantize} and a context of {smallest.context:,} it needs {math.ceil(least / 1e6)}MB"
+        raise UsageError(f"{problem}: {need}. Allow that, or try {_ways_to_save(package, smallest)}")
+    return next((each for each in choices[1:-1] if _needed_bytes(package, each, is_calibrated) <= limit), smallest)
+
+
+def _needed_bytes(package: Package, layout: Layout, is_calibrated: bool) -> float:
+    """The higher of the two runtimes' peaks, as `edge inspect` would estimate them, with some headroom."""
+    spec = with_int8_cache(package.spec) if layout.kv_cache_type == "int8" else package.spec
+    recipe = RECIPES[layout.quantize]
+    # Windows cannot remove a file that is still mapped.
+    with tempfile.TemporaryDirectory(prefix="edge-budget-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "hollow.litertlm")
+        replace(package, spec=spec, layout=layout).write(path, recipe, hollow=True)
+        bundle = Bundle(path)
+        graphs = read_contents(bundle)
+        peak = footprint.estimate(bundle, read_metadata(bundle), graphs).peak
+    needed: float = max(peak.edge_lm, peak.litert_lm or 0)
+    if is_calibrated and isinstance(recipe.linear, Int4):
+        matrices = graphs[names.DECODER].multiplied.values()
+        needed += recipe.linear.int8_allowance * sum(matrix.bytes for matrix in matrices if matrix.dtype == "int4")
+    return needed * _HEADROOM
+
+
+def _ways_to_save(package: Package, layout: Layout) -> str:
+    ways = []
+    if not isinstance(RECIPES[layout.quantize].linear, Int4):
+        ways.append("--quantize int4")
+    if layout.context > _SHORT_CONTEXTS[-1]:
+        ways.append("a smaller --context")
+    if layout.kv_cache_type != "int8":
+        ways.append("--kv-cache-type int8")
+    if package.spec.vision:
+        ways.append("fewer --image-tokens")
+    return ", ".join([*ways, "a smaller model"])
