@@ -8,6 +8,8 @@ import edge
 from converters.calibration.examples import render_examples
 from converters.chat import read_chat
 from converters.sources.checkpoint import Checkpoint
+from edge.bundle import names
+from edge.bundle.container import Bundle, Kind
 from tests.support.checkpoints import PROSE, save_llama
 from tests.support.dialects import OSLO, WEATHER
 from tests.support.examples import assistant, user, write_rows
@@ -17,18 +19,21 @@ def template_of(source):
     return read_chat(Checkpoint(source, None)).template
 
 
-def test_examples_give_the_bundle_that_their_text_in_the_template_gives(checkpoint, tmp_path):
-    def bundle(file):
-        return converters.convert(checkpoint, tmp_path / "b", quantize="int4", calibration=file).read_bytes()
+def test_examples_give_the_weights_that_their_text_in_the_template_gives(checkpoint, tmp_path):
+    def decoder(file):
+        """The rest of the bundle differs, since it records the file's digest."""
+        bundle = Bundle(converters.convert(checkpoint, tmp_path / "b", quantize="int4", calibration=file))
+        return bytes(bundle.stored(bundle.require(Kind.GRAPH, names.DECODER)))
 
-    chats = [[user(PROSE), assistant(f"Zoë {number}")] for number in range(8)]
+    chats = [[user(PROSE), assistant(f"Zoë {number}")] for number in range(10)]
     texts = transformers.AutoTokenizer.from_pretrained(checkpoint).apply_chat_template(chats, tokenize=False)
     (tmp_path / "a.txt").write_text("".join(texts), encoding="utf-8")
-    cells = "".join(f'"{PROSE}";Zoë {number}\n' for number in range(8))
+    cells = "".join(f'"{PROSE}";Zoë {number}\n' for number in range(10))
     (tmp_path / "a.CSV").write_text(f"prompt;completion\n{cells}", encoding="utf-16")
-    expected = bundle(tmp_path / "a.txt")
-    assert bundle(write_rows(tmp_path / "a.jsonl", *chats)) == expected
-    assert bundle(tmp_path / "a.CSV") == expected
+    expected = decoder(tmp_path / "a.txt")
+    assert decoder(write_rows(tmp_path / "a.jsonl", *chats)) == expected
+    assert decoder(tmp_path / "a.CSV") == expected
+    assert decoder(write_rows(tmp_path / "fewer.jsonl", *chats[1:])) != expected
 
 
 def test_tools_and_calls_are_written_as_in_transformers(dialects, tmp_path):

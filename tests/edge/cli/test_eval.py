@@ -16,7 +16,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reciters")
 
     def reciter(name, word):
-        return converters.convert(save_reciter(folder / name, "deepseek", [word]), folder / f"{name}.litertlm")
+        return converters.convert(save_reciter(folder / name, "granite3.3", [word]), folder / f"{name}.litertlm")
 
     return reciter("old", "Oslo"), reciter("new", "\x1b[31mRome")
 

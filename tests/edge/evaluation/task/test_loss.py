@@ -15,7 +15,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.dialects import OSLO, WEATHER
 from tests.support.examples import assistant, loss_after, reference_loss, run_trial, user, write_rows
-from tests.support.multimodal import picture, reference_inputs, reference_model, reference_processor, save_idefics3
+from tests.support.multimodal import picture, reference_inputs, reference_model, reference_processor, save_smolvlm
 
 CHATS = [
     [user("Who is there?"), assistant("Alice, née Zoë, counts the boats in the harbour.")],
@@ -61,12 +61,12 @@ def test_calls_are_scored_as_the_template_writes_them(dialects, tmp_path, runtim
 
 
 def test_a_picture_counts_in_edge_and_litert_lm_says_why_it_has_no_loss(tmp_path):
-    source = save_idefics3(tmp_path / "source")
+    source = save_smolvlm(tmp_path / "source")
     photo = picture()
     photo.pixels.save(tmp_path / "a.png")
     file = write_rows(tmp_path / "a.jsonl", {"prompt": "Who?", "completion": "Alice", "images": ["a.png"]})
     inputs = reference_inputs(source, [user([{"type": "image", "image": photo}, {"type": "text", "text": "Who?"}])])
-    answer = reference_processor(source).tokenizer.encode(" Alice<end_of_utterance>", add_special_tokens=False)
+    answer = reference_processor(source).tokenizer.encode(" Alice<|end|>", add_special_tokens=False)
     prompt = inputs["input_ids"][0].tolist()
     expected = loss_after(reference_model(source), prompt, answer, pixel_values=inputs["pixel_values"])
     bundle = in_float(source)
