@@ -13,6 +13,7 @@ from edge.prompt.text_processor import TextProcessor
 from edge.rounds import ChatRenderer
 from edge.runtime import Defaults
 from edge.session_core import SessionCore
+from edge.templates.chat_template import with_default_system
 from edge.text.chat import PromptOptions
 from edge.text.history import adapt_history
 from edge.text.turns import fit_turns
@@ -32,7 +33,8 @@ def chat_logprobs(model: LoadedModel | LiteRtLmModel, case: Case, options: Optio
         return [entry.logprob for entry in score.logprobs]
     if case.has_pictures:
         raise Unscorable("LiteRT-LM's Python interface scores only text, and no prompt with a picture")
-    return litert_lm_logprobs(model, text.chat_encoder.encode(history_of(case.prompt), {}, prompt_options), answer)
+    messages = with_default_system(history_of(case.prompt), text.metadata.extras.system)
+    return litert_lm_logprobs(model, text.chat_encoder.encode(messages, {}, prompt_options), answer)
 
 
 def raw_logprobs(model: LoadedModel | LiteRtLmModel, case: Case, options: Options) -> list[float]:

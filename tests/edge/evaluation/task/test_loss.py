@@ -36,6 +36,22 @@ def test_the_loss_is_the_mean_over_all_the_answers_tokens(checkpoint, bundle, tm
 
 
 @each_runtime
+def test_a_row_with_no_system_message_is_scored_after_the_bundles_own(checkpoint, tmp_path, runtime):
+    bundle = converters.convert(checkpoint, tmp_path / "a.litertlm", quantize="none", system="Count the boats.")
+    result = run_trial(bundle, write_rows(tmp_path / "a.jsonl", *CHATS), runtime=runtime, max_tokens=1)
+    default = {"role": "system", "content": "Count the boats."}
+    assert_close(result.loss, reference_loss(checkpoint, [[default, *CHATS[0]], CHATS[1]]))
+
+
+@each_runtime
+def test_a_bundle_that_takes_adapters_is_scored_as_the_base_model(checkpoint, tmp_path, runtime):
+    bundle = converters.convert(checkpoint, tmp_path / "a.litertlm", quantize="none", lora_rank=4)
+    result = run_trial(bundle, write_rows(tmp_path / "a.jsonl", *CHATS), runtime=runtime, max_tokens=1)
+    assert result.loss_examples == 2, result.notes
+    assert_close(result.loss, reference_loss(checkpoint, CHATS))
+
+
+@each_runtime
 def test_with_a_start_token_and_a_tokenizer_that_adds_a_space(tmp_path, runtime):
     text = {"tokenizer": byte_fallback_tokenizer(), "template": "{{ bos_token }}" + TEMPLATE}
     source = save_llama(tmp_path / "source", text=text)
