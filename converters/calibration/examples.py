@@ -6,13 +6,16 @@ import os
 from edge.dataset import Example, Row, at_line, example_of, read_rows
 from edge.dataset.columns import TEXT, chat_column, pair_of_columns
 from edge.dataset.messages import Message
-from edge.templates.chat_template import ChatTemplate
+from edge.templates.chat_template import ChatTemplate, with_default_system
 
 _LOG = logging.getLogger("edge")
 
 
-def render_examples(file: str | os.PathLike[str], template: ChatTemplate | None) -> list[str]:
-    """The text of each row of a JSONL or CSV file, with its answers and without its pictures."""
+def render_examples(file: str | os.PathLike[str], template: ChatTemplate | None, system: str | None = None) -> list[str]:
+    """The text of each row of a JSONL or CSV file, with its answers and without its pictures.
+
+    `system` is the bundle's default system message, which opens each chat that has none.
+    """
     texts = []
     has_pictures = False
     for row in read_rows("calibration", file):
@@ -22,7 +25,7 @@ def render_examples(file: str | os.PathLike[str], template: ChatTemplate | None)
         example = example_of(row)
         has_pictures |= any(isinstance(message["content"], list) for message in example.messages)
         with at_line(row.file, row.line):
-            texts.append(_render(example, template))
+            texts.append(_render(example, template, system))
     if has_pictures:
         _LOG.warning("calibration sees no pictures, so it takes only the text of %s", file)
     return texts
@@ -33,11 +36,12 @@ def _is_running_text(row: Row) -> bool:
     return isinstance(row.fields.get(TEXT), str) and not is_example
 
 
-def _render(example: Example, template: ChatTemplate | None) -> str:
+def _render(example: Example, template: ChatTemplate | None, system: str | None) -> str:
     messages = [{**message, "content": _text_of(message)} for message in example.messages]
     if template is None:
         return "".join(message["content"] for message in messages) + "\n"
-    return template.render(messages, add_generation_prompt=False, tools=example.tools, variables=example.variables)
+    chat = with_default_system(messages, system)
+    return template.render(chat, add_generation_prompt=False, tools=example.tools, variables=example.variables)
 
 
 def _text_of(message: Message) -> str:

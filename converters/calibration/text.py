@@ -46,7 +46,7 @@ def _text_shape(spec: specs.Decoder) -> tuple[int, int]:
 def read_text(spec: specs.Decoder, chat: Chat, file: str | os.PathLike[str]) -> TokenMatrix:
     """Take windows of the file, spread evenly over it if it is longer than is needed."""
     has_examples = Path(file).suffix.lower() in SUFFIXES
-    texts = render_examples(file, chat.template) if has_examples else [read_prose("calibration", file)]
+    texts = render_examples(file, chat.template, chat.system) if has_examples else [read_prose("calibration", file)]
     tokenizer = load_tokenizer(chat.tokenizer.definition)
     ids = [token for text in texts for token in tokenizer.encode(text, add_special_tokens=False).ids]
     rows = spec.embedding.table.shape[0]

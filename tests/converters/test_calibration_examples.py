@@ -19,11 +19,15 @@ def template_of(source):
     return read_chat(Checkpoint(source, None)).template
 
 
+def decoder_of(bundle_path):
+    """The rest of a bundle records the calibration file's digest."""
+    bundle = Bundle(bundle_path)
+    return bytes(bundle.stored(bundle.require(Kind.GRAPH, names.DECODER)))
+
+
 def test_examples_give_the_weights_that_their_text_in_the_template_gives(checkpoint, tmp_path):
     def decoder(file):
-        """The rest of the bundle differs, since it records the file's digest."""
-        bundle = Bundle(converters.convert(checkpoint, tmp_path / "b", quantize="int4", calibration=file))
-        return bytes(bundle.stored(bundle.require(Kind.GRAPH, names.DECODER)))
+        return decoder_of(converters.convert(checkpoint, tmp_path / "b", quantize="int4", calibration=file))
 
     chats = [[user(PROSE), assistant(f"Zoë {number}")] for number in range(10)]
     texts = transformers.AutoTokenizer.from_pretrained(checkpoint).apply_chat_template(chats, tokenize=False)
@@ -34,6 +38,15 @@ def test_examples_give_the_weights_that_their_text_in_the_template_gives(checkpo
     assert decoder(write_rows(tmp_path / "a.jsonl", *chats)) == expected
     assert decoder(tmp_path / "a.CSV") == expected
     assert decoder(write_rows(tmp_path / "fewer.jsonl", *chats[1:])) != expected
+
+
+def test_a_row_with_no_system_message_gets_the_bundles_own(checkpoint, tmp_path):
+    def decoder(opening, **options):
+        chats = [[*opening, user(PROSE), assistant(f"Zoë {number}")] for number in range(10)]
+        file = write_rows(tmp_path / "a.jsonl", *chats)
+        return decoder_of(converters.convert(checkpoint, tmp_path / "b", quantize="int4", calibration=file, **options))
+
+    assert decoder([], system="Be brief.") == decoder([{"role": "system", "content": "Be brief."}])
 
 
 def test_tools_and_calls_are_written_as_in_transformers(dialects, tmp_path):
