@@ -9,7 +9,8 @@ import transformers
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH_SIZE = 3
-LEARNING_RATE = 2e-3
+LEARNING_RATE = 4e-3
+MODULES = ["q_proj", "k_proj", "v_proj", "o_proj"]  # all that LiteRT-LM can adapt without a merge
 IGNORED = -100  # the label of a token that adds nothing to the loss
 
 
@@ -29,7 +30,7 @@ def main() -> None:
     batches = torch.utils.data.DataLoader(examples, BATCH_SIZE, collate_fn=collate)
 
     base = transformers.AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules=MODULES))
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 2, len(batches))
 
