@@ -31,7 +31,8 @@ def replies(bundle, **adapter):
 @pytest.mark.parametrize("family", ["Qwen2.5", "Qwen3", "Phi-4-mini", "Granite 4", "Gemma 3", "Gemma 4"])
 def test_each_family_replies_as_with_merged_weights(tmp_path, family):
     source = GEMMA_4 if family == "Gemma 4" else save_published(tmp_path / "source", family)
-    adapter = save_strong_adapter(source, tmp_path / "adapter")
+    alpha = 256 if family == "Granite 4" else 32  # Granite scales down what each layer adds
+    adapter = save_strong_adapter(source, tmp_path / "adapter", lora_alpha=alpha)
     base = convert(source, tmp_path / "base", lora_rank=4)
     expected = replies(convert(source, tmp_path / "merged", lora=adapter))
     assert replies(base, lora=adapter) == expected
