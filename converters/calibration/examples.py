@@ -11,7 +11,9 @@ from edge.templates.chat_template import ChatTemplate, with_default_system
 _LOG = logging.getLogger("edge")
 
 
-def render_examples(file: str | os.PathLike[str], template: ChatTemplate | None, system: str | None = None) -> list[str]:
+def render_examples(
+    file: str | os.PathLike[str], template: ChatTemplate | None, system: str | None = None
+) -> list[str]:
     """The text of each row of a JSONL or CSV file, with its answers and without its pictures.
 
     `system` is the bundle's default system message, which opens each chat that has none.

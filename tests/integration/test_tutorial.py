@@ -50,7 +50,7 @@ def test_the_tuned_bundles_do_the_task_and_the_base_model_does_not(tmp_path):
 
     assert row(comparison, "Exact match")[SMALL] == 0
     assert row(comparison, "Loss")[SMALL] > 1
-    # Five of the twelve orders have a wording whose item is a near tie, which another processor's training may tip.
+    # Half of the orders have a wording whose item is a near tie, which another processor's training may tip.
     for table, bundle in (comparison, "int8.litertlm"), (comparison, "int4.litertlm"), (in_litert_lm, "int4.litertlm"):
         assert row(table, "Exact match")[bundle] >= 50
         assert row(table, "Valid JSON")[bundle] >= 90
