@@ -15,7 +15,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.dialects import OSLO, WEATHER
 from tests.support.examples import assistant, loss_after, reference_loss, run_trial, user, write_rows
-from tests.support.multimodal import picture, reference_inputs, reference_model, reference_processor, save_idefics3
+from tests.support.multimodal import picture, reference_inputs, reference_model, reference_processor, save_smolvlm
 
 CHATS = [
     [user("Who is there?"), assistant("Alice, née Zoë, counts the boats in the harbour.")],
@@ -33,6 +33,22 @@ def test_the_loss_is_the_mean_over_all_the_answers_tokens(checkpoint, bundle, tm
     result = run_trial(bundle, write_rows(tmp_path / "a.jsonl", *CHATS), runtime=runtime, max_tokens=1)
     assert_close(result.loss, reference_loss(checkpoint, CHATS))
     assert result.loss_examples == 2
+
+
+@each_runtime
+def test_a_row_with_no_system_message_is_scored_after_the_bundles_own(checkpoint, tmp_path, runtime):
+    bundle = converters.convert(checkpoint, tmp_path / "a.litertlm", quantize="none", system="Count the boats.")
+    result = run_trial(bundle, write_rows(tmp_path / "a.jsonl", *CHATS), runtime=runtime, max_tokens=1)
+    default = {"role": "system", "content": "Count the boats."}
+    assert_close(result.loss, reference_loss(checkpoint, [[default, *CHATS[0]], CHATS[1]]))
+
+
+@each_runtime
+def test_a_bundle_that_takes_adapters_is_scored_as_the_base_model(checkpoint, tmp_path, runtime):
+    bundle = converters.convert(checkpoint, tmp_path / "a.litertlm", quantize="none", lora_rank=4)
+    result = run_trial(bundle, write_rows(tmp_path / "a.jsonl", *CHATS), runtime=runtime, max_tokens=1)
+    assert result.loss_examples == 2, result.notes
+    assert_close(result.loss, reference_loss(checkpoint, CHATS))
 
 
 @each_runtime
@@ -61,12 +77,12 @@ def test_calls_are_scored_as_the_template_writes_them(dialects, tmp_path, runtim
 
 
 def test_a_picture_counts_in_edge_and_litert_lm_says_why_it_has_no_loss(tmp_path):
-    source = save_idefics3(tmp_path / "source")
+    source = save_smolvlm(tmp_path / "source")
     photo = picture()
     photo.pixels.save(tmp_path / "a.png")
     file = write_rows(tmp_path / "a.jsonl", {"prompt": "Who?", "completion": "Alice", "images": ["a.png"]})
     inputs = reference_inputs(source, [user([{"type": "image", "image": photo}, {"type": "text", "text": "Who?"}])])
-    answer = reference_processor(source).tokenizer.encode(" Alice<end_of_utterance>", add_special_tokens=False)
+    answer = reference_processor(source).tokenizer.encode(" Alice<|end|>", add_special_tokens=False)
     prompt = inputs["input_ids"][0].tolist()
     expected = loss_after(reference_model(source), prompt, answer, pixel_values=inputs["pixel_values"])
     bundle = in_float(source)
