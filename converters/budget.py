@@ -9,9 +9,8 @@ from pathlib import Path
 
 from converters.chat import shortest_prompt
 from converters.families.pictures import most_picture_rows
-from converters.packing import Layout, Package
+from converters.packing import Package
 from converters.quantize import RECIPES, Int4
-from converters.rotation import with_int8_cache
 from edge.bundle import footprint, names
 from edge.bundle.container import Bundle
 from edge.bundle.contents import read_contents
@@ -39,41 +38,41 @@ def parse_size(size: object) -> int:
     return count
 
 
-def layouts(package: Package, quantizations: Sequence[str], *, is_context_open: bool) -> list[Layout]:
-    """What may be chosen, the best first. The context never grows, and that of a model for speech stays as it is."""
-    spec = package.spec
-    most = package.layout.context
-    if not is_context_open or spec.speech or spec.synthesis:
-        return [replace(package.layout, quantize=name) for name in quantizations]
-    least = shortest_prompt(package.chat) + most_picture_rows(spec) + _LEAST_FREE_TOKENS
+def with_shorter_contexts(packages: Sequence[Package]) -> list[Package]:
+    """Each of a model's quantisations with each context that may be chosen, the best first."""
+    first = packages[0]
+    if first.spec.speech or first.spec.synthesis:  # its context follows from the length of a window or a sentence
+        return list(packages)
+    most = first.layout.context
+    least = shortest_prompt(first.chat) + most_picture_rows(first.spec) + _LEAST_FREE_TOKENS
     ample = [most, *(context for context in _AMPLE_CONTEXTS if least <= context < most)]
     short = [context for context in _SHORT_CONTEXTS if least <= context < most]
-    pairs = [(name, context) for name in quantizations for context in ample]
-    pairs += [(name, context) for context in short for name in quantizations]
-    return [replace(package.layout, quantize=name, context=context) for name, context in pairs]
+    pairs = [(package, context) for package in packages for context in ample]
+    pairs += [(package, context) for context in short for package in packages]
+    return [replace(package, layout=replace(package.layout, context=context)) for package, context in pairs]
 
 
-def first_that_fits(package: Package, choices: Sequence[Layout], limit: int, *, is_calibrated: bool) -> Layout:
+def first_that_fits(choices: Sequence[Package], limit: int, *, is_calibrated: bool) -> Package:
     """Raises UsageError, which says what would fit, if not even the last and smallest does."""
-    if _needed_bytes(package, choices[0], is_calibrated) <= limit:
+    if _needed_bytes(choices[0], is_calibrated) <= limit:
         return choices[0]
     smallest = choices[-1]
-    least = _needed_bytes(package, smallest, is_calibrated)
+    least = _needed_bytes(smallest, is_calibrated)
     if least > limit:
+        layout = smallest.layout
         problem = f"the model does not fit in {limit / 1e6:,g} MB"
-        need = f"with {smallest.quantize} and a context of {smallest.context:,} it needs {math.ceil(least / 1e6)}MB"
-        raise UsageError(f"{problem}: {need}. Allow that, or try {_ways_to_save(package, smallest)}")
-    return next((each for each in choices[1:-1] if _needed_bytes(package, each, is_calibrated) <= limit), smallest)
+        need = f"with {layout.quantize} and a context of {layout.context:,} it needs {math.ceil(least / 1e6)}MB"
+        raise UsageError(f"{problem}: {need}. Allow that, or try {_ways_to_save(smallest)}")
+    return next((each for each in choices[1:-1] if _needed_bytes(each, is_calibrated) <= limit), smallest)
 
 
-def _needed_bytes(package: Package, layout: Layout, is_calibrated: bool) -> float:
+def _needed_bytes(package: Package, is_calibrated: bool) -> float:
     """The higher of the two runtimes' peaks, as `edge inspect` would estimate them, with some headroom."""
-    spec = with_int8_cache(package.spec) if layout.kv_cache_type == "int8" else package.spec
-    recipe = RECIPES[layout.quantize]
+    recipe = RECIPES[package.layout.quantize]
     # Windows cannot remove a file that is still mapped.
     with tempfile.TemporaryDirectory(prefix="edge-budget-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "hollow.litertlm")
-        replace(package, spec=spec, layout=layout).write(path, recipe, hollow=True)
+        package.write(path, recipe, hollow=True)
         bundle = Bundle(path)
         graphs = read_contents(bundle)
         peak = footprint.estimate(bundle, read_metadata(bundle), graphs).peak
@@ -84,7 +83,8 @@ def _needed_bytes(package: Package, layout: Layout, is_calibrated: bool) -> floa
     return needed * _HEADROOM
 
 
-def _ways_to_save(package: Package, layout: Layout) -> str:
+def _ways_to_save(package: Package) -> str:
+    layout = package.layout
     ways = []
     if not isinstance(RECIPES[layout.quantize].linear, Int4):
         ways.append("--quantize int4")

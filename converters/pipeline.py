@@ -145,34 +145,40 @@ def convert(
         activation_data_type=activation_data_type,
         external_weights=external_weights,
     )
-    package = Package(spec, family, chat, portable, sampling, layout)
+    unrounded = Package(spec, family, chat, portable, sampling, layout)
+    packages = [_prepared_for_rounding(unrounded, name) for name in quantizations]
+    package = packages[0]
     if memory_limit is not None:
-        layouts = budget.layouts(package, quantizations, is_context_open=context is None)
-        layout = budget.first_that_fits(package, layouts, memory_limit, is_calibrated=calibration is not False)
+        choices = budget.with_shorter_contexts(packages) if context is None else packages
+        package = budget.first_that_fits(choices, memory_limit, is_calibrated=calibration is not False)
+    layout = package.layout
     warn_of_large_pictures(spec, layout.context)
 
-    spec = _prepared_for_rounding(spec, layout)
     recipe = RECIPES[layout.quantize]
     if isinstance(recipe.linear, Int4) and calibration is not False:
         calibration_file = None if calibration is True else calibration
-        recipe, progress = _calibrate(spec, recipe, chat, calibration_file, progress)
+        recipe, progress = _calibrate(package.spec, recipe, chat, calibration_file, progress)
     chosen = dataclasses.asdict(layout) | {
         "calibration": _recorded_calibration(layout.quantize, calibration),
         "image_tokens": image_tokens,
         "ignore_settings": sorted(set(ignore_settings)),
     }
     origin = provenance.describe(checkpoint, drafter_checkpoint, chosen)
-    replace(package, spec=spec, layout=layout, source=origin).write(path, recipe, progress)
+    replace(package, source=origin).write(path, recipe, progress)
     return path
 
 
-def _prepared_for_rounding(spec: specs.Model, layout: Layout) -> specs.Model:
-    """Change the model in ways that leave its logits as they are in float, and lessen the error of rounding."""
+def _prepared_for_rounding(package: Package, quantize: str) -> Package:
+    """Change the model in ways that keep its logits in float, and lessen the error of this quantisation."""
+    layout = replace(package.layout, quantize=quantize)
+    spec = package.spec
     if layout.quantize == "int4-fast":
         spec = rotate_model(spec)
     elif layout.quantize == "int8" and not layout.lora_rank:  # a run-time adapter was trained on unrotated weights
         spec = rotate_model(smooth_model(spec))
-    return with_int8_cache(spec) if layout.kv_cache_type == "int8" else spec
+    if layout.kv_cache_type == "int8":
+        spec = with_int8_cache(spec)
+    return replace(package, spec=spec, layout=layout)
 
 
 def _require_among(name: str, value: object, choices: Collection[str]) -> None:

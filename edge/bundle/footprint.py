@@ -29,7 +29,7 @@ class _Overheads(NamedTuple):
     other_activations: float
 
 
-_EDGE_LM = _Overheads(process=105e6, per_token=700, per_op=3500, decoder_activations=2, other_activations=2)
+_EDGE_LM = _Overheads(process=115e6, per_token=650, per_op=3500, decoder_activations=2, other_activations=1.3)
 _LITERT_LM = _Overheads(process=110e6, per_token=600, per_op=4000, decoder_activations=4, other_activations=2.2)
 
 

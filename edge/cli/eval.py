@@ -29,6 +29,7 @@ def _generation_flags(command: common.Command) -> common.Command:
 @click.option(
     "--data", required=True, metavar="FILE", help="Examples in JSONL or CSV: messages, or prompt and completion."
 )
+@click.option("--lora", metavar="DIR", help="An adapter for each MODEL that was converted with --lora-rank.")
 @click.option("--limit", type=int, help="Score only the first so many examples.")
 @click.option("--all-turns", is_flag=True, help="Score each of the assistant's messages, and not only the last.")
 @click.option("--raw", is_flag=True, help="Continue each prompt as plain text, with no chat template.")

@@ -8,6 +8,7 @@ import math
 import weakref
 
 from edge.litert_lm.model import LiteRtLmModel
+from edge.lora import AdapterSource
 
 _LOSING_FILLERS = weakref.WeakSet[LiteRtLmModel]()  # the models that have been tried
 
@@ -16,7 +17,9 @@ class Unscorable(Exception):
     """An answer that cannot be scored rightly. The message says why."""
 
 
-def litert_lm_logprobs(model: LiteRtLmModel, prompt: list[int], answer: list[int]) -> list[float]:
+def litert_lm_logprobs(
+    model: LiteRtLmModel, prompt: list[int], answer: list[int], lora: AdapterSource | None
+) -> list[float]:
     """Score each token of `answer` after `prompt`.
 
     LiteRT-LM takes a text to prefill and a text to score, which must come to these very tokens. Some tokenizers put a
@@ -35,7 +38,7 @@ def litert_lm_logprobs(model: LiteRtLmModel, prompt: list[int], answer: list[int
         first = text.tokenizer.decode(prefilled, keep_special=True)
         second = text.tokenizer.decode(scored, keep_special=True)
         if "\0" not in first + second and model.tokenize(first) == prefilled and model.tokenize(second) == scored:
-            return _score(model, first, second)[-len(answer) :]
+            return _score(model, first, second, lora)[-len(answer) :]
     raise Unscorable("LiteRT-LM scores a text and not its tokens, and would split this one into other tokens")
 
 
@@ -54,5 +57,8 @@ def _filler(model: LiteRtLmModel) -> int:
     return filler
 
 
-def _score(model: LiteRtLmModel, text: str, continuation: str) -> list[float]:
-    return list(model.process().call("score", text=text, continuation=continuation)["logprobs"])
+def _score(model: LiteRtLmModel, text: str, continuation: str, lora: AdapterSource | None = None) -> list[float]:
+    adapter = model.adapters.get(lora, 1)
+    lora_path = adapter.path if adapter else None
+    scored = model.process_for_new_chat().call("score", text=text, continuation=continuation, lora_path=lora_path)
+    return list(scored["logprobs"])

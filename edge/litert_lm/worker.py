@@ -142,8 +142,9 @@ class Worker:
             if self._request not in self._cancelled:
                 yield {"measures": _measures(session.get_benchmark_info()), "position": None}
 
-    def score(self, text: str, continuation: str) -> Iterator[Json]:
-        with self._engine.create_session(apply_prompt_template=False) as session:
+    def score(self, text: str, continuation: str, lora_path: str | None) -> Iterator[Json]:
+        adapter = litert_lm.LoraConfig(lora_path=lora_path)
+        with self._engine.create_session(apply_prompt_template=False, lora_config=adapter) as session:
             session.run_prefill([text])
             scored = session.run_text_scoring([continuation], store_token_lengths=True)
             yield {"logprobs": scored.token_scores[0]}

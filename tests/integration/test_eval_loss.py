@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 import converters
+import edge
 from edge.litert_lm import scoring
 from tests.support.checkpoints import (
     END,
@@ -15,6 +16,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.dialects import OSLO, WEATHER
 from tests.support.examples import assistant, loss_after, reference_loss, run_trial, user, write_rows
+from tests.support.lora import ATTENTION, save_adapter
 from tests.support.multimodal import picture, reference_inputs, reference_model, reference_processor, save_smolvlm
 
 CHATS = [
@@ -44,11 +46,22 @@ def test_a_row_with_no_system_message_is_scored_after_the_bundles_own(checkpoint
 
 
 @each_runtime
-def test_a_bundle_that_takes_adapters_is_scored_as_the_base_model(checkpoint, tmp_path, runtime):
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_bundle_that_takes_adapters_is_scored_as_the_base_model_or_with_one(checkpoint, tmp_path, runtime):
     bundle = converters.convert(checkpoint, tmp_path / "a.litertlm", quantize="none", lora_rank=4)
     result = run_trial(bundle, write_rows(tmp_path / "a.jsonl", *CHATS), runtime=runtime, max_tokens=1)
     assert result.loss_examples == 2, result.notes
     assert_close(result.loss, reference_loss(checkpoint, CHATS))
+
+    adapted = save_adapter(checkpoint, adapter := tmp_path / "adapter", target_modules=ATTENTION, lora_alpha=32)
+    merged = converters.convert(checkpoint, tmp_path / "b.litertlm", quantize="none", lora=adapter)
+    report = edge.evaluate([bundle, merged], tmp_path / "a.jsonl", lora=adapter, runtime=runtime, max_tokens=4)
+    assert report.differences == []
+    assert abs(report.results[0].loss - result.loss) > 0.01
+    for each in report.results:
+        assert_close(each.loss, reference_loss(checkpoint, CHATS, adapted))
+    with pytest.raises(edge.UsageError, match="converted with --lora-rank"):
+        edge.evaluate(merged, tmp_path / "a.jsonl", lora=adapter)
 
 
 @each_runtime
@@ -103,7 +116,7 @@ def test_there_is_no_loss_where_the_prompt_is_not_the_start_of_the_whole_chat(tm
 
 def test_there_is_no_loss_from_a_litert_lm_that_keeps_the_filler(bundle, tmp_path, monkeypatch):
     real = scoring._score
-    monkeypatch.setattr(scoring, "_score", lambda model, text, rest: real(model, text + "<|end|>", rest))
+    monkeypatch.setattr(scoring, "_score", lambda model, text, *rest: real(model, text + "<|end|>", *rest))
     result = run_trial(bundle, write_rows(tmp_path / "a.jsonl", CHATS[0]), runtime="litert-lm", max_tokens=1)
     assert result.loss is None
     assert "cannot correct" in result.notes[-1]

@@ -167,7 +167,10 @@ def test_commands_have_their_flags(subject, names):
 def test_commands_print_their_json_keys(subject, names, bundle, checkpoint, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("The ferry leaves the island at seven.")
+    examples = tmp_path / "examples.csv"
+    examples.write_text("prompt,completion\nWho?,Alice\n")
     arguments = {
+        "eval": [bundle, "--data", examples, "--max-tokens", 2, "--threads", 1],
         "run": [bundle, "--prompt", "Hi", "--max-tokens", 1, "--logprobs"],
         "transcribe": [WHISPER, CLIP, "--threads", 1],
         "bench": [bundle, "-p", 4, "-d", 2, "--runs", 1],

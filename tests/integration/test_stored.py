@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 
 import edge
 from edge.speech.window import Window
+from tests.support import hub
 from tests.support.checkpoints import assert_close, mean_kl
 from tests.support.command import edge_json
 from tests.support.multimodal import all_logprobs, ask
@@ -19,6 +20,8 @@ FORMAT_2 = STORED.with_name("format-2")
 EXPECTED_2 = json.loads((FORMAT_2 / "expected.json").read_text())
 FORMAT_3 = STORED.with_name("format-3")
 EXPECTED_3 = json.loads((FORMAT_3 / "expected.json").read_text())
+FORMAT_4 = STORED.with_name("format-4")
+EXPECTED_4 = load_file(FORMAT_4 / "expected.safetensors")
 PICTURE, CLIP = edge.Image(FIXTURES / "gemma4-omni/image.png"), edge.Audio(FIXTURES / "gemma4-omni/audio.wav")
 
 
@@ -73,6 +76,17 @@ def test_a_bundle_keeps_its_context_past_the_rotary_switch():
     expected = EXPECTED_3["switch"]
     with edge.Engine(FORMAT_3 / "switch.litertlm", max_tokens=6, ignore_eos=True) as engine:
         assert (engine.context, engine.session().generate(expected["prompt"]).token_ids) == (128, expected["reply"])
+
+
+def test_a_bundle_keeps_its_source_its_system_message_and_its_adapter():
+    path = FORMAT_4 / "system.litertlm"
+    source = edge.inspect(path, verify=True).source
+    assert (source.id, source.revision, source.license) == (hub.MODEL, hub.OLD, "apache-2.0")
+    prompt = EXPECTED_4["prompt"].tolist()
+    with edge.Engine(path) as engine:
+        assert engine.conversation().send("Who is there?", max_tokens=1).prompt_ids == prompt
+        assert_close(engine.session().logits(prompt), EXPECTED_4["base"])
+        assert_close(engine.session(lora=FORMAT_4 / "adapter.tflite").logits(prompt), EXPECTED_4["adapted"])
 
 
 @pytest.mark.parametrize(

@@ -27,11 +27,11 @@ def write_rows(path, *rows):
     return path
 
 
-def run_trial(bundle, file, *, runtime="edge", raw=False, all_turns=False, context=None, **options):
+def run_trial(bundle, file, *, runtime="edge", raw=False, all_turns=False, context=None, lora=None, **options):
     """One model's result, from this process, where a test can script its replies."""
     cases = read_cases(file, all_turns=all_turns, raw=raw)
     engine_args = {"runtime": runtime, "threads": 1, "context": context}
-    with contextlib.closing(Trial(Setup("tiny", bundle, engine_args, options, raw, "x" * 50))) as trial:
+    with contextlib.closing(Trial(Setup("tiny", bundle, engine_args, options, raw, "x" * 50, lora))) as trial:
         for case in cases:
             trial.answer(case)
         for index, case in enumerate(cases):

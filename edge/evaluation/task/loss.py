@@ -20,34 +20,44 @@ from edge.text.turns import fit_turns
 from edge.tools.toolbox import Toolbox
 
 
-def chat_logprobs(model: LoadedModel | LiteRtLmModel, case: Case, options: Options) -> list[float]:
+def chat_logprobs(model: LoadedModel | LiteRtLmModel, case: Case, options: Options, lora: str | None) -> list[float]:
     """Score the answer as the chat template writes it, up to and with the token that ends the turn."""
-    text = model.text
+    text = _text_processor(model, lora)
     toolbox = Toolbox(case.tools, rounds=0) if case.tools else None
     tools = toolbox.schemas if toolbox else ()
     prompt_options = PromptOptions(tools, options.thinking_switch, options.template_variables)
     answer = _answer_ids(text, case, prompt_options)
     if isinstance(model, LoadedModel):
-        prompt = ChatRenderer(model, toolbox, options).prompt(history_of(case.prompt))
-        score = SessionCore(model, Defaults(options)).score(prompt, answer)
-        return [entry.logprob for entry in score.logprobs]
+        core = _core(model, options, lora)
+        prompt = ChatRenderer(core.model, toolbox, options).prompt(history_of(case.prompt))
+        return [entry.logprob for entry in core.score(prompt, answer).logprobs]
     if case.has_pictures:
         raise Unscorable("LiteRT-LM's Python interface scores only text, and no prompt with a picture")
     messages = with_default_system(history_of(case.prompt), text.metadata.extras.system)
-    return litert_lm_logprobs(model, text.chat_encoder.encode(messages, {}, prompt_options), answer)
+    return litert_lm_logprobs(model, text.chat_encoder.encode(messages, {}, prompt_options), answer, lora)
 
 
-def raw_logprobs(model: LoadedModel | LiteRtLmModel, case: Case, options: Options) -> list[float]:
+def raw_logprobs(model: LoadedModel | LiteRtLmModel, case: Case, options: Options, lora: str | None) -> list[float]:
     """Score the answer straight after the prompt, with the end token that trainers add to it."""
-    text = model.text
+    text = _text_processor(model, lora)
     prompt = text.encode_start(case.question)
     answer = text.encode_after(prompt, case.answer["content"])
     named_end = text.tokenizer.id_of(text.metadata.extras.template_tokens.get("eos_token", ""))
     answer += sorted(text.end_tokens)[:1] if named_end is None else [named_end]
     if isinstance(model, LoadedModel):
-        score = SessionCore(model, Defaults(options)).score(prompt, answer)
-        return [entry.logprob for entry in score.logprobs]
-    return litert_lm_logprobs(model, prompt, answer)
+        return [entry.logprob for entry in _core(model, options, lora).score(prompt, answer).logprobs]
+    return litert_lm_logprobs(model, prompt, answer, lora)
+
+
+def _core(model: LoadedModel, options: Options, lora: str | None) -> SessionCore:
+    core = SessionCore(model, Defaults(options))
+    core.set_lora(lora, 1)
+    return core
+
+
+def _text_processor(model: LoadedModel | LiteRtLmModel, lora: str | None) -> TextProcessor:
+    """In edge-lm's runtime, an adapter may bring a template and a tokenizer of its own."""
+    return _core(model, Options(), lora).text if isinstance(model, LoadedModel) else model.text
 
 
 def _answer_ids(text: TextProcessor, case: Case, options: PromptOptions) -> list[int]:

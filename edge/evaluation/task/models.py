@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edge import resolve
+from edge.bundle import adapter_inputs
 from edge.bundle.container import Bundle
 from edge.bundle.litert_lm import SUFFIX
 from edge.bundle.metadata import read_metadata, why_no_text
@@ -22,6 +23,9 @@ class Candidate:
 
     bundle: Path
     scratch: str | None = None
+
+    def takes_adapters(self) -> bool:
+        return bool(adapter_inputs.module_shapes(Bundle(self.bundle)))
 
 
 def is_bundle(model: str) -> bool:

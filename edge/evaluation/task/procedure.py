@@ -14,7 +14,7 @@ from edge.decoding.options import Options, integer, one_of, switch
 from edge.errors import BackendError, EdgeError, UsageError
 from edge.evaluation.task.cases import Case, read_cases
 from edge.evaluation.task.gate import Gate
-from edge.evaluation.task.models import is_bundle, open_candidate
+from edge.evaluation.task.models import Candidate, is_bundle, open_candidate
 from edge.evaluation.task.process import TrialProcess
 from edge.evaluation.task.report import EvalReport, EvalResult
 from edge.evaluation.task.trial import Setup
@@ -33,6 +33,7 @@ def evaluate(
     data: File,
     *,
     runtime: str = "edge",
+    lora: File | None = None,
     baseline: File | None = None,
     max_drop: float | None = None,
     max_loss_rise: float | None = None,
@@ -54,6 +55,8 @@ def evaluate(
     engine_args, options = _split_settings(runtime, settings)
     if limit is not None:
         integer(1)("limit", limit)
+    if lora is not None:
+        user_path("lora", lora)
     cases = read_cases(data, all_turns=switch("all_turns", all_turns), raw=switch("raw", raw))[:limit]
     longest_answer = max(map(_whole_answer, cases), key=lambda text: len(text.encode()))
     report_progress = progress or (lambda _step, _done, _total: None)
@@ -63,9 +66,10 @@ def evaluate(
         for name in sorted(dict.fromkeys(names), key=is_bundle, reverse=True):  # a slip shows before any conversion
             converting = functools.partial(report_progress, f"Converting {name}")
             candidates[name] = stack.enter_context(open_candidate(name, runtime, settings.get("context"), converting))
+        adapters = _adapters(candidates, lora)
         results = []
         for name in names:
-            setup = Setup(name, candidates[name].bundle, engine_args, options, raw, longest_answer)
+            setup = Setup(name, candidates[name].bundle, engine_args, options, raw, longest_answer, adapters.get(name))
             evaluating = functools.partial(report_progress, f"Evaluating {name}")
             results.append(_run(setup, candidates[name].scratch, data, cases, evaluating))
     return EvalReport(runtime, results, gate.failures(results))
@@ -85,6 +89,18 @@ def _model_names(models: File | Iterable[File], baseline: File | None) -> list[s
     first = os.fspath(baseline)
     others = [name for name in names if name != first]
     return [first, *(others or names)]
+
+
+def _adapters(candidates: dict[str, Candidate], lora: File | None) -> dict[str, str]:
+    """The adapter of each model that gets one. The others run without, so a merged bundle can stand beside them."""
+    if lora is None:
+        return {}
+    adapters = {name: os.fspath(lora) for name, candidate in candidates.items() if candidate.takes_adapters()}
+    if not adapters:
+        raise UsageError(
+            "no model here takes an adapter at run time: give a bundle that was converted with --lora-rank"
+        )
+    return adapters
 
 
 def _split_settings(runtime: str, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

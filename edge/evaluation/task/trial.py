@@ -35,6 +35,7 @@ class Setup:
     options: dict[str, Any]
     raw: bool
     longest_answer: str
+    lora: str | None = None
 
 
 class Trial:
@@ -51,6 +52,8 @@ class Trial:
         self._stats: list[Stats] = []
         self._lines_by_note: defaultdict[str, list[int]] = defaultdict(list)
         self._engine.warm_up()
+        if setup.lora:
+            self._engine.session(lora=setup.lora)  # so that a bad adapter is not blamed on an example
 
     def answer(self, case: Case) -> Outcome:
         expected = Answer(self._without_thought(case.answer["content"]), case.calls)
@@ -81,7 +84,7 @@ class Trial:
         """Add the loss to the outcome at that index."""
         logprobs_of = loss.raw_logprobs if self._setup.raw else loss.chat_logprobs
         try:
-            logprobs = logprobs_of(self._model, case, Options().overridden(self._options(case)))
+            logprobs = logprobs_of(self._model, case, Options().overridden(self._options(case)), self._setup.lora)
         except ContextError as error:
             self._note(case, f"no loss, as the example does not fit the context of {error.limit:,} tokens")
         except (Unscorable, BackendError) as error:
@@ -126,9 +129,12 @@ class Trial:
         options = self._options(case)
         if "max_tokens" not in options:
             options["max_tokens"] = self._default_max_tokens(Options().overridden(options))
+        lora = self._setup.lora
         if self._setup.raw:
-            return self._engine.session().generate(case.question, **options)
-        chat = self._engine.conversation(messages=case.prompt[:-1], tools=case.tools, automatic_tool_calling=False)
+            return self._engine.session(lora=lora).generate(case.question, **options)
+        chat = self._engine.conversation(
+            messages=case.prompt[:-1], tools=case.tools, automatic_tool_calling=False, lora=lora
+        )
         return chat.send(case.prompt[-1:], **options)
 
     def _options(self, case: Case) -> dict[str, Any]:

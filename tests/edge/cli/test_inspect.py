@@ -70,6 +70,7 @@ def rotary_tables(context, head_size):
 def test_memory_follows_from_the_config(checkpoint, tmp_path):
     memory = facts(converters.convert(checkpoint, tmp_path / "b", quantize="none", context=100))["memory"]
     weights, per_token = 4 * (LINEAR + TABLE), 4 * 2 * LAYERS * KV_WIDTH
+    assert min(memory.pop("peak").values()) > memory["total"]
     assert memory == {
         "weights": weights,
         "encoders": 0,
