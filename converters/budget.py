@@ -18,7 +18,7 @@ from edge.bundle.metadata import read_metadata
 from edge.errors import UsageError
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_HEADROOM = 1.05  # for the error of the estimate
+_HEADROOM = 1.08  # benchmarks/memory.py has found the estimate up to 7% too low
 # Fewer bits cost less than a short context does, so each quantisation is tried with the ample ones first.
 _AMPLE_CONTEXTS = (3072, 2048)
 _SHORT_CONTEXTS = (1024, 512)

@@ -26,7 +26,7 @@ def chosen(path):
 
 def limit_for(path):
     """The least limit in which this bundle fits."""
-    return int(max(vars(edge.inspect(path).memory.peak).values()) * 1.05) + 1
+    return int(max(vars(edge.inspect(path).memory.peak).values()) * 1.08) + 1
 
 
 @pytest.mark.parametrize(
