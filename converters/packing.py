@@ -63,7 +63,8 @@ class Package:
         parts = metadata_parts(self._metadata(states), tokenizer.serialized())
         if self.spec.synthesis:
             parts.append(voice_part(self.spec.synthesis.voice))
-        constraints = _backend_constraints(graphs, self.portable, layout.kv_cache_type)
+        is_cpu_only = layout.kv_cache_type == "int8" or bool(self.spec.decoder.mixtures)
+        constraints = _backend_constraints(graphs, self.portable, is_cpu_only)
         stored = _with_table_once(graphs)
         if layout.external_weights:
             stored = _with_external_weights(stored)
@@ -101,6 +102,7 @@ class Package:
             family=self.family,
             quantization=self.layout.quantize,
             kv_cache_type="int8" if spec.decoder.blocks[0].mixer.int8_cache else "fp32",
+            active_expert_share=_active_expert_share(spec.decoder),
             resizable=True,
             rotary_switch=rotary_switch,
             context=self.layout.context if rotary_switch else None,
@@ -117,11 +119,18 @@ class Package:
         )
 
 
-def _backend_constraints(graphs: Collection[str], portable: Portability, kv_cache_type: str) -> dict[str, str]:
+def _active_expert_share(decoder: specs.Decoder) -> float | None:
+    if not decoder.mixtures:
+        return None
+    chosen = sum(mixture.router.top_k for mixture in decoder.mixtures)
+    return chosen / sum(len(mixture.experts) for mixture in decoder.mixtures)
+
+
+def _backend_constraints(graphs: Collection[str], portable: Portability, is_cpu_only: bool) -> dict[str, str]:
     """The only backends that may run a graph, for each that has such a limit."""
     if portable.problem:
         return dict.fromkeys(graphs, EDGE_LM_BACKEND)
-    return dict.fromkeys([names.DECODER, names.MTP_DRAFTER], "cpu") if kv_cache_type == "int8" else {}
+    return dict.fromkeys([names.DECODER, names.MTP_DRAFTER], "cpu") if is_cpu_only else {}
 
 
 def _with_table_once(graphs: Mapping[str, TfliteModel]) -> Mapping[str, TfliteModel]:

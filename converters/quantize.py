@@ -2,14 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.graph import DType, Tensor, WeightChunk, WeightStream
+from converters.graph import DType, Signature, Tensor, WeightChunk, WeightStream
 from converters.weights import Floats, Origin, Weight
 
 Encoding = Callable[[Weight], Tensor]
@@ -169,6 +169,7 @@ class ConstantPool:
         self.table = as_table
         self.exact = functools.cache(float32)
         self.adapt: Adapt | None = None
+        self.subgraphs: dict[Hashable, Signature] = {}  # those that all the signatures share, by what each computes
 
     @classmethod
     def in_float(cls) -> "ConstantPool":
@@ -181,7 +182,7 @@ class ConstantPool:
         pool.linear = self.table
         return pool
 
-    def with_lora(self, adapt: Adapt) -> "ConstantPool":
+    def with_lora(self, adapt: Adapt | None) -> "ConstantPool":
         """Share these constants with a signature in which `adapt` applies an adapter to each linear layer's output."""
         pool = copy.copy(self)
         pool.adapt = adapt

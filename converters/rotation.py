@@ -160,17 +160,15 @@ def _rotate_eagle(
 def _can_rotate_block(block: specs.Block) -> bool:
     """Check that each norm has a linear layer after it, to fold its gains into: they do not commute with rotation."""
     plain = not (block.after_attention or block.after_mlp or block.attention_norm.centered or block.mlp_norm.centered)
-    return plain and bool(block.mixer.key and block.mlp.gate) and not block.mixer.value_norm
+    gated = all(mlp.gate for mlp in block.mlp.mlps)
+    return plain and bool(block.mixer.key) and gated and not block.mixer.value_norm
 
 
 def _rotate_block(block: specs.Block, stream: _Rotation) -> specs.Block:
-    """Rotate a block. No rotation passes through the MLP's activation, so a small op mixes its inner entries."""
     attention = block.mixer
-    mlp = _balance(block.mlp)
     head = _Rotation(block.mixer.head_size)
     assert attention.key
     assert attention.value
-    assert mlp.gate
     attention = replace(
         attention,
         query=_rotate_input(attention.query, block.attention_norm, stream),
@@ -178,18 +176,30 @@ def _rotate_block(block: specs.Block, stream: _Rotation) -> specs.Block:
         value=_rotate_output(_rotate_input(attention.value, block.attention_norm, stream), head),
         output=_rotate_output(_map_weight(attention.output, head), stream),
     )
-    mlp = replace(
-        mlp, gate=_rotate_input(mlp.gate, block.mlp_norm, stream), up=_rotate_input(mlp.up, block.mlp_norm, stream)
-    )
-    if mlp.down.weight.shape[1] % _MIXED_GROUP == 0:
-        mlp = replace(mlp, down=_map_weight(mlp.down, _mix_groups), mixing=_mixing_matrix())
     return replace(
         block,
         attention_norm=_without_gains(block.attention_norm, stream),
         mixer=attention,
         mlp_norm=_without_gains(block.mlp_norm, stream),
-        mlp=replace(mlp, down=_rotate_output(mlp.down, stream)),
+        mlp=_rotate_feed_forward(block.mlp, block.mlp_norm, stream),
     )
+
+
+def _rotate_feed_forward(spec: specs.FeedForward, norm: specs.Norm, stream: _Rotation) -> specs.FeedForward:
+    if isinstance(spec, specs.Experts):
+        router = replace(spec.router, linear=_rotate_input(spec.router.linear, norm, stream))
+        spec = replace(spec, router=router)
+    return spec.map_mlps(lambda mlp: _rotate_mlp(mlp, norm, stream))
+
+
+def _rotate_mlp(mlp: specs.Mlp, norm: specs.Norm, stream: _Rotation) -> specs.Mlp:
+    """No rotation passes through the activation, so a small op mixes the inner entries."""
+    mlp = _balance(mlp)
+    assert mlp.gate
+    mlp = replace(mlp, gate=_rotate_input(mlp.gate, norm, stream), up=_rotate_input(mlp.up, norm, stream))
+    if mlp.down.weight.shape[1] % _MIXED_GROUP == 0:
+        mlp = replace(mlp, down=_map_weight(mlp.down, _mix_groups), mixing=_mixing_matrix())
+    return replace(mlp, down=_rotate_output(mlp.down, stream))
 
 
 @functools.cache

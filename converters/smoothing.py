@@ -45,7 +45,7 @@ def smooth_model(model: specs.Model) -> specs.Model:
             attention_norm=reading(block.attention_norm),
             mixer=replace(block.mixer, output=writing(block.mixer.output)),
             mlp_norm=reading(block.mlp_norm),
-            mlp=replace(block.mlp, down=writing(block.mlp.down)),
+            mlp=block.mlp.map_mlps(lambda mlp: replace(mlp, down=writing(mlp.down))),
         )
 
     stored = text.embedding.table
@@ -73,13 +73,18 @@ def _factors(text: specs.Decoder) -> Floats:
     by_writers = []
     for block in text.blocks:
         by_norms += [_energy_under(norm) for norm in (block.attention_norm, block.mlp_norm)]
-        by_writers += [layer.weight.squared_row_lengths() for layer in (block.mixer.output, block.mlp.down)]
+        by_writers += [block.mixer.output.weight.squared_row_lengths(), _energy_written_by(block.mlp)]
     energy = np.mean(by_norms, axis=0) * np.mean(by_writers, axis=0)
     energy /= max(float(np.median(energy)), 1e-30)
     largest = np.argsort(energy)[-_CHANNELS:]
     factors = np.ones(len(energy), np.float32)
     factors[largest] = np.clip(energy[largest] ** _STRENGTH, 1, _MOST_FACTOR)
     return factors
+
+
+def _energy_written_by(spec: specs.FeedForward) -> Floats:
+    """The squared length of each channel's weights. Of several experts, it is their mean."""
+    return np.asarray(np.mean([mlp.down.weight.squared_row_lengths() for mlp in spec.mlps], axis=0), np.float32)
 
 
 def _energy_under(norm: specs.Norm) -> Floats:

@@ -37,7 +37,7 @@ _REQUEST = "Write about anything you like: a story, an explanation, a letter or 
 
 def _text_shape(spec: specs.Decoder) -> tuple[int, int]:
     """Choose how many sequences a model of this size needs, and of how many tokens."""
-    widest = max(max(block.mlp.down.weight.shape) for block in spec.blocks)
+    widest = max(max(mlp.down.weight.shape) for block in spec.blocks for mlp in block.mlp.mlps)
     tokens = min(_TOKENS_PER_INPUT * widest, _MOST_TOKENS)
     length = min(max(tokens // 12, _SHORTEST_SEQUENCE), _LONGEST_SEQUENCE, spec.trained_context - 1)
     return max(tokens // length, len(_OPENINGS) + 1), length

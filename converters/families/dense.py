@@ -79,7 +79,7 @@ class Dense:
     def mlp(self, layer: Module, bias: bool = False) -> specs.Mlp:
         return (layer / "mlp").gated_mlp(self.width, self.intermediate_size, self.activation, bias)
 
-    def block(self, layer: Module, attention: specs.Attention, mlp: specs.Mlp | None = None) -> specs.Block:
+    def block(self, layer: Module, attention: specs.Attention, mlp: specs.FeedForward | None = None) -> specs.Block:
         """A pre-norm decoder layer. Without `mlp`, it has the standard one with no biases."""
         attention_norm = self.norm(layer / "input_layernorm")
         mlp_norm = self.norm(layer / "post_attention_layernorm")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from converters.graph.rewrites import branches
 from converters.graph.tensor import Op, Signature, Tensor, WeightStream
 from edge.bundle.external import ALIGNMENT
 
@@ -27,7 +28,8 @@ def movable_weights(signatures: Iterable[Signature], cpu_signatures: Iterable[Si
 
 def _weight_uses(signatures: Iterable[Signature]) -> Iterator[tuple[Tensor, tuple[str, int]]]:
     """Yield each weight that an op reads, with that op's code and the weight's position among its inputs."""
-    for signature in signatures:
+    signatures = list(signatures)
+    for signature in (*signatures, *branches(signatures)):
         ops = [tensor.source for tensor in signature.tensors() if isinstance(tensor.source, Op)]
         for op in ops:
             for position, operand in enumerate(op.inputs):

@@ -12,7 +12,7 @@ import numpy as np
 from ai_edge_litert.schema_py_generated import Padding
 from flatbuffers import flexbuffers
 
-from converters.graph.tensor import DType, Op, Signature, Tensor, WeightStream, constant
+from converters.graph.tensor import DType, Op, Shape, Signature, Tensor, WeightStream, constant
 
 Operand = Tensor | float
 
@@ -238,10 +238,23 @@ def narrow_from(x: Tensor, axis: int, start: Tensor, length: int) -> Tensor:
     return Tensor(shape, x.dtype, Op("SLICE", [x, begin, _integers(shape)]))
 
 
+def slice_of(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
+    """Take `start:stop` of one axis. As in Python, an axis that is resized to end sooner gives fewer entries."""
+    zeros = [0] * len(x.shape)
+    all_axes = (1 << len(x.shape)) - 1
+    open_ends = all_axes if stop is None else all_axes ^ (1 << axis)
+    bounds = [_with_axis(zeros, axis, start), _with_axis(zeros, axis, stop or 0), [1] * len(zeros)]
+    op = Op("STRIDED_SLICE", [x, *map(_integers, bounds)], ("StridedSliceOptions", {"endMask": open_ends}))
+    return Tensor(_with_axis(x.shape, axis, len(range(x.shape[axis])[start:stop])), x.dtype, op)
+
+
+def _shape_of(x: Tensor) -> Tensor:
+    return Tensor((len(x.shape),), DType.INT32, Op("SHAPE", [x], ("ShapeOptions", {"outType": int(DType.INT32)})))
+
+
 def length_of(x: Tensor, axis: int) -> Tensor:
     """Give, as [1], the length that an axis has at run time. Only a CPU can."""
-    shape = Tensor((len(x.shape),), DType.INT32, Op("SHAPE", [x], ("ShapeOptions", {"outType": int(DType.INT32)})))
-    return narrow(shape, 0, axis, 1)
+    return narrow(_shape_of(x), 0, axis, 1)
 
 
 def drop_last(x: Tensor, axis: int, count: int) -> Tensor:
@@ -328,10 +341,17 @@ def top_indices(x: Tensor, count: int) -> Tensor:
 
 
 def gather(x: Tensor, ids: Tensor, axis: int = 0) -> Tensor:
-    """Take the entries of one axis that a vector of ids names."""
-    _require(len(ids.shape) == 1 and ids.dtype == DType.INT32, "GATHER", x, ids)
+    """Take the entries of one axis that `ids` names. Its axes take that one's place."""
+    _require(ids.dtype == DType.INT32, "GATHER", x, ids)
     op = Op("GATHER", [x, ids], ("GatherOptions", {"axis": axis}))
-    return Tensor(_with_axis(x.shape, axis, ids.shape[0]), x.dtype, op)
+    return Tensor((*x.shape[:axis], *ids.shape, *x.shape[axis:][1:]), x.dtype, op)
+
+
+def scatter(values: Tensor, places: Tensor, like: Tensor) -> Tensor:
+    """Add each value to zeros in the shape of `like`, at its index on the last axis of `places`. Only a CPU can."""
+    fits = places.shape == (*values.shape, len(like.shape))
+    _require(fits and places.dtype == DType.INT32, "SCATTER_ND", values, places, like)
+    return Tensor(like.shape, values.dtype, Op("SCATTER_ND", [places, values, _shape_of(like)]))
 
 
 def lookup(table: Tensor, ids: Tensor) -> Tensor:
@@ -350,11 +370,17 @@ def update_slice(x: Tensor, update: Tensor, start: Tensor) -> Tensor:
     return Tensor(x.shape, x.dtype, Op("DYNAMIC_UPDATE_SLICE", [x, update, start]))
 
 
-def branch(condition: Tensor, inputs: Sequence[Tensor], then: Signature, otherwise: Signature) -> Tensor:
-    """Call one of two subgraphs, each of which has one output. Only a CPU can."""
+def branch(
+    condition: Tensor, inputs: Sequence[Tensor], then: Signature, otherwise: Signature, shape: Shape | None = None
+) -> Tensor:
+    """Call one of two subgraphs, each of which has one output. Only a CPU can.
+
+    They are resized to the inputs. Where that changes their output, give its `shape`.
+    """
     (result,) = then.outputs.values()
     callees = {"thenSubgraphIndex": then, "elseSubgraphIndex": otherwise}
-    return Tensor(result.shape, result.dtype, Op("IF", [condition, *inputs], ("IfOptions", {}), callees=callees))
+    op = Op("IF", [condition, *inputs], ("IfOptions", {}), callees=callees)
+    return Tensor(shape or result.shape, result.dtype, op)
 
 
 def composite(name: str, attributes: Mapping[str, Any], inputs: Sequence[Tensor], decomposition: Signature) -> Tensor:

@@ -15,6 +15,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from converters.graph.external import WeightsSection
+from converters.graph.rewrites import branches
 from converters.graph.tensor import DType, Op, Shape, Signature, Tensor, WeightStream
 from edge.bundle import external
 from edge.bundle.container import BLOCK, OWN_MODEL_AT, OWN_MODEL_MARK, Extent, Kind, next_block
@@ -57,7 +58,7 @@ class TfliteModel:
 
     def weights(self) -> set[Tensor]:
         signatures = [*self.signatures, *(self.for_litert_lm or ()), *(self.guest or ())]
-        tensors = {tensor for signature in signatures for tensor in signature.tensors()}
+        tensors = {tensor for subgraph in (*signatures, *branches(signatures)) for tensor in subgraph.tensors()}
         return {tensor for tensor in tensors if isinstance(tensor.source, WeightStream)}
 
     def extensions(self) -> dict[Tensor, Tensor]:
@@ -144,6 +145,7 @@ class _Encoder:
         self._outer_fields: list[tuple[int, int, int]] = []
         self._row_scales: dict[Tensor, list[tuple[int, int]]] = {}  # of a stored weight: (a vector, its bytes)
         self._subgraphs: list[Signature] = []  # of the model that is being encoded: its signatures, then their callees
+        self._callee_indices: dict[int, int] = {}  # in that list, by each subgraph's `id`
 
     def encode(self, model: TfliteModel) -> tuple[bytes, bytearray]:
         """Return the bytes that open the file, and the flatbuffer that follows them.
@@ -253,6 +255,7 @@ class _Encoder:
     ) -> tuple[list[int], list[int]]:
         """Encode a model's subgraphs, and the entries of its list of signatures."""
         self._subgraphs = [*signatures, uncalled] if uncalled else list(signatures)
+        self._callee_indices = {id(subgraph): index for index, subgraph in enumerate(self._subgraphs)}
         graphs = []
         entries = []
         for index, subgraph in enumerate(self._subgraphs):  # encoding one appends its callees
@@ -269,11 +272,10 @@ class _Encoder:
         return self._once(("subgraph", id(subgraph)), lambda: self._subgraph(subgraph, numbers))
 
     def _callee_index(self, callee: Signature) -> int:
-        for index, subgraph in enumerate(self._subgraphs):
-            if subgraph is callee:
-                return index
-        self._subgraphs.append(callee)
-        return len(self._subgraphs) - 1
+        if id(callee) not in self._callee_indices:
+            self._callee_indices[id(callee)] = len(self._subgraphs)
+            self._subgraphs.append(callee)
+        return self._callee_indices[id(callee)]
 
     def _signature_entry(self, index: int, signature: Signature, numbers: dict[Tensor, int]) -> int:
         inputs = self._tensor_maps(signature.inputs, numbers)

@@ -6,6 +6,7 @@ from converters import specs
 from converters.graph import Tensor, ops
 from converters.layers.activations import ACTIVATIONS, scale_by
 from converters.layers.attention import encoder_attention
+from converters.layers.experts import mixture_of_experts
 from converters.layers.linear import linear
 from converters.layers.mlp import mlp
 from converters.layers.norm import normalize
@@ -31,11 +32,17 @@ def transformer_block(
     if spec.cross and cross_attend:
         cross_norm, cross_attention = spec.cross
         x = ops.add(x, cross_attend(cross_attention, normalize(pool, cross_norm, x)))
-    fed_forward = mlp(pool, spec.mlp, normalize(pool, spec.mlp_norm, x))
+    fed_forward = feed_forward(pool, spec.mlp, normalize(pool, spec.mlp_norm, x))
     x = ops.add(x, normalize(pool, spec.after_mlp, fed_forward))
     if spec.per_layer and per_layer_input:
         x = ops.add(x, _per_layer_branch(pool, spec.per_layer, x, per_layer_input))
     return scale_by(x, spec.scale)
+
+
+def feed_forward(pool: ConstantPool, spec: specs.FeedForward, x: Tensor) -> Tensor:
+    if isinstance(spec, specs.Experts):
+        return mixture_of_experts(pool, spec, x)
+    return mlp(pool, spec, x)
 
 
 def encoder_blocks(

@@ -105,7 +105,9 @@ class DecoderGraph:
         has_batch = not (self.memory_rows or self.spec.rotary_switch(self.context))
 
         signatures = [self._signature(names.DECODE, _DECODE, 1, length)]
-        signatures += [self._signature(name, _PREFILL, width, length) for name, width in prefills.items()]
+        # Only a GPU has a use for the narrower prefills. A CPU resizes the widest.
+        own_prefills = list(prefills.items())[-1:] if self.spec.mixtures else prefills.items()
+        signatures += [self._signature(name, _PREFILL, width, length) for name, width in own_prefills]
         if has_batch:
             signatures.append(self._signature(names.BATCH, _BATCH, _BATCH_ROWS, length))
         if self.has_eagle_head:
@@ -130,6 +132,8 @@ class DecoderGraph:
         if self.has_assistant:
             called.append((names.VERIFY, _VERIFY, _VERIFY_WIDTH))
         live = self._padded_for_gpu([self._live_signature(name, form, width, length) for name, form, width in called])
+        if self.spec.mixtures:  # no GPU runs them, so there is no one to hide their branches from
+            return TfliteModel(signatures, live)
         return TfliteModel(signatures, live, hide_branches(live))
 
     def states(self) -> list[StateSpec]:
@@ -183,7 +187,9 @@ class DecoderGraph:
         return rewrites.with_strided_slices(self._signature(name, form, width, length))
 
     def _padded_for_gpu(self, signatures: list[Signature]) -> list[Signature]:
-        """No GPU runs an int8 cache, so such a decoder is spared the padding."""
+        """No GPU runs an int8 cache or experts, so such a decoder is spared the padding."""
+        if self.spec.mixtures:
+            return signatures
         return signatures if self.spec.blocks[0].mixer.int8_cache else with_padded_int4(signatures)
 
     def _prefill_widths(self) -> list[int]:

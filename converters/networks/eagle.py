@@ -13,7 +13,7 @@ from converters.layers.attention import attend, project_qkv
 from converters.layers.kv_cache import cache_inputs, write_cache, write_indices
 from converters.layers.linear import linear
 from converters.layers.masks import group_mask
-from converters.layers.mlp import mlp
+from converters.layers.block import feed_forward
 from converters.layers.norm import normalize
 from converters.layers.rotary import tabled_angles
 from converters.networks.embedder import embed
@@ -136,5 +136,5 @@ class _EagleBuilder:
             x = ops.matmul(ops.reshape(last, [1, 1, -1]), x)
         mask = group_mask(mask, attention.group_size)
         x = ops.add(x, attend(pool, attention, queries, cache, mask))
-        x = ops.add(x, mlp(pool, spec.mlp, normalize(pool, spec.mlp_norm, x)))
+        x = ops.add(x, feed_forward(pool, spec.mlp, normalize(pool, spec.mlp_norm, x)))
         return scale_by(x, spec.scale)

@@ -151,6 +151,13 @@ class Checkpoint:
         weight = self._stored(name, shape).weight()
         return self._lora.merged(weight) if self._lora else weight
 
+    def matrices(self, name: str, count: int, rows: int, columns: int) -> list[Weight]:
+        """The matrices of a weight of [count, rows, columns], as which experts are stored. Each is read on its own."""
+        stored = self._stored(name, (count, rows, columns))
+        whole = replace(stored, shape=(count * rows, columns)).weight()
+        parts = [whole.part(index * rows, (index + 1) * rows) for index in range(count)]
+        return [replace(part, name=f"{name}.{index}", origins=()) for index, part in enumerate(parts)]
+
     def tables(self, embedding: str, head: str, shape: tuple[int, int], tied: bool) -> tuple[Weight, Weight]:
         """The weights of the embedding and of the output head, which are one object if they are tied and equal.
 

@@ -22,12 +22,15 @@ from converters.specs.parts import (
     Attention,
     Block,
     Convolution,
+    Experts,
+    FeedForward,
     Linear,
     Mixer,
     Mlp,
     Norm,
     PerLayerMix,
     Rotary,
+    Router,
 )
 from converters.specs.synthesis import Perceiver, Synthesis
 
@@ -46,6 +49,8 @@ __all__ = [
     "Decoder",
     "Eagle",
     "Embedding",
+    "Experts",
+    "FeedForward",
     "GridVision",
     "Linear",
     "LocalAttention",
@@ -59,6 +64,7 @@ __all__ = [
     "Perceiver",
     "Projector",
     "Rotary",
+    "Router",
     "SpeechEncoder",
     "Synthesis",
     "TileLayout",

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.specs.parts import Block, Linear, Norm
+from converters.specs.parts import Block, Experts, Linear, Norm
 from converters.weights import Weight
 
 
@@ -44,6 +44,11 @@ class Decoder:
     logit_cap: float | None = None
     norm_scale: float = 1.0  # a factor of the logits that has been folded into `norm`
     bidirectional_images: Literal["sliding", "all"] | None = None  # the layers in which a picture's rows see each other
+
+    @property
+    def mixtures(self) -> list[Experts]:
+        """The layers of experts, which only a CPU runs."""
+        return [block.mlp for block in self.blocks if isinstance(block.mlp, Experts)]
 
     def rotary_switch(self, context: int) -> int | None:
         """Return the length past which the rotary frequencies change, if the context reaches it."""

@@ -1,6 +1,7 @@
 """The parts from which transformers are made."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -159,6 +160,43 @@ class Mlp:
     activation: str
     mixing: Weight | None = None  # a small square matrix, applied to each group of entries on their way down
 
+    @property
+    def mlps(self) -> list["Mlp"]:
+        return [self]
+
+    def map_mlps(self, change: Callable[["Mlp"], "Mlp"]) -> "Mlp":
+        return change(self)
+
+
+@dataclass(frozen=True)
+class Router:
+    """Scores the experts for each token, with a softmax. The `top_k` best are chosen, and weighted by their scores."""
+
+    linear: Linear
+    top_k: int
+    normalizes: bool  # the chosen scores are divided by their sum
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts: the weighted sum of the MLPs that a router chooses, plus any that all tokens share."""
+
+    router: Router
+    experts: Sequence[Mlp]
+    shared: Mlp | None = None
+
+    @property
+    def mlps(self) -> list[Mlp]:
+        return [*self.experts, self.shared] if self.shared else list(self.experts)
+
+    def map_mlps(self, change: Callable[[Mlp], Mlp]) -> "Experts":
+        experts = [change(expert) for expert in self.experts]
+        return replace(self, experts=experts, shared=change(self.shared) if self.shared else None)
+
+
+# The layer that acts on each token alone. Either kind lists its `mlps`, and can change them with `map_mlps`.
+FeedForward = Mlp | Experts
+
 
 @dataclass(frozen=True)
 class PerLayerMix:
@@ -181,7 +219,7 @@ class Block:
     attention_norm: Norm
     mixer: Mixer
     mlp_norm: Norm
-    mlp: Mlp
+    mlp: FeedForward
     after_attention: Norm | None = None
     after_mlp: Norm | None = None
     cross: tuple[Norm, Attention] | None = None  # attention to an encoder's output

@@ -23,6 +23,7 @@ from edge.backends.memory import Arrays, allocate
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.gpu import Needs
 from edge.bundle.signatures import SignatureInfo, read_signatures
+from edge.bundle.tflite import OP_NAMES, op_codes, reading
 from edge.bundle.validation import verify_graph
 from edge.errors import BundleError, StorageError, UsageError
 from edge.storage.files import fingerprint, replacing, require_room
@@ -60,6 +61,14 @@ class Graph:
     def gpu_needs(self) -> Needs:
         return Needs.of(self._bundle, self._section)
 
+    @functools.cached_property
+    def _loads_whole(self) -> bool:
+        """The Interpreter cannot select signatures. LiteRT can, but then keeps the branches of an IF from XNNPACK."""
+        if self.backend.kind != "cpu":
+            return self.backend.kind == "tflite"
+        with reading(self._bundle, self._section) as model:
+            return "IF" in map(OP_NAMES.get, op_codes(model))
+
     def load(self, names: Collection[str]) -> Any:
         """Compile these signatures, unless that is done, and return the backend's model.
 
@@ -69,13 +78,13 @@ class Graph:
             if self._closed:
                 raise UsageError("the engine is closed")
             if self._model is None or not self.loaded.issuperset(names):
-                wanted = self.loaded.union(names)
+                wanted = frozenset(self.signatures) if self._loads_whole else self.loaded.union(names)
                 for name in names:
                     self._check_types(name)
                 self._unload()
                 with self._bundle.reading():
                     self._model = self._open_model(wanted)
-                self.loaded = frozenset(self.signatures) if self.backend.kind == "tflite" else wanted
+                self.loaded = wanted
                 self._bundle.evict()  # from here on XNNPACK reads its packed copy
             return self._model
 
@@ -188,7 +197,7 @@ class Graph:
                 raise self.refusal(f"has {key} in {name} as {info.dtype}, which is no type for an input or an output")
 
     def _open_model(self, selected: Collection[str]) -> Any:
-        """Compile for the chosen backend. The Interpreter cannot select signatures, and loads them all."""
+        """Compile for the chosen backend."""
         if self.backend.kind == "cpu":
             with self._capture_logs("load"):
                 return self._compile(self._packed_weights(), selected)  # the graph is verified as it is packed
@@ -211,7 +220,7 @@ class Graph:
     def _compile(self, weight_cache: Path | None, selected: Collection[str] = ()) -> CompiledModel:
         data = self._bundle.view(self._section)
         profiled = self._profiled and bool(selected)
-        return CompiledModel(data, self.backend.threads, weight_cache, selected, profiled)
+        return CompiledModel(data, self.backend.threads, weight_cache, () if self._loads_whole else selected, profiled)
 
     def _packed_weights(self) -> Path | None:
         """Find or build XNNPACK's weight cache. Returns None if it cannot be written.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from edge.bundle.container import Bundle, Kind, Section
 from edge.bundle.signatures import describe, read_signatures
-from edge.bundle.tflite import OP_NAMES, block_size, composite_options, each, op_codes, reading, stored_size
+from edge.bundle.tflite import OP_NAMES, block_size, branch_indices, composite_options, each, op_codes, reading, stored_size
 
 _BITS = {"int2": 2, "int4": 4, "uint4": 4, "int8": 8, "uint8": 8, "int16": 16, "float16": 16, "bfloat16": 16}
 _COMPOSITE = "STABLEHLO_COMPOSITE"
@@ -31,6 +31,7 @@ class Contents:
 
     multiplied: dict[int, Matrix] = field(default_factory=dict)
     looked_up: dict[int, Matrix] = field(default_factory=dict)
+    in_branches: set[int] = field(default_factory=set)  # the weights that only an IF reaches, as those of experts
     ops: set[tuple[str, ...]] = field(default_factory=set)  # each op's name, after those of the composites around it
 
 
@@ -56,6 +57,8 @@ def _read_graph(bundle: Bundle, section: Section) -> Contents:
         def visit(index: int) -> set[tuple[str, ...]]:
             return set(_ops(model.Subgraphs(index)))
 
+        branches: set[int] = set()
+
         def _ops(graph: Any) -> Iterator[tuple[str, ...]]:
             for op in each(graph, "Operators"):
                 name = codes[op.OpcodeIndex()]
@@ -64,12 +67,22 @@ def _read_graph(bundle: Bundle, section: Section) -> Contents:
                     for path in visit(options.DecompositionSubgraphIndex()):
                         yield (options.Name().decode(), *path)
                     continue
+                if name == "IF":
+                    branches.update(branch_indices(op))
                 if name in _WEIGHT_INPUTS:
                     _record_weight(contents, model, name, graph.Tensors(op.Inputs(_WEIGHT_INPUTS[name])))
                 yield (name,)
 
         for signature in signatures.values():
             contents.ops |= visit(model.SignatureDefs(signature.index).SubgraphIndex())
+
+        always_read = set(contents.multiplied)
+        visited: set[int] = set()
+        while pending := branches - visited:  # a branch may have branches of its own
+            visited |= pending
+            for index in pending:
+                visit(index)
+        contents.in_branches = contents.multiplied.keys() - always_read
     return contents
 
 

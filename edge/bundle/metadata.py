@@ -46,6 +46,7 @@ class Extras:
     family: str | None = None
     quantization: str | None = None
     kv_cache_type: Literal["fp32", "int8"] | None = None
+    active_expert_share: float | None = None  # of a mixture of experts: the fraction that a token chooses
     resizable: bool = False  # the graphs stay right when their token and cache axes are resized
     rotary_switch: Length | None = None  # a cache that is longer gets other rotary frequencies
     context: Length | None = None  # with a rotary switch, LiteRT-LM's own metadata ends the context there

@@ -43,6 +43,14 @@ def composite_options(op: Any) -> Any:
     return options
 
 
+def branch_indices(op: Any) -> tuple[int, int]:
+    """The two subgraphs of an IF."""
+    options = schema.IfOptions()
+    table = op.BuiltinOptions()
+    options.Init(table.Bytes, table.Pos)
+    return options.ThenSubgraphIndex(), options.ElseSubgraphIndex()
+
+
 def stored_size(buffer: Any) -> int:
     """The size of a buffer in bytes, which is 0 for a tensor that is not a constant."""
     return int(buffer.Size() or buffer.DataLength())

@@ -48,11 +48,17 @@ def benchmark_prompt(engine: Engine, length: int) -> list[int]:
 
 
 def step_bytes(path: Path, tokens: float) -> float:
-    """The bytes that a decode step must read: the KV cache of `tokens` tokens, and each weight that is multiplied."""
+    """The bytes that a decode step must read: the KV cache of `tokens` tokens, and each weight that is multiplied.
+
+    Of a mixture of experts, only the share that a token chooses counts.
+    """
     bundle = Bundle(path)
     contents = read_contents(bundle)[names.DECODER]
-    memory = footprint.estimate(bundle, read_metadata(bundle), {names.DECODER: contents})
-    return memory.weights + memory.cache_per_token * tokens
+    metadata = read_metadata(bundle)
+    memory = footprint.estimate(bundle, metadata, {names.DECODER: contents})
+    experts = sum(contents.multiplied[buffer].bytes for buffer in contents.in_branches)
+    unread = experts * (1 - (metadata.extras.active_expert_share or 1))
+    return memory.weights - unread + memory.cache_per_token * tokens
 
 
 def memory_bandwidth(threads: int) -> float:
