@@ -6,7 +6,7 @@ serves every signature and any number of rows. No GPU takes IF.
 
 Three things follow from how LiteRT runs an IF:
 
-- It prepares every subgraph under a branch that is taken. So the IF ops stand in a row, and none is inside another.
+- It prepares every subgraph under a branch that is taken. So a layer's IF ops stand in a row, and not in a tree.
 - Each branch has an arena of its own. So an expert holds only ops that XNNPACK takes, which need none, and the caller
   does the gathering.
 - A shape that depends on values would move tensors while the graph runs. So tokens go to an expert in fixed tiles.
@@ -14,12 +14,15 @@ Three things follow from how LiteRT runs an IF:
 In the shapes, T counts the tokens, D a token's width, E the experts and K those that a token chooses.
 """
 
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from converters import specs
 from converters.graph import DType, Signature, Tensor, constant, ops, placeholder
+from converters.graph.tensor import Shape
 from converters.layers.mlp import mlp
 from converters.quantize import ConstantPool
 
@@ -40,7 +43,10 @@ class _Tile(NamedTuple):
 
     token_ids: Tensor  # [E, rows]; it has fewer rows, or none, in a call that ends before the stretch does
     is_used: Tensor  # [E]: whether the expert has any token in it
-    corners: Tensor  # [E * 3]: for each expert, the index in the buffer at which its outputs go
+    corners: Tensor  # [E, 3]: for each expert, the index in the buffer at which its outputs go
+
+
+_RunExperts = Callable[[ConstantPool, Sequence[Signature], Tensor, _Routing], Tensor]
 
 
 def mixture_of_experts(pool: ConstantPool, spec: specs.Experts, x: Tensor) -> Tensor:
@@ -48,15 +54,27 @@ def mixture_of_experts(pool: ConstantPool, spec: specs.Experts, x: Tensor) -> Te
 
     A token's result has the same bits whatever other tokens share its call.
     """
-    _, tokens, width = x.shape
-    routing = _route(pool, spec.router, x)
-    run_experts = _run_in_tiles if tokens > _TILE_EDGES[0] else _run_on_all_tokens
-    outputs = run_experts(pool, spec, x, routing)  # [T, K, D]
-    mixed = ops.total(ops.mul(outputs, routing.weights), 1)
-    mixed = ops.reshape(mixed, [1, -1, width])
+    tokens = x.shape[1]
+    if tokens <= _TILE_EDGES[0]:
+        mixed = _mix(pool, spec, _run_on_all_tokens, x)
+    else:
+        # LiteRT-LM loads a subgraph in a time that grows with the square of its ops, so each layer's tiles get their own.
+        tiled = functools.partial(_mix, pool, spec, _run_in_tiles)
+        layer = _subgraph(pool, (spec.router, tokens), tiled, x.shape)
+        mixed = _call_if(pool, constant([True], DType.BOOL), layer, x)
     if spec.shared:
         mixed = ops.add(mixed, mlp(pool, spec.shared, x))
     return mixed
+
+
+def _mix(pool: ConstantPool, spec: specs.Experts, run_experts: _RunExperts, x: Tensor) -> Tensor:
+    width = x.shape[2]
+    routing = _route(pool, spec.router, x)
+    plain_pool = pool.with_lora(None)  # an adapter's inputs do not reach into a subgraph
+    experts = [_subgraph(pool, each, functools.partial(mlp, plain_pool, each), (1, 1, width)) for each in spec.experts]
+    outputs = run_experts(pool, experts, x, routing)  # [T, K, D]
+    mixed = ops.total(ops.mul(outputs, routing.weights), 1)
+    return ops.reshape(mixed, [1, -1, width])
 
 
 def _route(pool: ConstantPool, spec: specs.Router, x: Tensor) -> _Routing:
@@ -79,18 +97,21 @@ def _pick(one_hot: Tensor, values: Tensor) -> Tensor:
     return ops.total(ops.mul(one_hot, values))
 
 
-def _run_on_all_tokens(pool: ConstantPool, spec: specs.Experts, x: Tensor, routing: _Routing) -> Tensor:
+def _run_on_all_tokens(pool: ConstantPool, experts: Sequence[Signature], x: Tensor, routing: _Routing) -> Tensor:
     """Give all the tokens to each expert that any chooses. With so few, its time goes to reading its weights."""
-    count = len(spec.experts)
+    count = len(experts)
     loads = ops.total(ops.total(routing.one_hot, 1), 0)
     is_chosen = ops.greater(ops.reshape(loads, [count]), 0)
-    outputs = [_call_if(ops.narrow(is_chosen, 0, index, 1), pool, each, x) for index, each in enumerate(spec.experts)]
+    outputs = []
+    for index, expert in enumerate(experts):
+        condition = ops.gather(is_chosen, _index(index))
+        outputs.append(_call_if(pool, condition, expert, x))
     rows = ops.concat(outputs, 2)  # [1, T, E * D]
     places = ops.add(ops.mul(ops.indices(routing.ids, 0), count), routing.ids)
     return _rows_at(ops.reshape(rows, [-1, x.shape[2]]), places)
 
 
-def _run_in_tiles(pool: ConstantPool, spec: specs.Experts, x: Tensor, routing: _Routing) -> Tensor:
+def _run_in_tiles(pool: ConstantPool, experts: Sequence[Signature], x: Tensor, routing: _Routing) -> Tensor:
     """Give each expert its own tokens, a tile at a time.
 
     The outputs go into one buffer, expert after expert. What a tile has past its expert's last token is overwritten by
@@ -106,14 +127,13 @@ def _run_in_tiles(pool: ConstantPool, spec: specs.Experts, x: Tensor, routing: _
     edges = [edge for edge in _TILE_EDGES if edge < tokens]
     bounds = zip([0, *edges], [*edges, None], strict=True)
     tiles = [_tile(queues, loads, first_rows, start, stop) for start, stop in bounds]
-    rows = ops.reshape(x, [-1, width])
-    buffer = ops.tile(x, 1, spec.router.top_k + 1)  # [1, T * K + T, D]; only its shape matters
-    for index, expert in enumerate(spec.experts):
+    buffer = ops.tile(x, 1, routing.ids.shape[1] + 1)  # [1, T * K + T, D]; only its shape matters
+    for index, expert in enumerate(experts):
         for tile in tiles:
-            token_ids = ops.slice_of(tile.token_ids, 0, index, index + 1)
-            inputs = ops.gather(rows, token_ids)  # [1, rows of the tile, D]
-            outputs = _call_if(ops.narrow(tile.is_used, 0, index, 1), pool, expert, inputs)
-            buffer = ops.update_slice(buffer, outputs, ops.narrow(tile.corners, 0, 3 * index, 3))
+            token_ids = ops.gather(tile.token_ids, _index(index))
+            inputs = ops.gather(x, token_ids, axis=1)  # [1, rows of the tile, D]
+            outputs = _call_if(pool, ops.gather(tile.is_used, _index(index)), expert, inputs)
+            buffer = ops.update_slice(buffer, outputs, ops.gather(tile.corners, _index(index)))
     places = _pick(routing.one_hot, ops.add(ranks, first_rows))
     return _rows_at(ops.reshape(buffer, [-1, width]), places)
 
@@ -129,8 +149,14 @@ def _queues(routing: _Routing, ranks: Tensor) -> Tensor:
 def _tile(queues: Tensor, loads: Tensor, first_rows: Tensor, start: int, stop: int | None) -> _Tile:
     is_used = ops.greater(ops.reshape(loads, [-1]), start)
     rows = ops.add(ops.reshape(first_rows, [-1, 1]), start)
-    corners = ops.reshape(ops.pad(rows, {1: (1, 1)}), [-1])
+    corners = ops.pad(rows, {1: (1, 1)})
     return _Tile(ops.slice_of(queues, 1, start, stop), is_used, ops.cast(corners, DType.INT32))
+
+
+@functools.cache
+def _index(index: int) -> Tensor:
+    """One constant for all the ops that take an expert's entry, which keeps the number of tensors down."""
+    return constant(index, DType.INT32)
 
 
 def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
@@ -139,14 +165,16 @@ def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
     return ops.gather(rows, ops.cast(places, DType.INT32))
 
 
-def _call_if(condition: Tensor, pool: ConstantPool, expert: specs.Mlp, x: Tensor) -> Tensor:
-    """Apply the expert if the condition holds. If not, `x` comes back, and nothing uses its values."""
-    width = x.shape[2]
-    if expert not in pool.subgraphs:
-        rows = placeholder([1, 1, width])
-        outputs = mlp(pool.with_lora(None), expert, rows)  # an adapter's inputs do not reach into a subgraph
-        pool.subgraphs[expert] = Signature("expert", {"rows": rows}, {"rows": outputs})
-    if width not in pool.subgraphs:
-        rows = placeholder([1, 1, width])
-        pool.subgraphs[width] = Signature("no_expert", {"rows": rows}, {"rows": rows})
-    return ops.branch(condition, [x], pool.subgraphs[expert], pool.subgraphs[width], shape=x.shape)
+def _call_if(pool: ConstantPool, condition: Tensor, subgraph: Signature, x: Tensor) -> Tensor:
+    """Apply the subgraph if the condition holds. If not, `x` comes back, and nothing uses its values."""
+    shape = (1, 1, x.shape[2])
+    identity = _subgraph(pool, shape, lambda rows: rows, shape)
+    return ops.branch(condition, [x], subgraph, identity, shape=x.shape)
+
+
+def _subgraph(pool: ConstantPool, key: Hashable, function: Callable[[Tensor], Tensor], shape: Shape) -> Signature:
+    """Make a subgraph of a function, unless the pool has one under this key."""
+    if key not in pool.subgraphs:
+        rows = placeholder(shape)
+        pool.subgraphs[key] = Signature("experts", {"rows": rows}, {"rows": function(rows)})
+    return pool.subgraphs[key]
