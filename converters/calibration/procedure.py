@@ -38,6 +38,9 @@ def calibrate(
     if model.speech or model.synthesis:
         _LOG.warning("a speech model cannot be calibrated on text, so int4 uses the scale search alone")
         return plain
+    if spec.mixtures:
+        _LOG.warning("a mixture of experts is not calibrated, so int4 uses the scale search alone")
+        return plain
     ids = None if file is None else read_text(spec, chat, file)
     sampling_share = _SAMPLING_SHARE if ids is None else 0
     advance(0)

@@ -19,7 +19,7 @@ def read_router(config: Config, module: Module, count: int, width: int, *, norma
 def read_experts(
     dense: Dense, module: Module, count: int, size: int, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
 ) -> list[specs.Mlp]:
-    """Read `experts` with `size` inner entries. Stored one by one, each has a gate, an up and a down of these `names`."""
+    """Read experts with `size` inner entries. Stored one by one, each has a gate, an up and a down of these `names`."""
     if module.checkpoint.has(f"{module.path}.gate_up_proj"):
         return fused_experts(dense, module, count, size, "gate_up_proj", "down_proj")
     gate_name, up_name, down_name = names

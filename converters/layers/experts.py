@@ -58,7 +58,7 @@ def mixture_of_experts(pool: ConstantPool, spec: specs.Experts, x: Tensor) -> Te
     if tokens <= _TILE_EDGES[0]:
         mixed = _mix(pool, spec, _run_on_all_tokens, x)
     else:
-        # LiteRT-LM loads a subgraph in a time that grows with the square of its ops, so each layer's tiles get their own.
+        # Tiles take many ops, and LiteRT-LM's time to load a subgraph grows with their square. So each layer has one.
         tiled = functools.partial(_mix, pool, spec, _run_in_tiles)
         layer = _subgraph(pool, (spec.router, tokens), tiled, x.shape)
         mixed = _call_if(pool, constant([True], DType.BOOL), layer, x)

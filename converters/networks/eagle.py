@@ -10,10 +10,10 @@ from converters.graph import DType, Signature, Tensor, constant, ops, placeholde
 from converters.layers import fp16
 from converters.layers.activations import scale_by
 from converters.layers.attention import attend, project_qkv
+from converters.layers.block import feed_forward
 from converters.layers.kv_cache import cache_inputs, write_cache, write_indices
 from converters.layers.linear import linear
 from converters.layers.masks import group_mask
-from converters.layers.block import feed_forward
 from converters.layers.norm import normalize
 from converters.layers.rotary import tabled_angles
 from converters.networks.embedder import embed

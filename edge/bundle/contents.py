@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 
 from edge.bundle.container import Bundle, Kind, Section
 from edge.bundle.signatures import describe, read_signatures
-from edge.bundle.tflite import OP_NAMES, block_size, branch_indices, composite_options, each, op_codes, reading, stored_size
+from edge.bundle.tflite import (
+    OP_NAMES,
+    block_size,
+    branch_indices,
+    composite_options,
+    each,
+    op_codes,
+    reading,
+    stored_size,
+)
 
 _BITS = {"int2": 2, "int4": 4, "uint4": 4, "int8": 8, "uint8": 8, "int16": 16, "float16": 16, "bfloat16": 16}
 _COMPOSITE = "STABLEHLO_COMPOSITE"

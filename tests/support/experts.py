@@ -1,0 +1,54 @@
+"""Tiny mixtures of experts, from a config.json in its published spelling."""
+
+import safetensors.torch
+import torch
+import transformers
+
+from tests.support.families import save_published
+
+# Each is a config of tests/support/families.py, and the changes that give it experts.
+MIXTURES = {
+    "Qwen3-MoE": (
+        "Qwen3",
+        {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+        | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": [], "router_aux_loss_coef": 0.001},
+    ),
+    "Qwen3-MoE, partly dense": (
+        "Qwen3",
+        {"model_type": "qwen3_moe", "num_local_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 48}
+        | {"decoder_sparse_step": 2, "mlp_only_layers": [3], "use_sliding_window": True, "sliding_window": 20}
+        | {"num_hidden_layers": 4},
+    ),
+    "Granite MoE": (
+        "Granite 3",
+        {"model_type": "granitemoe", "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64},
+    ),
+    "Granite MoE, shared": (
+        "Granite 3",
+        {"model_type": "granitemoeshared", "num_local_experts": 4, "intermediate_size": 32}
+        | {"shared_intermediate_size": 96},
+    ),
+}
+
+
+def save_mixture(folder, name, **changes):
+    """The weights have the names of the released checkpoints."""
+    base, settings = MIXTURES[name]
+    save_published(folder, base, **{"num_hidden_layers": 3} | settings | changes)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for key, weight in weights.items():
+        if key.endswith("expert_bias"):  # a buffer, so it is still zero
+            weight += 0.2 * torch.randn(weight.shape, generator=generator)
+        elif (weight.ndim == 3 and "conv" not in key) or ".experts." in key:  # drawn as if all were one layer's inputs
+            weight *= 1.5 * weight.shape[-1] ** -0.5 / weight.std()
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def resave_as_modules(source, folder):
+    """Save the weights under the names of transformers' own modules, in which a layer's experts are fused."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    model.save_pretrained(folder, save_original_format=False)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return folder
