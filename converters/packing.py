@@ -100,7 +100,7 @@ class Package:
         return Extras(
             family=self.family,
             quantization=self.layout.quantize,
-            kv_cache_type="int8" if spec.decoder.blocks[0].mixer.int8_cache else "fp32",
+            kv_cache_type="int8" if spec.decoder.int8_cache else "fp32",
             resizable=True,
             rotary_switch=rotary_switch,
             context=self.layout.context if rotary_switch else None,

@@ -111,6 +111,8 @@ def with_int8_cache(model: specs.Model) -> specs.Model:
     """Mix each key's entries, and round the cache. An assistant reads it too. An EAGLE head's stays in float."""
 
     def changed(block: specs.Block) -> specs.Block:
+        if isinstance(block.mixer, specs.RecurrentMixer):  # its state is small, and would gather the errors
+            return block
         attention = replace(block.mixer, int8_cache=True, mixing=_head_mixing_matrix(block.mixer.head_size))
         return replace(block, mixer=attention)
 
@@ -160,24 +162,34 @@ def _rotate_eagle(
 def _can_rotate_block(block: specs.Block) -> bool:
     """Check that each norm has a linear layer after it, to fold its gains into: they do not commute with rotation."""
     plain = not (block.after_attention or block.after_mlp or block.attention_norm.centered or block.mlp_norm.centered)
-    return plain and bool(block.mixer.key and block.mlp.gate) and not block.mixer.value_norm
+    return plain and bool(block.mlp.gate) and _can_rotate_mixer(block.mixer)
+
+
+def _can_rotate_mixer(mixer: specs.Mixer) -> bool:
+    return isinstance(mixer, specs.RecurrentMixer) or (bool(mixer.key) and not mixer.value_norm)
+
+
+def _rotate_mixer(mixer: specs.Mixer, norm: specs.Norm, stream: _Rotation) -> specs.Mixer:
+    """Rotate a mixer that reads the stream through `norm`. Attention's values get a rotation of their own."""
+    if isinstance(mixer, specs.RecurrentMixer):
+        inputs = tuple(_rotate_input(layer, norm, stream) for layer in mixer.inputs)
+        return replace(mixer, inputs=inputs, output=_rotate_output(mixer.output, stream))
+    head = _Rotation(mixer.head_size)
+    assert mixer.key
+    assert mixer.value
+    return replace(
+        mixer,
+        query=_rotate_input(mixer.query, norm, stream),
+        key=_rotate_input(mixer.key, norm, stream),
+        value=_rotate_output(_rotate_input(mixer.value, norm, stream), head),
+        output=_rotate_output(_map_weight(mixer.output, head), stream),
+    )
 
 
 def _rotate_block(block: specs.Block, stream: _Rotation) -> specs.Block:
     """Rotate a block. No rotation passes through the MLP's activation, so a small op mixes its inner entries."""
-    attention = block.mixer
     mlp = _balance(block.mlp)
-    head = _Rotation(block.mixer.head_size)
-    assert attention.key
-    assert attention.value
     assert mlp.gate
-    attention = replace(
-        attention,
-        query=_rotate_input(attention.query, block.attention_norm, stream),
-        key=_rotate_input(attention.key, block.attention_norm, stream),
-        value=_rotate_output(_rotate_input(attention.value, block.attention_norm, stream), head),
-        output=_rotate_output(_map_weight(attention.output, head), stream),
-    )
     mlp = replace(
         mlp, gate=_rotate_input(mlp.gate, block.mlp_norm, stream), up=_rotate_input(mlp.up, block.mlp_norm, stream)
     )
@@ -186,7 +198,7 @@ def _rotate_block(block: specs.Block, stream: _Rotation) -> specs.Block:
     return replace(
         block,
         attention_norm=_without_gains(block.attention_norm, stream),
-        mixer=attention,
+        mixer=_rotate_mixer(block.mixer, block.attention_norm, stream),
         mlp_norm=_without_gains(block.mlp_norm, stream),
         mlp=replace(mlp, down=_rotate_output(mlp.down, stream)),
     )

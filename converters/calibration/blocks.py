@@ -16,6 +16,8 @@ from converters.layers.attention import attend, project_qkv, project_queries
 from converters.layers.block import per_layer_blend, transformer_block
 from converters.layers.kv_cache import cache_inputs
 from converters.layers.masks import BLOCKED, layer_mask
+from converters.layers.mixers import recurrent_mixer
+from converters.layers.recurrent import Chunk
 from converters.layers.rotary import rotary_angles
 from converters.networks.inputs import SignatureInputs
 from converters.quantize import ConstantPool, Recipe, float32
@@ -62,7 +64,7 @@ class BlockGraph:
         x = self._inputs.declare(STREAM, [1, length, spec.embedding.table.shape[1]])
         per_layer_input = self._per_layer_input(spec.per_layer) if spec.per_layer else None
         block = spec.blocks[index]
-        self._carried[STREAM] = transformer_block(self._pool, block, x, self._attend, per_layer_input=per_layer_input)
+        self._carried[STREAM] = transformer_block(self._pool, block, x, self._mix, per_layer_input=per_layer_input)
         del self._pool  # it refers back to this graph, whose memory would then wait for the garbage collector
 
         readers = self._find_groups()
@@ -109,13 +111,22 @@ class BlockGraph:
         rows = self._inputs.declare("rows", [1, self._length, 1, spec.width])
         return ops.reshape(per_layer_blend(ConstantPool.in_float(), own, x, rows), [1, -1, spec.width])
 
+    def _mix(self, spec: specs.Mixer, x: Tensor) -> Tensor:
+        if isinstance(spec, specs.Attention):
+            return self._attend(spec, x)
+        states = []
+        for name, shape in spec.state_shapes(self._index).items():
+            states.append(self._inputs.declare(name, shape))
+            self._fixed_inputs[name] = np.zeros(shape, np.float32)
+        return recurrent_mixer(self._pool, spec, x, states, Chunk())[0]
+
     def _attend(self, spec: specs.Attention, x: Tensor) -> Tensor:
         """Attend within the sequence. Keys and values that blocks share pass between their graphs as state."""
         length = self._length
         angles = rotary_angles(spec.rotary, self._positions) if spec.rotary else None
         if spec.shared_kv_layer is None:
             queries, kv = project_qkv(self._pool, spec, x, angles)
-            if any(block.mixer.shared_kv_layer == self._index for block in self._spec.blocks):
+            if any(other.shared_kv_layer == self._index for other in self._spec.attentions.values()):
                 self._carried.update(zip(_shared_kv_names(self._index), kv, strict=True))
         else:
             queries = project_queries(self._pool, spec, x, angles)

@@ -44,7 +44,7 @@ def _source_frequencies(checkpoint: Checkpoint, context: int) -> list[float]:
         decoder = FAMILIES[family](checkpoint).decoder
     except CheckpointError:
         return []
-    rotaries = {block.mixer.rotary for block in decoder.blocks if block.mixer.rotary}
+    rotaries = {attention.rotary for attention in decoder.attentions.values() if attention.rotary}
     frequencies = {value for rotary in rotaries for value in rotary.frequencies}
     if decoder.rotary_switch(context):
         frequencies |= {value for rotary in rotaries for value in rotary.long_frequencies}

@@ -79,11 +79,11 @@ class Dense:
     def mlp(self, layer: Module, bias: bool = False) -> specs.Mlp:
         return (layer / "mlp").gated_mlp(self.width, self.intermediate_size, self.activation, bias)
 
-    def block(self, layer: Module, attention: specs.Attention, mlp: specs.Mlp | None = None) -> specs.Block:
+    def block(self, layer: Module, mixer: specs.Mixer, mlp: specs.Mlp | None = None) -> specs.Block:
         """A pre-norm decoder layer. Without `mlp`, it has the standard one with no biases."""
         attention_norm = self.norm(layer / "input_layernorm")
         mlp_norm = self.norm(layer / "post_attention_layernorm")
-        return specs.Block(attention_norm, attention, mlp_norm, mlp or self.mlp(layer))
+        return specs.Block(attention_norm, mixer, mlp_norm, mlp or self.mlp(layer))
 
     def decoder(self, blocks: Sequence[specs.Block], tied: bool, embedding_scale: float = 1.0) -> specs.Decoder:
         """The whole decoder: `embed_tokens`, the blocks, the final `norm` and the head."""

@@ -5,10 +5,15 @@ from dataclasses import replace
 from converters import specs
 from converters.families import eagle, gemma4_assistant
 from converters.sources.checkpoint import Checkpoint
+from edge.errors import UsageError
 
 
 def with_drafter(spec: specs.Model, checkpoint: Checkpoint) -> specs.Model:
     """The spec with the drafter in `checkpoint` added: a Gemma 4 assistant or an EAGLE head."""
+    if spec.decoder.is_hybrid:
+        raise UsageError(
+            "a model with recurrent layers takes no drafter, as their state cannot follow a tree of drafts"
+        )
     model_type = checkpoint.config.get("model_type", str, "")
     if model_type == gemma4_assistant.MODEL_TYPE:
         return replace(spec, assistant=gemma4_assistant.read(checkpoint, spec))

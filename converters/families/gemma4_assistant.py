@@ -29,12 +29,12 @@ def read(checkpoint: Checkpoint, main: specs.Model) -> specs.Assistant:
     if own_vocabulary != vocabulary:
         raise _mismatch(checkpoint, f"its vocabulary has {own_vocabulary:,} tokens, not {vocabulary:,}")
 
-    attentions = [block.mixer for block in main.decoder.blocks]
+    attentions = [block.attention for block in main.decoder.blocks]
     # Each layer reads the main model's last layer of its type that has keys of its own.
     kv_sources = {SLIDING if each.window else FULL: index for index, each in enumerate(attentions) if each.key}
     tied = config.get("tie_word_embeddings", bool, True)
     decoder = gemma4.read_decoder(text, Module(checkpoint, "model"), tied, kv_sources)
-    for attention in (block.mixer for block in decoder.blocks):
+    for attention in (block.attention for block in decoder.blocks):
         assert attention.shared_kv_layer is not None
         source = attentions[attention.shared_kv_layer]
         wanted = f"{attention.kv_heads} x {attention.head_size}"

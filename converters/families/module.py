@@ -63,6 +63,11 @@ class Module:
 
         return specs.Linear(weight, input_range=bounds("input"), output_range=bounds("output"))
 
+    def causal_convolution(self, channels: int, taps: int, bias: bool = False) -> specs.CausalConvolution:
+        """A `Conv1d` with a group for each channel."""
+        weight = self.weight(channels, 1, taps).reshaped(channels, taps).transposed(1, 0)
+        return specs.CausalConvolution(weight, self.weight(channels, name="bias") if bias else None)
+
     def rms_norm(self, width: int, epsilon: float) -> specs.Norm:
         return specs.Norm(self.weight(width).shifted(self.norm_offset), epsilon)
 

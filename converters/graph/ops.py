@@ -253,6 +253,15 @@ def drop_last(x: Tensor, axis: int, count: int) -> Tensor:
     return Tensor(_with_axis(x.shape, axis, x.shape[axis] - count), x.dtype, op)
 
 
+def take_last(x: Tensor, axis: int, count: int) -> Tensor:
+    _require(0 < count <= x.shape[axis], f"taking {count} on axis {axis}", x)
+    zeros = [0] * len(x.shape)
+    all_axes = (1 << len(x.shape)) - 1
+    bounds = [_integers(_with_axis(zeros, axis, -count)), _integers(zeros), _integers([1] * len(zeros))]
+    op = Op("STRIDED_SLICE", [x, *bounds], ("StridedSliceOptions", {"endMask": all_axes}))
+    return Tensor(_with_axis(x.shape, axis, count), x.dtype, op)
+
+
 def pad(x: Tensor, amounts: Mapping[int, tuple[int, int]]) -> Tensor:
     """Add zeros before and after, on the axes named."""
     pairs = [amounts.get(axis, (0, 0)) for axis in range(len(x.shape))]

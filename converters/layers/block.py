@@ -52,6 +52,7 @@ def encoder_blocks(
     """
 
     def mix(spec: specs.Mixer, rows: Tensor) -> Tensor:
+        assert isinstance(spec, specs.Attention)
         return encoder_attention(pool, spec, rows, angles, mask, sequences)
 
     for block in blocks:

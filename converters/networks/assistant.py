@@ -37,7 +37,8 @@ def assistant_signature(pool: ConstantPool, spec: specs.Assistant, context: int,
             return group_mask(window_mask(mask, last_position, window + 1, fp16_safe=True), group)
         return group_mask(mask, group)
 
-    def attend(attention: specs.Attention, x: Tensor) -> Tensor:
+    def attend(attention: specs.Mixer, x: Tensor) -> Tensor:
+        assert isinstance(attention, specs.Attention)
         layer = attention.shared_kv_layer
         assert layer is not None
         cache = cache_inputs(attention, length)

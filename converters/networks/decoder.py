@@ -3,7 +3,7 @@
 - `decode` reads one token, and gives its logits.
 - `prefill_N` reads a chunk of N tokens, and only fills the cache. A dynamic bundle has a single `prefill`.
 - `verify` reads a token and the drafts after it, and gives logits for each.
-- `batch` reads one token for each of several sequences.
+- `batch` reads one token for each of several sequences. A hybrid, which has recurrent mixers, lacks it.
 - `tree` verifies a tree of drafts. Only a bundle with an EAGLE head has it.
 - `lora_*` are `decode`, one prefill and `batch` again, with inputs for a LoRA adapter. They need a `lora_rank`.
 
@@ -29,7 +29,9 @@ from converters.layers.block import per_layer_blend, transformer_block
 from converters.layers.kv_cache import KeysValues, cache_inputs, split_sequences, write_cache, write_indices
 from converters.layers.live_attention import LiveAttention, hide_branches
 from converters.layers.masks import group_mask, layer_mask
+from converters.layers.mixers import recurrent_mixer
 from converters.layers.norm import normalize
+from converters.layers.recurrent import Chunk
 from converters.layers.ring import LAPS_AXIS, LAPS_CHANNELS, Ring, ring_length
 from converters.layers.rotary import Angles, tabled_angles
 from converters.networks.embedder import embed
@@ -58,6 +60,7 @@ class _AttentionForm:
     attend: Callable[..., Tensor]
     cross_attend: Callable[..., Tensor] = attention.attend
     gives_logits: bool = True  # if not, the signature ends with the last write to the cache
+    is_padded: bool = True  # a runtime that cannot resize it may give it fewer tokens than it takes
     batched: bool = False  # each token belongs to a sequence of its own
     branches: bool = False  # the tokens are a tree, and `attend` also takes its `Branching`
     groups_mask: bool = True  # `attend` takes the mask's rows once for each query head of a group
@@ -65,7 +68,7 @@ class _AttentionForm:
     for_litert_lm: bool = False  # only LiteRT-LM calls it, so any inputs for an adapter have its names
 
 
-_DECODE = _AttentionForm(attention.attend)
+_DECODE = _AttentionForm(attention.attend, is_padded=False)
 _PREFILL = _AttentionForm(attention.attend, gives_logits=False)
 # With dynamic shapes, LiteRT-LM reads a prompt in one call.
 _WHOLE_PROMPT = _AttentionForm(attention.attend_by_head, gives_logits=False, groups_mask=False, for_litert_lm=True)
@@ -102,7 +105,7 @@ class DecoderGraph:
         else:
             prefills = {f"{names.PREFILL}_{width}": width for width in self._prefill_widths()}
             length = self._placeholder_length()
-        has_batch = not (self.memory_rows or self.spec.rotary_switch(self.context))
+        has_batch = not (self.memory_rows or self.spec.is_hybrid or self.spec.rotary_switch(self.context))
 
         signatures = [self._signature(names.DECODE, _DECODE, 1, length)]
         signatures += [self._signature(name, _PREFILL, width, length) for name, width in prefills.items()]
@@ -152,10 +155,11 @@ class DecoderGraph:
         if self.dynamic or self.memory_rows or self.turn_ends is None:
             return {}
         widest = self._prefill_widths()[-1]
-        owners = [layer for layer, block in enumerate(self.spec.blocks) if block.mixer.shared_kv_layer is None]
+        attentions = self.spec.attentions
+        owners = [layer for layer in attentions if attentions[layer].shared_kv_layer is None]
         rings = {}
         for layer in owners:
-            window = self.spec.blocks[layer].mixer.window
+            window = attentions[layer].window
             # As a ring is written, the call's tokens are joined to it. No such length may be the placeholder's.
             if window and layer in self.ring_layers and self.ring_length(window) + widest <= self.context:
                 rings[layer] = window
@@ -184,7 +188,7 @@ class DecoderGraph:
 
     def _padded_for_gpu(self, signatures: list[Signature]) -> list[Signature]:
         """No GPU runs an int8 cache, so such a decoder is spared the padding."""
-        return signatures if self.spec.blocks[0].mixer.int8_cache else with_padded_int4(signatures)
+        return signatures if self.spec.int8_cache else with_padded_int4(signatures)
 
     def _prefill_widths(self) -> list[int]:
         """LiteRT-LM cuts a turn with no regard to its pictures, and gives the remainder to any narrower prefill.
@@ -206,7 +210,11 @@ class DecoderGraph:
         """
         sample = self._signature(names.DECODE, _DECODE, width=1, length=1, lora=bool(self.lora_rank))
         (padded,) = self._padded_for_gpu([sample])
-        return _prime_above(self.context, dividing_none_of={*sample.sizes(), *padded.sizes(), *self.other_sizes})
+        sizes = {*sample.sizes(), *padded.sizes(), *self.other_sizes}
+        if self.spec.is_hybrid:  # a convolution joins its state to the chunk, which makes new sizes at each width
+            for width in (_VERIFY_WIDTH, *self._prefill_widths()):
+                sizes |= self._signature(names.VERIFY, _VERIFY, width, length=width).sizes()
+        return _prime_above(self.context, dividing_none_of=sizes)
 
 
 class _DecoderBuilder:
@@ -243,6 +251,8 @@ class _DecoderBuilder:
         self._ring_windows = graph.rings if form.is_live else {}
         self._rings = {window: self._make_ring(window) for window in sorted(set(self._ring_windows.values()))}
 
+        self._chunk = self._make_chunk() if self._spec.is_hybrid else Chunk()
+
         # Layers that are alike share these, and the first to need one makes it.
         self._angles = functools.cache(self._make_angles)
         self._live_attention = functools.cache(self._make_live_attention)
@@ -259,7 +269,7 @@ class _DecoderBuilder:
         hidden_states = []
         for layer, block in enumerate(spec.blocks):
             hidden_states.append(x)
-            mix = functools.partial(self._attend, layer)
+            mix = functools.partial(self._mix, layer)
             cross_attend = functools.partial(self._attend_to_encoder, layer)
             per_layer_input = per_layer_inputs[layer] if per_layer_inputs else None
             x = transformer_block(pool, block, x, mix, cross_attend, per_layer_input)
@@ -303,6 +313,17 @@ class _DecoderBuilder:
         blend = per_layer_blend(self._pool, spec, x, rows)
         return ops.split(ops.reshape(blend, [1, -1, count * spec.width]), 2, [spec.width] * count)
 
+    def _mix(self, layer: int, spec: specs.Mixer, x: Tensor) -> Tensor:
+        return self._attend(layer, spec, x) if isinstance(spec, specs.Attention) else self._recur(layer, spec, x)
+
+    def _recur(self, layer: int, spec: specs.RecurrentMixer, x: Tensor) -> Tensor:
+        """Take the mixer's states as inputs, apply it, and give its new states as outputs."""
+        shapes = spec.state_shapes(layer)
+        before = [self._inputs.declare(name, shape) for name, shape in shapes.items()]
+        mixed, after = recurrent_mixer(self._pool, spec, x, before, self._chunk)
+        self._outputs.update(zip(shapes, after, strict=True))
+        return mixed
+
     def _attend(self, layer: int, spec: specs.Attention, x: Tensor) -> Tensor:
         angles = self._angles(spec.rotary) if spec.rotary else None
         owner = layer if spec.shared_kv_layer is None else spec.shared_kv_layer
@@ -336,6 +357,11 @@ class _DecoderBuilder:
         self._outputs.update(zip(state_names, after, strict=True))
         self._caches[layer] = after
         return after
+
+    def _make_chunk(self) -> Chunk:
+        if self._form.is_padded:
+            return Chunk.padded(self._positions)
+        return Chunk(is_one_token=self._form.for_litert_lm)  # edge-lm resizes its own `decode`
 
     def _make_angles(self, spec: specs.Rotary) -> Angles:
         tables = fp16.AngleTables(self._positions, self._graph.context)

@@ -119,7 +119,7 @@ class _EagleBuilder:
 
     def _block(self, layer: int, spec: specs.Block, x: Tensor, normalized: Tensor) -> Tensor:
         pool = self._pool
-        attention = spec.mixer
+        attention = spec.attention
         cache = cache_inputs(attention, self._length)
         self._inputs.update(zip(names.eagle_pair(layer), cache, strict=True))
         queries, new = project_qkv(pool, attention, normalized, self._angles(attention.rotary))

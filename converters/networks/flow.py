@@ -91,7 +91,7 @@ def _relative_attention(
 
 def _sinusoid_weights(block: sound.RelativeBlock, head: int) -> specs.Linear:
     """Make the layer from a head's scaled query to its weights for the cosines and then, negated, for the sines."""
-    attention = block.block.mixer
+    attention = block.block.attention
     width = block.distances.shape[1]
     size = attention.head_size
     name = f"{block.distances.name.removesuffix('.weight')}.{head}"

@@ -75,7 +75,7 @@ def build(
 
 def _undrafted_layers(spec: specs.Model) -> set[int]:
     """The layers whose caches no assistant reads."""
-    drafted = {block.mixer.shared_kv_layer for block in spec.assistant.blocks} if spec.assistant else set()
+    drafted = {block.attention.shared_kv_layer for block in spec.assistant.blocks} if spec.assistant else set()
     return {layer for layer in range(len(spec.decoder.blocks)) if layer not in drafted}
 
 

@@ -84,7 +84,7 @@ def _encode_views(pool: ConstantPool, spec: specs.GridVision, views: Tensor) -> 
 def _patch_encoder(pool: ConstantPool, spec: specs.PatchVision) -> Signature:
     """Build the encoder of a list of patches, whose number can be resized. Padding has the position -1."""
     patching = spec.settings.patches
-    rotary = spec.blocks[0].mixer.rotary
+    rotary = spec.blocks[0].attention.rotary
     assert patching
     assert rotary
     count = patching.tokens * patching.pooling**2

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.specs.parts import Block, Linear, Norm
+from converters.specs.parts import Attention, Block, Linear, Norm
 from converters.weights import Weight
 
 
@@ -45,10 +45,24 @@ class Decoder:
     norm_scale: float = 1.0  # a factor of the logits that has been folded into `norm`
     bidirectional_images: Literal["sliding", "all"] | None = None  # the layers in which a picture's rows see each other
 
+    @property
+    def attentions(self) -> dict[int, Attention]:
+        """The mixers that attend, by their layers. There is at least one."""
+        return {layer: block.mixer for layer, block in enumerate(self.blocks) if isinstance(block.mixer, Attention)}
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether some of its mixers are recurrent."""
+        return len(self.attentions) < len(self.blocks)
+
+    @property
+    def int8_cache(self) -> bool:
+        return any(attention.int8_cache for attention in self.attentions.values())
+
     def rotary_switch(self, context: int) -> int | None:
         """Return the length past which the rotary frequencies change, if the context reaches it."""
-        for block in self.blocks:
-            rotary = block.mixer.rotary
+        for attention in self.attentions.values():
+            rotary = attention.rotary
             if rotary and rotary.switch and rotary.switch < context:
                 return rotary.switch
         return None

@@ -1,5 +1,6 @@
 """The parts from which transformers are made."""
 
+import abc
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -170,8 +171,55 @@ class PerLayerMix:
     norm: Norm
 
 
-# A layer that mixes information between tokens, and declares its `states`. A second kind makes this a union.
-Mixer = Attention
+@dataclass(frozen=True)
+class CausalConvolution:
+    """A convolution along time, of each channel on its own. Its last tap is for the newest token."""
+
+    weight: Weight  # [taps, channels]
+    bias: Weight | None = None
+
+    @cached_property
+    def kernel(self) -> Weight:
+        """The weight in the shape that the op takes. Every signature gets this one, so it is stored once."""
+        return self.weight.reshaped(1, 1, *self.weight.shape)
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        """The state is the input's last rows."""
+        taps, channels = self.weight.shape
+        return (1, 1, taps - 1, channels)
+
+
+@dataclass(frozen=True)
+class RecurrentMixer(abc.ABC):
+    """A mixer whose state has a fixed size, begins as zeros, and cannot forget its last tokens.
+
+    It touches the residual stream only through `inputs` and `output`, so rotation and smoothing need no more of it.
+    """
+
+    inputs: tuple[Linear, ...]  # each reads the block's normalised rows
+    output: Linear
+
+    @abc.abstractmethod
+    def state_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """Give each float32 state tensor's shape by its name. A shape has four axes, of which the first is 1."""
+
+    def states(self, layer: int) -> list[StateSpec]:
+        return [StateSpec(name, None, holds_keys=False, reach="recurrent") for name in self.state_shapes(layer)]
+
+
+@dataclass(frozen=True)
+class ShortConv(RecurrentMixer):
+    """output(C * convolution(B * x)), where B, C and x are the thirds of the one input layer's result."""
+
+    convolution: CausalConvolution
+
+    def state_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        return {names.convolution_state(layer): self.convolution.state_shape}
+
+
+# A layer that mixes information between tokens, and declares its `states`.
+Mixer = Attention | RecurrentMixer
 
 
 @dataclass(frozen=True)
@@ -187,6 +235,12 @@ class Block:
     cross: tuple[Norm, Attention] | None = None  # attention to an encoder's output
     per_layer: PerLayerMix | None = None
     scale: float = 1.0  # multiplies the block's whole output
+
+    @property
+    def attention(self) -> Attention:
+        """The mixer, in a network all of whose blocks attend."""
+        assert isinstance(self.mixer, Attention)
+        return self.mixer
 
     def states(self, layer: int) -> list[StateSpec]:
         """Declare the tensors that this block carries from call to call, as the decoder's block number `layer`."""

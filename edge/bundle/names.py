@@ -107,6 +107,15 @@ def value_cache(layer: int) -> str:
     return f"kv_cache_v_{layer}"
 
 
+def convolution_state(layer: int) -> str:
+    return f"kv_cache_c_{layer}"
+
+
+def matrix_state(layer: int) -> str:
+    """The state of linear attention, or of a state-space layer."""
+    return f"kv_cache_r_{layer}"
+
+
 def ring_laps(window: int) -> str:
     return f"{RING_LAPS}{window}"
 

@@ -90,7 +90,9 @@ def randomize(model, seed=0):
 
 def randomize_decoder(model):
     """Also for Gemma 3, which stores a norm as its difference from 1, and for a tied head that would only echo."""
-    randomize(model).get_decoder().norm.weight.data[::2] *= -1
+    decoder = randomize(model).get_decoder()
+    last_norm = decoder.norm if hasattr(decoder, "norm") else decoder.embedding_norm
+    last_norm.weight.data[::2] *= -1
     for module in model.modules():
         if type(module).__name__ == "Gemma3RMSNorm":
             module.weight.data -= 1

@@ -19,6 +19,11 @@ PHI = {"model_type": "phi3", "attention_bias": False, "embd_pdrop": 0.0, "resid_
 QWEN = {"max_window_layers": 2, "use_sliding_window": False, "rope_theta": 1_000_000, "tie_word_embeddings": True}
 GEMMA = {"model_type": "gemma3_text", "head_dim": 24, "sliding_window": 12, "query_pre_attn_scalar": 32}
 GRANITE = {"attention_multiplier": 0.11, "embedding_multiplier": 12, "logits_scaling": 4, "residual_multiplier": 0.26}
+LFM = {"model_type": "lfm2", "norm_eps": 1e-5, "conv_L_cache": 3, "conv_bias": False, "rope_theta": 1e6}
+LFM |= {"block_dim": 64, "block_norm_eps": 1e-5, "conv_dim": 64, "num_heads": 4, "use_pos_enc": True}
+LFM |= {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 32}
+LFM |= {"block_mlp_init_scale": 1.0, "block_out_init_scale": 1.0, "block_use_swiglu": True}
+LFM |= {"block_use_xavier_init": True, "conv_use_xavier_init": True}
 CONFIGS = {
     "Llama 3.2": {
         "model_type": "llama",
@@ -65,6 +70,9 @@ CONFIGS = {
     "Granite 4": GRANITE
     | {"model_type": "granitemoehybrid", "layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
     | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96, "init_method": "mup"},
+    "LFM2": LFM | {"block_ff_dim": 170, "conv_dim_out": 64, "full_attn_idxs": [2]},
+    "LFM2.5": LFM
+    | {"layer_types": ["conv", FULL, "conv", FULL], "tie_embedding": True, "conv_bias": True, "conv_L_cache": 4},
 }
 
 

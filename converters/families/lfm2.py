@@ -1,0 +1,107 @@
+"""LFM2 and LFM2.5, most of whose layers have a short convolution in attention's place."""
+
+from converters import specs
+from converters.families.dense import FULL
+from converters.families.module import Module
+from converters.families.rotary import read_rotary
+from converters.sources.checkpoint import Checkpoint
+from converters.sources.config import Config
+
+_CONV = "conv"
+# The released files repeat some settings under other names, and say how training began. transformers reads none.
+_REPEATED = ("block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads", "theta")
+_INITIALISATION = ("block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init")
+
+
+def read(checkpoint: Checkpoint) -> specs.Model:
+    config = checkpoint.config
+    config.assume(rope_theta=1e6)
+    config.expect(block_use_swiglu=True, use_pos_enc=True)
+    config.ignore(*_REPEATED, *_INITIALISATION)
+    model = Module(checkpoint, "model")
+    width = config.size("hidden_size")
+    epsilon = config.positive("norm_eps", 1e-5)
+    intermediate_size = _intermediate_size(config)
+
+    blocks = []
+    for index, kind in enumerate(_layer_types(config)):
+        layer = model / "layers" / index
+        mixer: specs.Mixer
+        if kind == _CONV:
+            mixer = _short_conv(config, layer / "conv", width)
+        else:
+            mixer = _attention(config, layer / "self_attn", width, epsilon)
+        mixer_norm = (layer / "operator_norm").rms_norm(width, epsilon)
+        mlp_norm = (layer / "ffn_norm").rms_norm(width, epsilon)
+        blocks.append(specs.Block(mixer_norm, mixer, mlp_norm, _mlp(layer / "feed_forward", width, intermediate_size)))
+
+    tied = config.get("tie_embedding", bool, config.get("tie_word_embeddings", bool, True))
+    table, head = model.tables(config.size("vocab_size"), width, tied)
+    norm = (model / "embedding_norm").rms_norm(width, epsilon)
+    trained_context = config.size("max_position_embeddings", 128_000)
+    return specs.Model(specs.Decoder(specs.Embedding(table), blocks, norm, head, trained_context))
+
+
+def _layer_types(config: Config) -> list[str]:
+    """The first releases list the layers that attend, and later ones give each layer's type."""
+    layers = range(config.size("num_hidden_layers"))
+    attending = config.get("full_attn_idxs", list, list(layers))
+    kinds = config.choices("layer_types", (_CONV, FULL), [FULL if index in attending else _CONV for index in layers])
+    if FULL not in kinds:
+        key = "layer_types" if "layer_types" in config else "full_attn_idxs"
+        raise config.refuse(key, "a bundle needs a layer that attends, whose cache tells the context's length")
+    return kinds
+
+
+def _intermediate_size(config: Config) -> int:
+    """As in Llama's first code, the config's size may be that of an MLP with no gate and as many weights."""
+    size = config.size("block_ff_dim", config.size("intermediate_size", 12_288))
+    config.assume(block_ffn_dim_multiplier=1.0)
+    multiple = config.size("block_multiple_of", 256)
+    if not config.get("block_auto_adjust_ff_dim", bool, True):
+        return size
+    size = 2 * size // 3
+    if "block_ffn_dim_multiplier" not in config:
+        return size
+    size = int(config.positive("block_ffn_dim_multiplier") * size)
+    return -(-size // multiple) * multiple
+
+
+def _short_conv(config: Config, conv: Module, width: int) -> specs.ShortConv:
+    bias = config.get("conv_bias", bool, False)
+    taps = config.size("conv_L_cache", 3)
+    if taps < 2:
+        raise config.refuse("conv_L_cache", "it should be above 1")
+    return specs.ShortConv(
+        inputs=((conv / "in_proj").linear(3 * width, width, bias),),
+        output=(conv / "out_proj").linear(width, width, bias),
+        convolution=(conv / "conv").causal_convolution(width, taps, bias),
+    )
+
+
+def _attention(config: Config, self_attn: Module, width: int, epsilon: float) -> specs.Attention:
+    heads = config.size("num_attention_heads")
+    kv_heads = config.divisor("num_key_value_heads", heads, 8)
+    head_size = config.size("head_dim", width // heads)
+    return specs.Attention(
+        query=(self_attn / "q_proj").linear(heads * head_size, width),
+        key=(self_attn / "k_proj").linear(kv_heads * head_size, width),
+        value=(self_attn / "v_proj").linear(kv_heads * head_size, width),
+        output=(self_attn / "out_proj").linear(width, heads * head_size),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        scale=head_size**-0.5,
+        rotary=read_rotary(config, head_size),
+        query_norm=(self_attn / "q_layernorm").rms_norm(head_size, epsilon),
+        key_norm=(self_attn / "k_layernorm").rms_norm(head_size, epsilon),
+    )
+
+
+def _mlp(feed_forward: Module, width: int, intermediate_size: int) -> specs.Mlp:
+    return specs.Mlp(
+        gate=(feed_forward / "w1").linear(intermediate_size, width),
+        up=(feed_forward / "w3").linear(intermediate_size, width),
+        down=(feed_forward / "w2").linear(width, intermediate_size),
+        activation="silu",
+    )

@@ -1,0 +1,53 @@
+"""What the mixers with a state of fixed size share: the call's chunk of tokens, and the causal convolution.
+
+Such a layer is a function `(pool, spec, x, states, chunk) -> (output, states)`, listed in `mixers.py`.
+`x` is [1, T, D], and the states come and go in the order of the spec's `state_shapes`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from converters import specs
+from converters.graph import DType, Tensor, constant, ops
+from converters.quantize import ConstantPool
+
+_TIME_AXIS = 2  # of a convolution's state, which is [1, 1, taps - 1, channels]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The tokens of one call. Any padding follows the real ones, of which there is at least one.
+
+    The padding's rows are finite but arbitrary. Their outputs are never read, and they must not change a state.
+    """
+
+    is_real: Tensor | None = None  # [1, T, 1], with 1 for a token and 0 for padding; None if there is never padding
+    real_count: Tensor | None = None  # [1], in int32
+    is_one_token: bool = False  # T is 1 and is never resized, so a layer may take a cheaper form
+
+    @classmethod
+    def padded(cls, positions: Tensor) -> "Chunk":
+        """Both runtimes give padding the position 0, which a real token has only if it is the call's first."""
+        after_start = ops.cast(ops.minimum(positions, 1), DType.FLOAT32)
+        after_start = ops.reshape(after_start, [1, 1, -1, 1])
+        is_first = ops.relu(ops.one_minus(ops.indices(after_start, 2)))
+        is_real = ops.maximum(after_start, is_first)
+        real_count = ops.reshape(ops.cast(ops.total(is_real, 2), DType.INT32), [1])
+        return cls(ops.reshape(is_real, [1, -1, 1]), real_count)
+
+
+def causal_convolution(
+    pool: ConstantPool, spec: specs.CausalConvolution, x: Tensor, state: Tensor, chunk: Chunk
+) -> tuple[Tensor, Tensor]:
+    """Convolve each channel of [1, T, C] along time. `state` has the rows before `x`, and the new state is returned."""
+    taps, channels = spec.weight.shape
+    rows = ops.concat([state, ops.reshape(x, [1, 1, -1, channels])], _TIME_AXIS)
+    y = ops.convolve_channels(rows, pool.exact(spec.kernel))
+    y = ops.reshape(y, [1, -1, channels])
+    if spec.bias:
+        y = ops.add(y, pool.exact(spec.bias))
+    if chunk.real_count is None:
+        return y, ops.take_last(rows, _TIME_AXIS, taps - 1)
+    last_real_rows = ops.add(constant(np.arange(taps - 1), DType.INT32), chunk.real_count)
+    return y, ops.gather(rows, last_real_rows, _TIME_AXIS)
