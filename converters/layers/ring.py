@@ -10,6 +10,7 @@ from converters.graph import DType, Tensor, constant, ops
 from converters.layers.kv_cache import KeysValues, write_cache, write_indices
 from converters.layers.live_attention import count_columns, round_up
 from converters.layers.masks import BLOCKED
+from converters.layers.refusal import zero_or_failure
 from converters.specs.parts import KEY_AXIS, VALUE_AXIS
 
 LAPS_AXIS = 2
@@ -17,7 +18,6 @@ LAPS_CHANNELS = 4  # in another shape, LiteRT-LM fails to clear them on a GPU
 
 _REWIND = 128  # tokens that can always be taken back, as for drafts and stop strings
 _MASK_AXIS = 3
-_CERTAIN = 30_000.0  # added to a logit; float16 holds it
 
 
 def ring_length(window: int, widest_call: int) -> int:
@@ -56,7 +56,7 @@ class Ring:
         self.is_lost = ops.minimum(ops.greatest(ops.mul(is_read, ops.absolute(ops.sub(written, wanted)))), 1)
         kept = ops.mul(written, ops.one_minus(self.is_lost))  # what is computed from a wrong slot is lost too
         self.laps = ops.reshape(kept, laps.shape)
-        self.mask = ops.add(mask, _zero_or_failure(self.is_lost))
+        self.mask = ops.add(mask, zero_or_failure(self.is_lost))
 
     def write(self, cache: KeysValues, new: KeysValues) -> KeysValues:
         """Return the ring with the new keys and values in it. Several tokens may pass its end."""
@@ -66,18 +66,5 @@ class Ring:
         values = ops.gather(ops.concat([cache.values, new.values], VALUE_AXIS), self._sources, VALUE_AXIS)
         return KeysValues(keys, values)
 
-    def end_reply_if_lost(self, logits: Tensor, end_token: int) -> Tensor:
-        """No op can fail on a GPU, so there the refusal is an empty reply."""
-        is_end = constant(np.arange(logits.shape[-1]) == end_token)
-        bonus = ops.reshape(ops.mul(self.is_lost, _CERTAIN), [1, 1, 1])
-        bonuses = ops.add(ops.mul(logits, 0), bonus)  # a GPU does not broadcast it against a constant
-        return ops.add(logits, ops.mul(bonuses, is_end))
-
     def _as_row(self, by_slot: Tensor) -> Tensor:
         return ops.reshape(ops.cast(by_slot, DType.FLOAT32), [1, 1, 1, self.length])
-
-
-def _zero_or_failure(is_lost: Tensor) -> Tensor:
-    """On a CPU, an index of 1 fails the call with "gather index out of bounds"."""
-    index = ops.reshape(ops.cast(is_lost, DType.INT32), [1])
-    return ops.gather(constant(np.zeros([1, 1, 1, 1])), index, _MASK_AXIS)

@@ -32,8 +32,10 @@ from converters.layers.masks import group_mask, layer_mask
 from converters.layers.mixers import recurrent_mixer
 from converters.layers.norm import normalize
 from converters.layers.recurrent import Chunk
+from converters.layers.refusal import end_reply_if_lost
 from converters.layers.ring import LAPS_AXIS, LAPS_CHANNELS, Ring, ring_length
 from converters.layers.rotary import Angles, tabled_angles
+from converters.layers.state_guard import NOTE_SHAPE, StateGuard
 from converters.networks.embedder import embed
 from converters.networks.inputs import SignatureInputs
 from converters.networks.lora import LiteRtLmLoraInputs, LoraInputs, without_unread_factors
@@ -124,7 +126,7 @@ class DecoderGraph:
             signatures[0] = self._dynamic_signature(names.DECODE, _DECODE)
             signatures[1] = self._dynamic_signature(names.PREFILL, _PREFILL)
             decode = signatures[0]
-            if self.lora_rank:
+            if self.lora_rank or self.spec.is_hybrid:
                 decode = self._dynamic_signature(names.DECODE, replace(_DECODE, for_litert_lm=True))
             return TfliteModel(signatures, [decode, self._dynamic_signature(names.PREFILL, _WHOLE_PROMPT)])
         if self.memory_rows:  # LiteRT-LM cannot run it
@@ -147,6 +149,8 @@ class DecoderGraph:
         for window in sorted(set(self.rings.values())):
             length = self.ring_length(window) // LAPS_CHANNELS
             states.append(StateSpec(names.ring_laps(window), LAPS_AXIS, holds_keys=False, reach="local", length=length))
+        if self.spec.is_hybrid:
+            states.append(StateSpec(names.NEXT_POSITION, None, holds_keys=False, reach="recurrent"))
         return states
 
     @functools.cached_property
@@ -252,6 +256,7 @@ class _DecoderBuilder:
         self._rings = {window: self._make_ring(window) for window in sorted(set(self._ring_windows.values()))}
 
         self._chunk = self._make_chunk() if self._spec.is_hybrid else Chunk()
+        self._guard = self._make_guard() if self._spec.is_hybrid and form.for_litert_lm else None
 
         # Layers that are alike share these, and the first to need one makes it.
         self._angles = functools.cache(self._make_angles)
@@ -283,7 +288,9 @@ class _DecoderBuilder:
             logits = soft_cap(logits, spec.logit_cap)
             for ring in self._rings.values():
                 assert self._graph.turn_ends
-                logits = ring.end_reply_if_lost(logits, self._graph.turn_ends.reply)
+                logits = end_reply_if_lost(ring.is_lost, logits, self._graph.turn_ends.reply)
+            if self._guard and self._graph.turn_ends:
+                logits = end_reply_if_lost(self._guard.is_lost, logits, self._graph.turn_ends.reply)
             self._outputs[names.LOGITS] = logits
         feeds_drafter = not self._form.batched and (self._form.gives_logits or self._graph.has_eagle_head)
         if self._graph.taps and feeds_drafter:
@@ -320,6 +327,8 @@ class _DecoderBuilder:
         """Take the mixer's states as inputs, apply it, and give its new states as outputs."""
         shapes = spec.state_shapes(layer)
         before = [self._inputs.declare(name, shape) for name, shape in shapes.items()]
+        if self._guard:
+            before = [self._guard.read(state) for state in before]
         mixed, after = recurrent_mixer(self._pool, spec, x, before, self._chunk)
         self._outputs.update(zip(shapes, after, strict=True))
         return mixed
@@ -362,6 +371,11 @@ class _DecoderBuilder:
         if self._form.is_padded:
             return Chunk.padded(self._positions)
         return Chunk(is_one_token=self._form.for_litert_lm)  # edge-lm resizes its own `decode`
+
+    def _make_guard(self) -> StateGuard:
+        guard = StateGuard(self._positions, self._chunk, self._inputs.declare(names.NEXT_POSITION, NOTE_SHAPE))
+        self._outputs[names.NEXT_POSITION] = guard.note
+        return guard
 
     def _make_angles(self, spec: specs.Rotary) -> Angles:
         tables = fp16.AngleTables(self._positions, self._graph.context)

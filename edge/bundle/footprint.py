@@ -12,6 +12,7 @@ from edge.bundle.contents import Contents
 from edge.bundle.litert_lm import litert_lm_support
 from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import SignatureInfo, TensorInfo, read_signatures
+from edge.bundle.states import most_checkpoints
 
 _MEDIA = (names.VISION_ENCODER, names.VISION_ADAPTER, names.AUDIO_ENCODER, names.AUDIO_ADAPTER)
 _SOUND = (names.FLOW, names.VOCODER)
@@ -82,7 +83,15 @@ def estimate(bundle: Bundle, metadata: Metadata, graphs: Mapping[str, Contents])
 def _edge_lm_extra(bundle: Bundle, metadata: Metadata, signatures: Mapping[str, SignatureInfo]) -> int:
     """What edge-lm takes beside weights and cache."""
     workloads = _workloads(bundle, _growth(metadata, signatures), for_litert_lm=False)
-    return _overhead(_EDGE_LM, workloads, signatures)
+    return _overhead(_EDGE_LM, workloads, signatures) + _checkpoint_bytes(signatures.get(names.DECODE), metadata)
+
+
+def _checkpoint_bytes(decode: SignatureInfo | None, metadata: Metadata) -> int:
+    """The size of a full chat's copies of the tensors that cannot be rewound."""
+    inputs = decode.inputs if decode else {}
+    kept = (state.name for state in metadata.states if state.reach != "global" and state.name in inputs)
+    size = sum(_bytes(inputs[name]) for name in kept)
+    return size * most_checkpoints(size)
 
 
 def _litert_lm_extra(bundle: Bundle, metadata: Metadata, signatures: Mapping[str, SignatureInfo], cache: int) -> int:

@@ -126,7 +126,7 @@ def _settings(bundle: Bundle, metadata: Metadata) -> dict[str, Any]:
     if bundle.find(Kind.GRAPH, names.MTP_DRAFTER):
         settings["enable_speculative_decoding"] = True
     if metadata.thought:
-        settings["filter_channel_content_from_kv_cache"] = True
+        settings["filter_channel_content_from_kv_cache"] = not metadata.is_recurrent
     if sampling.get("temperature") and "seed" not in sampling:
         settings["seed"] = "a new one for each chat"
     return settings | {theirs: sampling[ours] for ours, theirs in _APP_OPTIONS.items() if ours in sampling}
@@ -150,6 +150,11 @@ def _notes(bundle: Bundle, metadata: Metadata) -> list[str]:
         notes.append(
             "Its sliding layers keep a ring, so LiteRT-LM cannot go back more than about 128 tokens: to drop a "
             "thought, to a checkpoint, or for a clone. If an app does that, convert with --sliding-cache full."
+        )
+    if metadata.is_recurrent:
+        notes.append(
+            "Its recurrent layers cannot go back in LiteRT-LM: to drop a thought, to a checkpoint, or for a clone. "
+            "Open a new conversation with the history instead."
         )
     if metadata.bidirectional_masks and (width := _only_prefill_width(bundle)):
         notes.append(

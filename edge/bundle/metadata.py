@@ -17,7 +17,7 @@ from edge.bundle.affixes import Affixes
 from edge.bundle.container import Bundle, Kind, Part
 from edge.bundle.media import Hearing, SynthesisConfig, Transcription, Vision
 from edge.bundle.provenance import Provenance
-from edge.bundle.states import StateSpec, from_state_buffer, infer_states, to_state_buffer, without_rings
+from edge.bundle.states import StateSpec, from_state_buffer, infer_states, own_states, to_state_buffer
 from edge.errors import BundleError
 from edge.templates.markup import Thought
 
@@ -87,6 +87,11 @@ class Metadata:
     def litert_lm_context(self) -> int | None:
         """LiteRT-LM's token limit, unless an app gives another. A higher one would change every chat's frequencies."""
         return self.extras.rotary_switch if self.extras.context else self.context
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layers have a recurrent state, which LiteRT-LM cannot rewind."""
+        return any(state.reach == "recurrent" for state in self.states)
 
     @property
     def tasks(self) -> tuple[Task, ...]:
@@ -185,8 +190,8 @@ def read_metadata(bundle: Bundle) -> Metadata:
     start_ids = llm.start_token.token_ids.ids
     listed_states = [from_state_buffer(buffer) for buffer in executor.llm_executor_metadata.state_buffers]
     has_rings = extras.resizable and any(state.reach == "local" for state in listed_states)
-    if has_rings:
-        listed_states = without_rings(listed_states)
+    if extras.resizable:
+        listed_states = own_states(listed_states)
     return Metadata(
         context=context,
         states=listed_states or infer_states(bundle, context),

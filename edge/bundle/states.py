@@ -25,6 +25,9 @@ _KEY_PREFIXES = ("kv_cache_k_", "k_cache_")
 _VALUE_PREFIXES = ("kv_cache_v_", "v_cache_")
 _STATE_PREFIX = "kv_cache_"
 
+_CHECKPOINTS = (3, 16)  # the least and the most
+_CHECKPOINT_BYTES = 128 << 20
+
 
 @dataclass(frozen=True)
 class StateSpec:
@@ -71,9 +74,15 @@ def from_state_buffer(buffer: Any) -> StateSpec:
     return StateSpec(name, axis, holds_keys, reach, length or None)
 
 
-def without_rings(states: Sequence[StateSpec]) -> list[StateSpec]:
-    """The states of edge-lm's own signatures, which keep a whole cache where those for LiteRT-LM have a ring."""
-    caches = [state for state in states if not state.name.startswith(names.RING_LAPS)]
+def most_checkpoints(nbytes: int) -> int:
+    """How many earlier copies a sequence keeps of its tensors that cannot be rewound, if those take `nbytes`."""
+    least, most = _CHECKPOINTS
+    return max(least, min(most, _CHECKPOINT_BYTES // max(nbytes, 1)))
+
+
+def own_states(states: Sequence[StateSpec]) -> list[StateSpec]:
+    """The states of edge-lm's own signatures. They have no guards, and a whole cache where LiteRT-LM has a ring."""
+    caches = [state for state in states if not state.name.startswith((names.RING_LAPS, names.NEXT_POSITION))]
     return [replace(state, reach="global", length=None) if state.reach == "local" else state for state in caches]
 
 

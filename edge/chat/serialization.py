@@ -25,6 +25,8 @@ from edge.storage.files import FileKind, Inputs, replacing
 FORMAT_VERSION = 1
 _FORMAT = "edge-lm chat"
 _CACHE = "cache/"
+_CHECKPOINT = "checkpoint/"
+_SAVED_CHECKPOINTS = 2  # the last prompt's end, and one before it for a template that rewrites that end
 _MEDIA = "media/"
 _ACTIVATIONS = "activations"
 
@@ -91,6 +93,9 @@ CHAT_FILE = FileKind("a saved chat", _is_chat, private=True)
 def write(path: Path, chat: SavedChat, inputs: Inputs) -> None:
     """Write a chat to `path`, unless that would replace one of `inputs` or another kind of file."""
     tensors = {_CACHE + name: array for name, array in chat.snapshot.arrays.items()}
+    for position in sorted(chat.snapshot.checkpoints)[-_SAVED_CHECKPOINTS:]:
+        checkpoint = chat.snapshot.checkpoints[position]
+        tensors |= {f"{_CHECKPOINT}{position}/{name}": array for name, array in checkpoint.items()}
     if chat.snapshot.activations is not None:
         tensors[_ACTIVATIONS] = chat.snapshot.activations
     messages, media = _extract_media(chat.messages, tensors)
@@ -182,8 +187,17 @@ def _from_record(contents: _ChatRecord, tensors: Tensors) -> SavedChat:
             token_id, span_index, row = token
             tokens.append(Slot(token_id, spans[span_index], row))
     arrays = {name.removeprefix(_CACHE): array for name, array in tensors.items() if name.startswith(_CACHE)}
-    snapshot = Snapshot(tokens, arrays, contents.long, tensors.get(_ACTIVATIONS))
+    snapshot = Snapshot(tokens, arrays, contents.long, tensors.get(_ACTIVATIONS), _checkpoints(tensors))
     return SavedChat(contents.computed, contents.messages, contents.position, contents.tools, snapshot)
+
+
+def _checkpoints(tensors: Tensors) -> dict[int, Tensors]:
+    checkpoints: dict[int, Tensors] = {}
+    for key, array in tensors.items():
+        if key.startswith(_CHECKPOINT):
+            position, name = key.removeprefix(_CHECKPOINT).split("/", 1)
+            checkpoints.setdefault(int(position), {})[name] = array
+    return checkpoints
 
 
 def _extract_media(messages: list[ChatMessage], tensors: Tensors) -> tuple[list[ChatMessage], list[_MediaRecord]]:

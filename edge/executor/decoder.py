@@ -66,6 +66,9 @@ class DecoderGraphs:
         # Under a mask that lets tokens see later ones, no prefix stands by itself.
         self._looks_ahead = any(role in tensors.masks for role in metadata.unmasked)
         self.can_rewind = tensors.can_rewind and not self._looks_ahead
+        self.keeps_checkpoints = not (tensors.can_rewind or self._looks_ahead)
+        # Another converter's graph may let a call's padding, or a draft that looks like it, into such a state.
+        self.takes_back_drafts = self.can_rewind or self._is_our_own
         self.bidirectional_masks = [role for role in metadata.bidirectional_masks if role in tensors.masks]
         self.mask_rules = {role: self._mask_rule(role, metadata) for role in (names.MASK, names.LOCAL_MASK)}
 
@@ -81,10 +84,10 @@ class DecoderGraphs:
     def repeatable(self) -> bool:
         """Whether a token's logits have the same bits in a call of any width, so that drafts cannot change a reply.
 
-        On Arm, XNNPACK's kernels for one token add in another order than those for several.
+        On Arm, XNNPACK's kernels for one token add in another order than those for several. So may a recurrent layer.
         """
         on_x86_cpu = self.graph.backend.kind == "cpu" and cpu.is_x86()
-        return on_x86_cpu and chunking.keeps_sums(self.graphs.config.cache_increment)
+        return on_x86_cpu and self.can_rewind and chunking.keeps_sums(self.graphs.config.cache_increment)
 
     def can_call(self, name: str) -> bool:
         """Whether one of edge-lm's own signatures is there, and can be resized to the cache or else has its length."""
@@ -241,7 +244,7 @@ class DecoderGraphs:
 
     def mistaken_for_padding(self, tokens: Sequence[Token]) -> list[range]:
         """The tokens that a prefill would leave out of a ring or a recurrent state. Each needs a call of its own."""
-        if self.tensors.can_rewind or self.embedders:
+        if self.tensors.can_rewind or self.embedders or self._is_our_own:  # those go by the positions
             return []
         return [range(index, index + 1) for index, token in enumerate(tokens) if token == self.pad_token]
 

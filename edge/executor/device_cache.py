@@ -68,15 +68,15 @@ class DeviceCache(KVCache):
         self.length = length
 
     def checkpoint(self, count: int, start: int = 0, row: int = 0) -> dict[str, NDArray[Any]]:
-        return {name: kind.checkpoint(self._download(name), row, start, count) for name, kind in self.kinds.items()}
+        return {name: kind.checkpoint(self._read(name), row, start, count) for name, kind in self.kinds.items()}
 
     def restore(self, saved: Arrays, start: int = 0, row: int = 0) -> None:
         for name, array in saved.items():
-            whole = self._download(name)
+            whole = self._read(name)
             self.kinds[name].restore(whole, array, row, start)
             self._upload(name, whole)
 
-    def _download(self, name: str) -> NDArray[Any]:
+    def _read(self, name: str) -> NDArray[Any]:
         stored = self._banks[self._current][name].read()
         order = self._order(name)
         whole = stored if order is None else stored.reshape(-1)[order]

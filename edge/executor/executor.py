@@ -25,6 +25,7 @@ Logits = NDArray[np.float32]
 _AnyStep = DecoderStep | UncachedStep
 
 _KEPT_STEPS = 3  # speculation goes back and forth among a few widths
+_LEAST_CUT = 16  # tokens; a checkpoint that saves fewer is not worth a call of its own
 _DRAFT_SLACK = 32  # tokens; rejected drafts do not shrink the cache only to have it grow again
 
 
@@ -52,6 +53,7 @@ class Executor:
         self._queue = CallQueue()
         self._lengths_that_fit = range(0)  # sequence lengths that need no resize, so that most tokens skip `_fit`
         self._verified_at = 0  # the position of the last tree's root
+        self._branch_point = 0  # where the sequence that was last reused parts from those before it
         self._prefix_cache = prefix_cache
         if prefix_cache:
             prefix_cache.track(self._state, self)
@@ -73,14 +75,14 @@ class Executor:
 
     @property
     def can_rewind(self) -> bool:
-        """Whether tokens can be taken back. If not, going back means computing the sequence again."""
+        """Whether tokens can be taken back. If not, going back means computing them again from a checkpoint."""
         return self._state.can_rewind
 
     @property
     def can_verify(self) -> bool:
         """Whether it can compute several drafts in one call, and take back the wrong ones."""
         has_signature = self.decoder.resizable or (bool(self.decoder.tensors.verifiers) and not self.adapter)
-        return self.can_rewind and has_signature
+        return self.decoder.takes_back_drafts and has_signature
 
     @property
     def can_verify_trees(self) -> bool:
@@ -111,8 +113,11 @@ class Executor:
             self._start_again(long_rope=snapshot.long_rope)
             self._fit(max(1, len(snapshot.tokens)))
             state.cache.restore(snapshot.arrays)
+            for checkpoint in snapshot.checkpoints.values():
+                state.cache.require_unrewindable(checkpoint)
             if state.activations is not None and snapshot.activations is not None:
                 state.activations[: len(snapshot.activations)] = snapshot.activations
+            state.checkpoints.saved = dict(snapshot.checkpoints)
             state.tokens = list(snapshot.tokens)
 
     def reuse(self, sequence: Sequence[Token]) -> int:
@@ -122,21 +127,51 @@ class Executor:
         """
         state = self._state
         long_rope = self.decoder.uses_long_rope(len(sequence))
+        if self.decoder.keeps_checkpoints:
+            self._branch_point = self._longest_shared(sequence, long_rope)
         with state.lock:
             count = state.reusable_length(sequence) if state.long_rope == long_rope else 0
             # These equal the old tokens, but only the new prompt's slots can still run their encoder.
-            state.tokens = list(sequence[:count])
+            state.rewind(sequence[:count])
         if self._prefix_cache and (longer := self._prefix_cache.longest(sequence, state.adapter, long_rope, count)):
             self.load(longer)
         return len(state.tokens)
 
+    def _longest_shared(self, sequence: Sequence[Token], long_rope: bool) -> int:
+        state = self._state
+        others = self._prefix_cache.shared_length(sequence, state.adapter, long_rope) if self._prefix_cache else 0
+        return max(others, state.shared_length(sequence))
+
     def prefill(self, tokens: Sequence[Token], cancelled: Callable[[], bool] = lambda: False) -> None:
-        """Append `tokens`, and stop early after the chunk or the encoder's call during which `cancelled` came true."""
-        outdated = self._clear_at_rotary_switch(len(tokens))
-        for _ in self._feed([*outdated, *tokens], logits=False):
+        """Append `tokens`, and stop early after the chunk or the encoder's call during which `cancelled` came true.
+
+        What cannot be rewound gets a checkpoint after each chunk. One chunk ends where the sequence parts from an
+        earlier one, since the next is likely to part there too.
+        """
+        self._take_back_drafts()
+        tokens = [*self._clear_at_rotary_switch(len(tokens)), *tokens]
+        cut = self._branch_point - len(self.tokens)
+        self._branch_point = 0
+        for part in (tokens[:cut], tokens[cut:]) if _LEAST_CUT <= cut < len(tokens) else (tokens,):
+            if not self._prefill_part(part, cancelled):
+                break
+
+    def _prefill_part(self, tokens: Sequence[Token], cancelled: Callable[[], bool]) -> bool:
+        """Return whether it ran to the end."""
+        is_whole = True
+        for step in self._feed(tokens, logits=False):
+            if step and not self.decoder.on_gpu:  # there, each copy would wait for the queue
+                self._save_checkpoint()
             if cancelled():
+                is_whole = False
                 break
         self._wait()
+        self._save_checkpoint()
+        return is_whole
+
+    def _save_checkpoint(self, *, is_passing: bool = False) -> None:
+        if self.decoder.keeps_checkpoints:
+            self._state.save_checkpoint(is_passing=is_passing)
 
     def advance_to(self, sequence: Sequence[Token], cancelled: Callable[[], bool] = lambda: False) -> None:
         """Make the cache hold `sequence`, computing only what cannot be reused."""
@@ -156,14 +191,14 @@ class Executor:
         return step.device_logits
 
     def _decode(self, token: Token) -> _AnyStep:
-        self._recompute_at_rotary_switch(1)
+        self._catch_up(1)
         step = self._prepare(self.decoder.step_signature, 1, [token])
         self._run([token], step)
         return step
 
     def logits(self, tokens: Sequence[Token]) -> Iterator[Logits]:
         """Append `tokens`, and yield the logits that follow each, a chunk at a time. Each is valid until the next."""
-        self._recompute_at_rotary_switch(len(tokens))
+        self._catch_up(len(tokens))
         for step in self._feed(tokens, logits=True):
             if step:
                 yield step.logits()
@@ -174,7 +209,8 @@ class Executor:
 
     def verify(self, tree: Tree) -> Logits:
         """Append the tree's root, and compute the logits that follow each node. They are valid until the next call."""
-        self._recompute_at_rotary_switch(1)
+        self._catch_up(1)
+        self._save_checkpoint(is_passing=True)
         name, width = self.decoder.verifier(len(tree.tokens), branches=tree.branches)
         self._verified_at = len(self.tokens)
         step = self._prepare(name, width, tree.tokens, tree)
@@ -194,9 +230,10 @@ class Executor:
                 if state.activations is not None:
                     state.activations[position] = state.activations[cache_index]
             state.tokens.append(tree.tokens[node])
+            state.surplus = max(0, state.surplus - 1)
 
     def _start_again(self, *, long_rope: bool) -> None:
-        self._state.tokens = []
+        self._state.rewind([])
         self._state.long_rope = long_rope
         self._lengths_that_fit = range(0)
 
@@ -216,10 +253,24 @@ class Executor:
             self._start_again(long_rope=long_rope)
         return outdated
 
-    def _recompute_at_rotary_switch(self, more: int) -> None:
+    def _catch_up(self, more: int) -> None:
+        """Compute again whatever must be, before `more` tokens can follow."""
+        self._take_back_drafts()
         if outdated := self._clear_at_rotary_switch(more):
-            for _ in self._feed(outdated, logits=False):
-                pass
+            self._recompute(outdated)
+
+    def _take_back_drafts(self) -> None:
+        """Take rejected drafts out of what cannot be rewound: go back to before them, and feed the accepted ones."""
+        state = self._state
+        if state.surplus:
+            tokens = state.tokens
+            count = state.reusable_length(tokens)
+            state.rewind(tokens[:count])
+            self._recompute(tokens[count:])
+
+    def _recompute(self, tokens: Sequence[Token]) -> None:
+        for _ in self._feed(tokens, logits=False):
+            pass
 
     def _feed(self, tokens: Sequence[Token], *, logits: bool) -> Iterator[_AnyStep | None]:
         """Run the tokens in chunks. Yields the step after each call of the decoder, and None after any other wait.
@@ -268,13 +319,16 @@ class Executor:
             if state.can_rewind:
                 step.call()
             else:
+                state.checkpoints.drop_after(position)
                 with state.rewriting():
                     if not position:
                         state.cache.clear()
                     step.call()
+                    state.surplus = rows
             if state.activations is not None and (hidden := step.activations()) is not None:
                 state.activations[position : position + rows] = hidden[:rows]
             state.tokens.extend(tokens)
+            state.surplus = max(0, state.surplus - len(tokens))
 
     def _wait(self) -> None:
         """Wait for the queued calls. If the GPU has failed, nothing says in which, so none of the cache is kept."""

@@ -48,7 +48,8 @@ class KVCache:
         written = {key: array for key, array in arrays.items() if key in signature.outputs}
         # An exported prefill may overwrite part of a ring or a recurrent state before it has read it, so it writes
         # to a second array.
-        overwritten = [] if name == names.DECODE else [key for key in written if not self.kinds[key].can_rewind]
+        is_step = name.removeprefix(names.ADAPTED) in (names.DECODE, names.VERIFY)
+        overwritten = [] if is_step else [key for key in written if not self.kinds[key].can_rewind]
         spare = {key: allocate(written[key].shape, self.kinds[key].dtype) for key in overwritten}
         call = graph.bind(name, {**inputs, **read}, {**outputs, **written, **spare})
 
@@ -95,6 +96,17 @@ class KVCache:
         """Copies of what each tensor holds of `count` tokens of one sequence."""
         return {name: self.kinds[name].checkpoint(array, row, start, count) for name, array in self.arrays.items()}
 
+    def copy_unrewindable(self) -> dict[str, NDArray[Any]]:
+        """Copies of the first sequence's tensors that cannot be rewound."""
+        kinds = {name: kind for name, kind in self.kinds.items() if not kind.can_rewind}
+        return {name: kind.checkpoint(self._read(name), 0, 0, 0) for name, kind in kinds.items()}
+
+    def require_unrewindable(self, saved: Arrays) -> None:
+        """Raise ValueError unless `saved` has the form that `copy_unrewindable` gives."""
+        shapes = {name: kind.shape for name, kind in self.kinds.items() if not kind.can_rewind}
+        if {name: array.shape for name, array in saved.items()} != shapes:
+            raise ValueError("a checkpoint has other tensors than the cache")
+
     def restore(self, saved: Arrays, start: int = 0, row: int = 0) -> None:
         """The reverse of `checkpoint`. The cache must be long enough."""
         self._graph.touch()
@@ -106,6 +118,10 @@ class KVCache:
         zeros = {name: np.zeros(kind.shape, kind.dtype) for name, kind in self.kinds.items() if not kind.can_rewind}
         for row in range(self._rows):
             self.restore(zeros, row=row)
+
+    def _read(self, name: str) -> NDArray[Any]:
+        """A whole tensor, on the host."""
+        return self.arrays[name]
 
     def _aligned_size(self, kind: StateKind, length: int) -> int:
         return -(-kind.nbytes_for(length, self._rows) // _ALIGNMENT) * _ALIGNMENT

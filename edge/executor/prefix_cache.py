@@ -25,7 +25,7 @@ class _Pool:
 
         The garbage collector may call this at any point, so it takes no lock. A race can only lose an entry.
         """
-        if not self.budget or len(state.tokens) < _LEAST_GAIN or state.cache.nbytes > self.budget:
+        if not self.budget or len(state.tokens) < _LEAST_GAIN or state.nbytes > self.budget:
             return
         try:
             state.trim()
@@ -36,7 +36,7 @@ class _Pool:
 
     def fit(self, kept: list[SequenceState]) -> None:
         """Keep as many of these states as the budget allows, from the first."""
-        while sum(entry.cache.nbytes for entry in kept) > self.budget:
+        while sum(entry.nbytes for entry in kept) > self.budget:
             kept.pop()
         self.kept = tuple(kept)
 
@@ -70,14 +70,22 @@ class PrefixCache:
         pool = self._pool
         if not pool.budget or len(sequence) < beyond + _LEAST_GAIN:
             return None
-        wanted = (self.salt, adapter, long_rope)
-        with pool.lock:
-            states = [state for state in pool.states if (state.salt, state.adapter, state.long_rope) == wanted]
+        states = self._states(adapter, long_rope)
         best = max(states, key=lambda state: state.reusable_length(sequence), default=None)
         if best is None or best.reusable_length(sequence) < beyond + _LEAST_GAIN:
             return None
         pool.kept = tuple(sorted(pool.kept, key=lambda state: state is not best))
         return best.snapshot(sequence)
+
+    def shared_length(self, sequence: Sequence[Token], adapter: str | None, long_rope: bool) -> int:
+        """The length of the longest prefix that another sequence has too, even if it cannot lend that much."""
+        states = self._states(adapter, long_rope) if self._pool.budget else []
+        return max((state.shared_length(sequence) for state in states), default=0)
+
+    def _states(self, adapter: str | None, long_rope: bool) -> list[SequenceState]:
+        wanted = (self.salt, adapter, long_rope)
+        with self._pool.lock:
+            return [state for state in self._pool.states if (state.salt, state.adapter, state.long_rope) == wanted]
 
     def resize(self, budget: int) -> None:
         """With a budget of 0, nothing is kept or lent."""

@@ -54,5 +54,8 @@ class SplitCache(KVCache):
     def checkpoint(self, count: int, start: int = 0, row: int = 0) -> dict[str, NDArray[Any]]:
         return self._holder.checkpoint(count, start, row)
 
+    def copy_unrewindable(self) -> dict[str, NDArray[Any]]:
+        return self._holder.copy_unrewindable()
+
     def restore(self, saved: Arrays, start: int = 0, row: int = 0) -> None:
         self._holder.restore(saved, start, row)

@@ -3,12 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.backends import Arrays
+from edge.executor.checkpoints import Checkpoints
 from edge.executor.kv_cache import KVCache
 from edge.executor.tokens import Slot, Token
 
@@ -21,6 +23,7 @@ class Snapshot:
     arrays: Mapping[str, NDArray[Any]]  # a checkpoint of each state tensor
     long_rope: bool = False  # see `SequenceState.long_rope`
     activations: NDArray[np.float32] | None = None  # of the first tokens, or of all
+    checkpoints: Mapping[int, Arrays] = field(default_factory=dict)  # see `Checkpoints`
 
 
 class SequenceState:
@@ -36,13 +39,16 @@ class SequenceState:
         self.salt: str | None = None  # the prefix cache lends it only to callers with the same one
         self.tokens: list[Token] = []
         self.long_rope = False  # whether it is computed for a sequence past the model's rotary switch
+        self.checkpoints = Checkpoints()  # only if it cannot be rewound
+        self.surplus = 0  # how many tokens past `tokens` the tensors that cannot be rewound have seen: drafts
         self.lock = threading.RLock()
 
-    def reusable_length(self, sequence: Sequence[Token]) -> int:
-        """How many of the tokens that `sequence` begins with need not be computed again.
+    @property
+    def nbytes(self) -> int:
+        return self.cache.nbytes + self.checkpoints.nbytes
 
-        A state that cannot be rewound gives all its tokens or none.
-        """
+    def shared_length(self, sequence: Sequence[Token]) -> int:
+        """How many of the tokens that `sequence` begins with are also this state's first."""
         with self.lock:
             held = len(self.tokens)
             pairs = enumerate(zip(self.tokens, sequence, strict=False))
@@ -51,15 +57,45 @@ class SequenceState:
         # The rows of a picture that attends both ways depend on each other, so a part of them is of no use.
         if isinstance(last, Slot) and last.span.bidirectional and last.row + 1 < last.span.count:
             count -= last.row + 1
-        return count if self.can_rewind or count == held else 0
+        return count
+
+    def reusable_length(self, sequence: Sequence[Token]) -> int:
+        """How many of those need not be computed again. What cannot be rewound goes back to a checkpoint."""
+        with self.lock:
+            count = self.shared_length(sequence)
+            return count if self._is_ready_at(count) else self.checkpoints.latest(count)
+
+    def rewind(self, tokens: Sequence[Token]) -> None:
+        """Keep only `tokens`, which are of a reusable length."""
+        with self.lock:
+            if tokens and not self._is_ready_at(len(tokens)):
+                self.tokens = []  # in case the copy is interrupted
+                self.cache.restore(self.checkpoints.saved[len(tokens)])
+            self.tokens = list(tokens)
+            self.surplus = 0
+
+    def save_checkpoint(self, *, is_passing: bool) -> None:
+        """Make it possible to come back to the sequence's present end."""
+        with self.lock:
+            position = len(self.tokens)
+            self.checkpoints.drop_after(position)
+            if position and not self.surplus and position not in self.checkpoints.saved:
+                self.checkpoints.add(position, self.cache.copy_unrewindable(), is_passing=is_passing)
 
     def snapshot(self, sequence: Sequence[Token] | None = None) -> Snapshot:
         """A copy of all, or of the part that `sequence` can reuse."""
         with self.lock:
-            tokens = list(self.tokens if sequence is None else sequence[: self.reusable_length(sequence)])
-            arrays = self.cache.checkpoint(len(tokens)) if tokens else {}
-            activations = None if self.activations is None else self.activations[: len(tokens)].copy()
-            return Snapshot(tokens, arrays, self.long_rope, activations)
+            if sequence is None and not self.surplus:
+                tokens = list(self.tokens)
+            else:
+                wanted = self.tokens if sequence is None else sequence
+                tokens = list(wanted[: self.reusable_length(wanted)])
+            count = len(tokens)
+            arrays = self.cache.checkpoint(count) if count else {}
+            if count and not self._is_ready_at(count):
+                arrays |= self.checkpoints.saved[count]
+            activations = None if self.activations is None else self.activations[:count].copy()
+            return Snapshot(tokens, arrays, self.long_rope, activations, self.checkpoints.up_to(count))
 
     def trim(self) -> None:
         """Give up the room to grow, which is reserved for a whole context. Only snapshots can be taken afterwards."""
@@ -74,3 +110,7 @@ class SequenceState:
         self.tokens = []
         yield
         self.tokens = tokens
+
+    def _is_ready_at(self, count: int) -> bool:
+        """Whether the tensors, as they are, can go on after that many of the tokens."""
+        return self.can_rewind or (count == len(self.tokens) and not self.surplus)

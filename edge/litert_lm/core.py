@@ -58,6 +58,8 @@ class _OpenConversation:
         if not (history and last and last.ended_turn and history[:-1] == self.last_prompt):
             return False
         reply = history[-1]
+        if reply.get("reasoning_content") and not (self.settings["drops_thoughts"] or last.calls):
+            return False  # the thought would stay in the cache
         return bool(reply["content"] == last.answer and len(reply.get("tool_calls", ())) == len(last.calls))
 
 
@@ -113,6 +115,7 @@ class LiteRtLmCore:
         start = start_of_turn(fitted)
         message = turn_json(fitted[start:])
         settings = model.translator.for_conversation(options, tools) | self._adapter_settings(options)
+        settings["drops_thoughts"] = not model.metadata.is_recurrent  # it does so by rewinding
         conversation = self._conversation_with(fitted[:start], settings)
         process = conversation.process
         try:

@@ -25,6 +25,8 @@ def litert_lm_logprobs(
     LiteRT-LM takes a text to prefill and a text to score, which must come to these very tokens. Some tokenizers put a
     space before each text. The second text then begins earlier, at an added token.
     """
+    if model.metadata.is_recurrent:
+        raise Unscorable("LiteRT-LM goes back a token to score, which a model with recurrent layers cannot")
     text = model.text
     text.check_fits(len(prompt) + len(answer), replying=True)
     filler = _filler(model)

@@ -84,7 +84,7 @@ class Worker:
             tools=list(map(_DescribedTool, settings["tools"])),
             automatic_tool_calling=False,
             extra_context=settings["variables"],
-            filter_channel_content_from_kv_cache=True,
+            filter_channel_content_from_kv_cache=settings["drops_thoughts"],
             thinking_config=settings["thinking"] and litert_lm.ThinkingConfig(**settings["thinking"]),
             sampler_config=settings["sampler"] and litert_lm.SamplerConfig(**settings["sampler"]),
             constrained_decoding_config=constraints,

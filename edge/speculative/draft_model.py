@@ -28,7 +28,7 @@ class DraftModel:
         self._graphs = GraphSet(bundle, replace(config, context=None), resizable=metadata.extras.resizable)
         self.decoder = DecoderGraphs(self._graphs, metadata)
         self.prefix_cache = PrefixCache(config.prefix_cache_bytes // _PREFIX_CACHE_DIVISOR)
-        if "completion" not in metadata.tasks or not self.decoder.can_rewind:
+        if "completion" not in metadata.tasks or not self.decoder.takes_back_drafts:
             raise UsageError(f"{path} cannot take back a wrong guess, so it cannot draft: choose another draft model")
         if difference := _difference(tokenizer, load_tokenizer(bundle), vocabulary_size):
             raise UsageError(f"{path} has another tokenizer ({difference}): choose a draft model of the same family")
