@@ -8,16 +8,26 @@ from converters.sources.checkpoint import Checkpoint
 from converters.sources.config import Config
 
 _CONV = "conv"
-# The released files repeat some settings under other names, and say how training began. transformers reads none.
+# The released files repeat some settings under other names, and say how the model was trained. transformers reads none.
 _REPEATED = ("block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads", "theta")
-_INITIALISATION = ("block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init")
+_TRAINING = (
+    "block__name_mlp",
+    "block_ffn_te_autocast",
+    "block_mlp_init_scale",
+    "block_out_init_scale",
+    "block_sequence_parallel_norm_across_tp",
+    "block_use_xavier_init",
+    "conv_use_xavier_init",
+    "ffn_te_autocast",
+    "sequence_parallel_norm_across_tp",
+)
 
 
 def read(checkpoint: Checkpoint) -> specs.Model:
     config = checkpoint.config
     config.assume(rope_theta=1e6)
     config.expect(block_use_swiglu=True, use_pos_enc=True)
-    config.ignore(*_REPEATED, *_INITIALISATION)
+    config.ignore(*_REPEATED, *_TRAINING)
     model = Module(checkpoint, "model")
     width = config.size("hidden_size")
     epsilon = config.positive("norm_eps", 1e-5)

@@ -29,11 +29,11 @@ class Chunk:
     @classmethod
     def padded(cls, positions: Tensor) -> "Chunk":
         """Both runtimes give padding the position 0, which a real token has only if it is the call's first."""
-        after_start = ops.cast(ops.minimum(positions, 1), DType.FLOAT32)
-        after_start = ops.reshape(after_start, [1, 1, -1, 1])
+        after_start = ops.reshape(ops.minimum(positions, 1), [1, 1, -1, 1])
+        after_start = ops.cast(after_start, DType.FLOAT32)  # YNNPACK loses the rank of a cast that is then reshaped
         is_first = ops.relu(ops.one_minus(ops.indices(after_start, 2)))
         is_real = ops.maximum(after_start, is_first)
-        real_count = ops.reshape(ops.cast(ops.total(is_real, 2), DType.INT32), [1])
+        real_count = ops.cast(ops.reshape(ops.total(is_real, 2), [1]), DType.INT32)
         return cls(ops.reshape(is_real, [1, -1, 1]), real_count)
 
 

@@ -18,7 +18,7 @@ class StateGuard:
 
     def __init__(self, positions: Tensor, chunk: Chunk, note: Tensor) -> None:
         first = ops.narrow(positions, 0, 0, 1)
-        goes_on = ops.reshape(ops.cast(ops.minimum(first, 1), DType.FLOAT32), [1, 1, 1, 1])
+        goes_on = ops.cast(ops.reshape(ops.minimum(first, 1), [1, 1, 1, 1]), DType.FLOAT32)
         mismatch = ops.greatest(ops.absolute(ops.sub(note, _digits(first))))
         self.is_lost = ops.mul(ops.minimum(mismatch, 1), goes_on)
         following = _digits(ops.add(first, chunk.real_count or positions.shape[0]))
@@ -32,6 +32,7 @@ class StateGuard:
 
 def _digits(position: Tensor) -> Tensor:
     places = constant([_BASE**power for power in range(NOTE_SHAPE[-1])], DType.INT32)
-    shifted = ops.floor_div(ops.concat([position] * NOTE_SHAPE[-1], 0), places)
+    repeated = ops.add(constant([0] * NOTE_SHAPE[-1], DType.INT32), position)
+    shifted = ops.floor_div(repeated, places)
     digits = ops.sub(shifted, ops.mul(ops.floor_div(shifted, _BASE), _BASE))
-    return ops.reshape(ops.cast(digits, DType.FLOAT32), NOTE_SHAPE)
+    return ops.cast(ops.reshape(digits, NOTE_SHAPE), DType.FLOAT32)

@@ -2,16 +2,20 @@
 
 import numpy as np
 import pytest
-import safetensors.numpy
+import torch
 
 import converters
 import edge
 from edge.chat import serialization
 from edge.executor import Executor, Tree
 from edge.executor.step import DecoderStep
-from tests.support.checkpoints import assert_close, random_ids, reference_greedy, reference_logits
+from tests.support.agreement import assert_same_chat
+from tests.support.checkpoints import PROSE, assert_close, distance, random_ids, reference_greedy, reference_logits
+from tests.support.command import edge_json
+from tests.support.dialects import save_reciter
 from tests.support.families import save_published
-from tests.support.litert_lm import bare_engine, in_litert_lm, printable, reply_after_rewinding
+from tests.support.litert_lm import bare_engine, in_litert_lm, reply_after_rewinding
+from tests.support.lora import save_adapter
 
 IDS = random_ids(440)
 OTHER = [token + 1 for token in IDS[::-1] if token < 400]
@@ -173,10 +177,21 @@ def test_a_hybrid_drafts_for_a_hybrid(hybrid, source, tmp_path):
     assert 0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens
 
 
-@pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"separate_embedder": True}], ids=str)
-def test_litert_lm_gives_the_same_replies_in_one_chat_after_another(source, load, options):
-    engine = load(source, **options)
-    assert_same_chats(engine)
+@pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"external_weights": True}], ids=str)
+def test_litert_lm_gives_the_same_replies_over_several_turns(source, load, options):
+    assert_same_chat(load(source, **options).path, QUESTIONS)
+
+
+def test_a_thought_is_dropped_in_litert_lm_by_a_new_conversation(tmp_path, load):
+    settings = {"full_attn_idxs": [1], "tie_word_embeddings": False}
+    engine = load(save_reciter(tmp_path, "qwen3", ["<think>", "Hmm", "</think>", "Yes"], "lfm2", **settings))
+    assert edge_json("inspect", engine.path)["litert_lm"]["settings"]["filter_channel_content_from_kv_cache"] is False
+    with in_litert_lm(engine.path) as phone:
+        ours, theirs = engine.conversation(), phone.conversation()
+        for question in QUESTIONS:
+            ours.send(question)
+            reply = theirs.send(question)
+            assert (reply.reasoning, reply.text, theirs.position) == ("Hmm", "Yes", ours.position)
 
 
 def test_litert_lm_cannot_go_back_and_is_not_left_to_try(hybrid):
@@ -185,3 +200,51 @@ def test_litert_lm_cannot_go_back_and_is_not_left_to_try(hybrid):
         with pytest.raises(RuntimeError):
             reply_after_rewinding(official, kept=40, dropped=10)
         assert reply_after_rewinding(official, kept=40, dropped=0) == expected
+
+
+def test_a_chunk_joined_to_the_state_is_not_taken_for_the_caches_placeholder(source, load):
+    """128 tokens and three earlier rows make 131, the first prime above this context."""
+    engine = load(source, context=130)
+    assert engine._open().decoder.tensors.length == 137
+    assert_same_chat(engine.path, ["1" * 100], context=130)
+
+
+def test_rounding_loses_less_with_more_bits_and_with_calibration(engine, source, load, tmp_path):
+    (text := tmp_path / "text").write_text(PROSE * 16)
+    ids = engine.tokenize(PROSE * 4)
+    exact = reference_logits(source, ids)
+    choices = [
+        {"kv_cache_type": "int8"},
+        {"quantize": "int8"},
+        {"quantize": "int4", "calibration": text},
+        {"quantize": "int4", "calibration": False},
+    ]
+    errors = [distance(load(source, **options).session().logits(ids), exact) for options in choices]
+    assert errors == sorted(errors)
+
+
+def test_an_adapter_reaches_the_convolutions_projections(source, load, expected, tmp_path):
+    with torch.no_grad():
+        adapted = save_adapter(source, tmp_path / "adapter")(torch.tensor([IDS[:40]])).logits[0].numpy()
+    assert distance(adapted, expected[:40]) > 0.1
+    session = load(source, lora_rank=4).session(lora=tmp_path / "adapter")
+    session.prefill(IDS[:30])
+    assert_close(session.logits(IDS[30:40]), adapted[30:])
+
+
+def test_inspect_counts_the_state(hybrid):
+    memory = edge_json("inspect", hybrid)["memory"]
+    assert memory["cache_per_token"] == 2 * (2 * 2 * 16) * 4  # two layers attend
+    assert memory["cache"] == 512 * memory["cache_per_token"] + 2 * (3 * 64) * 4
+
+
+def test_check_passes_it_in_both_runtimes(hybrid, source):
+    report = edge_json("check", hybrid, "--against", source)
+    assert report["passed"]
+
+
+def test_a_drafter_and_a_model_that_never_attends_are_refused(source, checkpoint, load, tmp_path):
+    with pytest.raises(edge.UsageError, match="takes no drafter"):
+        load(source, drafter=checkpoint)
+    with pytest.raises(edge.CheckpointError, match="needs a layer that attends"):
+        load(save_published(tmp_path / "source", "LFM2", full_attn_idxs=[]))

@@ -114,11 +114,12 @@ def save_dialect(folder, name):
     return folder
 
 
-def save_reciter(folder, name, words):
+def save_reciter(folder, name, words, model_type="llama", **settings):
     """A model that says `words` after a line break, in any runtime: each is a token that leads to the next."""
     tokenizer = dialect_tokenizer(name, words)
     ids = [*tokenizer.encode("\n").ids, *map(tokenizer.token_to_id, words)]
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA | {"max_position_embeddings": 2048}))
+    config = transformers.AutoConfig.for_model(model_type, **LLAMA | {"max_position_embeddings": 2048} | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             parameter.fill_("norm" in key)

@@ -72,7 +72,8 @@ CONFIGS = {
     | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96, "init_method": "mup"},
     "LFM2": LFM | {"block_ff_dim": 170, "conv_dim_out": 64, "full_attn_idxs": [2]},
     "LFM2.5": LFM
-    | {"layer_types": ["conv", FULL, "conv", FULL], "tie_embedding": True, "conv_bias": True, "conv_L_cache": 4},
+    | {"layer_types": ["conv", FULL, "conv", FULL], "tie_embedding": True, "conv_bias": True, "conv_L_cache": 4}
+    | {"block__name_mlp": "parallel_mlp_merged"},
 }
 
 
