@@ -8,12 +8,12 @@ import converters
 import edge
 from edge.chat import serialization
 from edge.executor import Executor, Tree
-from edge.executor.step import DecoderStep
+from edge.executor.kv_cache import KVCache
 from tests.support.agreement import assert_same_chat
 from tests.support.checkpoints import PROSE, assert_close, distance, random_ids, reference_greedy, reference_logits
-from tests.support.command import edge_json
 from tests.support.dialects import save_reciter
 from tests.support.families import save_published
+from tests.support.foreign import as_litert_lm_sees
 from tests.support.litert_lm import bare_engine, in_litert_lm, reply_after_rewinding
 from tests.support.lora import save_adapter
 
@@ -182,10 +182,24 @@ def test_litert_lm_gives_the_same_replies_over_several_turns(source, load, optio
     assert_same_chat(load(source, **options).path, QUESTIONS)
 
 
+def test_litert_lms_signatures_leave_padding_out_and_begin_each_sequence_from_zeros(
+    hybrid, expected, tmp_path, monkeypatch
+):
+    """edge-lm drives them here, since it gives logits. Like LiteRT-LM, it is left to move only a counter."""
+    monkeypatch.setattr(KVCache, "clear", lambda self: None)
+    with edge.Engine(as_litert_lm_sees(hybrid, tmp_path / "seen.litertlm"), threads=1) as engine:
+        executor = Executor(engine._open().decoder)
+        executor.prefill(OTHER[:20])
+        executor.reuse([])
+        for end in (3, 30, 150):
+            executor.prefill(IDS[len(executor.tokens) : end])
+            assert_close(executor.decode(IDS[end]), expected[end])
+
+
 def test_a_thought_is_dropped_in_litert_lm_by_a_new_conversation(tmp_path, load):
     settings = {"full_attn_idxs": [1], "tie_word_embeddings": False}
     engine = load(save_reciter(tmp_path, "qwen3", ["<think>", "Hmm", "</think>", "Yes"], "lfm2", **settings))
-    assert edge_json("inspect", engine.path)["litert_lm"]["settings"]["filter_channel_content_from_kv_cache"] is False
+    assert edge.inspect(engine.path).litert_lm.settings["filter_channel_content_from_kv_cache"] is False
     with in_litert_lm(engine.path) as phone:
         ours, theirs = engine.conversation(), phone.conversation()
         for question in QUESTIONS:
@@ -233,14 +247,15 @@ def test_an_adapter_reaches_the_convolutions_projections(source, load, expected,
 
 
 def test_inspect_counts_the_state(hybrid):
-    memory = edge_json("inspect", hybrid)["memory"]
-    assert memory["cache_per_token"] == 2 * (2 * 2 * 16) * 4  # two layers attend
-    assert memory["cache"] == 512 * memory["cache_per_token"] + 2 * (3 * 64) * 4
+    memory = edge.inspect(hybrid).memory
+    assert memory.cache_per_token == 2 * (2 * 2 * 16) * 4  # two layers attend
+    assert memory.cache == 512 * memory.cache_per_token + 2 * (3 * 64) * 4
 
 
 def test_check_passes_it_in_both_runtimes(hybrid, source):
-    report = edge_json("check", hybrid, "--against", source)
-    assert report["passed"]
+    report = edge.check(hybrid, against=source)
+    assert report.passed
+    assert report.litert_lm.agrees
 
 
 def test_a_drafter_and_a_model_that_never_attends_are_refused(source, checkpoint, load, tmp_path):
