@@ -21,6 +21,7 @@ from converters.specs.parts import (
     OUTLIER_GROWTH,
     Attention,
     Block,
+    CausalConvolution,
     Convolution,
     Experts,
     FeedForward,
@@ -29,8 +30,10 @@ from converters.specs.parts import (
     Mlp,
     Norm,
     PerLayerMix,
+    RecurrentMixer,
     Rotary,
     Router,
+    ShortConv,
 )
 from converters.specs.synthesis import Perceiver, Synthesis
 
@@ -40,6 +43,7 @@ __all__ = [
     "Assistant",
     "Attention",
     "Block",
+    "CausalConvolution",
     "Clusters",
     "Conformer",
     "ConformerBlock",
@@ -63,8 +67,10 @@ __all__ = [
     "PerLayerMix",
     "Perceiver",
     "Projector",
+    "RecurrentMixer",
     "Rotary",
     "Router",
+    "ShortConv",
     "SpeechEncoder",
     "Synthesis",
     "TileLayout",
