@@ -102,6 +102,7 @@ class Package:
             quantization=self.layout.quantize,
             kv_cache_type="int8" if spec.decoder.int8_cache else "fp32",
             resizable=True,
+            widest_call=spec.decoder.widest_call,
             rotary_switch=rotary_switch,
             context=self.layout.context if rotary_switch else None,
             litert_lm_problem=self.portable.problem,

@@ -119,6 +119,8 @@ def convert(
         drafter_checkpoint.require_all_read(ignore_settings, as_drafter=True)
     if spec.synthesis and lora_rank:
         raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
+    if spec.decoder.widest_call:
+        _require_fit_for_scans(family, dynamic)
     most_context = _context(spec.decoder, context)
     if system is not None:
         chat = with_system(chat, system, most_context)
@@ -255,6 +257,12 @@ def _default_options(generation: GenerationConfig, spec: specs.Model, chat: Chat
     if spec.synthesis:
         return spec.synthesis.sampling
     return default_options(generation, spec.decoder.head.shape[0], chat.stop_tokens)
+
+
+def _require_fit_for_scans(family: str, dynamic: bool) -> None:
+    if dynamic:
+        problem = f"with --dynamic LiteRT-LM reads a prompt in one call, but this {family} model needs chunks"
+        raise UsageError(f"{problem}: leave out --dynamic")
 
 
 def _require_int4_fast(spec: specs.Model, family: str, calibration: object, lora_rank: int | None) -> None:

@@ -174,15 +174,21 @@ def _rotate_mixer(mixer: specs.Mixer, norm: specs.Norm, stream: _Rotation) -> sp
     if isinstance(mixer, specs.RecurrentMixer):
         inputs = tuple(_rotate_input(layer, norm, stream) for layer in mixer.inputs)
         return replace(mixer, inputs=inputs, output=_rotate_output(mixer.output, stream))
-    head = _Rotation(mixer.head_size)
     assert mixer.key
     assert mixer.value
+    value = _rotate_input(mixer.value, norm, stream)
+    output = mixer.output
+    if not mixer.gate:  # a gate scales each entry of a head on its own, which no rotation passes through
+        head = _Rotation(mixer.head_size)
+        value = _rotate_output(value, head)
+        output = _map_weight(output, head)
     return replace(
         mixer,
         query=_rotate_input(mixer.query, norm, stream),
         key=_rotate_input(mixer.key, norm, stream),
-        value=_rotate_output(_rotate_input(mixer.value, norm, stream), head),
-        output=_rotate_output(_map_weight(mixer.output, head), stream),
+        value=value,
+        gate=mixer.gate and _rotate_input(mixer.gate, norm, stream),
+        output=_rotate_output(output, stream),
     )
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from converters import specs
 from converters.graph import DType, Signature, Tensor, TfliteModel, ops
 from converters.graph.tensor import Op
-from converters.layers.attention import attend, project_qkv, project_queries
+from converters.layers.attention import attend, project_gate, project_qkv, project_queries
 from converters.layers.block import per_layer_blend, transformer_block
 from converters.layers.kv_cache import cache_inputs
 from converters.layers.masks import BLOCKED, layer_mask
@@ -134,7 +134,7 @@ class BlockGraph:
             self._inputs.update(zip(_shared_kv_names(spec.shared_kv_layer), kv, strict=True))
         mask = self._inputs.declare("mask", [1, 1, length, length])
         mask = layer_mask(mask, self._positions, spec.window, spec.group_size, context=length, fp16_safe=False)
-        return attend(self._pool, spec, queries, kv, mask)
+        return attend(self._pool, spec, queries, kv, mask, project_gate(self._pool, spec, x))
 
 
 def _shared_kv_names(index: int) -> tuple[str, str]:

@@ -96,7 +96,7 @@ def _prompts(engine: edge.Engine, chat: Chat, longest: int) -> list[list[int]]:
 def _write_decoder_bundle(spec: specs.Decoder, chat: Chat, context: int, path: Path) -> Path:
     """Write a bundle of the decoder alone, with none of the checkpoint's sampling defaults."""
     graphs, states = build(specs.Model(spec), RECIPES["int8"], context, separate_embedder=False)
-    extras = Extras(resizable=True, rotary_switch=spec.rotary_switch(context))
+    extras = Extras(resizable=True, widest_call=spec.widest_call, rotary_switch=spec.rotary_switch(context))
     metadata = Metadata(context, states, chat.start_token, chat.stop_tokens, None, extras)
     parts = [Part(Kind.GRAPH, model.write, {"model_type": name}) for name, model in graphs.items()]
     write_bundle(path, metadata_parts(metadata, chat.tokenizer.serialized()) + parts)

@@ -18,6 +18,7 @@ from converters.families import (
     mistral,
     phi3,
     qwen,
+    qwen3_5,
     smollm3,
     whisper,
 )
@@ -39,6 +40,8 @@ FAMILIES: dict[str, Callable[[Checkpoint], specs.Model]] = {
     "phi3": phi3.read,
     "qwen2": qwen.read_qwen2,
     "qwen3": qwen.read_qwen3,
+    "qwen3_5": qwen3_5.read,
+    "qwen3_5_text": qwen3_5.read_text,
     "smollm3": smollm3.read,
     "smolvlm": idefics3.read,
     "whisper": whisper.read,

@@ -10,6 +10,7 @@ from converters.sources.config import Config
 
 SLIDING = "sliding_attention"
 FULL = "full_attention"
+LINEAR = "linear_attention"
 
 
 class Dense:
@@ -37,6 +38,22 @@ class Dense:
         if size is None and SLIDING in kinds:
             raise self._config.refuse("layer_types", "no sliding window is in use")
         return [size if kind == SLIDING else None for kind in kinds]
+
+    def attending(self, usual: Sequence[str], older_names: tuple[str, str] = (LINEAR, FULL)) -> list[bool]:
+        """Whether each layer of a hybrid attends, by the config's `layer_types` or else the `usual` ones."""
+        kinds = self._config.choices("layer_types", {LINEAR, FULL, *older_names}, usual)
+        attending = [kind in (FULL, older_names[1]) for kind in kinds]
+        if not any(attending):
+            reason = "a bundle needs a layer that attends, whose cache tells the context's length"
+            raise self._config.refuse("layer_types", reason)
+        return attending
+
+    def taps(self, key: str) -> int:
+        """The length of a scan's convolution."""
+        taps = self._config.size(key, 4)
+        if taps < 2:
+            raise self._config.refuse(key, "it should be above 1")
+        return taps
 
     def attention(
         self, layer: Module, bias: bool = False, output_bias: bool = False, **changes: Any

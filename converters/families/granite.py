@@ -1,16 +1,15 @@
-"""Granite 3, and the Granite 4 models that have neither experts nor Mamba layers: Llama with four multipliers."""
+"""Granite 3, and Granite 4 without experts: Llama with four multipliers and, in the H models, Mamba-2 layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from converters import specs
-from converters.families.dense import Dense
+from converters.families import granite_mamba
+from converters.families.dense import LINEAR, Dense
 from converters.families.module import Module
 from converters.families.rotary import read_rotary
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.config import Config
-
-_UNUSED_WITHOUT_MAMBA = "chunk_size conv_bias d_conv d_head d_state expand n_groups n_heads proj_bias"
 
 
 def read(checkpoint: Checkpoint) -> specs.Model:
@@ -22,15 +21,14 @@ def read(checkpoint: Checkpoint) -> specs.Model:
 
 
 def read_hybrid(checkpoint: Checkpoint) -> specs.Model:
-    """Granite 4's `granitemoehybrid`, if every layer is attention and the MLP is only the shared one."""
+    """Granite 4's `granitemoehybrid`, if the MLP is only the shared one."""
     config = checkpoint.config
     config.assume(num_local_experts=8)
     config.expect(num_local_experts=0, normalization_function="rmsnorm")
     config.ignore("num_experts_per_tok", "output_router_logits", "router_aux_loss_coef")
-    config.ignore("time_step_limit", *(f"mamba_{name}" for name in _UNUSED_WITHOUT_MAMBA.split()))
+    config.ignore(*granite_mamba.SETTINGS)  # a model that only attends has them too
     dense = Dense(config, Module(checkpoint, "model"))
     intermediate_size = config.size("shared_intermediate_size", 1024)
-    config.choices("layer_types", ["attention", "full_attention"], ["mamba" for _ in dense.layers])
     rotary = read_rotary(config, dense.head_size)
     rotates = config.choice("position_embedding_type", ["rope", "nope"], "nope") == "rope"
 
@@ -39,11 +37,17 @@ def read_hybrid(checkpoint: Checkpoint) -> specs.Model:
         down = (layer / "shared_mlp.output_linear").linear(dense.width, intermediate_size)
         return specs.Mlp(gate, up, down, dense.activation)
 
-    return _model(config, dense, rotary if rotates else None, mlp)
+    attending = dense.attending([LINEAR for _ in dense.layers], older_names=("mamba", "attention"))
+    mamba_layers = [layer for layer, attends in zip(dense.layers, attending, strict=True) if not attends]
+    return _model(config, dense, rotary if rotates else None, mlp, mamba_layers)
 
 
 def _model(
-    config: Config, dense: Dense, rotary: specs.Rotary | None, read_mlp: Callable[[Module], specs.Mlp]
+    config: Config,
+    dense: Dense,
+    rotary: specs.Rotary | None,
+    read_mlp: Callable[[Module], specs.Mlp],
+    mamba_layers: Collection[Module] = (),
 ) -> specs.Model:
     """Apply the multipliers. Those of the residuals and the logits are folded into weights, and need no ops."""
     config.ignore("init_method")
@@ -52,11 +56,15 @@ def _model(
     residual_multiplier = config.positive("residual_multiplier", 1.0)
 
     def block(layer: Module) -> specs.Block:
-        attention = dense.attention(layer, bias=bias, output_bias=bias, rotary=rotary, scale=scale)
+        mixer: specs.Mixer
+        if layer in mamba_layers:
+            mixer = granite_mamba.read_layer(config, dense, layer / "mamba")
+        else:
+            mixer = dense.attention(layer, bias=bias, output_bias=bias, rotary=rotary, scale=scale)
         mlp = read_mlp(layer)
-        attention = replace(attention, output=attention.output.scaled(residual_multiplier))
+        mixer = replace(mixer, output=mixer.output.scaled(residual_multiplier))
         mlp = replace(mlp, down=mlp.down.scaled(residual_multiplier))
-        return dense.block(layer, attention, mlp)
+        return dense.block(layer, mixer, mlp)
 
     tied = config.get("tie_word_embeddings", bool, False)
     blocks = [block(layer) for layer in dense.layers]

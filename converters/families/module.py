@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from converters import specs
 from converters.sources import weight_names
 from converters.sources.checkpoint import Checkpoint
@@ -44,11 +46,14 @@ class Module:
     def linear(self, outputs: int, inputs: int, bias: bool = False) -> specs.Linear:
         return specs.Linear(self.weight(outputs, inputs), self.weight(outputs, name="bias") if bias else None)
 
-    def fused_linears(self, outputs: Sequence[int], inputs: int) -> list[specs.Linear]:
+    def fused_linears(self, outputs: Sequence[int], inputs: int, bias: bool = False) -> list[specs.Linear]:
         """Split a fused projection, such as `qkv_proj`, into linear layers with these numbers of outputs."""
-        whole = self.weight(sum(outputs), inputs)
+        whole = self.linear(sum(outputs), inputs, bias)
         edges = itertools.accumulate(outputs, initial=0)
-        return [specs.Linear(whole.part(start, stop)) for start, stop in itertools.pairwise(edges)]
+        return [
+            specs.Linear(whole.weight.part(*span), whole.bias and whole.bias.part(*span))
+            for span in itertools.pairwise(edges)
+        ]
 
     def wrapped_linear(self, outputs: int, inputs: int, clipped: bool) -> specs.Linear:
         """Gemma 4's clippable layer: a `linear` child and, if `clipped`, bounds for its input and output."""
@@ -67,6 +72,11 @@ class Module:
         """A `Conv1d` with a group for each channel."""
         weight = self.weight(channels, 1, taps).reshaped(channels, taps).transposed(1, 0)
         return specs.CausalConvolution(weight, self.weight(channels, name="bias") if bias else None)
+
+    def decay_rate(self, heads: int) -> Weight:
+        """A scan's A, which is negative, and is stored as the logarithm of its size."""
+        stored = self.weight(heads, name="A_log")
+        return Weight.computed(f"{self.path}.A", stored.shape, lambda: -np.exp(stored.read()))
 
     def rms_norm(self, width: int, epsilon: float) -> specs.Norm:
         return specs.Norm(self.weight(width).shifted(self.norm_offset), epsilon)

@@ -1,6 +1,6 @@
 """Attention: the projections to queries, keys and values, and the forms in which the queries then attend.
 
-Every `attend` function ends with the output layer, and returns [1, T, D].
+Every `attend` function ends with the output layer, and returns [1, T, D]. Its `gate` comes from `project_gate`.
 """
 
 from collections.abc import Sequence
@@ -43,6 +43,11 @@ def project_queries(pool: ConstantPool, spec: specs.Attention, x: Tensor, angles
     return _normalize_and_rotate(pool, spec, queries, angles)
 
 
+def project_gate(pool: ConstantPool, spec: specs.Attention, x: Tensor) -> Tensor | None:
+    """For gated attention, project [1, T, D] to a factor for each entry of the heads' results, [1, T, H * d]."""
+    return ops.sigmoid(linear(pool, spec.gate, x)) if spec.gate else None
+
+
 def project_memory(pool: ConstantPool, spec: specs.Attention, x: Tensor) -> KeysValues:
     """Project an encoder's output to the keys and values of cross-attention."""
     assert spec.key
@@ -58,22 +63,41 @@ def project_heads(pool: ConstantPool, projections: Sequence[specs.Linear], head_
     return ops.reshape(joined, [1, -1, joined.shape[2] // head_size, head_size])
 
 
-def merge_heads(pool: ConstantPool, spec: specs.Attention | specs.LocalAttention, mixed: Tensor) -> Tensor:
+def merge_heads(
+    pool: ConstantPool, spec: specs.Attention | specs.LocalAttention, mixed: Tensor, gate: Tensor | None = None
+) -> Tensor:
     """Take each head's T rows, one head after another, through the output layer to [1, T, D]."""
     heads = ops.reshape(mixed, [1, spec.heads, -1, spec.head_size])
     heads = ops.transpose(heads, [0, 2, 1, 3])
-    return linear(pool, spec.output, ops.reshape(heads, [1, -1, spec.heads * spec.head_size]))
+    return _project_output(pool, spec, heads, gate)
 
 
-def attend(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor | None) -> Tensor:
+def _project_output(
+    pool: ConstantPool, spec: specs.Attention | specs.LocalAttention, heads: Tensor, gate: Tensor | None
+) -> Tensor:
+    """Take each token's heads, one token after another, through the gate and the output layer."""
+    rows = ops.reshape(heads, [1, -1, spec.heads * spec.head_size])
+    return linear(pool, spec.output, ops.mul(rows, gate) if gate else rows)
+
+
+def attend(
+    pool: ConstantPool,
+    spec: specs.Attention,
+    queries: Tensor,
+    kv: KeysValues,
+    mask: Tensor | None,
+    gate: Tensor | None = None,
+) -> Tensor:
     """Attend in the plain form. Query heads that share keys become rows of one product, so no key is repeated."""
     mixed = dot_product_attention(group_queries(spec, queries), kv, mask)
-    return merge_heads(pool, spec, mixed)
+    return merge_heads(pool, spec, mixed, gate)
 
 
-def attend_by_head(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor) -> Tensor:
+def attend_by_head(
+    pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor, gate: Tensor | None = None
+) -> Tensor:
     """Attend with one query head at a time. The `mask` is not grouped."""
-    return merge_heads(pool, spec, mix_by_head(queries, kv, mask, 1))
+    return merge_heads(pool, spec, mix_by_head(queries, kv, mask, 1), gate)
 
 
 def mix_by_head(queries: Tensor, kv: KeysValues, mask: Tensor, heads_at_once: int) -> Tensor:
@@ -89,14 +113,25 @@ def mix_by_head(queries: Tensor, kv: KeysValues, mask: Tensor, heads_at_once: in
 
 
 def attend_unpacked(
-    pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor | None
+    pool: ConstantPool,
+    spec: specs.Attention,
+    queries: Tensor,
+    kv: KeysValues,
+    mask: Tensor | None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """Attend as `attend` does, through `unpacked_attention`."""
-    return merge_heads(pool, spec, unpacked_attention(group_queries(spec, queries), kv, mask))
+    return merge_heads(pool, spec, unpacked_attention(group_queries(spec, queries), kv, mask), gate)
 
 
 def attend_tree(
-    pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor, tree: Branching
+    pool: ConstantPool,
+    spec: specs.Attention,
+    queries: Tensor,
+    kv: KeysValues,
+    mask: Tensor,
+    tree: Branching,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """Attend from the nodes of a tree of drafts.
 
@@ -112,15 +147,17 @@ def attend_tree(
     scores = cache.scale_scores(ops.matmul(group_queries(spec, queries), cache.keys, transpose_b=True))
     weights = _masked_softmax(move_columns(scores, tree.slots, tree.places), mask)
     weights = cache.scale_weights(move_columns(weights, tree.places, tree.slots))
-    return merge_heads(pool, spec, cache.trim(ops.matmul(weights, cache.values, transpose_b=True)))
+    return merge_heads(pool, spec, cache.trim(ops.matmul(weights, cache.values, transpose_b=True)), gate)
 
 
-def attend_batch(pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor) -> Tensor:
+def attend_batch(
+    pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor, gate: Tensor | None = None
+) -> Tensor:
     """Attend from a batch, in which each token has its own row of `kv` and of `mask`."""
     rows = ops.transpose(queries, [2, 1, 0, 3])
     rows = ops.reshape(rows, [-1, spec.kv_heads, spec.group_size, spec.head_size])
     mixed = dot_product_attention(rows, kv, mask)
-    return linear(pool, spec.output, ops.reshape(mixed, [1, -1, spec.heads * spec.head_size]))
+    return _project_output(pool, spec, mixed, gate)
 
 
 def encoder_attention(

@@ -85,7 +85,13 @@ class LiveAttention:
         self._decomposition = functools.cache(_Decomposition.build)
 
     def attend(
-        self, pool: ConstantPool, spec: specs.Attention, queries: Tensor, kv: KeysValues, mask: Tensor
+        self,
+        pool: ConstantPool,
+        spec: specs.Attention,
+        queries: Tensor,
+        kv: KeysValues,
+        mask: Tensor,
+        gate: Tensor | None = None,
     ) -> Tensor:
         """Give what `attention.attend` gives."""
         window = None if self._is_ring else spec.window
@@ -93,7 +99,7 @@ class LiveAttention:
         decomposition = self._decomposition(_Decomposition(*sizes, window, spec.int8_cache))
         operands = [group_queries(spec, queries), *kv, mask, self._bounds]
         name = _OWN_COMPOSITE if spec.int8_cache else _COMPOSITE
-        return merge_heads(pool, spec, ops.composite(name, _ATTRIBUTES, operands, decomposition))
+        return merge_heads(pool, spec, ops.composite(name, _ATTRIBUTES, operands, decomposition), gate)
 
 
 def hide_branches(signatures: Sequence[Signature]) -> Signature | None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from converters import specs
 from converters.graph import Tensor
+from converters.layers.gated_delta import gated_delta
+from converters.layers.mamba import mamba2
 from converters.layers.recurrent import Chunk
 from converters.layers.short_conv import short_conv
 from converters.quantize import ConstantPool
@@ -12,6 +14,8 @@ from converters.quantize import ConstantPool
 _Layer = Callable[[ConstantPool, Any, Tensor, Sequence[Tensor], Chunk], tuple[Tensor, Sequence[Tensor]]]
 
 _LAYERS: dict[type[specs.RecurrentMixer], _Layer] = {
+    specs.GatedDelta: gated_delta,
+    specs.Mamba2: mamba2,
     specs.ShortConv: short_conv,
 }
 

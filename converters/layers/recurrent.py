@@ -4,12 +4,13 @@ Such a layer is a function `(pool, spec, x, states, chunk) -> (output, states)`,
 `x` is [1, T, D], and the states come and go in the order of the spec's `state_shapes`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from converters import specs
 from converters.graph import DType, Tensor, constant, ops
+from converters.layers.segments import Segments
 from converters.quantize import ConstantPool
 
 _TIME_AXIS = 2  # of a convolution's state, which is [1, 1, taps - 1, channels]
@@ -25,6 +26,7 @@ class Chunk:
     is_real: Tensor | None = None  # [1, T, 1], with 1 for a token and 0 for padding; None if there is never padding
     real_count: Tensor | None = None  # [1], in int32
     is_one_token: bool = False  # T is 1 and is never resized, so a layer may take a cheaper form
+    segments: Segments = field(default_factory=Segments)  # for a scan; by default, of a T that is never resized
 
     @classmethod
     def padded(cls, positions: Tensor) -> "Chunk":

@@ -35,6 +35,7 @@ from converters.layers.recurrent import Chunk
 from converters.layers.refusal import end_reply_if_lost
 from converters.layers.ring import LAPS_AXIS, LAPS_CHANNELS, Ring, ring_length
 from converters.layers.rotary import Angles, tabled_angles
+from converters.layers.segments import Segments
 from converters.layers.state_guard import NOTE_SHAPE, StateGuard
 from converters.networks.embedder import embed
 from converters.networks.inputs import SignatureInputs
@@ -63,6 +64,7 @@ class _AttentionForm:
     cross_attend: Callable[..., Tensor] = attention.attend
     gives_logits: bool = True  # if not, the signature ends with the last write to the cache
     is_padded: bool = True  # a runtime that cannot resize it may give it fewer tokens than it takes
+    is_one_token: bool = False  # not even edge-lm gives it more
     batched: bool = False  # each token belongs to a sequence of its own
     branches: bool = False  # the tokens are a tree, and `attend` also takes its `Branching`
     groups_mask: bool = True  # `attend` takes the mask's rows once for each query head of a group
@@ -71,6 +73,7 @@ class _AttentionForm:
 
 
 _DECODE = _AttentionForm(attention.attend, is_padded=False)
+_SCAN_DECODE = replace(_DECODE, is_one_token=True)  # a scan is far cheaper for one token, so `verify` takes the rest
 _PREFILL = _AttentionForm(attention.attend, gives_logits=False)
 # With dynamic shapes, LiteRT-LM reads a prompt in one call.
 _WHOLE_PROMPT = _AttentionForm(attention.attend_by_head, gives_logits=False, groups_mask=False, for_litert_lm=True)
@@ -109,15 +112,19 @@ class DecoderGraph:
             length = self._placeholder_length()
         has_batch = not (self.memory_rows or self.spec.is_hybrid or self.spec.rotary_switch(self.context))
 
-        signatures = [self._signature(names.DECODE, _DECODE, 1, length)]
-        signatures += [self._signature(name, _PREFILL, width, length) for name, width in prefills.items()]
+        own_prefills = prefills
+        if limit := self.spec.widest_call:
+            own_prefills = {f"{names.PREFILL}_{min(width, limit)}": min(width, limit) for width in prefills.values()}
+
+        signatures = [self._signature(names.DECODE, _SCAN_DECODE if limit else _DECODE, 1, length)]
+        signatures += [self._signature(name, _PREFILL, width, length) for name, width in own_prefills.items()]
         if has_batch:
             signatures.append(self._signature(names.BATCH, _BATCH, _BATCH_ROWS, length))
         if self.has_eagle_head:
             signatures.append(self._signature(names.TREE, _TREE, _RESIZED_WIDTH, _RESIZED_LENGTH))
         signatures.append(self._signature(names.VERIFY, _VERIFY, _VERIFY_WIDTH, length))
         if self.lora_rank:
-            name, width = list(prefills.items())[-1]
+            name, width = list(own_prefills.items())[-1]
             signatures.append(self._signature(names.DECODE, _DECODE, 1, length, lora=True))
             signatures.append(self._signature(name, _PREFILL, width, length, lora=True))
             if has_batch:
@@ -344,10 +351,11 @@ class _DecoderBuilder:
             queries = attention.project_queries(self._pool, spec, x, angles)
             kv = self._caches[spec.shared_kv_layer]
         mask = self._masks(spec.window, spec.group_size if self._form.groups_mask else 1, ring)
+        gate = attention.project_gate(self._pool, spec, x)
         if self._form.is_live:
-            return self._live_attention(ring).attend(self._pool, spec, queries, kv, mask)
+            return self._live_attention(ring).attend(self._pool, spec, queries, kv, mask, gate)
         tree = [self._branching(spec.group_size)] if self._form.branches else []
-        return self._form.attend(self._pool, spec, queries, kv, mask, *tree)
+        return self._form.attend(self._pool, spec, queries, kv, mask, *tree, gate)
 
     def _attend_to_encoder(self, layer: int, spec: specs.Attention, x: Tensor) -> Tensor:
         kv = cache_inputs(spec, self._graph.memory_rows, self._sequences)
@@ -368,9 +376,11 @@ class _DecoderBuilder:
         return after
 
     def _make_chunk(self) -> Chunk:
+        is_resized = not (self._form.for_litert_lm or self._form.is_one_token)
+        segments = Segments(self._positions if is_resized else None)
         if self._form.is_padded:
-            return Chunk.padded(self._positions)
-        return Chunk(is_one_token=self._form.for_litert_lm)  # edge-lm resizes its own `decode`
+            return replace(Chunk.padded(self._positions), segments=segments)
+        return Chunk(is_one_token=not is_resized, segments=segments)
 
     def _make_guard(self) -> StateGuard:
         guard = StateGuard(self._positions, self._chunk, self._inputs.declare(names.NEXT_POSITION, NOTE_SHAPE))

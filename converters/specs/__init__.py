@@ -32,11 +32,13 @@ from converters.specs.parts import (
     Rotary,
     ShortConv,
 )
+from converters.specs.scans import SEGMENT, GatedDelta, Mamba2, Scan
 from converters.specs.synthesis import Perceiver, Synthesis
 
 __all__ = [
     "ACTIVATIONS",
     "OUTLIER_GROWTH",
+    "SEGMENT",
     "Assistant",
     "Attention",
     "Block",
@@ -50,9 +52,11 @@ __all__ = [
     "Decoder",
     "Eagle",
     "Embedding",
+    "GatedDelta",
     "GridVision",
     "Linear",
     "LocalAttention",
+    "Mamba2",
     "Mixer",
     "Mlp",
     "Model",
@@ -64,6 +68,7 @@ __all__ = [
     "Projector",
     "RecurrentMixer",
     "Rotary",
+    "Scan",
     "ShortConv",
     "SpeechEncoder",
     "Synthesis",

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from converters.specs.parts import Attention, Block, Linear, Norm
+from converters.specs.scans import SEGMENT, Scan
 from converters.weights import Weight
 
 
@@ -58,6 +59,11 @@ class Decoder:
     @property
     def int8_cache(self) -> bool:
         return any(attention.int8_cache for attention in self.attentions.values())
+
+    @property
+    def widest_call(self) -> int | None:
+        """The most tokens to which a signature can be resized, if there is a limit. A scan then has one segment."""
+        return SEGMENT if any(isinstance(block.mixer, Scan) for block in self.blocks) else None
 
     def rotary_switch(self, context: int) -> int | None:
         """Return the length past which the rotary frequencies change, if the context reaches it."""

@@ -100,6 +100,7 @@ class Attention:
     shared_kv_layer: int | None = None  # the layer whose keys and values it reads
     int8_cache: bool = False
     mixing: Weight | None = None  # an orthogonal matrix for each query and key, after their rotation
+    gate: Linear | None = None  # its sigmoid multiplies the heads' results, before `output`
 
     @property
     def group_size(self) -> int:

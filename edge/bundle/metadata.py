@@ -47,6 +47,7 @@ class Extras:
     quantization: str | None = None
     kv_cache_type: Literal["fp32", "int8"] | None = None
     resizable: bool = False  # the graphs stay right when their token and cache axes are resized
+    widest_call: Length | None = None  # the most tokens to which a signature may be resized; `decode` then takes one
     rotary_switch: Length | None = None  # a cache that is longer gets other rotary frequencies
     context: Length | None = None  # with a rotary switch, LiteRT-LM's own metadata ends the context there
     litert_lm_problem: str | None = None  # why LiteRT-LM cannot run the bundle

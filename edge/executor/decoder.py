@@ -62,6 +62,11 @@ class DecoderGraphs:
         # Once resized, `verify` and `decode` give the same bits, and differ in which processors they suit.
         prefers_verify = self.resizable and tensors.verifiers and on_cpu and not has_wide_vectors()
         self.step_signature = names.VERIFY if prefers_verify else tensors.decode_name
+        self._several_signature = self.step_signature  # gives the logits of several tokens
+        self._widest_call = metadata.extras.widest_call if self.resizable else None
+        if self._widest_call:  # its `decode` has a cheaper form, for one token only
+            self.step_signature = names.DECODE
+            self._several_signature = names.VERIFY
 
         # Under a mask that lets tokens see later ones, no prefix stands by itself.
         self._looks_ahead = any(role in tensors.masks for role in metadata.unmasked)
@@ -199,16 +204,20 @@ class DecoderGraphs:
         """The most tokens in a call that verifies from there. All must lie on one side of the rotary switch."""
         if not self.resizable:
             return max((width for width in self.tensors.verifiers if position + width <= self.capacity), default=1)
+        end = min(self.context, position + (self._widest_call or self.context))
         if self.rotary_switch and position < self.rotary_switch:
-            return min(self.context, self.rotary_switch) - position
-        return self.context - position
+            end = min(end, self.rotary_switch)
+        return end - position
 
     def verifier(self, count: int, *, branches: bool) -> tuple[str, int]:
         """The signature that verifies `count` tokens, and its width."""
         if self.resizable:
-            return (names.TREE if branches else self.step_signature), count
+            return (names.TREE if branches else self.logits_signature(count)), count
         width = min(width for width in self.tensors.verifiers if width >= count)
         return self.tensors.verifiers[width], width
+
+    def logits_signature(self, width: int) -> str:
+        return self.step_signature if width == 1 else self._several_signature
 
     def prefill_signature(self, width: int) -> str:
         if not self.tensors.has_cache or (width == 1 and not self.resizable):
@@ -217,7 +226,7 @@ class DecoderGraphs:
 
     def chunks(self, position: int, count: int, whole: Collection[range], *, logits: bool) -> list[Chunk]:
         """Calls for `count` tokens. Each range of `whole` goes in one, unless no fixed width holds it."""
-        chunk_size = self.graphs.config.chunk_size
+        chunk_size = min(filter(None, (self.graphs.config.chunk_size, self._widest_call)), default=None)
         if not self.tensors.has_cache:  # a call reads all the tokens anyway
             one_by_one = logits and self.tensors.gives_last_logits_only
             return [Chunk(1, 1)] * count if one_by_one or not count else [Chunk(count, count)]

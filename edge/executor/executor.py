@@ -288,7 +288,7 @@ class Executor:
                 slot.span.rows()  # runs the encoder, unless its result is cached
                 self.encoder_s += time.perf_counter() - started
                 yield None
-            name = decoder.step_signature if logits else decoder.prefill_signature(width)
+            name = decoder.logits_signature(width) if logits else decoder.prefill_signature(width)
             step = self._prepare(name, width, chunk)
             if self._queue.is_full:
                 self._wait()

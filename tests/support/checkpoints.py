@@ -89,13 +89,15 @@ def randomize(model, seed=0):
 
 
 def randomize_decoder(model):
-    """Also for Gemma 3, which stores a norm as its difference from 1, and for a tied head that would only echo."""
+    """Also for norms that are stored as their difference from 1, and for a tied head that would only echo."""
     decoder = randomize(model).get_decoder()
     last_norm = decoder.norm if hasattr(decoder, "norm") else decoder.embedding_norm
     last_norm.weight.data[::2] *= -1
     for module in model.modules():
-        if type(module).__name__ == "Gemma3RMSNorm":
+        if type(module).__name__ in ("Gemma3RMSNorm", "Qwen3_5RMSNorm"):
             module.weight.data -= 1
+        if hasattr(module, "A_log"):  # as after training, some heads forget at once and others hardly at all
+            module.A_log.data = torch.linspace(-7, 2, len(module.A_log))
     return model
 
 

@@ -24,6 +24,12 @@ LFM |= {"block_dim": 64, "block_norm_eps": 1e-5, "conv_dim": 64, "num_heads": 4,
 LFM |= {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 32}
 LFM |= {"block_mlp_init_scale": 1.0, "block_out_init_scale": 1.0, "block_use_swiglu": True}
 LFM |= {"block_use_xavier_init": True, "conv_use_xavier_init": True}
+QWEN_3_5 = {"model_type": "qwen3_5_text", "attn_output_gate": True, "full_attention_interval": 4, "head_dim": 32}
+QWEN_3_5 |= {"linear_conv_kernel_dim": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 24}
+QWEN_3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mamba_ssm_dtype": "float32"}
+QWEN_3_5 |= {"mlp_only_layers": [], "mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
+QWEN_3_5["rope_parameters"] = {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "rope_type": "default"}
+QWEN_3_5["rope_parameters"] |= {"rope_theta": 10_000_000, "partial_rotary_factor": 0.25}
 CONFIGS = {
     "Llama 3.2": {
         "model_type": "llama",
@@ -70,6 +76,15 @@ CONFIGS = {
     "Granite 4": GRANITE
     | {"model_type": "granitemoehybrid", "layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
     | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96, "init_method": "mup"},
+    "Granite 4 H": GRANITE
+    | {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention", "mamba"], "num_hidden_layers": 3}
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96, "init_method": "mup"}
+    | {"position_embedding_type": "nope", "mamba_chunk_size": 256, "mamba_conv_bias": True, "mamba_proj_bias": False}
+    | {"mamba_d_conv": 4, "mamba_d_head": 16, "mamba_d_state": 24, "mamba_expand": 2}
+    | {"mamba_n_groups": 1, "mamba_n_heads": 8, "tie_word_embeddings": True},
+    "Qwen3.5": QWEN_3_5
+    | {"layer_types": ["linear_attention", FULL, "linear_attention"], "num_hidden_layers": 3}
+    | {"tie_word_embeddings": True},
     "LFM2": LFM | {"block_ff_dim": 170, "conv_dim_out": 64, "full_attn_idxs": [2]},
     "LFM2.5": LFM
     | {"layer_types": ["conv", FULL, "conv", FULL], "tie_embedding": True, "conv_bias": True, "conv_L_cache": 4},
