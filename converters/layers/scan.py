@@ -76,8 +76,9 @@ class Decay:
         heads = log_decay.shape[1]
         row = ops.reshape(log_decay, [1, heads, 1, -1])
         so_far = ops.mul(row, masks.causal)  # row i has the tokens up to i
-        spans = ops.matmul(so_far, masks.below_diagonal)  # column j sums those of them after j
-        after = ops.matmul(row, masks.below_diagonal)
+        later = ops.add(ops.mul(row, 0), masks.below_diagonal)  # for each head, as a GPU's matmul does not broadcast
+        spans = ops.matmul(so_far, later)  # column j sums those of them after j
+        after = ops.matmul(row, later)
 
         self.between = ops.mul(ops.exp(spans), masks.causal)  # [1, heads, T, T]: at token i, of what j wrote
         self.from_start = ops.exp(ops.total(so_far))  # [1, heads, T, 1]: at each token, of the state before them all
