@@ -92,8 +92,9 @@ def _scan_segment(segment: Operands, state: Tensor, masks: Masks) -> tuple[Tenso
 
     # What each correction would be without the segment's earlier ones, and how much of each of those it must undo.
     alone = ops.mul(ops.sub(values, held), beta)
-    overlaps = ops.mul(ops.matmul(keys, keys, transpose_b=True), decay.between)
-    corrections = ops.matmul(_inverse(ops.mul(overlaps, beta), masks), alone)
+    overlaps = ops.matmul(ops.mul(keys, beta), keys, transpose_b=True)  # a GPU aborts if the operands are one tensor
+    overlaps = ops.mul(overlaps, decay.between)
+    corrections = ops.matmul(_inverse(overlaps, masks), alone)
 
     scores = ops.mul(ops.matmul(queries, keys, transpose_b=True), decay.between)
     y = ops.add(from_state, ops.matmul(scores, corrections))
