@@ -87,7 +87,8 @@ CONFIGS = {
     | {"tie_word_embeddings": True},
     "LFM2": LFM | {"block_ff_dim": 170, "conv_dim_out": 64, "full_attn_idxs": [2]},
     "LFM2.5": LFM
-    | {"layer_types": ["conv", FULL, "conv", FULL], "tie_embedding": True, "conv_bias": True, "conv_L_cache": 4},
+    | {"layer_types": ["conv", FULL, "conv", FULL], "tie_embedding": True, "conv_bias": True, "conv_L_cache": 4}
+    | {"block__name_mlp": "parallel_mlp_merged"},
 }
 
 
