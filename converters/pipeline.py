@@ -120,7 +120,7 @@ def convert(
     if spec.synthesis and lora_rank:
         raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
     if spec.decoder.widest_call:
-        _require_fit_for_scans(family, dynamic)
+        _require_fit_for_scans(family, dynamic, activation_data_type)
     most_context = _context(spec.decoder, context)
     if system is not None:
         chat = with_system(chat, system, most_context)
@@ -259,10 +259,14 @@ def _default_options(generation: GenerationConfig, spec: specs.Model, chat: Chat
     return default_options(generation, spec.decoder.head.shape[0], chat.stop_tokens)
 
 
-def _require_fit_for_scans(family: str, dynamic: bool) -> None:
+def _require_fit_for_scans(family: str, dynamic: bool, activation_data_type: str) -> None:
+    """Refuse the options that Mamba-2 and gated delta layers cannot follow."""
     if dynamic:
         problem = f"with --dynamic LiteRT-LM reads a prompt in one call, but this {family} model needs chunks"
         raise UsageError(f"{problem}: leave out --dynamic")
+    if activation_data_type == "fp16":
+        problem = f"this {family} model sums a whole chat in its state, which fp16 cannot hold"
+        raise UsageError(f"{problem}: leave out --activation-data-type")
 
 
 def _require_int4_fast(spec: specs.Model, family: str, calibration: object, lora_rank: int | None) -> None:

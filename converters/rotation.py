@@ -171,6 +171,8 @@ def _can_rotate_mixer(mixer: specs.Mixer) -> bool:
 
 def _rotate_mixer(mixer: specs.Mixer, norm: specs.Norm, stream: _Rotation) -> specs.Mixer:
     """Rotate a mixer that reads the stream through `norm`. Attention's values get a rotation of their own."""
+    if isinstance(mixer, specs.Scan) and mixer.output.weight.shape[1] % _MIXED_GROUP == 0:  # its result has outliers
+        mixer = replace(mixer, output=_map_weight(mixer.output, _mix_groups), mixing=_mixing_matrix())
     if isinstance(mixer, specs.RecurrentMixer):
         inputs = tuple(_rotate_input(layer, norm, stream) for layer in mixer.inputs)
         return replace(mixer, inputs=inputs, output=_rotate_output(mixer.output, stream))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from converters import specs
 from converters.graph import Tensor, ops
 from converters.layers.activations import ACTIVATIONS, scale_by
-from converters.layers.linear import linear
+from converters.layers.linear import linear, mix_groups
 from converters.layers.norm import normalize
 from converters.layers.recurrent import Chunk, causal_convolution
 from converters.layers.scan import Decay, join_heads, outer_products, split_heads, time_steps, without_padding
@@ -61,7 +61,7 @@ def gated_delta(
 
     gate = ACTIVATIONS["silu"](linear(pool, gate_layer, x))
     y = ops.mul(join_heads(normalize(pool, spec.norm, y)), gate)
-    return linear(pool, spec.output, y), [convolution_state, state]
+    return linear(pool, spec.output, mix_groups(pool, spec.mixing, y)), [convolution_state, state]
 
 
 def delta_step(token: Operands, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from converters import specs
 from converters.graph import Tensor, ops
 from converters.quantize import ConstantPool
+from converters.weights import Weight
 
 
 def linear(pool: ConstantPool, spec: specs.Linear, x: Tensor) -> Tensor:
@@ -14,3 +15,12 @@ def linear(pool: ConstantPool, spec: specs.Linear, x: Tensor) -> Tensor:
     if pool.adapt and spec.weight.origins:
         y = pool.adapt(spec.weight.origins, x, y)
     return ops.clamp(y, *spec.output_range)
+
+
+def mix_groups(pool: ConstantPool, mixing: Weight | None, x: Tensor) -> Tensor:
+    """Apply a small square matrix, if there is one, to each group of entries in [1, T, width]."""
+    if mixing is None:
+        return x
+    groups = ops.reshape(x, [1, -1, mixing.shape[1]])
+    groups = ops.fully_connected(groups, pool.exact(mixing))
+    return ops.reshape(groups, [1, -1, x.shape[2]])

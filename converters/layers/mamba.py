@@ -11,7 +11,7 @@ import numpy as np
 from converters import specs
 from converters.graph import Tensor, constant, ops
 from converters.layers.activations import ACTIVATIONS
-from converters.layers.linear import linear
+from converters.layers.linear import linear, mix_groups
 from converters.layers.norm import normalize
 from converters.layers.recurrent import Chunk, causal_convolution
 from converters.layers.scan import Decay, join_heads, outer_products, split_heads, time_steps
@@ -45,7 +45,7 @@ def mamba2(
     y = join_heads(ops.add(y, ops.mul(values, pool.exact(spec.skip))))
     gate = ACTIVATIONS["silu"](linear(pool, gate_layer, x))
     y = normalize(pool, spec.norm, ops.mul(y, gate))
-    return linear(pool, spec.output, y), [convolution_state, state]
+    return linear(pool, spec.output, mix_groups(pool, spec.mixing, y)), [convolution_state, state]
 
 
 def _step(written: Tensor, b: Tensor, c: Tensor, log_decay: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

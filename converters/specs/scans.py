@@ -1,6 +1,6 @@
 """The recurrent mixers whose state is a matrix for each head, which decays at each token: Mamba-2 and gated delta."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from converters.specs.parts import CausalConvolution, Norm, RecurrentMixer
 from converters.weights import Weight
@@ -24,6 +24,7 @@ class Scan(RecurrentMixer):
     norm: Norm  # before `output`
     heads: int
     head_size: int  # of a head's values
+    mixing: Weight | None = field(default=None, kw_only=True)  # as in an MLP, on the way to `output`
 
 
 @dataclass(frozen=True)

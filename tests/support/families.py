@@ -3,9 +3,11 @@
 import json
 
 import safetensors.torch
+import torch
 import transformers
 
 from tests.support.checkpoints import (
+    IMAGE,
     LLAMA,
     needs_transformers,
     randomize_decoder,
@@ -80,7 +82,7 @@ CONFIGS = {
     | {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention", "mamba"], "num_hidden_layers": 3}
     | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96, "init_method": "mup"}
     | {"position_embedding_type": "nope", "mamba_chunk_size": 256, "mamba_conv_bias": True, "mamba_proj_bias": False}
-    | {"mamba_d_conv": 4, "mamba_d_head": 16, "mamba_d_state": 24, "mamba_expand": 2}
+    | {"mamba_d_conv": 4, "mamba_d_head": "auto", "mamba_d_state": 24, "mamba_expand": 2}
     | {"mamba_n_groups": 1, "mamba_n_heads": 8, "tie_word_embeddings": True},
     "Qwen3.5": QWEN_3_5
     | {"layer_types": ["linear_attention", FULL, "linear_attention"], "num_hidden_layers": 3}
@@ -102,6 +104,25 @@ def save_published(folder, name, **changes):
     config = transformers.AutoConfig.from_pretrained(folder)
     randomize_decoder(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     (folder / "config.json").write_text(settings)
+    save_tokenizer(folder)
+    return folder
+
+
+def save_qwen3_5(folder):
+    """As released: the text model beside a vision tower, and weights for multi-token prediction."""
+    folder.mkdir()
+    text = LLAMA | CONFIGS["Qwen3.5"]
+    vision = {"model_type": "qwen3_5", "depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    vision |= {"out_hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": []}
+    settings = {"model_type": "qwen3_5", "text_config": text, "vision_config": vision, "tie_word_embeddings": True}
+    settings |= {"image_token_id": IMAGE, "video_token_id": 441, "vision_start_token_id": 442}
+    (folder / "config.json").write_text(json.dumps(settings))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    randomize_decoder(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(settings))
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights["mtp.fc.weight"] = torch.ones(64, 128)
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     save_tokenizer(folder)
     return folder
 
