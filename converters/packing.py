@@ -104,6 +104,7 @@ class Package:
             kv_cache_type="int8" if spec.decoder.int8_cache else "fp32",
             active_expert_share=_active_expert_share(spec.decoder),
             resizable=True,
+            widest_call=spec.decoder.widest_call,
             rotary_switch=rotary_switch,
             context=self.layout.context if rotary_switch else None,
             litert_lm_problem=self.portable.problem,

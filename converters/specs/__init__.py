@@ -35,11 +35,13 @@ from converters.specs.parts import (
     Router,
     ShortConv,
 )
+from converters.specs.scans import SEGMENT, GatedDelta, Mamba2, Scan
 from converters.specs.synthesis import Perceiver, Synthesis
 
 __all__ = [
     "ACTIVATIONS",
     "OUTLIER_GROWTH",
+    "SEGMENT",
     "Assistant",
     "Attention",
     "Block",
@@ -55,9 +57,11 @@ __all__ = [
     "Embedding",
     "Experts",
     "FeedForward",
+    "GatedDelta",
     "GridVision",
     "Linear",
     "LocalAttention",
+    "Mamba2",
     "Mixer",
     "Mlp",
     "Model",
@@ -70,6 +74,7 @@ __all__ = [
     "RecurrentMixer",
     "Rotary",
     "Router",
+    "Scan",
     "ShortConv",
     "SpeechEncoder",
     "Synthesis",
