@@ -37,6 +37,7 @@ FAMILIES: dict[str, Callable[[Checkpoint], specs.Model]] = {
     "granitemoeshared": granite.read_moe_shared,
     "idefics3": idefics3.read,
     "lfm2": lfm2.read,
+    "lfm2_moe": lfm2.read_moe,
     "llama": llama.read,
     "ministral": mistral.read,
     "mistral": mistral.read,

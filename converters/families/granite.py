@@ -6,7 +6,7 @@ from dataclasses import replace
 from converters import specs
 from converters.families import granite_mamba
 from converters.families.dense import LINEAR, Dense
-from converters.families.mixture import fused_experts, read_experts, read_router
+from converters.families.mixture import Mixture
 from converters.families.module import Module
 from converters.families.rotary import read_rotary
 from converters.sources.checkpoint import Checkpoint
@@ -33,10 +33,10 @@ def read_moe_shared(checkpoint: Checkpoint) -> specs.Model:
 
 
 def read_hybrid(checkpoint: Checkpoint) -> specs.Model:
-    """Granite 4's `granitemoehybrid`, if the MLP is only the shared one."""
+    """Granite 4's `granitemoehybrid`, whose shared MLP stands alone or beside experts."""
     config = checkpoint.config
-    config.assume(num_local_experts=8)
-    config.expect(num_local_experts=0, normalization_function="rmsnorm")
+    has_experts = config.get("num_local_experts", int, 8) != 0
+    config.expect(normalization_function="rmsnorm")
     config.ignore("num_experts_per_tok", "output_router_logits", "router_aux_loss_coef")
     config.ignore(*granite_mamba.SETTINGS)  # a model that only attends has them too
     dense = Dense(config, Module(checkpoint, "model"))
@@ -44,7 +44,9 @@ def read_hybrid(checkpoint: Checkpoint) -> specs.Model:
     rotary = read_rotary(config, dense.head_size)
     rotates = config.choice("position_embedding_type", ["rope", "nope"], "nope") == "rope"
 
-    def mlp(layer: Module) -> specs.Mlp:
+    def mlp(layer: Module) -> specs.FeedForward:
+        if has_experts:
+            return _experts(config, dense, layer, intermediate_size)
         return _shared_mlp(dense, layer, intermediate_size)
 
     attending = dense.attending([LINEAR for _ in dense.layers], older_names=("mamba", "attention"))
@@ -62,15 +64,15 @@ def _experts(config: Config, dense: Dense, layer: Module, shared_size: int) -> s
     """A layer's experts, under the names of the released checkpoints or those of transformers' own modules."""
     config.assume(num_experts_per_tok=2)
     count = config.size("num_local_experts", 8)
-    size = dense.intermediate_size
+    mixture = Mixture(config, count, dense.intermediate_size, dense.width, dense.activation)
     module = layer / "block_sparse_moe"
     if (module / "experts").exists():
         router_module = module / "router"
-        experts = read_experts(dense, module / "experts", count, size)
+        experts = mixture.experts(module / "experts")
     else:
         router_module = module / "router.layer"
-        experts = fused_experts(dense, module, count, size, "input_linear.weight", "output_linear.weight")
-    router = read_router(config, router_module, count, dense.width, normalizes=True)
+        experts = mixture.fused_experts(module, "input_linear.weight", "output_linear.weight")
+    router = mixture.router(router_module, normalizes=True)
     return specs.Experts(router, experts, _shared_mlp(dense, layer, shared_size) if shared_size else None)
 
 

@@ -1,7 +1,11 @@
-"""LFM2 and LFM2.5, most of whose layers have a short convolution in attention's place."""
+"""LFM2, LFM2.5 and their mixtures of experts, most of whose layers have a short convolution in attention's place."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 from converters import specs
 from converters.families.dense import FULL
+from converters.families.mixture import Mixture
 from converters.families.module import Module
 from converters.families.rotary import read_rotary
 from converters.sources.checkpoint import Checkpoint
@@ -25,13 +29,43 @@ _TRAINING = (
 
 def read(checkpoint: Checkpoint) -> specs.Model:
     config = checkpoint.config
+    width = config.size("hidden_size")
+    intermediate_size = _intermediate_size(config)
+    return _model(checkpoint, lambda _, module: _mlp(module, width, intermediate_size))
+
+
+def read_moe(checkpoint: Checkpoint) -> specs.Model:
+    """LFM2-MoE has experts in all but its first layers."""
+    config = checkpoint.config
+    config.assume(num_experts_per_tok=4)
+    width = config.size("hidden_size")
+    intermediate_size = config.size("intermediate_size", 7168)
+    dense_layers = config.get("num_dense_layers", int, 2)
+    mixture = Mixture(config, config.size("num_experts", 32), config.size("moe_intermediate_size", 1792), width, "silu")
+    normalizes = config.get("norm_topk_prob", bool, True)
+    has_bias = config.get("use_expert_bias", bool, True)
+    scale = config.positive("routed_scaling_factor", 1.0)
+
+    def feed_forward(index: int, module: Module) -> specs.FeedForward:
+        if index < dense_layers:
+            return _mlp(module, width, intermediate_size)
+        bias = module.weight(mixture.count, name="expert_bias") if has_bias else None
+        router = mixture.router(module / "gate", normalizes=normalizes)
+        router = replace(router, scoring="sigmoid", bias=bias, epsilon=1e-6)
+        experts = mixture.experts(module / "experts", names=("w1", "w3", "w2"))
+        return specs.Experts(router, [replace(expert, down=expert.down.scaled(scale)) for expert in experts])
+
+    return _model(checkpoint, feed_forward)
+
+
+def _model(checkpoint: Checkpoint, read_feed_forward: Callable[[int, Module], specs.FeedForward]) -> specs.Model:
+    config = checkpoint.config
     config.assume(rope_theta=1e6)
     config.expect(block_use_swiglu=True, use_pos_enc=True)
     config.ignore(*_REPEATED, *_TRAINING)
     model = Module(checkpoint, "model")
     width = config.size("hidden_size")
     epsilon = config.positive("norm_eps", 1e-5)
-    intermediate_size = _intermediate_size(config)
 
     blocks = []
     for index, kind in enumerate(_layer_types(config)):
@@ -43,7 +77,7 @@ def read(checkpoint: Checkpoint) -> specs.Model:
             mixer = _attention(config, layer / "self_attn", width, epsilon)
         mixer_norm = (layer / "operator_norm").rms_norm(width, epsilon)
         mlp_norm = (layer / "ffn_norm").rms_norm(width, epsilon)
-        blocks.append(specs.Block(mixer_norm, mixer, mlp_norm, _mlp(layer / "feed_forward", width, intermediate_size)))
+        blocks.append(specs.Block(mixer_norm, mixer, mlp_norm, read_feed_forward(index, layer / "feed_forward")))
 
     tied = config.get("tie_embedding", bool, config.get("tie_word_embeddings", bool, True))
     table, head = model.tables(config.size("vocab_size"), width, tied)

@@ -2,7 +2,7 @@
 
 from converters import specs
 from converters.families.dense import Dense
-from converters.families.mixture import read_experts, read_router
+from converters.families.mixture import Mixture
 from converters.families.module import Module
 from converters.families.rotary import read_rotary
 from converters.sources.checkpoint import Checkpoint
@@ -17,7 +17,7 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     bias = config.get("attention_bias", bool, False)
     window = config.optional_size("sliding_window") if config.get("use_sliding_window", bool, False) else None
     count = config.size("num_local_experts", config.size("num_experts", 128))  # transformers takes either name
-    size = config.size("moe_intermediate_size", 768)
+    mixture = Mixture(config, count, config.size("moe_intermediate_size", 768), dense.width, dense.activation)
     normalizes = config.get("norm_topk_prob", bool, False)
     sparse_step = config.size("decoder_sparse_step", 1)
     dense_layers = config.get("mlp_only_layers", list, [])
@@ -25,8 +25,8 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     def feed_forward(index: int, layer: Module) -> specs.FeedForward:
         if index in dense_layers or (index + 1) % sparse_step:
             return dense.mlp(layer)
-        router = read_router(config, layer / "mlp.gate", count, dense.width, normalizes=normalizes)
-        return specs.Experts(router, read_experts(dense, layer / "mlp.experts", count, size))
+        router = mixture.router(layer / "mlp.gate", normalizes=normalizes)
+        return specs.Experts(router, mixture.experts(layer / "mlp.experts"))
 
     blocks = []
     for index, layer in enumerate(dense.layers):

@@ -19,9 +19,11 @@ from converters.graph.rewrites import branches
 from converters.graph.tensor import DType, Op, Shape, Signature, Tensor, WeightStream
 from edge.bundle import external
 from edge.bundle.container import BLOCK, OWN_MODEL_AT, OWN_MODEL_MARK, Extent, Kind, next_block
+from edge.errors import CheckpointError
 
 _ALIGNMENT = 64
 _SLACK = 64  # kernels may read a few bytes past the last weight
+_MOST_TABLES = 980_000  # FlatBuffers' verifier stops at a million, and a few are not counted here
 _SCHEMA_VERSION = 3
 _IDENTIFIER = b"TFL3"
 _BITS = {DType.FLOAT32: 32, DType.FLOAT16: 16, DType.INT8: 8, DType.INT4: 4}
@@ -37,6 +39,16 @@ def _stored_size(tensor: Tensor) -> int:
 
 def _block_scales_size(tensor: Tensor, block: int) -> int:
     return 2 * math.prod(tensor.shape) // block
+
+
+def _table_count(tensor: Tensor) -> int:
+    """How many tables a reader visits for a tensor: its own, and those of its op or of its scales."""
+    source = tensor.source
+    if isinstance(source, Op):
+        return 3 if source.options else 2
+    if isinstance(source, WeightStream) and source.block:
+        return 4
+    return 2 if tensor.dtype in (DType.INT8, DType.INT4) else 1
 
 
 class _Place(NamedTuple):
@@ -258,11 +270,16 @@ class _Encoder:
         self._callee_indices = {id(subgraph): index for index, subgraph in enumerate(self._subgraphs)}
         graphs = []
         entries = []
+        tables = 0
         for index, subgraph in enumerate(self._subgraphs):  # encoding one appends its callees
             numbers = {tensor: number for number, tensor in enumerate(subgraph.tensors())}
             graphs.append(self._shared_subgraph(subgraph, numbers))
+            tables += 1 + sum(map(_table_count, numbers))
             if index < len(signatures):
                 entries.append(self._signature_entry(index, subgraph, numbers))
+        if tables + len(self._buffers) > _MOST_TABLES:
+            problem = f"the model's graph has {tables:,} ops, tensors and options, which is more than LiteRT loads"
+            raise CheckpointError(f"{problem}: choose a model with fewer layers or experts")
         return graphs, entries
 
     def _shared_subgraph(self, subgraph: Signature, numbers: dict[Tensor, int]) -> int:

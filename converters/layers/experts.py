@@ -28,6 +28,9 @@ from converters.quantize import ConstantPool
 
 # An expert's tokens are cut into tiles at these counts, and only the tiles that hold a token are computed.
 _TILE_EDGES = (16, 32, 64, 96)
+# With many experts each has few tokens, and more tiles would make a graph larger than LiteRT loads.
+_MANY_EXPERTS = 64
+_FEWER_TILE_EDGES = (16, 48)
 
 
 class _Routing(NamedTuple):
@@ -82,13 +85,14 @@ def _route(pool: ConstantPool, spec: specs.Router, x: Tensor) -> _Routing:
     count = spec.linear.weight.shape[0]
     logits = ops.fully_connected(x, pool.exact(spec.linear.weight))
     logits = ops.reshape(logits, [-1, 1, count])
-    scores = ops.softmax(logits)
-    ids = ops.cast(ops.top_indices(logits, spec.top_k), DType.FLOAT32)
+    scores = ops.softmax(logits) if spec.scoring == "softmax" else ops.sigmoid(logits)
+    preferences = ops.add(scores, pool.exact(spec.bias)) if spec.bias else logits
+    ids = ops.cast(ops.top_indices(preferences, spec.top_k), DType.FLOAT32)
     ids = ops.reshape(ids, [-1, spec.top_k, 1])
     one_hot = ops.matches(ids, constant(np.arange(count)))
     weights = _pick(one_hot, scores)
     if spec.normalizes:
-        weights = ops.div(weights, ops.total(weights, 1))
+        weights = ops.div(weights, ops.add(ops.total(weights, 1), spec.epsilon))
     return _Routing(ids, one_hot, weights)
 
 
@@ -124,7 +128,8 @@ def _run_in_tiles(pool: ConstantPool, experts: Sequence[Signature], x: Tensor, r
     ranks = ops.sub(ops.running_sum(chosen, 0), chosen)  # [T, 1, E]: how many of its tokens come before this one
     queues = _queues(routing, ranks)
 
-    edges = [edge for edge in _TILE_EDGES if edge < tokens]
+    all_edges = _FEWER_TILE_EDGES if len(experts) > _MANY_EXPERTS else _TILE_EDGES
+    edges = [edge for edge in all_edges if edge < tokens]
     bounds = zip([0, *edges], [*edges, None], strict=True)
     tiles = [_tile(queues, loads, first_rows, start, stop) for start, stop in bounds]
     buffer = ops.tile(x, 1, routing.ids.shape[1] + 1)  # [1, T * K + T, D]; only its shape matters

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -172,11 +173,14 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Router:
-    """Scores the experts for each token, with a softmax. The `top_k` best are chosen, and weighted by their scores."""
+    """Scores the experts for each token. The `top_k` best are chosen, and weighted by their scores."""
 
     linear: Linear
     top_k: int
-    normalizes: bool  # the chosen scores are divided by their sum
+    normalizes: bool  # the chosen scores are divided by their sum, plus `epsilon`
+    epsilon: float = 0.0
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    bias: Weight | None = None  # [experts], added to the scores only to choose among them
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ def test_experts_may_be_stored_as_transformers_holds_them(source, load, tmp_path
     assert_close(load(fused).session().logits(IDS), reference_logits(source(name), IDS))
 
 
-@pytest.mark.parametrize(("name", "quantize"), [(QWEN, "none"), (GRANITE, "int8"), (GRANITE, "int4")])
+@pytest.mark.parametrize(
+    ("name", "quantize"), [(QWEN, "none"), (GRANITE, "int4"), ("LFM2-MoE", "int8"), ("Granite 4 H MoE", "none")]
+)
 def test_litert_lm_gives_the_same_chat(bundle, name, quantize):
     assert_same_chat(bundle(name, quantize), TURNS)
 
@@ -142,6 +144,12 @@ def test_a_gpu_is_refused_before_it_sees_the_graph(bundle):
 def test_an_option_that_experts_lack_is_refused(source, load, options, cause):
     with pytest.raises(edge.UsageError, match=cause):
         load(source(GRANITE), **options)
+
+
+def test_a_graph_that_litert_would_not_load_is_refused(source, load, monkeypatch):
+    monkeypatch.setattr(converters.graph.writer, "_MOST_TABLES", 2000)
+    with pytest.raises(edge.CheckpointError, match="more than LiteRT loads"):
+        load(source(GRANITE))
 
 
 def test_choosing_more_experts_than_there_are_is_refused(source, load, tmp_path):

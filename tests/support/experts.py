@@ -15,7 +15,7 @@ MIXTURES = {
     ),
     "Qwen3-MoE, partly dense": (
         "Qwen3",
-        {"model_type": "qwen3_moe", "num_local_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 48}
+        {"model_type": "qwen3_moe", "num_local_experts": 66, "num_experts_per_tok": 1, "moe_intermediate_size": 48}
         | {"decoder_sparse_step": 2, "mlp_only_layers": [3], "use_sliding_window": True, "sliding_window": 20}
         | {"num_hidden_layers": 4},
     ),
@@ -27,6 +27,14 @@ MIXTURES = {
         "Granite 3",
         {"model_type": "granitemoeshared", "num_local_experts": 4, "intermediate_size": 32}
         | {"shared_intermediate_size": 96},
+    ),
+    "Granite 4 H MoE": ("Granite 4 H", {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 32}),
+    "LFM2-MoE": (
+        "Mistral 0.3",  # for its rotary base alone
+        {"model_type": "lfm2_moe", "layer_types": ["conv", "full_attention", "conv"], "conv_L_cache": 3}
+        | {"conv_bias": False, "norm_eps": 1e-5, "num_dense_layers": 1, "moe_intermediate_size": 32}
+        | {"num_experts": 6, "num_experts_per_tok": 2, "use_expert_bias": True, "norm_topk_prob": True}
+        | {"routed_scaling_factor": 1.5},
     ),
 }
 

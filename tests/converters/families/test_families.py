@@ -93,7 +93,6 @@ class TestRotarySwitch:
         ("Granite 4 H", {"mamba_n_groups": 2}),
         ("Granite 4 H", {"time_step_limit": [0.0, 0.1]}),
         ("Qwen3.5", {"attn_output_gate": False}),
-        ("Granite 4", {"num_local_experts": 4}),
         ("Qwen3", {"layer_types": [SLIDING] * 4}),
         ("Qwen3", {"partial_rotary_factor": 0.5}),
         ("Qwen2.5", {"use_mrope": True}),
