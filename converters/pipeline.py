@@ -122,7 +122,7 @@ def convert(
     if spec.decoder.widest_call:
         _require_fit_for_scans(family, dynamic, activation_data_type)
     if spec.decoder.mixtures:
-        _check_choices_for_experts(quantize, calibration, dynamic)
+        _check_choices_for_experts(quantize, dynamic)
     most_context = _context(spec.decoder, context)
     if system is not None:
         chat = with_system(chat, system, most_context)
@@ -201,14 +201,12 @@ def _check_choices(quantize: object, calibration: Any, context: object, lora_ran
             raise UsageError(f"only int4 is calibrated, not {quantize}: choose int4, or leave out the calibration text")
 
 
-def _check_choices_for_experts(quantize: str, calibration: object, dynamic: bool) -> None:
+def _check_choices_for_experts(quantize: str, dynamic: bool) -> None:
     if dynamic:
         problem = "LiteRT-LM would read a whole prompt in one call, and give nearly all of it to every expert"
         raise UsageError(f"a mixture of experts cannot be dynamic, as {problem}: leave out --dynamic")
     if quantize == "int4-fast":
-        raise UsageError("int4-fast would ruin a mixture of experts, which is not calibrated: choose int4 or int8")
-    if not isinstance(calibration, bool):
-        raise UsageError("a mixture of experts is not calibrated: leave out the calibration text")
+        raise UsageError("int4-fast would ruin an expert that the calibration text seldom chooses: choose int4 or int8")
 
 
 def _check_types(image_tokens: object, ignore_settings: object, progress: object) -> None:

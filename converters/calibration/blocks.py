@@ -25,6 +25,7 @@ from converters.weights import Floats, Weight
 from edge.backends.logs import capture
 
 STREAM = "stream"
+EXPERTS_INPUT = "experts_input"  # a block with experts leaves this in the state
 
 # What a sequence carries from block to block: the residual stream, and the keys and values that later blocks share.
 BlockInputs = dict[str, Floats]
@@ -65,6 +66,8 @@ class BlockGraph:
         per_layer_input = self._per_layer_input(spec.per_layer) if spec.per_layer else None
         block = spec.blocks[index]
         self._carried[STREAM] = transformer_block(self._pool, block, x, self._mix, per_layer_input=per_layer_input)
+        if isinstance(block.mlp, specs.Experts):
+            self._carried[EXPERTS_INPUT] = self._find_experts_input()
         del self._pool  # it refers back to this graph, whose memory would then wait for the garbage collector
 
         readers = self._find_groups()
@@ -96,6 +99,13 @@ class BlockGraph:
                 if rows and matrix in self._weights:
                     readers[rows] = (*readers.get(rows, ()), self._weights[matrix])
         return readers
+
+    def _find_experts_input(self) -> Tensor:
+        """Experts lie behind IF ops, whose inputs are a condition and the rows."""
+        calls = (tensor.source for tensor in Signature("block", self._inputs, self._carried).tensors())
+        _, rows = next(op.inputs for op in calls if isinstance(op, Op) and op.code == "IF")
+        assert rows
+        return rows
 
     def _constant(self, weight: Weight) -> Tensor:
         values = self._replaced.get(weight)

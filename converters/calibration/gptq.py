@@ -1,12 +1,13 @@
 """Rounding to int4 in which each input's weights make up for the errors of those before it (GPTQ)."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from converters import quantize
-from converters.weights import Floats
+from converters.weights import Floats, Weight
 
 _LONGEST_ROW = 8  # a longer row of inputs is scaled down to this many times the median
 _LEAST_DAMPING = 0.01
@@ -53,6 +54,18 @@ class Moments:
         damping = _LEAST_DAMPING + _DAMPING * len(matrix) / self._count
         np.fill_diagonal(matrix, np.diag(matrix) * (1 + damping) + _LEAST_DAMPING / 10)
         return rising[::-1], np.ascontiguousarray(np.linalg.cholesky(matrix)[::-1, ::-1], np.float32)
+
+
+def round_together(
+    weights: Sequence[Weight], moments: Moments, encoding: quantize.Int4
+) -> Iterator[tuple[Weight, Rounded]]:
+    """Round layers that read the same input, as one matrix."""
+    stacked = gptq_round(np.concatenate([weight.read() for weight in weights]), moments, encoding)
+    first = 0
+    for weight in weights:
+        rows = slice(first, first + weight.shape[0])
+        first = rows.stop
+        yield weight, Rounded(stacked.levels[rows], stacked.scales[rows])
 
 
 def gptq_round(matrix: Floats, moments: Moments, encoding: quantize.Int4) -> Rounded:

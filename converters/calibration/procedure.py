@@ -10,8 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from converters import quantize, specs
-from converters.calibration.blocks import STREAM, BlockGraph, BlockInputs, Group, embed_ids
-from converters.calibration.gptq import Moments, Rounded, gptq_round
+from converters.calibration.blocks import EXPERTS_INPUT, STREAM, BlockGraph, BlockInputs, Group, embed_ids
+from converters.calibration.experts import round_experts
+from converters.calibration.gptq import Moments, Rounded, round_together
 from converters.calibration.sensitivity import Predictions, disturbance, most_sensitive
 from converters.calibration.text import TokenMatrix, read_text, sample_text
 from converters.chat import Chat
@@ -37,9 +38,6 @@ def calibrate(
     assert isinstance(encoding, quantize.Int4)
     if model.speech or model.synthesis:
         _LOG.warning("a speech model cannot be calibrated on text, so int4 uses the scale search alone")
-        return plain
-    if spec.mixtures:
-        _LOG.warning("a mixture of experts is not calibrated, so int4 uses the scale search alone")
         return plain
     ids = None if file is None else read_text(spec, chat, file)
     sampling_share = _SAMPLING_SHARE if ids is None else 0
@@ -116,20 +114,23 @@ class _Sweep:
 
         values: dict[Weight, Floats] = {}
         for group, moments in self._advance(index).items():
-            stacked = gptq_round(np.concatenate([weight.read() for weight in group]), moments, self._spill.encoding)
-            first = 0
-            for weight in group:
-                rows = slice(first, first + weight.shape[0])
-                first = rows.stop
-                rounded = Rounded(stacked.levels[rows], stacked.scales[rows])
+            for weight, rounded in round_together(group, moments, self._spill.encoding):
                 self._spill.put(weight, rounded)
                 values[weight] = rounded.values()
+        self._round_experts(self._spec.blocks[index].mlp)
         after = self._states[0][STREAM]
         shares = {}
         for weight, rounded_values in values.items():
             shares[weight] = disturbance(after, run_probe({weight: rounded_values})[STREAM])
         self._shares.append(shares)
         self._copies.append(run_probe(values))
+
+    def _round_experts(self, spec: specs.FeedForward) -> None:
+        """Experts are too many to probe one by one, so none keeps 8 bits."""
+        if isinstance(spec, specs.Experts):
+            rows = np.concatenate([state.pop(EXPERTS_INPUT)[0] for state in self._states])
+            for weight, rounded in round_experts(spec, rows, self._spill.encoding):
+                self._spill.put(weight, rounded)
 
     def costs(self) -> dict[Weight, float]:
         """Estimate the KL divergence that each tensor's rounding causes, as its share of its block's."""

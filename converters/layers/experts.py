@@ -33,7 +33,7 @@ _MANY_EXPERTS = 64
 _FEWER_TILE_EDGES = (16, 48)
 
 
-class _Routing(NamedTuple):
+class Routing(NamedTuple):
     """Which experts the tokens choose."""
 
     ids: Tensor  # [T, K, 1], in float32
@@ -49,7 +49,7 @@ class _Tile(NamedTuple):
     corners: Tensor  # [E, 3]: for each expert, the index in the buffer at which its outputs go
 
 
-_RunExperts = Callable[[ConstantPool, Sequence[Signature], Tensor, _Routing], Tensor]
+_RunExperts = Callable[[ConstantPool, Sequence[Signature], Tensor, Routing], Tensor]
 
 
 def mixture_of_experts(pool: ConstantPool, spec: specs.Experts, x: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def mixture_of_experts(pool: ConstantPool, spec: specs.Experts, x: Tensor) -> Te
 
 def _mix(pool: ConstantPool, spec: specs.Experts, run_experts: _RunExperts, x: Tensor) -> Tensor:
     width = x.shape[2]
-    routing = _route(pool, spec.router, x)
+    routing = route(pool, spec.router, x)
     plain_pool = pool.with_lora(None)  # an adapter's inputs do not reach into a subgraph
     experts = [_subgraph(pool, each, functools.partial(mlp, plain_pool, each), (1, 1, width)) for each in spec.experts]
     outputs = run_experts(pool, experts, x, routing)  # [T, K, D]
@@ -80,7 +80,7 @@ def _mix(pool: ConstantPool, spec: specs.Experts, run_experts: _RunExperts, x: T
     return ops.reshape(mixed, [1, -1, width])
 
 
-def _route(pool: ConstantPool, spec: specs.Router, x: Tensor) -> _Routing:
+def route(pool: ConstantPool, spec: specs.Router, x: Tensor) -> Routing:
     """The router's weights stay in float, since a rounding error there would choose other experts."""
     count = spec.linear.weight.shape[0]
     logits = ops.fully_connected(x, pool.exact(spec.linear.weight))
@@ -93,7 +93,7 @@ def _route(pool: ConstantPool, spec: specs.Router, x: Tensor) -> _Routing:
     weights = _pick(one_hot, scores)
     if spec.normalizes:
         weights = ops.div(weights, ops.add(ops.total(weights, 1), spec.epsilon))
-    return _Routing(ids, one_hot, weights)
+    return Routing(ids, one_hot, weights)
 
 
 def _pick(one_hot: Tensor, values: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def _pick(one_hot: Tensor, values: Tensor) -> Tensor:
     return ops.total(ops.mul(one_hot, values))
 
 
-def _run_on_all_tokens(pool: ConstantPool, experts: Sequence[Signature], x: Tensor, routing: _Routing) -> Tensor:
+def _run_on_all_tokens(pool: ConstantPool, experts: Sequence[Signature], x: Tensor, routing: Routing) -> Tensor:
     """Give all the tokens to each expert that any chooses. With so few, its time goes to reading its weights."""
     count = len(experts)
     loads = ops.total(ops.total(routing.one_hot, 1), 0)
@@ -115,7 +115,7 @@ def _run_on_all_tokens(pool: ConstantPool, experts: Sequence[Signature], x: Tens
     return _rows_at(ops.reshape(rows, [-1, x.shape[2]]), places)
 
 
-def _run_in_tiles(pool: ConstantPool, experts: Sequence[Signature], x: Tensor, routing: _Routing) -> Tensor:
+def _run_in_tiles(pool: ConstantPool, experts: Sequence[Signature], x: Tensor, routing: Routing) -> Tensor:
     """Give each expert its own tokens, a tile at a time.
 
     The outputs go into one buffer, expert after expert. What a tile has past its expert's last token is overwritten by
@@ -143,7 +143,7 @@ def _run_in_tiles(pool: ConstantPool, experts: Sequence[Signature], x: Tensor, r
     return _rows_at(ops.reshape(buffer, [-1, width]), places)
 
 
-def _queues(routing: _Routing, ranks: Tensor) -> Tensor:
+def _queues(routing: Routing, ranks: Tensor) -> Tensor:
     """List each expert's tokens in order, as [E, T]. Token 0 fills each list up."""
     places = ops.concat([routing.ids, _pick(routing.one_hot, ranks)], 2)  # [T, K, 2]
     token_ids = ops.reshape(ops.indices(routing.ids, 0), [-1, routing.ids.shape[1]])

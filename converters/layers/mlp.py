@@ -8,10 +8,15 @@ from converters.quantize import ConstantPool
 
 
 def mlp(pool: ConstantPool, spec: specs.Mlp, x: Tensor) -> Tensor:
+    return linear(pool, spec.down, inner_entries(pool, spec, x))
+
+
+def inner_entries(pool: ConstantPool, spec: specs.Mlp, x: Tensor) -> Tensor:
+    """The input of the layer that projects down."""
     activation = ACTIVATIONS[spec.activation]
     if spec.gate:
         gate = activation(linear(pool, spec.gate, x))
         inner = ops.mul(gate, linear(pool, spec.up, x))
     else:
         inner = activation(linear(pool, spec.up, x))
-    return linear(pool, spec.down, mix_groups(pool, spec.mixing, inner))
+    return mix_groups(pool, spec.mixing, inner)

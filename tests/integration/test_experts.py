@@ -10,7 +10,12 @@ from safetensors.numpy import load_file
 
 import converters
 import edge
+from converters.calibration.experts import round_experts
+from converters.families import granite
+from converters.quantize import Int4
+from converters.sources.checkpoint import Checkpoint
 from edge.bundle.container import Bundle
+from edge.bundle.contents import read_contents
 from edge.evaluation.benchmark import step_bytes
 from edge.executor.support import require_support
 from tests.support.agreement import assert_same_chat
@@ -37,7 +42,7 @@ def bundle(source, tmp_path_factory):
     @functools.cache
     def bundle(name, quantize="none", **options):
         path = tmp_path_factory.mktemp("bundle") / "model.litertlm"
-        return converters.convert(source(name), path, quantize=quantize, **options)
+        return converters.convert(source(name), path, quantize=quantize, calibration=False, **options)
 
     return bundle
 
@@ -85,6 +90,30 @@ def test_quantised_logits_do_not_depend_on_how_the_tokens_are_cut(source, bundle
         whole = engine.session().logits(ids)
         np.testing.assert_array_equal(logits_in_turns(engine, ids, ends), whole[ends])
     assert 0 < distance(whole, reference_logits(source(GRANITE), ids)) < (0.03 if quantize == "int8" else 0.2)
+
+
+def test_calibration_rounds_an_expert_better_for_its_own_tokens(source):
+    """The tokens lie near a few directions, as real ones do."""
+    mixture = granite.read_moe(Checkpoint(source(GRANITE))).decoder.mixtures[0]
+    random = np.random.default_rng(0)
+    rows = (random.standard_normal((2000, 8)) @ random.standard_normal((8, 64))).astype(np.float32)
+    chosen = np.argsort(rows @ mixture.router.linear.weight.read().T)[:, -2:]
+    calibrated = dict(round_experts(mixture, rows, Int4(32)))
+    assert len(calibrated) == 3 * len(np.unique(chosen))
+    own_rows = rows[(chosen == chosen[0, 0]).any(axis=1)]
+    weight = mixture.experts[chosen[0, 0]].up.weight
+    matrix = weight.read()
+    scales = np.repeat(Int4(32).scales(matrix), 32, axis=1)
+    plain = np.rint(matrix / scales).clip(-8, 7) * scales
+    errors = [np.linalg.norm(own_rows @ (values - matrix).T) for values in (calibrated[weight].values(), plain)]
+    assert errors[0] < errors[1] / 2
+
+
+def test_a_calibrated_bundle_has_its_experts_in_four_bits(source, load):
+    engine = load(source(GRANITE), quantize="int4")
+    contents = read_contents(Bundle(engine.path))["tf_lite_prefill_decode"]
+    assert [contents.multiplied[buffer].dtype for buffer in contents.in_branches] == ["int4"] * (3 * 6 * 3)
+    assert distance(engine.session().logits(IDS), reference_logits(source(GRANITE), IDS)) < 0.2
 
 
 def test_smoothing_and_rotation_keep_the_float_logits(source, load, tmp_path, monkeypatch):
@@ -138,7 +167,6 @@ def test_a_gpu_is_refused_before_it_sees_the_graph(bundle):
     [
         ({"dynamic": True}, "cannot be dynamic"),
         ({"quantize": "int4-fast"}, "int4-fast would ruin"),
-        ({"quantize": "int4", "calibration": __file__}, "not calibrated"),
     ],
 )
 def test_an_option_that_experts_lack_is_refused(source, load, options, cause):
