@@ -6,12 +6,14 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import converters
 import edge
 from converters.calibration.experts import round_experts
 from converters.families import granite
+from converters.graph import DType, constant, ops
+from converters.layers.mlp import mlp
 from converters.quantize import Int4
 from converters.sources.checkpoint import Checkpoint
 from edge.bundle.container import Bundle
@@ -76,7 +78,7 @@ def test_experts_may_be_stored_as_transformers_holds_them(source, load, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("name", "quantize"), [(QWEN, "none"), (GRANITE, "int4"), ("LFM2-MoE", "int8"), ("Granite 4 H MoE", "none")]
+    ("name", "quantize"), [(QWEN, "none"), (GRANITE, "int4"), ("Granite 4 H MoE", "none")]
 )
 def test_litert_lm_gives_the_same_chat(bundle, name, quantize):
     assert_same_chat(bundle(name, quantize), TURNS)
@@ -90,6 +92,31 @@ def test_quantised_logits_do_not_depend_on_how_the_tokens_are_cut(source, bundle
         whole = engine.session().logits(ids)
         np.testing.assert_array_equal(logits_in_turns(engine, ids, ends), whole[ends])
     assert 0 < distance(whole, reference_logits(source(GRANITE), ids)) < (0.03 if quantize == "int8" else 0.2)
+
+
+@pytest.mark.parametrize("is_chosen", [False, True])
+def test_an_expert_runs_only_if_a_token_chooses_it(source, load, tmp_path, monkeypatch, is_chosen):
+    """The first expert of each layer gets an op that fails, and the router's bias settles whether it is chosen."""
+
+    def trapped(pool, spec, x):
+        if ".experts.0." not in spec.up.weight.name:
+            return mlp(pool, spec, x)
+        past_the_end = ops.cast(ops.add(ops.mul(x, 0), 5), DType.INT32)
+        return ops.gather(constant([1.0]), past_the_end)
+
+    monkeypatch.setattr("converters.layers.experts.mlp", trapped)
+    folder = shutil.copytree(source("LFM2-MoE"), tmp_path / "biased")
+    weights = load_file(folder / "model.safetensors")
+    for name in weights:
+        if name.endswith("expert_bias"):
+            weights[name][0] = 10 if is_chosen else -10
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    engine = load(folder, quantize="int8")
+    if is_chosen:
+        with pytest.raises(edge.BackendError, match="gather"):
+            engine.session().logits(IDS[:1])
+    else:
+        assert_same_chat(engine.path, TURNS[:2])
 
 
 def test_calibration_rounds_an_expert_better_for_its_own_tokens(source):

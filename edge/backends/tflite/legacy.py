@@ -153,6 +153,8 @@ class Repair:
         """An operator code as tflite-runtime knows it. Raises UnsupportedError for a later op."""
         if kind > _NEWEST_OP:
             raise UnsupportedError(f"the op {OP_NAMES.get(kind, f'number {kind}')}")
+        if kind == _BuiltinOp.IF:  # experts count on a branch taking new shapes at each call
+            raise UnsupportedError("the op IF, as a mixture of experts does")
         if kind == _BuiltinOp.FULLY_CONNECTED:
             return self._code(kind, min(entry.Version(), _FULLY_CONNECTED_VERSION))
         return self._overlay.kept(entry)

@@ -128,6 +128,7 @@ class TestRepair:
             ({"axis": 1}, "each column"),
             ({"code": Op.BATCH_MATMUL}, "a quantised BATCH_MATMUL"),
             ({"code": Op.STABLEHLO_COMPOSITE}, "STABLEHLO_COMPOSITE"),
+            ({"code": Op.IF}, "mixture of experts"),
         ],
     )
     def test_what_it_cannot_make_right_is_refused(self, changes, reason):
