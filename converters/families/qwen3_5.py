@@ -25,10 +25,8 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     """The released checkpoints, without their vision tower."""
     config = checkpoint.config
     config.ignore("vision_config", "language_model_only")
-    checkpoint.ignore_weights("model.visual.*")
     text = config.child("text_config")
-    text.ignore("tie_word_embeddings")
-    tied = config.get("tie_word_embeddings", bool, False)
+    tied = config.get("tie_word_embeddings", bool, text.get("tie_word_embeddings", bool, False))
     decoder = _decoder(text, Module(checkpoint, "model.language_model"), tied)
     _LOG.warning("edge-lm does not convert Qwen3.5's vision tower, so the bundle takes text only, and no pictures")
     return specs.Model(decoder)
@@ -40,6 +38,7 @@ def _decoder(config: Config, model: Module, tied: bool) -> specs.Decoder:
     # The layer for multi-token prediction only drafts, and transformers does not load it either.
     config.ignore("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
     model.checkpoint.ignore_weights("mtp.*")
+    model.checkpoint.ignore_weights("model.visual.*")
     for key in ("rope_parameters", "rope_scaling"):  # a text token has one position on all three axes
         config.child(key).ignore("mrope_interleaved", "mrope_section")
     dense = Dense(config, replace(model, norm_offset=1.0))  # its norms multiply by 1 + weight

@@ -64,7 +64,7 @@ class DecoderGraphs:
         self.step_signature = names.VERIFY if prefers_verify else tensors.decode_name
         self._several_signature = self.step_signature  # gives the logits of several tokens
         self._widest_call = metadata.extras.widest_call if self.resizable else None
-        if self._widest_call:  # its `decode` has a cheaper form, for one token only
+        if self._widest_call and tensors.verifiers:  # its `decode` has a cheaper form, for one token only
             self.step_signature = names.DECODE
             self._several_signature = names.VERIFY
 

@@ -16,12 +16,16 @@ from tests.support.multimodal import picture
 
 IDS = random_ids(400)
 QUESTIONS = ["Alice counts the boats in the harbour. " * 8, "Why?", "The ferry leaves the island at seven. " * 2]
-BIASES = {"Granite 4 H": {"mamba_proj_bias": True}, "Qwen3.5": {"attention_bias": True}}
+CHANGES = {
+    # With Granite's own multipliers, a random model's reply follows from its last token alone.
+    "Granite 4 H": {"mamba_proj_bias": True, "embedding_multiplier": 1, "residual_multiplier": 0.9},
+    "Qwen3.5": {"attention_bias": True},
+}
 
 
-@pytest.fixture(scope="module", params=BIASES)
+@pytest.fixture(scope="module", params=CHANGES)
 def source(tmp_path_factory, request):
-    return save_published(tmp_path_factory.mktemp("scan") / "source", request.param, **BIASES[request.param])
+    return save_published(tmp_path_factory.mktemp("scan") / "source", request.param, **CHANGES[request.param])
 
 
 @pytest.fixture(scope="module")
