@@ -2,7 +2,7 @@
 
 A kind says how large the tensor is, which part of it is a checkpoint of a sequence, and whether it can be rewound.
 `KVCache` stores, copies and clears tensors through these methods alone. A new kind needs a class here, and a case in
-`TensorMap._kind`.
+`TensorMap._kind`. One that cannot be rewound goes back to an earlier copy, in `checkpoints.py`.
 """
 
 import math

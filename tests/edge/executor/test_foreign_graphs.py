@@ -123,7 +123,8 @@ def test_a_state_that_cannot_go_back_is_computed_again_or_copied_whole(name):
 
         executor = Executor(engine._open().decoder)
         executor.prefill(IDS[:60])
-        assert (executor.reuse(IDS[:80]), executor.reuse(IDS[:59])) == (60, 0)
+        assert (executor.reuse(IDS[:80]), executor.reuse(IDS[:59])) == (60, 48)  # where a chunk ended
+        assert_close(executor.decode(IDS[48]), expected[48])
 
 
 @pytest.mark.parametrize("name", CANNOT_REWIND)
