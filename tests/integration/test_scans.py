@@ -84,7 +84,7 @@ def test_litert_lm_gives_the_same_replies_over_several_turns(path):
 
 
 def rounded_in_torch(source, ids, bits):
-    """The logits when each linear layer's input is rounded to 8 bits, and its weights to `bits`, in the plainest way."""
+    """The logits with plain rounding: of each linear layer's input to 8 bits, and of its weights to `bits`."""
 
     def rounded(rows, bits):
         step = rows.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
