@@ -8,12 +8,12 @@ class Checkpoints:
     """Copies of those tensors, by how many tokens they had seen. A copy never changes, so sequences may share it."""
 
     def __init__(self) -> None:
-        self.saved: dict[int, Arrays] = {}
+        self.saved: dict[int, Arrays] = {}  # never changed in place, since `thin` may run at any time
         self._passing: Arrays | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(map(_nbytes, list(self.saved.values())))
+        return sum(map(_nbytes, self.saved.values()))
 
     def latest(self, limit: int) -> int:
         """The last position up to `limit` that has a checkpoint, or 0."""
@@ -24,15 +24,21 @@ class Checkpoints:
 
         One that `is_passing`, as before drafts, lasts only until the next is added, and crowds no other out.
         """
-        self.saved = {each: old for each, old in self.saved.items() if old is not self._passing}
-        self.saved[position] = arrays
+        lasting = {each: old for each, old in self.saved.items() if old is not self._passing}
+        self.saved = lasting | {position: arrays}
         self._passing = arrays if is_passing else None
-        while not is_passing and len(self.saved) > most_checkpoints(_nbytes(arrays)):
-            del self.saved[self._least_useful()]
+        if not is_passing:
+            size = _nbytes(arrays)
+            self.thin(size * most_checkpoints(size))
+
+    def thin(self, budget: int) -> None:
+        """Drop the least useful until the rest take no more than `budget` bytes."""
+        while self.saved and self.nbytes > budget:
+            dropped = self._least_useful()
+            self.saved = {each: arrays for each, arrays in self.saved.items() if each != dropped}
 
     def drop_after(self, position: int) -> None:
-        for later in [each for each in self.saved if each > position]:
-            del self.saved[later]
+        self.saved = self.up_to(position)
 
     def up_to(self, position: int) -> dict[int, Arrays]:
         return {each: arrays for each, arrays in self.saved.items() if each <= position}
@@ -43,7 +49,7 @@ class Checkpoints:
         end = positions[-1]
         neighbours = zip(positions, positions[1:], positions[2:], strict=False)
         gaps = {position: (after - before) / (end - before) for before, position, after in neighbours}
-        return min(gaps, key=gaps.__getitem__)
+        return min(gaps, key=gaps.__getitem__, default=end)
 
 
 def _nbytes(arrays: Arrays) -> int:

@@ -25,8 +25,9 @@ class _Pool:
 
         The garbage collector may call this at any point, so it takes no lock. A race can only lose an entry.
         """
-        if not self.budget or len(state.tokens) < _LEAST_GAIN or state.nbytes > self.budget:
+        if not self.budget or len(state.tokens) < _LEAST_GAIN or state.cache.nbytes > self.budget:
             return
+        state.checkpoints.thin(self.budget - state.cache.nbytes)
         try:
             state.trim()
         except MemoryError:

@@ -85,17 +85,15 @@ class SequenceState:
     def snapshot(self, sequence: Sequence[Token] | None = None) -> Snapshot:
         """A copy of all, or of the part that `sequence` can reuse."""
         with self.lock:
-            if sequence is None and not self.surplus:
-                tokens = list(self.tokens)
-            else:
-                wanted = self.tokens if sequence is None else sequence
-                tokens = list(wanted[: self.reusable_length(wanted)])
-            count = len(tokens)
+            count = len(self.tokens) if sequence is None else self.shared_length(sequence)
+            checkpoints = self.checkpoints.up_to(count)
+            if not self._is_ready_at(count):
+                count = max(checkpoints, default=0)
+            tokens = list((self.tokens if sequence is None else sequence)[:count])
             arrays = self.cache.checkpoint(count) if count else {}
-            if count and not self._is_ready_at(count):
-                arrays |= self.checkpoints.saved[count]
+            arrays |= checkpoints.get(count, {})
             activations = None if self.activations is None else self.activations[:count].copy()
-            return Snapshot(tokens, arrays, self.long_rope, activations, self.checkpoints.up_to(count))
+            return Snapshot(tokens, arrays, self.long_rope, activations, checkpoints)
 
     def trim(self) -> None:
         """Give up the room to grow, which is reserved for a whole context. Only snapshots can be taken afterwards."""

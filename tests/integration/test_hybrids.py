@@ -1,5 +1,7 @@
 """A model with recurrent layers, whose state cannot be rewound, against transformers and in both runtimes."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 import converters
 import edge
 from edge.chat import serialization
-from edge.executor import Executor, Tree
+from edge.executor import Executor, PrefixCache, Tree
 from edge.executor.kv_cache import KVCache
 from tests.support.agreement import assert_same_chat
 from tests.support.checkpoints import PROSE, assert_close, distance, random_ids, reference_greedy, reference_logits
@@ -135,6 +137,19 @@ def test_the_prefix_cache_lends_a_shared_start_from_its_second_use_on(hybrid, so
         replies = [engine.session().generate(prompt, max_tokens=6, ignore_eos=True) for prompt in prompts]
     assert [reply.stats.cached_tokens for reply in replies] == [0, 0, 50]
     assert replies[2].token_ids == reference_greedy(source, prompts[2], 6, use_cache=False)
+
+
+def test_a_dropped_session_gives_up_checkpoints_to_fit_the_prefix_cache(engine, expected):
+    prefix_cache = PrefixCache(1 << 30)
+    executor = Executor(engine._open().decoder, prefix_cache=prefix_cache)
+    for end in (20, 40, 60):
+        executor.advance_to(IDS[:end])
+    prefix_cache.resize(executor._state.nbytes - 1)
+    executor = executor.blank()
+    gc.collect()
+    assert executor.reuse(IDS[:30]) == 0
+    assert executor.reuse(IDS[:50]) == 40
+    assert_close(executor.decode(IDS[40]), expected[40])
 
 
 def test_each_candidate_has_a_state_of_its_own(engine, source):
