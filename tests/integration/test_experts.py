@@ -78,7 +78,8 @@ def test_experts_may_be_stored_as_transformers_holds_them(source, load, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("name", "quantize"), [(QWEN, "none"), (GRANITE, "int4"), ("Granite MoE, shared", "none"), ("Granite 4 H MoE", "none")]
+    ("name", "quantize"),
+    [(QWEN, "none"), (GRANITE, "int4"), ("Granite MoE, shared", "none"), ("Granite 4 H MoE", "none")],
 )
 def test_litert_lm_gives_the_same_chat(bundle, name, quantize):
     assert_same_chat(bundle(name, quantize), TURNS)
