@@ -169,6 +169,7 @@ class ConstantPool:
         self.table = as_table
         self.exact = functools.cache(float32)
         self.adapt: Adapt | None = None
+        self.is_resized = False  # whether the runtime resizes the graph from call to call
         self.subgraphs: dict[Hashable, Signature] = {}  # those that all the signatures share, by what each computes
 
     @classmethod
@@ -180,6 +181,12 @@ class ConstantPool:
         """Share these constants with layers that are small enough to be stored as the tables are."""
         pool = copy.copy(self)
         pool.linear = self.table
+        return pool
+
+    def for_resizing(self) -> "ConstantPool":
+        """Share these constants with a signature that edge-lm resizes."""
+        pool = copy.copy(self)
+        pool.is_resized = True
         return pool
 
     def with_lora(self, adapt: Adapt | None) -> "ConstantPool":

@@ -60,6 +60,8 @@ def mixture_of_experts(pool: ConstantPool, spec: specs.Experts, x: Tensor) -> Te
     tokens = x.shape[1]
     if tokens <= _TILE_EDGES[0]:
         mixed = _mix(pool, spec, _run_on_all_tokens, x)
+    elif pool.is_resized:  # each resize would give every layer's subgraph a large arena at once
+        mixed = _mix(pool, spec, _run_in_tiles, x)
     else:
         # Tiles take many ops, and LiteRT-LM's time to load a subgraph grows with their square. So each layer has one.
         tiled = functools.partial(_mix, pool, spec, _run_in_tiles)

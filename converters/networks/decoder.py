@@ -241,7 +241,7 @@ class _DecoderBuilder:
     ) -> None:
         self._graph = graph
         self._spec = graph.spec
-        self._pool = graph.pool
+        self._pool = graph.pool if form.for_litert_lm else graph.pool.for_resizing()
         self._form = form
         self._width = width
         self._length = length
@@ -256,7 +256,7 @@ class _DecoderBuilder:
         self._mask = self._inputs.declare(names.MASK, [self._sequences, 1, width // self._sequences, length])
         if lora_rank:
             kind = LiteRtLmLoraInputs if form.for_litert_lm else LoraInputs
-            self._pool = graph.pool.with_lora(kind(lora_rank, self._inputs).adapt)
+            self._pool = self._pool.with_lora(kind(lora_rank, self._inputs).adapt)
         self._local_mask = self._mask
         if self._spec.bidirectional_images == "sliding" and not form.batched:
             self._local_mask = self._inputs.declare(names.LOCAL_MASK, self._mask.shape)
