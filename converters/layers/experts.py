@@ -31,6 +31,9 @@ _TILE_EDGES = (16, 32, 64, 96)
 # With many experts each has few tokens, and more tiles would make a graph larger than LiteRT loads.
 _MANY_EXPERTS = 64
 _FEWER_TILE_EDGES = (16, 48)
+# Tiles take many ops, and the time to load or to resize a subgraph grows with their square. So each layer's tiles get a
+# subgraph. But a resize then allocates all those arenas at once, which with this few experts is the greater cost.
+_MOST_INLINE_EXPERTS = 32
 
 
 class Routing(NamedTuple):
@@ -60,10 +63,9 @@ def mixture_of_experts(pool: ConstantPool, spec: specs.Experts, x: Tensor) -> Te
     tokens = x.shape[1]
     if tokens <= _TILE_EDGES[0]:
         mixed = _mix(pool, spec, _run_on_all_tokens, x)
-    elif pool.is_resized:  # each resize would give every layer's subgraph a large arena at once
+    elif pool.is_resized and len(spec.experts) <= _MOST_INLINE_EXPERTS:
         mixed = _mix(pool, spec, _run_in_tiles, x)
     else:
-        # Tiles take many ops, and LiteRT-LM's time to load a subgraph grows with their square. So each layer has one.
         tiled = functools.partial(_mix, pool, spec, _run_in_tiles)
         layer = _subgraph(pool, (spec.router, tokens), tiled, x.shape)
         mixed = _call_if(pool, constant([True], DType.BOOL), layer, x)
