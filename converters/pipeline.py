@@ -159,7 +159,7 @@ def convert(
         calibration_file = None if calibration is True else calibration
         recipe, progress = _calibrate(package.spec, recipe, chat, calibration_file, progress)
     chosen = dataclasses.asdict(layout) | {
-        "calibration": _recorded_calibration(layout.quantize, calibration),
+        "calibration": _recorded_calibration(package, calibration),
         "image_tokens": image_tokens,
         "ignore_settings": sorted(set(ignore_settings)),
     }
@@ -218,9 +218,10 @@ def _check_texts(**texts: object) -> None:
             raise UsageError(f"{name} is not valid Unicode: it holds {text[error.start]!a}") from error
 
 
-def _recorded_calibration(quantize: str, calibration: bool | str | os.PathLike[str]) -> bool | str:
+def _recorded_calibration(package: Package, calibration: bool | str | os.PathLike[str]) -> bool | str:
     """A file is known by its digest, since its path means nothing elsewhere."""
-    if not isinstance(RECIPES[quantize].linear, Int4):
+    is_int4 = isinstance(RECIPES[package.layout.quantize].linear, Int4)
+    if not is_int4 or package.spec.speech or package.spec.synthesis:
         return False
     if isinstance(calibration, bool):
         return calibration

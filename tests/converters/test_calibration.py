@@ -24,6 +24,7 @@ from converters.rotation import rotate_model
 from converters.sources.checkpoint import Checkpoint
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.tflite import schema
+from tests.support.bundles import but_for_its_source
 from tests.support.checkpoints import (
     BOS,
     LLAMA,
@@ -225,7 +226,7 @@ def test_memory_follows_one_block_and_not_the_model(tmp_path):
 
 def test_a_file_is_read_alike_in_any_encoding_and_its_text_counts(checkpoint, tmp_path):
     def bundle(file):
-        return converters.convert(checkpoint, tmp_path / "b", quantize="int4", calibration=file).read_bytes()
+        return but_for_its_source(converters.convert(checkpoint, tmp_path / "b", quantize="int4", calibration=file))
 
     plain = bundle(written(tmp_path / "plain"))
     assert bundle(str(written(tmp_path / "marked", encoding="utf-8-sig", newline="\r\n"))) == plain

@@ -18,6 +18,7 @@ import edge
 from converters.graph import DType, Signature, ops, placeholder
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.signatures import read_signatures
+from tests.support.bundles import but_for_its_source
 from tests.support.checkpoints import edit_json, save_llama
 
 
@@ -100,7 +101,7 @@ def test_a_config_that_we_cannot_follow_is_refused(editable, tmp_path, change, m
 def test_an_unknown_setting_can_be_waived(editable, bundle, tmp_path):
     edit_json(editable / "config.json", twist="x")
     output = converters.convert(editable, tmp_path / "o.litertlm", quantize="none", ignore_settings=["twist"])
-    assert output.read_bytes() == bundle.read_bytes()
+    assert but_for_its_source(output) == but_for_its_source(bundle)
 
 
 @pytest.mark.parametrize(

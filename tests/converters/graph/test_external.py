@@ -42,9 +42,9 @@ def test_the_logits_have_the_bits_of_the_ordinary_form(forms, backend):
 
 def test_inspect_finds_the_same_weights(forms):
     ordinary, external = (edge.inspect(path, verify=True) for path in forms)
-    assert (
-        dataclasses.replace(external, path=ordinary.path, bytes=ordinary.bytes, sections=ordinary.sections) == ordinary
-    )
+    differing = {name: getattr(ordinary, name) for name in ("path", "bytes", "sections", "source")}
+    assert dataclasses.replace(external, **differing) == ordinary
+    assert external.source.options == ordinary.source.options | {"external_weights": True}
     kinds = [
         {part.name: part.quantization for part in info.sections if part.signatures} for info in (ordinary, external)
     ]

@@ -67,7 +67,7 @@ def test_a_matrix_is_stored_once_and_our_own_signatures_read_no_padding(tmp_path
     source = save_published(tmp_path / "source", "Qwen2.5", num_hidden_layers=1, hidden_size=992, head_dim=64)
     padded, plain = both_forms(source, **INT4)
     assert 1 < padded.stat().st_size / plain.stat().st_size < 1.15
-    assert edge.inspect(padded).memory == edge.inspect(plain).memory
+    assert edge.inspect(padded).memory.weights == edge.inspect(plain).memory.weights
 
 
 def test_a_decoder_that_no_gpu_runs_is_not_padded(source, both_forms):

@@ -9,6 +9,7 @@ import transformers
 
 import converters
 import edge
+from tests.support.bundles import but_for_its_source
 from tests.support.checkpoints import LLAMA, edit_json, save_tokenizer
 from tests.support.command import edge_command
 from tests.support.hub import serving
@@ -34,7 +35,7 @@ def test_custom_code_is_refused_unless_ignored(editable, bundle, load, file, aut
     edit_json(editable / file, auto_map=auto_map)
     with pytest.raises(edge.CheckpointError, match=r"code of its own.*--ignore-setting auto_map"):
         load(editable)
-    assert load(editable, ignore_settings=["auto_map"]).path.read_bytes() == bundle.read_bytes()
+    assert but_for_its_source(load(editable, ignore_settings=["auto_map"]).path) == but_for_its_source(bundle)
 
 
 def test_a_processors_custom_code_is_refused(tmp_path, load):

@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 import converters
 import edge
 from edge import disk_cache
+from tests.support.bundles import but_for_its_source
 from tests.support.checkpoints import assert_close, edit_json, random_ids, save_llama
 from tests.support.command import edge_command
 from tests.support.hub import MODEL, NEW, OLD, serving
@@ -69,7 +70,9 @@ def test_a_hub_that_is_busy_once_is_asked_again(hub, bundle, tmp_path, monkeypat
     monkeypatch.setattr("huggingface_hub.utils._http.time", Mock(wraps=time, sleep=Mock()))  # the client's own pauses
     turn = 2 if request_part == "model.safetensors" else 1  # the download, which follows the question for its size
     hub.fails = lambda path: status if request_part in path and hub.requests.count(path) == turn else None
-    assert converters.convert(MODEL, tmp_path / "out.litertlm", quantize="none").read_bytes() == bundle.read_bytes()
+    assert but_for_its_source(
+        converters.convert(MODEL, tmp_path / "out.litertlm", quantize="none")
+    ) == but_for_its_source(bundle)
 
 
 def test_a_hub_that_is_busy_once_does_not_leave_us_with_an_earlier_commit(hub, checkpoint, bundle, tmp_path):
@@ -78,7 +81,9 @@ def test_a_hub_that_is_busy_once_does_not_leave_us_with_an_earlier_commit(hub, c
     hub.push(checkpoint)
     statuses = iter([503])
     hub.fails = lambda _: next(statuses, None)
-    assert converters.convert(MODEL, tmp_path / "out.litertlm", quantize="none").read_bytes() == bundle.read_bytes()
+    assert but_for_its_source(
+        converters.convert(MODEL, tmp_path / "out.litertlm", quantize="none")
+    ) == but_for_its_source(bundle)
 
 
 def test_a_full_disk_is_not_blamed_on_the_network(tmp_path, monkeypatch):
@@ -105,9 +110,11 @@ def test_all_files_come_from_one_commit_and_serve_again_offline(hub, bundle, tmp
     for name, offline in (("a.litertlm", "0"), ("b.litertlm", "1")):
         monkeypatch.setenv("HF_HUB_OFFLINE", offline)
         _, log = edge_command("convert", "owner/model", "-o", tmp_path / name, "--quantize", "none")
-        assert (log, (tmp_path / name).read_bytes()) == ("Converting owner/model\n", bundle.read_bytes())
+        assert (log, but_for_its_source(tmp_path / name)) == ("Converting owner/model\n", but_for_its_source(bundle))
     snapshot = tmp_path / "hub/models--owner--model/snapshots" / OLD
-    assert converters.convert(snapshot, tmp_path / "c.litertlm", quantize="none").read_bytes() == bundle.read_bytes()
+    assert but_for_its_source(
+        converters.convert(snapshot, tmp_path / "c.litertlm", quantize="none")
+    ) == but_for_its_source(bundle)
 
 
 @pytest.mark.parametrize("name", ["../weights", "{}/weights", "a\\..\\..\\weights", "C:weights", "", "a\0b", None])
@@ -188,12 +195,14 @@ def test_half_a_download_is_refused_until_it_is_whole(hub, bundle, tmp_path, fet
     hub.fails = lambda _: None
     huggingface_hub.snapshot_download(MODEL)  # what `hf download` calls
     hub.set_offline()
-    assert converters.convert(source, output, quantize="none").read_bytes() == bundle.read_bytes()
+    assert but_for_its_source(converters.convert(source, output, quantize="none")) == but_for_its_source(bundle)
 
 
 def test_half_a_download_is_completed_online(hub, bundle, tmp_path):
     fetch_bare_model()
-    assert converters.convert(MODEL, tmp_path / "out.litertlm", quantize="none").read_bytes() == bundle.read_bytes()
+    assert but_for_its_source(
+        converters.convert(MODEL, tmp_path / "out.litertlm", quantize="none")
+    ) == but_for_its_source(bundle)
 
 
 def test_weights_that_were_not_downloaded_are_named(hub, tmp_path):
@@ -211,7 +220,7 @@ def test_what_transformers_downloaded_converts_offline(hub, bundle, tmp_path, sh
     hub.set_offline()
     for source in (MODEL, hub.snapshot()):
         output = converters.convert(source, tmp_path / "out.litertlm", quantize="none")
-        assert output.read_bytes() == bundle.read_bytes()
+        assert but_for_its_source(output) == but_for_its_source(bundle)
 
 
 def test_a_processor_that_transformers_downloaded_converts_offline(hub, tmp_path):
@@ -219,8 +228,8 @@ def test_a_processor_that_transformers_downloaded_converts_offline(hub, tmp_path
     transformers.AutoModelForImageTextToText.from_pretrained(MODEL)
     transformers.AutoProcessor.from_pretrained(MODEL, backend="pil")
     hub.set_offline()
-    expected = converters.convert(remote, tmp_path / "a.litertlm").read_bytes()
-    assert converters.convert(MODEL, tmp_path / "b.litertlm").read_bytes() == expected
+    expected = but_for_its_source(converters.convert(remote, tmp_path / "a.litertlm"))
+    assert but_for_its_source(converters.convert(MODEL, tmp_path / "b.litertlm")) == expected
 
 
 def test_half_an_adapter_is_refused(hub, checkpoint, tmp_path):
@@ -282,7 +291,9 @@ def test_an_adapter_beside_a_whole_model_is_neither_dropped_nor_merged_unasked(c
     save_adapter(checkpoint, editable)
     with pytest.raises(edge.CheckpointError, match=r"and an adapter.*--lora .*--ignore-setting adapter_config.json"):
         load(editable)
-    assert load(editable, ignore_settings=["adapter_config.json"]).path.read_bytes() == bundle.read_bytes()
+    assert but_for_its_source(load(editable, ignore_settings=["adapter_config.json"]).path) == but_for_its_source(
+        bundle
+    )
     ids = random_ids(12)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(editable)(torch.tensor([ids])).logits[0]
     assert_close(load(editable, lora=editable).session().logits(ids), theirs.detach().numpy())

@@ -72,7 +72,7 @@ def test_m5_weights_past_the_end_of_their_section_are_refused(bundle, refused):
 
 
 def test_a_newer_format_asks_for_an_upgrade(bundle, refused):
-    refused(bundle.read_bytes().replace(b'"format_version": 3', b'"format_version": 9'), "version 9.*upgrade")
+    refused(bundle.read_bytes().replace(b'"format_version": 4', b'"format_version": 9'), "version 9.*upgrade")
 
 
 @pytest.mark.parametrize("name", ["missing.litertlm", "models/missing.litertlm", "./owner/model"])

@@ -11,6 +11,7 @@ import converters
 import edge
 from edge import resolve as locating
 from edge.resolve import open_adapter, resolve_model
+from tests.support.bundles import but_for_its_source
 from tests.support.checkpoints import edit_json, save_llama
 from tests.support.command import edge_command
 from tests.support.hub import MODEL, OLD, serving
@@ -33,19 +34,19 @@ def retrained(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def old(checkpoint, tmp_path_factory):
-    return converters.convert(checkpoint, tmp_path_factory.mktemp("old") / "model.litertlm").read_bytes()
+    return but_for_its_source(converters.convert(checkpoint, tmp_path_factory.mktemp("old") / "model.litertlm"))
 
 
 @pytest.fixture(scope="module")
 def new(retrained, tmp_path_factory):
-    return converters.convert(retrained, tmp_path_factory.mktemp("new") / "model.litertlm").read_bytes()
+    return but_for_its_source(converters.convert(retrained, tmp_path_factory.mktemp("new") / "model.litertlm"))
 
 
 def load(model=MODEL):
-    """The bundle's bytes, and whether it was converted just now."""
+    """The bundle's contents, and whether it was converted just now."""
     reports = []
     path = resolve_model(model, lambda *report: reports.append(report))
-    return path.read_bytes(), bool(reports)
+    return but_for_its_source(path), bool(reports)
 
 
 def test_a_new_commit_is_converted_and_an_unchanged_one_costs_one_request(hub, retrained, old, new):

@@ -221,11 +221,12 @@ def test_the_head_tells_one_picture_from_another(tmp_path, load, audit):
 
 
 def test_where_graphs_cannot_be_resized_the_head_drafts_a_chain_at_its_stored_sizes(trained, monkeypatch):
+    plain = trained.none.session().generate(PROMPT, max_tokens=20, speculate="off")
     monkeypatch.setattr(GraphSet, "resizes", lambda *_: False)
     with edge.Engine(trained.none.path, threads=1) as engine:
         for drafts in (GROWN, FIXED):
             reply = engine.session().generate(PROMPT, max_tokens=20, **drafts)
-            assert (reply.token_ids, reply.stats.accepted_tokens > 8) == (TEXT[9:29], True)
+            assert (reply.token_ids, reply.stats.accepted_tokens > 8) == (plain.token_ids, True)
 
 
 @pytest.mark.parametrize("trained", ["third"], indirect=True)

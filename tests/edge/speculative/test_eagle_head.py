@@ -116,7 +116,7 @@ def test_the_pickle_is_downloaded_only_where_there_is_nothing_else(checkpoint, t
     remote, asked = random_head(reference(checkpoint)).save(tmp_path / "remote", file), []
     (local := tmp_path / "local").mkdir()
 
-    def download(_, files, commit=None):
+    def download(_, files, commit=None, revision=None):
         asked.extend(files)
         for name in set(files) & {file, "config.json"}:
             shutil.copy(remote / name, local)
