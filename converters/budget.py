@@ -68,7 +68,7 @@ def first_that_fits(choices: Sequence[Package], limit: int, *, is_calibrated: bo
 
 def _needed_bytes(package: Package, is_calibrated: bool) -> float:
     """The higher of the two runtimes' peaks, as `edge inspect` would estimate them, with some headroom."""
-    recipe = RECIPES[package.layout.quantize]
+    recipe = package.recipe
     # Windows cannot remove a file that is still mapped.
     with tempfile.TemporaryDirectory(prefix="edge-budget-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "hollow.litertlm")
@@ -77,7 +77,7 @@ def _needed_bytes(package: Package, is_calibrated: bool) -> float:
         graphs = read_contents(bundle)
         peak = footprint.estimate(bundle, read_metadata(bundle), graphs).peak
     needed: float = max(peak.edge_lm, peak.litert_lm or 0)
-    if is_calibrated and isinstance(recipe.linear, Int4):
+    if is_calibrated and isinstance(recipe.linear, Int4) and not recipe.keeps_grids:
         matrices = graphs[names.DECODER].multiplied.values()
         needed += recipe.linear.int8_allowance * sum(matrix.bytes for matrix in matrices if matrix.dtype == "int4")
     return needed * _HEADROOM

@@ -12,7 +12,7 @@ from converters.graph import TfliteModel
 from converters.graph.external import movable_weights
 from converters.networks.model import build
 from converters.portability import Portability
-from converters.quantize import Recipe
+from converters.quantize import CARRY_OVER, RECIPES, Recipe
 from edge.bundle import external, names
 from edge.bundle.container import Kind, Part, write_bundle
 from edge.bundle.gpu import ACTIVATIONS_KEY, BACKENDS_KEY, EDGE_LM_BACKEND
@@ -52,6 +52,14 @@ class Package:
     sampling: Mapping[str, Any]
     layout: Layout
     source: Provenance = field(default_factory=Provenance)
+    has_grids: bool = False  # whether the source's layers are mostly in 4 bits already
+
+    @property
+    def recipe(self) -> Recipe:
+        """How the weights are stored, before any calibration."""
+        if self.has_grids and self.layout.quantize == "int4":
+            return CARRY_OVER
+        return RECIPES[self.layout.quantize]
 
     def write(self, path: Path, recipe: Recipe, progress: Progress | None = None, *, hollow: bool = False) -> None:
         """A hollow bundle has holes for its weights, and no checksums. It is quick to write, and only shows sizes."""

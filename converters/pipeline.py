@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from converters import budget, portability, provenance, specs
+from converters.added_error import AddedError
 from converters.chat import Chat, read_chat, require_usable, with_system
 from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
@@ -22,6 +23,7 @@ from converters.smoothing import smooth_model
 from converters.sources import advice
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.generation import GenerationConfig, default_options
+from converters.sources.opening import open_checkpoint
 from edge.bundle.container import BUNDLE_FILE
 from edge.errors import CheckpointError, StorageError, UsageError
 from edge.storage.files import require_writable, user_path
@@ -66,14 +68,15 @@ def convert(
     ignore_settings: Collection[str] = (),
     progress: Progress | None = None,
 ) -> Path:
-    """Convert a checkpoint folder or a Hub id to a .litertlm bundle, and return the bundle's path.
+    """Convert a checkpoint to a .litertlm bundle, and return the bundle's path.
 
     Args:
+        source: A folder, a Hub id, a GGUF file, or one on the Hub as in "OWNER/NAME:Q4_K_M".
         revision: The branch, tag or commit of a Hub id.
         system: The system message of every chat that has none of its own, in every runtime.
         max_memory: The most that a full chat may take in either runtime, in bytes or as in "3GB". Of `quantize` and
             `context`, those that are not given are chosen to fit.
-        quantize: "int8", "int4", "int4-fast" or "none".
+        quantize: "int8", "int4", "int4-fast" or "none". By default int8, or int4 for a source of about 4 bits.
         calibration: For 4 bits: a text file to calibrate on, True for text that the model writes, or False for none.
         context: The most tokens that the bundle holds. By default 4,096, or the model's own limit if that is less.
         image_tokens: The most tokens that a picture's rows take, in every runtime. Fewer is faster, with less detail.
@@ -107,7 +110,9 @@ def convert(
         if value is not None:
             user_path(name, value)
     path = _output_path(output)
-    checkpoint = Checkpoint(source, lora, revision)
+    checkpoint = open_checkpoint(source, lora, revision)
+    if quantize is _UNCHOSEN and checkpoint.has_few_bits:
+        quantizations = ["int4"]
     drafter_checkpoint = None if drafter is None else Checkpoint(drafter)
     family = _family(checkpoint)
     chat = read_chat(checkpoint)
@@ -145,7 +150,7 @@ def convert(
         activation_data_type=activation_data_type,
         external_weights=external_weights,
     )
-    unrounded = Package(spec, family, chat, portable, sampling, layout)
+    unrounded = Package(spec, family, chat, portable, sampling, layout, has_grids=checkpoint.has_grids)
     packages = [_prepared_for_rounding(unrounded, name) for name in quantizations]
     package = packages[0]
     if memory_limit is not None:
@@ -154,7 +159,10 @@ def convert(
     layout = package.layout
     warn_of_large_pictures(spec, layout.context)
 
-    recipe = RECIPES[layout.quantize]
+    recipe = package.recipe
+    if recipe.keeps_grids:
+        _refuse_calibration_file(calibration, checkpoint.name)
+        calibration = False
     if isinstance(recipe.linear, Int4) and calibration is not False:
         calibration_file = None if calibration is True else calibration
         recipe, progress = _calibrate(package.spec, recipe, chat, calibration_file, progress)
@@ -164,7 +172,10 @@ def convert(
         "ignore_settings": sorted(set(ignore_settings)),
     }
     origin = provenance.describe(checkpoint, drafter_checkpoint, chosen)
-    replace(package, source=origin).write(path, recipe, progress)
+    added_error = AddedError()
+    replace(package, source=origin).write(path, replace(recipe, watch=added_error.watch), progress)
+    if checkpoint.is_quantized and layout.quantize != "none":
+        _LOG.warning("%s is quantised already. %s", checkpoint.name, added_error.summary())
     return path
 
 
@@ -265,6 +276,12 @@ def _require_int4_fast(spec: specs.Model, family: str, calibration: object, lora
         raise UsageError("an int4-fast bundle takes no adapter at run time: merge it with --lora, or choose int4")
     if calibration is False:
         raise UsageError("int4-fast would ruin the model without calibration: leave that on, or choose int4")
+
+
+def _refuse_calibration_file(calibration: object, source: str) -> None:
+    if not isinstance(calibration, bool):
+        cure = "leave out --calibration, or convert the original checkpoint"
+        raise UsageError(f"the 4-bit blocks of {source} are carried over, so nothing is calibrated: {cure}")
 
 
 def _calibrate(

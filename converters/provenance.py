@@ -22,13 +22,15 @@ _PIECE = 1 << 20
 def describe(checkpoint: Checkpoint, drafter: Checkpoint | None, options: Mapping[str, Any]) -> Provenance:
     """`options` are those of the conversion that name no file."""
     source = _origin(checkpoint.files)
+    if source.id and checkpoint.file_name:
+        options = {**options, "file": checkpoint.file_name}
     adapter = None
     if files := checkpoint.adapter_files:
         adapter = replace(_origin(files), sha256=file_digest(files.path(lora.WEIGHTS)))
     return Provenance(
         id=source.id,
         revision=source.revision,
-        license=source.license,
+        license=source.license or checkpoint.license,
         adapter=adapter,
         drafter=_origin(drafter.files) if drafter else None,
         options=options,

@@ -2,20 +2,19 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from converters.graph import DType, Tensor, WeightChunk, WeightStream
-from converters.weights import Floats, Origin, Weight
+from converters.weights import BLOCK, Blocks, Floats, Origin, Weight
 
 Encoding = Callable[[Weight], Tensor]
 Adapt = Callable[[Sequence[Origin], Tensor, Tensor], Tensor]  # a linear layer's input and output, to the adapted output
 
-BLOCK = 32  # how many inputs share a scale in `int4`
 LEVELS = (-8, 7)  # the range of int4
 # The scales that are tried, as factors of the least one that clips no weight. A long row gains from clipping more.
 _BLOCK_FACTORS = (1.0, 0.96, 1.04, 0.92, 1.08, 0.88, 0.84, 0.78)
@@ -103,6 +102,43 @@ class Int4:
         return best.reshape(len(rows), -1)
 
 
+def on_its_grid(weight: Weight) -> Tensor:
+    """Store a weight's own 4-bit levels, with no rounding. Its offsets go into a small matrix in int8."""
+    grid = weight.grid
+    assert grid is not None
+    rows, inputs = weight.shape
+
+    def pieces() -> Iterator[Blocks]:
+        return (_with_positive_scales(grid.blocks(start, stop)) for start, stop in weight.spans())
+
+    def levels(blocks: Blocks) -> WeightChunk:
+        return Int4(BLOCK).chunk(blocks.levels.reshape(-1, inputs), blocks.scales)
+
+    def offsets(blocks: Blocks) -> WeightChunk:
+        return _round_rows(blocks.offsets * np.float32(BLOCK), _LEAST_FP16_SCALE)
+
+    offset_stream = WeightStream(lambda: map(offsets, pieces()))
+    offset_matrix = Tensor((rows, inputs // BLOCK), DType.INT8, offset_stream, f"{weight.name}.offsets")
+    stream = WeightStream(lambda: map(levels, pieces()), BLOCK, offsets=offset_matrix)
+    return Tensor(weight.shape, DType.INT4, stream, weight.name)
+
+
+def _with_positive_scales(blocks: Blocks) -> Blocks:
+    """The same values with scales above 0, which are the only ones that XNNPACK takes.
+
+    A block with a negative scale is mirrored. Its level -8 would become 8, which is past the range, so all its levels
+    move down by one and its offset makes up for that.
+    """
+    is_negative = blocks.scales < 0
+    scales = np.abs(blocks.scales)
+    levels = np.where(is_negative[..., None], -1 - blocks.levels, blocks.levels)
+    offsets = np.where(is_negative, blocks.offsets + scales, blocks.offsets)
+    is_flat = scales.astype(np.float16) == 0  # such a block is only its offset
+    levels[is_flat] = 0
+    scales[is_flat] = _LEAST_FP16_SCALE
+    return Blocks(levels, scales, offsets)
+
+
 def split_levels_and_scales(table: Tensor) -> tuple[Tensor, Tensor]:
     """Split an int8 matrix into its bare integers and its rows' scales."""
     stream = table.source
@@ -128,6 +164,8 @@ class Recipe:
     linear: Encoding
     table: Encoding
     sensitive: frozenset[Weight] = frozenset()  # the linear layers that are stored as the tables are
+    keeps_grids: bool = False  # a linear layer stays on its grid or, if it has none, is stored as the tables are
+    watch: Callable[[Weight, Tensor], None] | None = None  # is told of each weight, and of the constant made of it
 
     def for_encoders(self) -> "Recipe":
         """Store every layer as the tables are.
@@ -143,6 +181,7 @@ RECIPES = {
     "int4-fast": Recipe(Int4(None), int8),
     "none": Recipe(float32, float32),
 }
+CARRY_OVER = replace(RECIPES["int4"], keeps_grids=True)  # int4, for a source that has 4 bits already
 
 
 class ConstantPool:
@@ -155,12 +194,23 @@ class ConstantPool:
         self.fp16_safe = fp16_safe  # whether the graphs must stay right in float16
 
         def cached(encoding: Encoding) -> Encoding:
-            return functools.cache(_int8_for_fp16 if fp16_safe and encoding is int8 else encoding)
+            encode = _int8_for_fp16 if fp16_safe and encoding is int8 else encoding
+
+            def watched(weight: Weight) -> Tensor:
+                tensor = encode(weight)
+                if recipe.watch:
+                    recipe.watch(weight, tensor)
+                return tensor
+
+            return functools.cache(watched)
 
         as_linear = cached(recipe.linear)
         as_table = cached(recipe.table)
+        as_it_is = cached(on_its_grid)
 
         def encode_linear(weight: Weight) -> Tensor:
+            if recipe.keeps_grids:
+                return as_it_is(weight) if weight.grid else as_table(weight)
             if weight in recipe.sensitive or weight.shape[1] % BLOCK:
                 return as_table(weight)
             return as_linear(weight)

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float32]
 
+BLOCK = 32  # how many inputs share a scale, in a `Grid` and in `int4`
+
 _PIECE_ELEMENTS = 1 << 18  # 1 MiB of float32, which stays in the processor's cache while it is quantised
 
 
@@ -20,6 +22,34 @@ class Origin(NamedTuple):
     total: int
     rows: range
     scale: float = 1.0
+
+
+class Blocks(NamedTuple):
+    """Some rows of a 4-bit matrix. A value is its level times its block's scale, plus its block's offset."""
+
+    levels: NDArray[np.int8]  # [rows, blocks, BLOCK], from -8 to 7
+    scales: Floats  # [rows, blocks], of either sign or 0
+    offsets: Floats  # [rows, blocks]
+
+    def values(self) -> Floats:
+        values: Floats = self.levels * self.scales[..., None] + self.offsets[..., None]
+        return values.reshape(len(values), -1)
+
+    def scaled(self, factor: float) -> "Blocks":
+        return Blocks(self.levels, self.scales * np.float32(factor), self.offsets * np.float32(factor))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The `rows` of a matrix that its source has already quantised to 4 bits, or trained for that.
+
+    As the grid is what gives the rows, a weight whose rows are replaced cannot keep a grid that no longer holds.
+    """
+
+    blocks: Callable[[int, int], Blocks]
+
+    def __call__(self, start: int, stop: int) -> Floats:
+        return self.blocks(start, stop).values()
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,19 +71,31 @@ class Weight:
 
         return cls(name, shape, rows, streams=False)
 
+    @property
+    def grid(self) -> Grid | None:
+        """The 4-bit grid that the values lie on, if any. `scaled`, `part` and `stack` keep it."""
+        return self.rows if isinstance(self.rows, Grid) else None
+
     def read(self) -> Floats:
         return self.rows(0, self.shape[0])
 
     def pieces(self) -> Iterator[Floats]:
         """Read all the rows, a few at a time."""
+        return (self.rows(start, stop) for start, stop in self.spans())
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """Where each of the `pieces` starts and stops."""
         step = max(1, _PIECE_ELEMENTS // math.prod(self.shape[1:])) if self.streams else self.shape[0]
         for start in range(0, self.shape[0], step):
-            yield self.rows(start, min(start + step, self.shape[0]))
+            yield start, min(start + step, self.shape[0])
 
     def scaled(self, factor: float) -> "Weight":
         if factor == 1:
             return self
         origins = tuple(origin._replace(scale=origin.scale * factor) for origin in self.origins)
+        if grid := self.grid:
+            scaled = Grid(lambda start, stop: grid.blocks(start, stop).scaled(factor))
+            return replace(self, rows=scaled, origins=origins)
         return replace(self, rows=lambda start, stop: self.rows(start, stop) * np.float32(factor), origins=origins)
 
     def with_scaled_rows(self, factors: Callable[[], Floats]) -> "Weight":
@@ -77,6 +119,9 @@ class Weight:
         """Select the rows from `first` up to `end` of a stored weight."""
         origins = tuple(origin._replace(rows=origin.rows[first:end]) for origin in self.origins)
         shape = (end - first, *self.shape[1:])
+        if grid := self.grid:
+            part = Grid(lambda start, stop: grid.blocks(first + start, first + stop))
+            return replace(self, shape=shape, rows=part, origins=origins)
         return replace(
             self, shape=shape, rows=lambda start, stop: self.rows(first + start, first + stop), origins=origins
         )
@@ -97,19 +142,28 @@ def are_equal(first: Weight, second: Weight) -> bool:
 
 
 def stack(name: str, parts: Sequence[Weight]) -> Weight:
-    """Join the parts' rows, one part after another."""
+    """Join the parts' rows, one part after another. The whole has a grid if every part has one."""
+    grids = [part.grid for part in parts if part.grid]
 
-    def rows(start: int, stop: int) -> Floats:
-        found = []
-        for part in parts:
+    def spans(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """The index of each part that has some of these rows, and where they start and stop in it."""
+        for index, part in enumerate(parts):
             count = part.shape[0]
             if start < count and stop > 0:
-                found.append(part.rows(max(start, 0), min(stop, count)))
+                yield index, max(start, 0), min(stop, count)
             start -= count
             stop -= count
-        return np.concatenate(found)
+
+    def rows(start: int, stop: int) -> Floats:
+        return np.concatenate([parts[index].rows(first, end) for index, first, end in spans(start, stop)])
+
+    def blocks(start: int, stop: int) -> Blocks:
+        found = [grids[index].blocks(first, end) for index, first, end in spans(start, stop)]
+        levels, scales, offsets = zip(*found, strict=True)
+        return Blocks(np.concatenate(levels), np.concatenate(scales), np.concatenate(offsets))
 
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    whole = Weight(name, shape, Grid(blocks) if len(grids) == len(parts) else rows)
     if not all(part.origins for part in parts):
-        return Weight(name, shape, rows)
-    return Weight(name, shape, rows, origins=tuple(origin for part in parts for origin in part.origins))
+        return whole
+    return replace(whole, origins=tuple(origin for part in parts for origin in part.origins))

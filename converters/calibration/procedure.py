@@ -16,7 +16,7 @@ from converters.calibration.sensitivity import Predictions, disturbance, most_se
 from converters.calibration.text import TokenMatrix, read_text, sample_text
 from converters.chat import Chat
 from converters.graph import DType, Tensor, WeightChunk, WeightStream
-from converters.weights import Floats, Weight
+from converters.weights import BLOCK, Floats, Weight
 from edge.errors import CheckpointError, StorageError
 
 _LOG = logging.getLogger("edge")
@@ -143,7 +143,7 @@ class _Sweep:
         graph = BlockGraph(self._spec, index, length)
         step = max(_ROWS_AT_ONCE // length, 1)
         widths = {group: group[0].shape[1] for group in graph.groups.values()}
-        moments = {group: Moments(width) for group, width in widths.items() if width % quantize.BLOCK == 0}
+        moments = {group: Moments(width) for group, width in widths.items() if width % BLOCK == 0}
         for first in range(0, count, step):
             batch = slice(first, first + step)
             self._states[batch], seen = zip(*map(graph.run, self._ids[batch], self._states[batch]), strict=True)

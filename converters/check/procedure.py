@@ -105,7 +105,7 @@ def check(
 
 def _recorded_revision(extras: Extras, against: str) -> str | None:
     """The commit that the bundle was converted from, if it is compared with that repository."""
-    is_same_repository = against == extras.source.id and not Path(against).exists()
+    is_same_repository = against.partition(":")[0] == extras.source.id and not Path(against).exists()
     return extras.source.revision if is_same_repository else None
 
 
@@ -152,6 +152,11 @@ def _choose_reference(
     notes: list[str],
 ) -> Reference:
     """transformers, if it is wanted and installed, and otherwise edge-lm's own float conversion."""
+    if source.checkpoint.file_name:
+        if wanted == "transformers":
+            cure = "leave out --reference, or check against the original checkpoint"
+            raise UsageError(f"transformers is no reference for a GGUF file, of which it reads only a part: {cure}")
+        wanted = "graph"
     needed = {"torch": _INSTALL, "transformers": _INSTALL}
     if lora:
         needed["peft"] = "pip install peft"
@@ -160,7 +165,11 @@ def _choose_reference(
         raise UsageError(f"--reference transformers needs {missing}: run `{needed[missing]}`")
     if wanted != "graph" and not missing:
         return Transformers(source, _placeholders(extras))
-    cure = f" To compare with transformers, run `{needed[missing]}`." if missing else ""
+    cure = (
+        f" To compare with transformers, run `{needed[missing]}`."
+        if missing and not source.checkpoint.file_name
+        else ""
+    )
     notes.append(
         "The float graph is edge-lm's own conversion of the source. It shows rounding, damage and a wrong source, but "
         "cannot prove that edge-lm reads the model rightly. The tokenizer and the template were compared with the "

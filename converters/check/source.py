@@ -5,7 +5,7 @@ from pathlib import Path
 
 from converters.chat import read_chat
 from converters.pipeline import QUANTIZED_KEYS
-from converters.sources.checkpoint import Checkpoint
+from converters.sources.opening import open_checkpoint
 from converters.sources.prose import load_tokenizer
 from converters.sources.repository import Repository
 from converters.templates import turns
@@ -22,7 +22,7 @@ class SourceCheckpoint:
         user_path("--against", name)
         if lora is not None:
             user_path("--lora", lora)
-        self.checkpoint = Checkpoint(name, lora, revision)
+        self.checkpoint = open_checkpoint(name, lora, revision)
         self.revision = revision
         self.system = system
         self._lora = lora

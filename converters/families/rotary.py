@@ -11,7 +11,7 @@ from converters.weights import Floats
 from edge.errors import CheckpointError
 
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"  # what the model was trained on before its positions were scaled
-_ROPE_TYPES = {name: name for name in ("default", "linear", "llama3", "longrope", "proportional", "yarn")}
+_ROPE_TYPES = {name: name for name in ("default", "factors", "linear", "llama3", "longrope", "proportional", "yarn")}
 
 
 def read_rotary(
@@ -62,6 +62,8 @@ def rotary_from(
         return _rotary(inv_freq)
     if rope_type == "linear":
         return _rotary(inv_freq / rope.positive("factor"))
+    if rope_type == "factors":  # not one of transformers' types: GGUF stores a divisor for each frequency
+        return _rotary(inv_freq / np.asarray(rope.numbers("factors", len(inv_freq)), np.float32))
     original_context = contexts[0] if contexts else rope.size(_ORIGINAL_CONTEXT)
     if rope_type == "llama3":
         return _llama3(inv_freq, rope, original_context, rope.positive("factor"))

@@ -298,7 +298,22 @@ def fully_connected(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     options = {"keepNumDims": True, "asymmetricQuantizeInputs": weight.dtype != DType.FLOAT32}
     version = 5 if weight.dtype == DType.FLOAT32 else 12
     op = Op("FULLY_CONNECTED", [x, weight, bias], ("FullyConnectedOptions", options), version)
-    return Tensor((*x.shape[:-1], weight.shape[0]), x.dtype, op, weight.name.removesuffix(".weight"))
+    y = Tensor((*x.shape[:-1], weight.shape[0]), x.dtype, op, weight.name.removesuffix(".weight"))
+    if isinstance(weight.source, WeightStream) and weight.source.offsets:
+        return add(y, _block_offsets(x, weight.source.offsets))
+    return y
+
+
+def _block_offsets(x: Tensor, offsets: Tensor) -> Tensor:
+    """What a weight's offsets add to its product with [..., T, in]. LiteRT's blocks have no zero points.
+
+    All the values of a block have one offset, so it multiplies the block's inputs together. Their mean stands for
+    their sum, which could outgrow float16.
+    """
+    blocks = offsets.shape[1]
+    rows = (*x.shape[:-2], -1)
+    means = mean(reshape(x, [*rows, blocks, x.shape[-1] // blocks]))
+    return fully_connected(reshape(means, [*rows, blocks]), offsets)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: tuple[int, int] = (1, 1), dilation: int = 1) -> Tensor:

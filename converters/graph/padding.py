@@ -66,7 +66,8 @@ def _padded(weight: Tensor) -> Tensor:
         yield from stream.pieces()
         yield _zero_rows(weight, rows - weight.shape[0], stream.block)
 
-    return replace(weight, shape=(rows, *weight.shape[1:]), source=replace(stream, pieces=pieces, extends=weight))
+    longer = replace(stream, pieces=pieces, extends=weight, offsets=None)  # the graph has the offsets' ops already
+    return replace(weight, shape=(rows, *weight.shape[1:]), source=longer)
 
 
 def _zero_rows(weight: Tensor, count: int, block: int | None) -> WeightChunk:

@@ -42,6 +42,7 @@ class WeightStream:
     block: int | None = None
     bare: bool = False  # each integer stands for itself, and the pieces have no scales
     extends: "Tensor | None" = None  # a weight that is this one's first rows, and so needs no place of its own
+    offsets: "Tensor | None" = None  # [rows, blocks]: what is added to each value of a block, times `block`
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,10 +1,11 @@
-"""Says what to give instead of a training run's folder, an adapter or a quantised copy."""
+"""Says what to give instead of a training run's folder, an adapter, a quantised copy or a set of GGUF files."""
 
 import re
 import shlex
 from pathlib import Path, PurePosixPath
 
 from converters.sources.repository import Repository
+from edge.storage import gguf_names
 
 _QUANTIZED_ENDING = re.compile(r"([-_](unsloth|bnb|[48]-?bit|nf4|gptq|awq|int[48]|fp8|dynamic|mlx))+$", re.IGNORECASE)
 _DEEPEST_RUN = 2  # ms-swift puts each run in a folder of its own, and the Hub's cache has `snapshots/COMMIT`
@@ -23,6 +24,17 @@ def for_subfolders(files: Repository, markers: list[str]) -> str | None:
         return f"give {shlex.quote(str(Path(files.name, last)))}{others}"
     command = shlex.join(["hf", "download", files.name, "--include", f"{last}/*", "--local-dir", "."])
     return f"run `{command}` and give ./{last}{others}"
+
+
+def for_gguf_files(files: Repository) -> str | None:
+    """Say how to name one of the GGUF models in a folder or a repository, if it has any."""
+    models = gguf_names.models_among(files.listing(1))
+    if not models:
+        return None
+    if files.is_remote:
+        tags = ", ".join(dict.fromkeys(map(gguf_names.tag_of, models)))
+        return f"give {files.name}:TYPE, where TYPE is one of {tags}"
+    return f"give one of its GGUF files, such as {shlex.quote(str(Path(files.name, models[0])))}"
 
 
 def _in_natural_order(name: str) -> list[tuple[int, str]]:

@@ -32,10 +32,20 @@ class Checkpoint:
     Weights are downloaded from the Hub only once the config has proved usable.
     """
 
+    # What a source in another format may say of itself.
+    is_quantized = False
+    has_few_bits = False  # most of its layers' weights have fewer than 5 bits
+    has_grids = False  # most of them have a `Weight.grid`
+    file_name: str | None = None  # which of a repository's models it is
+    license: str | None = None  # for want of a model card
+
     def __init__(
         self, source: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None, revision: str | None = None
     ) -> None:
         files = Repository(source, ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *_OTHER_FILES], revision)
+        self._open(files, adapter)
+
+    def _open(self, files: Repository, adapter: str | os.PathLike[str] | None) -> None:
         self.files = files
         self.name = files.name
         self._is_chatterbox = not files.has("config.json") and any(map(files.has, [VOICE, *_CHATTERBOX_WEIGHTS]))
@@ -218,9 +228,12 @@ class Checkpoint:
         names = ({"config.json"} | self._opened) - {"tokenizer.json"}  # that one is large, and names no code
         return {name: self.json(name) for name in sorted(names)}
 
+    def _unknown_settings(self, ignored: Collection[str]) -> list[differences.Difference]:
+        return differences.unknown_settings(self.config, self.name, ignored)
+
     def _require_no_differences(self, ignored: Collection[str], as_drafter: bool) -> None:
         """Report all differences at once, so that the command in the message is the last that the user needs."""
-        found = differences.unknown_settings(self.config, self.name, ignored)
+        found = self._unknown_settings(ignored)
         if not as_drafter:  # the model checks each of a drafter's guesses, so its code cannot change a reply
             found += self.custom_code()
             found += differences.other_tokenizer(self._config_files())
@@ -256,4 +269,7 @@ def _not_a_checkpoint(files: Repository) -> CheckpointError:
         return CheckpointError(f"{files.name} has a checkpoint only in a subfolder: {cure}")
     if cure := advice.for_subfolders(files, [lora.CONFIG]):
         return CheckpointError(f"{files.name} has only an adapter, in a subfolder. After its base and --lora, {cure}")
-    return CheckpointError(f"{files.name} has no config.json, so it is not a Hugging Face checkpoint")
+    problem = f"{files.name} has no config.json, so it is not a Hugging Face checkpoint"
+    if cure := advice.for_gguf_files(files):
+        return CheckpointError(f"{problem}: {cure}")
+    return CheckpointError(problem)

@@ -25,6 +25,9 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._values.get(key), list)
+
     def assume(self, **defaults: Any) -> None:
         """Set a family's defaults for the keys that the file leaves out. A null stays, and switches a feature off."""
         self._values |= {key: value for key, value in defaults.items() if key not in self._given}

@@ -183,7 +183,7 @@ class Repository:
         if not self.has(name):
             return None
         path = self.folder / name
-        with _open_file(path) as file:
+        with open_file(path) as file:
             return decode_text(file.read(), path, CheckpointError)
 
     def json(self, name: str) -> dict[str, Any]:
@@ -210,7 +210,7 @@ class Repository:
     def pickled(self, file: str) -> dict[str, StoredTensor]:
         """The tensors in a file from `torch.save`, once it has been fetched."""
         path = self.folder / file
-        with _open_file(path):
+        with open_file(path):
             found = read_pickle(path)
         if not isinstance(found, dict) or not all(isinstance(array, np.ndarray) for array in found.values()):
             raise CheckpointError(f"{path} should hold only tensors by name: save the model's state_dict() in it")
@@ -233,7 +233,7 @@ class Repository:
 
 
 @contextlib.contextmanager
-def _open_file(path: Path) -> Iterator[BinaryIO]:
+def open_file(path: Path) -> Iterator[BinaryIO]:
     """Open a file, but refuse the broken link or Git LFS pointer that a copy or a clone can leave in its place."""
     try:
         if path.is_symlink() and not path.exists():
@@ -250,7 +250,7 @@ def _open_file(path: Path) -> Iterator[BinaryIO]:
 
 def _read_header(path: Path) -> list[StoredTensor]:
     try:
-        with _open_file(path) as file, safetensors.safe_open(path, "numpy"):  # the library checks the offsets
+        with open_file(path) as file, safetensors.safe_open(path, "numpy"):  # the library checks the offsets
             (length,) = struct.unpack("<Q", file.read(8))
             header = json.loads(file.read(length))
     except safetensors.SafetensorError as error:

@@ -155,6 +155,8 @@ def conversion_progress(source: str) -> Iterator[Progress]:
                 label = printable_line(f"Converting {source}")
                 bar = stack.enter_context(click.progressbar(length=total, label=label, file=sys.stderr))
             bar.update(done - bar.pos)
+            if done == total:
+                stack.close()  # ends the bar's line, as a warning may follow
 
         yield report
 

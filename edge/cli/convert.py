@@ -22,7 +22,11 @@ from edge.resolve import convert
 @click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub id.")
 @click.option("--system", metavar="TEXT", help="The system message of every chat that has none, in every runtime.")
 @click.option("--max-memory", metavar="SIZE", help="Choose the quantization and context that fit in this, such as 3GB.")
-@click.option("--quantize", type=click.Choice(["int8", "int4", "int4-fast", "none"]), help="By default int8.")
+@click.option(
+    "--quantize",
+    type=click.Choice(["int8", "int4", "int4-fast", "none"]),
+    help="By default int8, or int4 for a GGUF file of about 4 bits.",
+)
 @click.option("--calibration", metavar="FILE", help="Text to calibrate int4 on. By default the model writes its own.")
 @click.option("--no-calibration", is_flag=True, help="Make int4 in seconds, and less true to the model.")
 @click.option("--context", type=int, help="Most tokens in a chat. By default 4096, or the model's limit if less.")
@@ -63,7 +67,7 @@ from edge.resolve import convert
 def command(
     source: str, output: str, quantize: str | None, calibration: str | None, no_calibration: bool, **options: Any
 ) -> None:
-    """Convert a checkpoint folder or a Hugging Face id to a bundle."""
+    """Convert a checkpoint folder, a Hugging Face id or a GGUF file to a bundle."""
     if no_calibration and calibration is not None:
         raise UsageError("--calibration and --no-calibration contradict each other: give one of them")
     if calibration is None:

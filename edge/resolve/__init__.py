@@ -1,4 +1,4 @@
-"""Turns what the user calls a model (a bundle, a checkpoint folder or a Hub id) into a bundle on disk.
+"""Turns what the user calls a model (a bundle, a checkpoint folder, a GGUF file or a Hub id) into a bundle on disk.
 
 `convert` and the functions for adapters are the runtime's ways into the converter. Each imports it when called, so that
 a warm start never does.
@@ -18,7 +18,8 @@ from edge.bundle.adapter_file import AdapterFile, is_adapter_file
 from edge.bundle.metadata import Metadata
 from edge.errors import BundleError, CheckpointError, EdgeError, StorageError, UsageError
 from edge.resolve import hub
-from edge.resolve.folders import checkpoint_files
+from edge.resolve.folders import checkpoint_files, gguf_files
+from edge.storage import gguf_names
 from edge.storage.files import require_writable, user_path
 from edge.storage.hub import refuse_address
 
@@ -37,15 +38,15 @@ Progress = Callable[[int, int], None]
 _Converter = Callable[[str], None]
 
 _LOG = logging.getLogger("edge")
-_FORMS = "give a .litertlm file, a checkpoint folder or a Hub id (owner/name)"
+_FORMS = "give a .litertlm or .gguf file, a checkpoint folder or a Hub id (owner/name)"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def resolve_model(model: str | os.PathLike[str], progress: Progress | None = None, lora: str | None = None) -> Path:
     """Return the path of the model's bundle.
 
-    A checkpoint folder or a Hub id is converted into the cache, unless it is there and has not changed. With `lora`,
-    that conversion has inputs for adapters of its rank.
+    Any other form is converted into the cache, unless it is there and has not changed. With `lora`, that
+    conversion has inputs for adapters of its rank.
     """
     if not isinstance(model, str | os.PathLike) or model == "":
         raise UsageError(f"{model!r} names no model: {_FORMS}")
@@ -54,8 +55,14 @@ def resolve_model(model: str | os.PathLike[str], progress: Progress | None = Non
         source = str(path.resolve())
         update = _update_from_folder
     elif path.exists():
-        return path
-    elif _is_hub_id(model) and path.suffix != ".litertlm":
+        if not gguf_names.is_gguf(path):
+            return path
+        source = str(path.parent.resolve() / path.name)  # a link keeps its name, by which the other parts are found
+        update = _update_from_gguf
+    elif gguf_names.on_hub(model):
+        source = str(model)
+        update = _update_from_hub_gguf
+    elif _is_hub_id(model) and path.suffix != ".litertlm" and not gguf_names.is_gguf(path):
         source = str(model)
         update = _update_from_hub
     else:
@@ -82,10 +89,29 @@ def _origin(**facts: Any) -> dict[str, Any]:
 
 
 def _update_from_folder(entry: disk_cache.CacheEntry, convert_into_cache: _Converter) -> None:
-    origin = _origin(files=checkpoint_files(Path(entry.source)))
+    _update_from_files(entry, convert_into_cache, checkpoint_files(Path(entry.source)))
+
+
+def _update_from_gguf(entry: disk_cache.CacheEntry, convert_into_cache: _Converter) -> None:
+    _update_from_files(entry, convert_into_cache, gguf_files(Path(entry.source)))
+
+
+def _update_from_files(entry: disk_cache.CacheEntry, convert_into_cache: _Converter, files: dict[str, Any]) -> None:
+    origin = _origin(files=files)
     if not entry.is_fresh(origin):
         convert_into_cache(entry.source)
         entry.record(origin)
+
+
+def _update_from_hub_gguf(entry: disk_cache.CacheEntry, convert_into_cache: _Converter) -> None:
+    """Convert OWNER/NAME:TYPE unless the cache holds its latest commit, or the Hub does not answer."""
+    repository = entry.source.partition(":")[0]
+    recorded = entry.recorded_origin()
+    commit = recorded.get("commit") if isinstance(recorded, dict) else None
+    if entry.is_fresh(_origin(commit=commit)) and hub.head_commit(repository, hub.BRIEF_S) in (None, commit):
+        return
+    convert_into_cache(entry.source)
+    entry.record(_origin(commit=hub.cached_commit(repository)))
 
 
 def _update_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converter) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edge.errors import CheckpointError
+from edge.storage import gguf_names
 from edge.storage.files import fingerprint
 
 _SUFFIXES = (".json", ".jinja", ".safetensors", ".pt")
@@ -26,6 +27,14 @@ def checkpoint_files(folder: Path) -> dict[str, Any]:
             names.update(f"{subfolder}/{path.name}" for path in (folder / subfolder).glob("*"))
         names.update(_named_weights(folder))
         return {name: _file_fingerprint(folder / name) for name in sorted(names) if is_model_file(name)}
+    except OSError as error:
+        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def gguf_files(path: Path) -> dict[str, Any]:
+    """Fingerprint a GGUF file or, if it is one part of a model, all the parts."""
+    try:
+        return {name: _file_fingerprint(path.with_name(name)) for name in gguf_names.parts_of(path.name)}
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
 

@@ -13,6 +13,7 @@ from edge.bundle.litert_lm import SUFFIX
 from edge.bundle.metadata import read_metadata, why_no_text
 from edge.errors import CheckpointError, UsageError
 from edge.storage.files import user_path
+from edge.storage.gguf_names import is_gguf
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -30,6 +31,8 @@ class Candidate:
 
 def is_bundle(model: str) -> bool:
     path = user_path("model", model)
+    if is_gguf(path):
+        return False
     return path.is_file() or (path.suffix == SUFFIX and not path.is_dir())
 
 
