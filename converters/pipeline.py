@@ -173,8 +173,10 @@ def convert(
     }
     origin = provenance.describe(checkpoint, drafter_checkpoint, chosen)
     added_error = AddedError()
-    replace(package, source=origin).write(path, replace(recipe, watch=added_error.watch), progress)
     if checkpoint.is_quantized and layout.quantize != "none":
+        recipe = replace(recipe, watch=added_error.watch)
+    replace(package, source=origin).write(path, recipe, progress)
+    if recipe.watch:
         _LOG.warning("%s is quantised already. %s", checkpoint.name, added_error.summary())
     return path
 

@@ -165,7 +165,7 @@ class Recipe:
     table: Encoding
     sensitive: frozenset[Weight] = frozenset()  # the linear layers that are stored as the tables are
     keeps_grids: bool = False  # a linear layer stays on its grid or, if it has none, is stored as the tables are
-    watch: Callable[[Weight, Tensor], None] | None = None  # is told of each weight, and of the constant made of it
+    watch: Callable[[Weight, Tensor], Tensor] | None = None  # wraps each weight's constant, to see it being written
 
     def for_encoders(self) -> "Recipe":
         """Store every layer as the tables are.
@@ -195,14 +195,9 @@ class ConstantPool:
 
         def cached(encoding: Encoding) -> Encoding:
             encode = _int8_for_fp16 if fp16_safe and encoding is int8 else encoding
-
-            def watched(weight: Weight) -> Tensor:
-                tensor = encode(weight)
-                if recipe.watch:
-                    recipe.watch(weight, tensor)
-                return tensor
-
-            return functools.cache(watched)
+            if watch := recipe.watch:
+                return functools.cache(lambda weight: watch(weight, encode(weight)))
+            return functools.cache(encode)
 
         as_linear = cached(recipe.linear)
         as_table = cached(recipe.table)

@@ -14,6 +14,7 @@ import edge
 from edge.executor import Executor
 from tests.support.checkpoints import save_llama
 from tests.support.dialects import save_dialect
+from tests.support.gguf_files import contents_of, write_gguf
 
 transformers.logging.disable_progress_bar()
 
@@ -139,3 +140,22 @@ def calls(monkeypatch, no_drafts):
 
     monkeypatch.setattr(Executor, "_run", run)
     return seen
+
+
+@pytest.fixture(scope="session")
+def gguf_contents(checkpoint):
+    """The metadata and the tensors of `checkpoint` as a GGUF file."""
+    return contents_of(checkpoint)
+
+
+@pytest.fixture
+def save_gguf(gguf_contents, tmp_path):
+    """Writes `checkpoint` as a GGUF file, with some keys and tensors changed. None takes one out."""
+
+    def save(name="model.gguf", *, metadata=None, tensors=None, **options):
+        own_metadata, own_tensors = gguf_contents
+        kept = {key: tensor for key, tensor in (own_tensors | (tensors or {})).items() if tensor is not None}
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        return write_gguf(tmp_path / name, own_metadata | (metadata or {}), kept, **options)
+
+    return save

@@ -152,24 +152,21 @@ def _choose_reference(
     notes: list[str],
 ) -> Reference:
     """transformers, if it is wanted and installed, and otherwise edge-lm's own float conversion."""
-    if source.checkpoint.file_name:
-        if wanted == "transformers":
-            cure = "leave out --reference, or check against the original checkpoint"
-            raise UsageError(f"transformers is no reference for a GGUF file, of which it reads only a part: {cure}")
-        wanted = "graph"
     needed = {"torch": _INSTALL, "transformers": _INSTALL}
     if lora:
         needed["peft"] = "pip install peft"
+    if source.checkpoint.file_name:  # a GGUF file
+        if wanted == "transformers":
+            cure = "leave out --reference, or check against the original checkpoint"
+            raise UsageError(f"transformers is no reference for a GGUF file, of which it reads only a part: {cure}")
+        needed = {}
+        wanted = "graph"
     missing = next((name for name in needed if importlib.util.find_spec(name) is None), None)
     if wanted == "transformers" and missing:
         raise UsageError(f"--reference transformers needs {missing}: run `{needed[missing]}`")
     if wanted != "graph" and not missing:
         return Transformers(source, _placeholders(extras))
-    cure = (
-        f" To compare with transformers, run `{needed[missing]}`."
-        if missing and not source.checkpoint.file_name
-        else ""
-    )
+    cure = f" To compare with transformers, run `{needed[missing]}`." if missing else ""
     notes.append(
         "The float graph is edge-lm's own conversion of the source. It shows rounding, damage and a wrong source, but "
         "cannot prove that edge-lm reads the model rightly. The tokenizer and the template were compared with the "

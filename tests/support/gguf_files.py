@@ -1,0 +1,151 @@
+"""Tiny GGUF files, laid out from a checkpoint as llama.cpp's converter does it.
+
+The tensors' names come from the gguf package's own table, and their blocks from its quantisers.
+"""
+
+import json
+
+import gguf
+import numpy as np
+import safetensors.numpy
+import transformers
+
+from tests.support.checkpoints import BOS, END, TEMPLATE, byte_level_tokenizer
+from tests.support.paths import FIXTURES
+
+RECORDED = json.loads((FIXTURES / "gguf-tokenizers.json").read_text(encoding="utf-8"))
+_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "gemma4_text": "gemma4"}
+_PERMUTED = ("llama", "granite", "smollm3")
+_SIZES = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
+
+
+def write_gguf(path, metadata, tensors, kind="F32", tensors_in_a_part=0):
+    """`kind` is the type of the layers' matrices. A tensor may also be a pair, of its bytes and its type."""
+    metadata = {key: value for key, value in metadata.items() if value is not None}
+    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"), split_max_tensors=tensors_in_a_part)
+    for key, value in metadata.items():
+        value_type = gguf.GGUFValueType.get_type(value)
+        is_size = value_type == gguf.GGUFValueType.INT32
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_size else value_type)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, tuple):
+            writer.add_tensor(name, tensor[0], raw_dtype=gguf.GGMLQuantizationType[tensor[1]])
+        else:
+            stored = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 and name.startswith("blk.") else "F32"]
+            writer.add_tensor(name, gguf.quantize(tensor, stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def contents_of(folder):
+    """The metadata and the tensors of a checkpoint's GGUF file. Its tokenizer is always the tests' byte-level one."""
+    config = transformers.AutoConfig.from_pretrained(folder).get_text_config().to_dict()
+    name = _ARCHITECTURES.get(config["model_type"], config["model_type"])
+    keys = {key: config.get(setting) for key, setting in _SIZES.items()}
+    tensors = _tensors(folder, name, config)
+    _add_rope(keys, tensors, config)
+    if name in ("gemma3", "gemma4", "phi3"):
+        keys["attention.sliding_window"] = config["sliding_window"] or 0
+    if name in ("gemma3", "gemma4"):
+        keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in config["layer_types"]]
+    if name == "smollm3":
+        keys["attention.rope_pattern"] = [bool(rotates) for rotates in config["no_rope_layers"]]
+    if name == "gemma4":
+        layers = range(config["num_hidden_layers"])
+        keys["feed_forward_length"] = [len(tensors[f"blk.{layer}.ffn_up.weight"]) for layer in layers]
+        keys["attention.shared_kv_layers"] = config["num_kv_shared_layers"]
+        keys["embedding_length_per_layer_input"] = config["hidden_size_per_layer_input"]
+        keys["attention.key_length_swa"] = len(tensors["blk.0.attn_q_norm.weight"])
+        full_size = len(tensors[f"blk.{layers[-1]}.attn_q_norm.weight"])
+        keys["attention.key_length"] = keys["attention.value_length"] = full_size
+        tensors["rope_freqs.weight"] = np.where(np.arange(full_size // 2) < full_size // 8, 1, 1e30).astype(np.float32)
+    metadata = {"general.architecture": name} | {f"{name}.{key}": value for key, value in keys.items()}
+    return metadata | byte_level_metadata(config["vocab_size"]), tensors
+
+
+def byte_level_metadata(size):
+    definition = json.loads(byte_level_tokenizer().to_str())
+    added = {token["id"]: token for token in definition["added_tokens"]}
+    texts = {token: text for text, token in definition["model"]["vocab"].items()}
+    texts |= {token: entry["content"] for token, entry in added.items()}
+    kinds = dict.fromkeys(texts, gguf.TokenType.NORMAL)
+    for token, entry in added.items():
+        kinds[token] = gguf.TokenType.CONTROL if entry["special"] else gguf.TokenType.USER_DEFINED
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "qwen2",
+        "tokenizer.ggml.tokens": [texts.get(token, f"[PAD{token}]") for token in range(size)],
+        "tokenizer.ggml.token_type": [int(kinds.get(token, gguf.TokenType.UNUSED)) for token in range(size)],
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in definition["model"]["merges"]],
+        "tokenizer.ggml.bos_token_id": BOS,
+        "tokenizer.ggml.eos_token_id": END,
+        "tokenizer.chat_template": TEMPLATE,
+    }
+
+
+def recorded_tokenizer(name):
+    """The changes to `byte_level_metadata` that give one of the tokenizers whose ids llama.cpp recorded."""
+    case = RECORDED["cases"][name]
+    keys = (
+        dict.fromkeys(["pre", "merges", "bos_token_id", "eos_token_id"]) | RECORDED["vocabularies"][case["vocabulary"]]
+    )
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return metadata | case["metadata"] | {"tokenizer.chat_template": None}
+
+
+def _tensors(folder, architecture, config):
+    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, config["num_hidden_layers"])
+    tensors = {}
+    for name, values in safetensors.numpy.load_file(folder / "model.safetensors").items():
+        name = name.replace("language_model.", "").replace("layer_scalar", "layer_scalar.weight")
+        if architecture in _PERMUTED and (".q_proj." in name or ".k_proj." in name):
+            heads = config["num_attention_heads" if ".q_proj." in name else "num_key_value_heads"]
+            values = values.reshape(heads, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+        if architecture == "gemma3" and name.endswith("norm.weight"):
+            values = values + 1
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
+    return tensors
+
+
+def _add_rope(keys, tensors, config):
+    ropes = config["rope_parameters"]
+    rope = ropes.get("full_attention", ropes)
+    keys["rope.freq_base"] = float(rope["rope_theta"])
+    if "sliding_attention" in ropes:
+        keys["rope.freq_base_swa"] = float(ropes["sliding_attention"]["rope_theta"])
+    original = rope.get("original_max_position_embeddings")
+    if rope["rope_type"] in ("linear", "yarn"):
+        keys["rope.scaling.type"] = rope["rope_type"]
+        keys["rope.scaling.factor"] = rope["factor"]
+        keys["rope.scaling.original_context_length"] = original
+    elif rope["rope_type"] == "llama3":
+        size = config["head_dim"]
+        turns = original / (2 * np.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size))
+        kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
+        tensors["rope_freqs.weight"] = (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)
+    elif rope["rope_type"] == "longrope":
+        stretch = config["max_position_embeddings"] / original
+        keys["rope.dimension_count"] = 2 * len(rope["long_factor"])
+        keys["rope.scaling.original_context_length"] = original
+        keys["rope.scaling.attn_factor"] = float(np.sqrt(1 + np.log(stretch) / np.log(original)))
+        for length in ("long", "short"):
+            tensors[f"rope_factors_{length}.weight"] = np.array(rope[f"{length}_factor"], np.float32)
