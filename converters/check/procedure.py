@@ -105,7 +105,7 @@ def check(
 
 def _recorded_revision(extras: Extras, against: str) -> str | None:
     """The commit that the bundle was converted from, if it is compared with that repository."""
-    is_same_repository = against == extras.source.id and not Path(against).exists()
+    is_same_repository = against.partition(":")[0] == extras.source.id and not Path(against).exists()
     return extras.source.revision if is_same_repository else None
 
 
@@ -155,6 +155,12 @@ def _choose_reference(
     needed = {"torch": _INSTALL, "transformers": _INSTALL}
     if lora:
         needed["peft"] = "pip install peft"
+    if source.checkpoint.file_name:  # a GGUF file
+        if wanted == "transformers":
+            cure = "leave out --reference, or check against the original checkpoint"
+            raise UsageError(f"transformers is no reference for a GGUF file, of which it reads only a part: {cure}")
+        needed = {}
+        wanted = "graph"
     missing = next((name for name in needed if importlib.util.find_spec(name) is None), None)
     if wanted == "transformers" and missing:
         raise UsageError(f"--reference transformers needs {missing}: run `{needed[missing]}`")
