@@ -51,7 +51,15 @@ class WeightsSection:
     def __init__(self) -> None:
         self.buffers: dict[Tensor, ExternalBuffer] = {}
         self.size = 0
+        self._next_offset = 0
 
-    def place(self, tensor: Tensor, length: int) -> None:
-        self.buffers[tensor] = ExternalBuffer(_ID_BIT | len(self.buffers), self.size, length)
-        self.size += -(-length // ALIGNMENT) * ALIGNMENT
+    def place(self, tensor: Tensor, length: int, written: int) -> None:
+        """Of its `length`, only the `written` bytes are its own. The next weight lies over the rest."""
+        offset = self._next_offset
+        self.buffers[tensor] = ExternalBuffer(_ID_BIT | len(self.buffers), offset, length)
+        self.size = max(self.size, offset + _aligned(length))
+        self._next_offset = offset + _aligned(written)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

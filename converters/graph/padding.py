@@ -16,6 +16,7 @@ from converters.graph.rewrites import with_strided_slices
 from converters.graph.tensor import DType, Op, Signature, Tensor, WeightChunk, WeightStream
 
 _ROW_STEP = 128
+_SCALE = 2.0**-14  # the least normal float16, so that the added outputs stay small
 _MOST_ROWS_IN_A_LINE = 4 * 8192  # four to a texel, in the widest texture that every WebGPU device has
 
 
@@ -29,7 +30,7 @@ def safe_rows(rows: int) -> int:
 
 
 def with_padded_int4(signatures: Sequence[Signature]) -> list[Signature]:
-    """Add rows of zeros to each int4 matrix that needs them, and cut their outputs off again."""
+    """Add rows to each int4 matrix that needs them, and cut their outputs off again."""
     pad = functools.cache(_padded)  # so that the signatures still share their weights
     return [with_strided_slices(_rewritten(signature, pad)) for signature in signatures]
 
@@ -64,16 +65,16 @@ def _padded(weight: Tensor) -> Tensor:
 
     def pieces() -> Iterator[WeightChunk]:
         yield from stream.pieces()
-        yield _zero_rows(weight, rows - weight.shape[0], stream.block)
+        yield _padding(weight, rows - weight.shape[0], stream.block)
 
     longer = replace(stream, pieces=pieces, extends=weight, offsets=None)  # the graph has the offsets' ops already
     return replace(weight, shape=(rows, *weight.shape[1:]), source=longer)
 
 
-def _zero_rows(weight: Tensor, count: int, block: int | None) -> WeightChunk:
-    """Their scales are ones, since XNNPACK refuses a scale of zero."""
+def _padding(weight: Tensor, count: int, block: int | None) -> WeightChunk:
+    """A matrix's added rows need only scales, as the writer gives them no values. XNNPACK refuses a scale of zero."""
     if weight.dtype == DType.FLOAT32:
         return WeightChunk(np.zeros(count, np.float32))
     inputs = weight.shape[1]
-    scales = np.ones(count * inputs // block, np.float16) if block else np.ones(count, np.float32)
-    return WeightChunk(np.zeros((count, inputs // 2), np.uint8), scales)
+    scales = np.full(count * inputs // block, _SCALE, np.float16) if block else np.full(count, _SCALE, np.float32)
+    return WeightChunk(np.zeros(0, np.uint8), scales)

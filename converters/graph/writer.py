@@ -37,6 +37,13 @@ def _stored_size(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * _BITS[tensor.dtype] // 8
 
 
+def _written_size(tensor: Tensor) -> int:
+    """The rows that pad an int4 matrix have no values of their own. Any will do, so they lie over what follows it."""
+    assert isinstance(tensor.source, WeightStream)
+    plain = tensor.source.extends
+    return _stored_size(plain if plain and tensor.dtype == DType.INT4 else tensor)
+
+
 def _block_scales_size(tensor: Tensor, block: int) -> int:
     return 2 * math.prod(tensor.shape) // block
 
@@ -80,7 +87,7 @@ class TfliteModel:
 
     def weight_bytes(self) -> int:
         """Count the bytes that `write` will report to `advance`."""
-        return sum(map(_stored_size, self.weights() - self.extensions().keys()))
+        return sum(map(_written_size, self.weights() - self.extensions().keys()))
 
     def write(
         self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None, *, hollow: bool = False
@@ -122,7 +129,7 @@ class TfliteModel:
 def _write_values(file: BinaryIO, tensor: Tensor, values_at: int, advance: Callable[[int], None]) -> bytearray:
     """Stream a weight's values to this position, and return its scales."""
     assert isinstance(tensor.source, WeightStream)
-    end = values_at + _stored_size(tensor)
+    end = values_at + _written_size(tensor)
     all_scales = bytearray()
     for values, scales in tensor.source.pieces():
         file.seek(values_at)
@@ -220,11 +227,14 @@ class _Encoder:
         """Lay the weights out after the flatbuffer, and patch their offsets into it."""
         self.end = _aligned(len(head))
         self.guest_end = self.end
+        written_sizes = {values: _written_size(tensor) for tensor, (values, _) in self._stored.items()}
         offsets = {}
+        offset = self.end
         for index, (distance, size) in self._offset_fields.items():
-            struct.pack_into("<Q", head, len(head) - distance, self.end)
-            offsets[index] = self.end
-            self.end = _aligned(self.end + size)
+            struct.pack_into("<Q", head, len(head) - distance, offset)
+            offsets[index] = offset
+            self.end = max(self.end, _aligned(offset + size))
+            offset = _aligned(offset + written_sizes.get(index, size))
         for index, distance, lead in self._outer_fields:
             struct.pack_into("<Q", head, len(head) - distance, lead + offsets[index])
             if lead >= BLOCK:
@@ -403,7 +413,7 @@ class _Encoder:
             if block:
                 scales = self._streamed_buffer(_block_scales_size(tensor, block), _block_scales_size(stored, block))
             if stored in self._external:
-                self.weights_section.place(stored, _stored_size(stored))
+                self.weights_section.place(stored, _stored_size(stored), _written_size(stored))
                 values = 0  # the empty buffer
             else:
                 values = self._streamed_buffer(_stored_size(tensor), _stored_size(stored))
