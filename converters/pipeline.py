@@ -8,17 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from converters import budget, portability, provenance, specs
+from converters import budget, options, portability, provenance, specs
 from converters.added_error import AddedError
 from converters.chat import Chat, read_chat, require_usable, with_system
 from converters.families import FAMILIES, gemma4_assistant
 from converters.families.drafters import with_drafter
 from converters.families.pictures import warn_of_large_pictures, with_image_tokens
 from converters.families.whisper_generation import apply_generation_config
-from converters.networks.decoder import PREFILL_WIDTHS
 from converters.packing import Layout, Package, Progress
 from converters.quantize import RECIPES, Int4, Recipe
-from converters.rotation import can_rotate, rotate_model, with_int8_cache
+from converters.rotation import rotate_model, with_int8_cache
 from converters.smoothing import smooth_model
 from converters.sources import advice
 from converters.sources.checkpoint import Checkpoint
@@ -28,12 +27,10 @@ from edge.bundle.container import BUNDLE_FILE
 from edge.errors import CheckpointError, StorageError, UsageError
 from edge.storage.files import require_writable, user_path
 
-CONTEXTS = range(min(PREFILL_WIDTHS), (1 << 20) + 1)
 QUANTIZED_KEYS = ("quantization_config", "quantization")  # in a config.json; the second is MLX's
 
 _LOG = logging.getLogger("edge")
 _DEFAULT_CONTEXT = 4096
-_HIGHEST_RANK = 1024
 _CALIBRATION_SHARE = 980  # thousandths of a calibrated conversion's progress; the rest is the writing
 
 
@@ -94,17 +91,17 @@ def convert(
         ignore_settings: Keys of config.json or generation_config.json that edge-lm would refuse, to convert without.
         progress: Called with the work done so far, and its total: bytes of weights or, with calibration, thousandths.
     """
-    _require_among("quantize", quantize, RECIPES)
-    _require_among("kv_cache_type", kv_cache_type, ["fp32", "int8"])
-    _require_among("sliding_cache", sliding_cache, ["auto", "ring", "full"])
-    _require_among("activation_data_type", activation_data_type, ["fp32", "fp16"])
+    options.require_among("quantize", quantize, RECIPES)
+    options.require_among("kv_cache_type", kv_cache_type, ["fp32", "int8"])
+    options.require_among("sliding_cache", sliding_cache, ["auto", "ring", "full"])
+    options.require_among("activation_data_type", activation_data_type, ["fp32", "fp16"])
     memory_limit = None if max_memory is None else budget.parse_size(max_memory)
     quantizations = ["int8", "int4"] if memory_limit and quantize is _UNCHOSEN else [str(quantize)]
-    _check_choices(quantizations[-1], calibration, context, lora_rank)
-    _check_types(image_tokens, ignore_settings, progress)
+    options.check_ranges(quantizations[-1], calibration, context, lora_rank)
+    options.check_types(image_tokens, ignore_settings, progress)
     if external_weights and dynamic:
         raise UsageError("LiteRT-LM reads no external weights for a dynamic decoder: choose one of the two options")
-    _check_texts(revision=revision, system=system)
+    options.check_texts(revision=revision, system=system)
     user_path("source", source)
     for name, value in {"lora": lora, "drafter": drafter}.items():
         if value is not None:
@@ -125,9 +122,9 @@ def convert(
     if spec.synthesis and lora_rank:
         raise UsageError("a model that speaks takes no adapter at run time: merge it with --lora")
     if spec.decoder.widest_call:
-        _require_fit_for_scans(family, dynamic, activation_data_type)
+        options.require_fit_for_scans(family, dynamic, activation_data_type)
     if spec.decoder.mixtures:
-        _check_choices_for_experts(quantize, dynamic)
+        options.require_fit_for_experts(quantize, dynamic)
     most_context = _context(spec.decoder, context)
     if system is not None:
         chat = with_system(chat, system, most_context)
@@ -141,7 +138,7 @@ def convert(
     else:
         sampling = _default_options(GenerationConfig(checkpoint, ignore_settings), spec, chat)
     if quantize == "int4-fast":
-        _require_int4_fast(spec, family, calibration, lora_rank)
+        options.require_int4_fast(spec, family, calibration, lora_rank)
 
     layout = Layout(
         quantize=quantizations[0],
@@ -165,7 +162,7 @@ def convert(
 
     recipe = package.recipe
     if recipe.keeps_grids:
-        _refuse_calibration_file(calibration, checkpoint.name)
+        options.refuse_calibration_file(calibration, checkpoint.name)
         calibration = False
     if isinstance(recipe.linear, Int4) and calibration is not False:
         calibration_file = None if calibration is True else calibration
@@ -196,51 +193,6 @@ def _prepared_for_rounding(package: Package, quantize: str) -> Package:
     if layout.kv_cache_type == "int8":
         spec = with_int8_cache(spec)
     return replace(package, spec=spec, layout=layout)
-
-
-def _require_among(name: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def _check_choices(quantize: object, calibration: Any, context: object, lora_rank: object) -> None:
-    if context is not None and (type(context) is not int or context not in CONTEXTS):
-        raise UsageError(f"context must be a whole number from {CONTEXTS[0]} to {CONTEXTS[-1]:,}, not {context!r}")
-    if lora_rank is not None and (type(lora_rank) is not int or not 1 <= lora_rank <= _HIGHEST_RANK):
-        raise UsageError(f"lora_rank must be a whole number from 1 to {_HIGHEST_RANK:,}, not {lora_rank!r}")
-    if not isinstance(calibration, bool):
-        user_path("calibration", calibration)
-        if quantize not in ("int4", "int4-fast"):
-            raise UsageError(f"only int4 is calibrated, not {quantize}: choose int4, or leave out the calibration text")
-
-
-def _check_choices_for_experts(quantize: str, dynamic: bool) -> None:
-    if dynamic:
-        problem = "LiteRT-LM would read a whole prompt in one call, and give nearly all of it to every expert"
-        raise UsageError(f"a mixture of experts cannot be dynamic, as {problem}: leave out --dynamic")
-    if quantize == "int4-fast":
-        raise UsageError("int4-fast would ruin an expert that the calibration text seldom chooses: choose int4 or int8")
-
-
-def _check_types(image_tokens: object, ignore_settings: object, progress: object) -> None:
-    if image_tokens is not None and (type(image_tokens) is not int or image_tokens < 1):
-        raise UsageError(f"image_tokens must be a whole number, 1 or more, not {image_tokens!r}")
-    if isinstance(ignore_settings, str) or not isinstance(ignore_settings, Collection):
-        raise UsageError(f"ignore_settings must be a list of keys, not {ignore_settings!r}")
-    if progress is not None and not callable(progress):
-        raise UsageError(f"progress must be a function, not {progress!r}")
-
-
-def _check_texts(**texts: object) -> None:
-    for name, text in texts.items():
-        if text is None:
-            continue
-        if not (isinstance(text, str) and text.strip()):
-            raise UsageError(f"{name} must be a text that is not empty, not {text!r}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UsageError(f"{name} is not valid Unicode: it holds {text[error.start]!a}") from error
 
 
 def _recorded_calibration(package: Package, calibration: bool | str | os.PathLike[str]) -> bool | str:
@@ -283,32 +235,6 @@ def _default_options(generation: GenerationConfig, spec: specs.Model, chat: Chat
     return default_options(generation, spec.decoder.head.shape[0], chat.stop_tokens)
 
 
-def _require_fit_for_scans(family: str, dynamic: bool, activation_data_type: str) -> None:
-    """Refuse the options that Mamba-2 and gated delta layers cannot follow."""
-    if dynamic:
-        problem = f"with --dynamic LiteRT-LM reads a prompt in one call, but this {family} model needs chunks"
-        raise UsageError(f"{problem}: leave out --dynamic")
-    if activation_data_type == "fp16":
-        problem = f"this {family} model sums a whole chat in its state, which fp16 cannot hold"
-        raise UsageError(f"{problem}: leave out --activation-data-type")
-
-
-def _require_int4_fast(spec: specs.Model, family: str, calibration: object, lora_rank: int | None) -> None:
-    """With one scale for a whole row, 4 bits ruin a model unless it is both rotated and calibrated."""
-    if spec.synthesis or not can_rotate(spec):
-        raise UsageError(f"int4-fast would ruin a {family} model, which cannot be prepared for it: choose int4 or int8")
-    if lora_rank:
-        raise UsageError("an int4-fast bundle takes no adapter at run time: merge it with --lora, or choose int4")
-    if calibration is False:
-        raise UsageError("int4-fast would ruin the model without calibration: leave that on, or choose int4")
-
-
-def _refuse_calibration_file(calibration: object, source: str) -> None:
-    if not isinstance(calibration, bool):
-        cure = "leave out --calibration, or convert the original checkpoint"
-        raise UsageError(f"the 4-bit blocks of {source} are carried over, so nothing is calibrated: {cure}")
-
-
 def _calibrate(
     spec: specs.Model, recipe: Recipe, chat: Chat, file: str | os.PathLike[str] | None, progress: Progress | None
 ) -> tuple[Recipe, Progress]:
@@ -330,7 +256,7 @@ def _calibrate(
 
 def _context(spec: specs.Decoder, wanted: int | None) -> int:
     """The bundle's context length: the `wanted` one if the model allows it, or else the default."""
-    context = wanted or max(CONTEXTS[0], min(_DEFAULT_CONTEXT, spec.trained_context))
+    context = wanted or max(options.CONTEXTS[0], min(_DEFAULT_CONTEXT, spec.trained_context))
     if context > spec.trained_context:
         if spec.positions:
             raise UsageError(

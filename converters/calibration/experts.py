@@ -8,7 +8,7 @@ from converters.calibration.gptq import Moments, Rounded, round_together
 from converters.graph import ops, placeholder
 from converters.layers.experts import route
 from converters.layers.mlp import inner_entries
-from converters.weights import Floats, Weight
+from converters.weights import BLOCK, Floats, Weight
 
 
 def round_experts(spec: specs.Experts, rows: Floats, encoding: quantize.Int4) -> Iterator[tuple[Weight, Rounded]]:
@@ -28,7 +28,7 @@ def _round_expert(expert: specs.Mlp, rows: Floats, encoding: quantize.Int4) -> I
     gate_and_up = [layer.weight for layer in (expert.gate, expert.up) if layer]
     for weights, inputs in ((gate_and_up, rows), ([expert.down.weight], inner)):
         width = inputs.shape[1]
-        if width % quantize.BLOCK == 0:
+        if width % BLOCK == 0:
             moments = Moments(width)
             moments.add(inputs)
             yield from round_together(weights, moments, encoding)

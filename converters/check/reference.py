@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import edge
 from converters.check.passages import Logits, Medium, Passage, engine_logits
 from converters.check.source import SourceCheckpoint
-from converters.pipeline import CONTEXTS, convert
+from converters.options import CONTEXTS
+from converters.pipeline import convert
 from edge.disk_cache import cache_in
 from edge.templates.chat_template import Message, with_default_system
 

@@ -36,7 +36,7 @@ def convert_form(form, folder):
     model, options = (EXACT | ROUNDED)[form]
     source = save_published(folder / "source", **model, max_position_embeddings=1024, num_hidden_layers=3)
     (source / "generation_config.json").write_text(json.dumps({"eos_token_id": STOPS}))
-    with mock.patch("converters.pipeline._require_int4_fast"):  # calibration would give each processor other weights
+    with mock.patch("converters.options.require_int4_fast"):  # calibration would give each processor other weights
         path = converters.convert(source, folder / "tiny.litertlm", **{"quantize": "none"} | options)
     overlap = any(a.begin < b.begin < a.end for a, b in itertools.permutations(Bundle(path).sections, 2))
     assert overlap == ("separate_embedder" in options)
