@@ -228,9 +228,12 @@ class _Encoder:
         self.end = _aligned(len(head))
         self.guest_end = self.end
         written_sizes = {values: _written_size(tensor) for tensor, (values, _) in self._stored.items()}
+        padded_scales = self._padded_scales()
+        written_sizes |= padded_scales
         offsets = {}
         offset = self.end
-        for index, (distance, size) in self._offset_fields.items():
+        for index in sorted(self._offset_fields, key=lambda index: index in padded_scales):
+            distance, size = self._offset_fields[index]
             struct.pack_into("<Q", head, len(head) - distance, offset)
             offsets[index] = offset
             self.end = max(self.end, _aligned(offset + size))
@@ -246,6 +249,19 @@ class _Encoder:
                 scale_places = [(len(head) - vector + 4, size) for vector, size in self._row_scales.get(tensor, ())]
             values_at = self.weights_section.buffers[tensor].offset if tensor in self._external else offsets[values]
             self.places[tensor] = _Place(values_at, scale_places)
+
+    def _padded_scales(self) -> dict[int, int]:
+        """The buffers with the block scales of padded matrices, and how many bytes of each the real rows take.
+
+        Padding needs scales that are valid, but any will do. So these buffers come last, in the order in which they are
+        written, and each lies over the padding of the one before.
+        """
+        sizes = {}
+        for tensor, (_, scales) in self._stored.items():
+            stream = tensor.source
+            if isinstance(stream, WeightStream) and stream.extends and stream.block:
+                sizes[scales] = _block_scales_size(stream.extends, stream.block)
+        return sizes
 
     def _once(self, key: Hashable, build: Callable[[], int]) -> int:
         """Build an object the first time that its key is seen, and share it after that."""
