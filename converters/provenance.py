@@ -34,7 +34,7 @@ def describe(checkpoint: Checkpoint, drafter: Checkpoint | None, options: Mappin
         adapter=adapter,
         drafter=_origin(drafter.files) if drafter else None,
         options=options,
-        edge_lm_version=importlib.metadata.version("edge-lm"),
+        edge_lm_version=_own_version(),
     )
 
 
@@ -69,3 +69,10 @@ def _license(files: Repository) -> str | None:
         named = facts.get("license_name") or named
     names = named if isinstance(named, list) else [named]
     return ", ".join(name for name in names if isinstance(name, str))[:_LONGEST_LICENSE] or None
+
+
+def _own_version() -> str:
+    try:
+        return importlib.metadata.version("edge-lm")
+    except importlib.metadata.PackageNotFoundError:  # it runs from its source, without being installed
+        return "unknown"
