@@ -18,7 +18,8 @@ def first_tokens(engine, **adapter):
 @pytest.mark.parametrize("family", ["Granite 4", "Gemma 4"])
 def test_replies_are_those_of_the_base_and_of_merged_weights_on_the_cpu(tmp_path, convert, monkeypatch, family):
     source = FIXTURES / "gemma4-ple/checkpoint" if family == "Gemma 4" else save_published(tmp_path / "source", family)
-    adapter = save_strong_adapter(source, tmp_path / "adapter")
+    alpha = 256 if family == "Granite 4" else 32  # Granite scales down what each layer adds
+    adapter = save_strong_adapter(source, tmp_path / "adapter", lora_alpha=alpha)
     with in_litert_lm(convert(source)) as plain, in_litert_lm(convert(source, lora=adapter)) as merged:
         untuned = first_tokens(plain)
         tuned = first_tokens(merged)
