@@ -3,6 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PARALLEL := --numprocesses auto --maxprocesses 4
 QUICK := $(PARALLEL) --dist loadfile -m "not models and not gpu and not page and not speech"
+# What `make test` leaves to `make test-integration`, to stay quick.
+SLOW := tests/integration tests/converters/test_check.py tests/converters/test_calibration.py \
+	tests/converters/test_rotation.py tests/edge/cli/test_commands.py tests/edge/grammars/test_spellings.py
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
@@ -14,10 +17,10 @@ run: .venv/.runtime
 	$(BIN)/edge run $(MODEL) --prompt "What is the capital of France?"
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK) --ignore tests/integration
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK) $(addprefix --ignore ,$(SLOW))
 
 test-integration: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK) tests/integration
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK) $(SLOW)
 
 test-models: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) --dist worksteal -m "models and not gpu"
