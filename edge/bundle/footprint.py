@@ -70,19 +70,20 @@ def estimate(bundle: Bundle, metadata: Metadata, graphs: Mapping[str, Contents])
     signatures = read_signatures(bundle, section) if section else {}
     per_token, cache = _cache_bytes(signatures.get(names.DECODE), metadata)
 
-    in_edge_lm = weights + encoders + cache + _edge_lm_extra(bundle, metadata, signatures)
+    growth = _growth(metadata, signatures)
+    in_edge_lm = weights + encoders + cache + _edge_lm_extra(bundle, metadata, signatures, growth)
     in_litert_lm = None
     if litert_lm_support(bundle, metadata).runs:
         # On its first launch, LiteRT-LM holds a matrix twice as it packs it.
         largest = max((matrix.bytes for graph in graphs.values() for matrix in graph.multiplied.values()), default=0)
-        in_litert_lm = weights + encoders + largest + _litert_lm_extra(bundle, metadata, signatures, cache)
+        in_litert_lm = weights + encoders + largest + _litert_lm_extra(bundle, metadata, signatures, growth, cache)
     peak = Peak(in_edge_lm, in_litert_lm)
     return Footprint(weights, encoders, on_disk, per_token, cache, weights + encoders + cache, peak)
 
 
-def _edge_lm_extra(bundle: Bundle, metadata: Metadata, signatures: Mapping[str, SignatureInfo]) -> int:
+def _edge_lm_extra(bundle: Bundle, metadata: Metadata, signatures: Mapping[str, SignatureInfo], growth: Growth) -> int:
     """What edge-lm takes beside weights and cache."""
-    workloads = _workloads(bundle, _growth(metadata, signatures), for_litert_lm=False)
+    workloads = _workloads(bundle, growth, for_litert_lm=False)
     return _overhead(_EDGE_LM, workloads, signatures) + _checkpoint_bytes(signatures.get(names.DECODE), metadata)
 
 
@@ -94,9 +95,10 @@ def _checkpoint_bytes(decode: SignatureInfo | None, metadata: Metadata) -> int:
     return size * most_checkpoints(size)
 
 
-def _litert_lm_extra(bundle: Bundle, metadata: Metadata, signatures: Mapping[str, SignatureInfo], cache: int) -> int:
+def _litert_lm_extra(
+    bundle: Bundle, metadata: Metadata, signatures: Mapping[str, SignatureInfo], growth: Growth, cache: int
+) -> int:
     """What LiteRT-LM takes beside weights, with its cache. `cache` is the size of edge-lm's, which has no rings."""
-    growth = _growth(metadata, signatures)
     workloads = _workloads(bundle, growth._replace(scores=1), for_litert_lm=True)
     extra = _overhead(_LITERT_LM, workloads, signatures)
     if growth.scores > 1:  # it reads a whole prompt in one call, with a square mask and one head's scores
