@@ -57,9 +57,10 @@ class WeightsSection:
         """Of its `length`, only the `written` bytes are its own. The next weight lies over the rest."""
         offset = self._next_offset
         self.buffers[tensor] = ExternalBuffer(_ID_BIT | len(self.buffers), offset, length)
-        self.size = max(self.size, offset + _aligned(length))
-        self._next_offset = offset + _aligned(written)
+        self.size = max(self.size, offset + aligned(length))
+        self._next_offset = offset + aligned(written)
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
+    """Round up to where a weight may begin, in a weights section or after a flatbuffer."""
     return -(-size // ALIGNMENT) * ALIGNMENT

@@ -14,23 +14,18 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from converters.graph.external import WeightsSection
+from converters.graph.external import WeightsSection, aligned
 from converters.graph.rewrites import branches
 from converters.graph.tensor import DType, Op, Shape, Signature, Tensor, WeightStream
 from edge.bundle import external
 from edge.bundle.container import BLOCK, OWN_MODEL_AT, OWN_MODEL_MARK, Extent, Kind, next_block
 from edge.errors import CheckpointError
 
-_ALIGNMENT = 64
 _SLACK = 64  # kernels may read a few bytes past the last weight
 _MOST_TABLES = 980_000  # FlatBuffers' verifier stops at a million, and a few are not counted here
 _SCHEMA_VERSION = 3
 _IDENTIFIER = b"TFL3"
 _BITS = {DType.FLOAT32: 32, DType.FLOAT16: 16, DType.INT8: 8, DType.INT4: 4}
-
-
-def _aligned(offset: int) -> int:
-    return -(-offset // _ALIGNMENT) * _ALIGNMENT
 
 
 def _stored_size(tensor: Tensor) -> int:
@@ -225,7 +220,7 @@ class _Encoder:
 
     def _place_weights(self, head: bytearray) -> None:
         """Lay the weights out after the flatbuffer, and patch their offsets into it."""
-        self.end = _aligned(len(head))
+        self.end = aligned(len(head))
         self.guest_end = self.end
         written_sizes = {values: _written_size(tensor) for tensor, (values, _) in self._stored.items()}
         padded_scales = self._padded_scales()
@@ -236,8 +231,8 @@ class _Encoder:
             distance, size = self._offset_fields[index]
             struct.pack_into("<Q", head, len(head) - distance, offset)
             offsets[index] = offset
-            self.end = max(self.end, _aligned(offset + size))
-            offset = _aligned(offset + written_sizes.get(index, size))
+            self.end = max(self.end, aligned(offset + size))
+            offset = aligned(offset + written_sizes.get(index, size))
         for index, distance, lead in self._outer_fields:
             struct.pack_into("<Q", head, len(head) - distance, lead + offsets[index])
             if lead >= BLOCK:
