@@ -86,7 +86,7 @@ def _find_obstacle(needs: Needs, complete: bool) -> str | None:
 
 @functools.cache  # once, however often the graph is compiled
 def _warn_of_overflow(path: Path) -> None:
-    _LOG.warning("%s asks for fp32, and may be wrong in fp16: if it is, leave --activation-data-type out", path)
+    _LOG.warning("%s does not ask for fp16, and may be wrong in it: if it is, leave --activation-data-type out", path)
 
 
 def delegate_options(activations: str, *, share_constants: bool) -> dict[str, Any]:

@@ -67,10 +67,9 @@ def allowed_backends(section: Section) -> list[str]:
 def preferred_activations(section: Section) -> str:
     """The precision that a graph asks of a GPU: "fp16" or "fp32".
 
-    As in LiteRT-LM, the default is float16 for a decoder and float32 for an encoder. A mix counts as float32.
+    One that does not say gets float32, as does a mix: a graph that was not written for float16 can be wrong in it.
     """
-    default = "fp16" if section.name == names.DECODER else "fp32"
-    preference = section.items.get(ACTIVATIONS_KEY) or default
+    preference = section.items.get(ACTIVATIONS_KEY, "")
     return "fp16" if preference.lower() in ("fp16", "float16") else "fp32"
 
 

@@ -50,7 +50,8 @@ def test_the_extra_is_passed_over_if_it_lacks_the_c_api_as_on_windows(monkeypatc
 @pytest.mark.parametrize(
     ("graph", "wish", "precision"),
     [
-        (names.DECODER, None, "fp16"),
+        (names.DECODER, None, "fp32"),
+        (names.DECODER, "fp16", "fp16"),
         (names.VISION_ENCODER, None, "fp32"),
         (names.AUDIO_ENCODER, None, "fp32"),
         (names.VISION_ENCODER, "FLOAT16", "fp16"),
@@ -58,7 +59,7 @@ def test_the_extra_is_passed_over_if_it_lacks_the_c_api_as_on_windows(monkeypatc
         (names.DECODER, "fp32_fp16", "fp32"),
     ],
 )
-def test_a_graphs_precision_is_read_as_in_litert_lm(graph, wish, precision):
+def test_a_graph_gets_float16_only_if_it_asks(graph, wish, precision):
     items = {"model_type": graph} | ({"prefer_activation_type": wish} if wish else {})
     assert preferred_activations(Section(Kind.GRAPH, items, 0, 0)) == precision
 
