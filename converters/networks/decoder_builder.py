@@ -78,9 +78,10 @@ class DecoderBuilder:
             self._ragged = RaggedAttention(self._inputs.declare, self._positions, length, settings.context)
         else:
             self._inputs[names.MASK] = self._mask
-        if lora_rank:
-            kind = LiteRtLmLoraInputs if form.for_litert_lm else LoraInputs
-            self._pool = self._pool.with_lora(kind(lora_rank, self._inputs).adapt)
+        if lora_rank and form.for_litert_lm:
+            self._pool = self._pool.with_lora(LiteRtLmLoraInputs(lora_rank, self._inputs).adapt)
+        elif lora_rank:
+            self._pool = self._pool.with_lora(LoraInputs(lora_rank, self._inputs, rows_apart=form.ragged).adapt)
         self._local_mask = self._mask
         if self._spec.bidirectional_images == "sliding" and not (form.batched or form.ragged):
             self._local_mask = self._inputs.declare(names.LOCAL_MASK, self._mask.shape)

@@ -15,10 +15,14 @@ _ModuleDelta = Callable[[str, int, Tensor], Tensor]  # from a module's name, its
 
 
 class LoraInputs:
-    """Declares the two factors of each checkpoint module as PEFT has them, however the graph fuses or scales it."""
+    """Declares the two factors of each checkpoint module as PEFT has them, however the graph fuses or scales it.
 
-    def __init__(self, rank: int, inputs: SignatureInputs) -> None:
+    With `rows_apart`, each token has products of its own, for the reason that `layers.linear.float_product` gives.
+    """
+
+    def __init__(self, rank: int, inputs: SignatureInputs, *, rows_apart: bool) -> None:
         self._rank = rank
+        self._rows_apart = rows_apart
         self._inputs = inputs
         self._scale = inputs.declare(names.LORA_SCALE, [1])
         self._module_delta = functools.cache(self._make_module_delta)
@@ -30,8 +34,11 @@ class LoraInputs:
     def _make_module_delta(self, module: str, outputs: int, x: Tensor) -> Tensor:
         down = self._inputs.declare(names.LORA_DOWN + module, [1, x.shape[2], self._rank])
         up = self._inputs.declare(names.LORA_UP + module, [1, self._rank, outputs])
+        if self._rows_apart:
+            x = ops.reshape(x, [-1, 1, x.shape[2]])
         inner = ops.mul(ops.matmul(x, down), self._scale)
-        return ops.matmul(inner, up)
+        delta = ops.matmul(inner, up)
+        return ops.reshape(delta, [1, -1, outputs]) if self._rows_apart else delta
 
 
 class LiteRtLmLoraInputs:

@@ -27,7 +27,7 @@ RASPBERRY_PI_4 = "cortex-a72"
 ON_EVERY_CORE = ["adapter inputs", "int8 cache", "Qwen3", "Gemma 4", "Whisper"]
 RUNS = [(case, core) for case in CASES for core in CORES if core == PHONE or case in ON_EVERY_CORE]
 KINDS = ["none", "int8", "int4"]
-BATCHED = ["Qwen3", "Gemma 4"]
+BATCHED = {"Qwen3": "text", "Gemma 4": "text", "adapter inputs": "adapted"}
 WIDTHS = [1, 2, 8, 24]
 # A form of the decoder, and whether YNNPACK runs it.
 CHATS = [(form, True) for form in ("spans, and overlapping sections", "rings", "sliding spans", "int8 cache", "int4")]
@@ -133,8 +133,8 @@ def calls_for(core, kind, tiny_jobs):
     calls = {key: ("logits", tiny_jobs[key]) for key in chosen}
     _, bundle = tiny_jobs["Qwen3", "text", kind]
     calls["widths", kind] = ("logits_by_width", (bundle, WIDTHS))
-    for case in BATCHED:
-        calls["batch", case, kind] = ("logits_in_a_batch", (tiny_jobs[case, "text", kind][1],))
+    for case, job in BATCHED.items():
+        calls["batch", case, kind] = ("logits_in_a_batch", (tiny_jobs[case, job, kind][1], job == "adapted"))
     if kind == "none":
         for speculate in ("auto", "ngram"):
             options = {"speculate": speculate, "max_tokens": 40, "ignore_eos": True}
@@ -189,9 +189,10 @@ def test_a_call_of_one_token_differs_only_by_rounding(on_arm, core):
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", BATCHED)
-def test_a_quantised_model_gives_the_same_bits_in_a_batch_as_alone(on_arm, case, kind, core):
-    batched, alone = on_arm[core]["batch", case, kind]
-    (assert_close if kind == "none" else np.testing.assert_array_equal)(batched, alone)
+def test_a_sequence_gets_the_same_bits_in_a_batch_as_alone(on_arm, case, kind, core):
+    batched, alone, calls = on_arm[core]["batch", case, kind]
+    np.testing.assert_array_equal(batched, alone)
+    assert calls == (3 if kind == "none" else 1)
 
 
 @pytest.mark.parametrize("core", CORES)

@@ -29,17 +29,21 @@ def logits_by_width(bundle, widths):
     return found
 
 
-def logits_in_a_batch(bundle):
-    """Those of a step of three sequences that share a call, and of each alone."""
+def logits_in_a_batch(bundle, is_adapted):
+    """Those of a step of three sequences together, those of each alone, and how many calls the step took."""
     with edge.Engine(bundle, threads=1) as engine:
         decoder = engine._open().decoder
-        executors = [Executor(decoder) for _ in range(3)]
+        adapter = jobs.random_adapter(decoder) if is_adapted else None
+        executors = [Executor(decoder, adapter=adapter) for _ in range(3)]
         for executor, length in zip(executors, (5, 20, 70), strict=True):
             executor.prefill(jobs.IDS[:length])
         alone = [executor.fork().decode(jobs.IDS[0]).copy() for executor in executors]
         feeds = [Feed(executor, jobs.IDS[0]) for executor in executors]
-        FeedRunner(decoder).run(feeds)
-    return np.concatenate([feed.logits for feed in feeds]), np.array(alone)
+        runner = FeedRunner(decoder)
+        calls = runner.calls(feeds)
+        for call in calls:
+            runner.run(call)
+        return np.concatenate([feed.logits for feed in feeds]), np.array(alone), len(calls)
 
 
 def reply(bundle, message, options):

@@ -55,7 +55,12 @@ def batch(engine):
 
 
 def adapted(engine):
-    random, decoder = np.random.default_rng(0), engine._open().decoder
+    decoder = engine._open().decoder
+    return _batch(decoder, random_adapter(decoder))
+
+
+def random_adapter(decoder):
+    random = np.random.default_rng(0)
 
     def factors(sizes):
         return {
@@ -63,7 +68,7 @@ def adapted(engine):
             for name, (outputs, inputs) in sorted(sizes.items())
         }
 
-    return _batch(decoder, LoraAdapter.load(decoder, "random", factors).scaled(1))
+    return LoraAdapter.load(decoder, "random", factors).scaled(1)
 
 
 def _batch(decoder, adapter):
