@@ -50,7 +50,7 @@ class LoadedModel:
             context=self.decoder.context,
             vocabulary_size=self.decoder.vocabulary_size,
             media_markers=self.prompts.markers,
-            is_lowered=config.context not in (None, metadata.context),
+            is_lowered=self.decoder.context < (metadata.context or self.decoder.context),
         )
         self.adapters = LoraCache(self.decoder, self.text, adapter_reader)
         self.options = Options().overridden(metadata.extras.sampling)

@@ -66,18 +66,14 @@ def cheapest_chunks(count: int, widths: Collection[int], room: int) -> list[Chun
 def aligned_chunks(
     count: int, widths: Collection[int], room: int, spans: Collection[range], widest: int | None = None
 ) -> list[Chunk]:
-    """`cheapest_chunks` of up to `widest` tokens, but each span has a call of its own, or as few as can hold it."""
+    """`cheapest_chunks` of up to `widest` tokens, but each span has the narrowest call that holds it."""
     usual = [width for width in widths if width <= (widest or width)]
     chunks = []
     done = 0
     for span in sorted(spans, key=lambda span: span.start):
         chunks += cheapest_chunks(span.start - done, usual, room - done)
-        done = span.start
-        while left := span.stop - done:
-            fitting = [width for width in widths if width <= room - done]
-            width = min((width for width in fitting if width >= left), default=max(fitting))
-            chunks.append(Chunk(min(left, width), width))
-            done += chunks[-1].tokens
+        chunks.append(Chunk(len(span), min(width for width in widths if width >= len(span))))
+        done = span.stop
     return chunks + cheapest_chunks(count - done, usual, room - done)
 
 

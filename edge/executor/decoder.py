@@ -55,12 +55,16 @@ class DecoderGraphs:
         self.capacity = self.context if self.grows else tensors.length
         self.vocabulary_size = tensors.logits.shape[-1]
         self.pad_token = 0  # until the tokenizer has been asked
-        self.rotary_switch = metadata.extras.rotary_switch if self.resizable else None
+        self.rotary_switch = metadata.extras.rotary_switch
+        if self.rotary_switch and not self.grows and self.capacity > self.rotary_switch:
+            self.rotary_switch = 0  # the cache's length chooses the frequencies, so every sequence has the long ones
         self.has_batch = self.can_call(names.BATCH)
         self.samples_on_device = self.on_gpu and tensors.has_cache and tensors.batch_size == 1
         on_cpu = self.graph.backend.kind == "cpu"
         # The Interpreter would copy every cache in and out, so only XNNPACK's own backend gains by `ragged`.
         self.has_ragged = on_cpu and self.resizable and names.RAGGED in self.graph.signatures
+        if metadata.extras.quantization == "none" and not cpu.is_x86():
+            self.has_ragged = False  # see `repeatable`: one caller's reply would depend on who else is running
         # Once resized, `verify` and `decode` give the same bits, and differ in which processors they suit.
         prefers_verify = self.resizable and tensors.verifiers and on_cpu and not has_wide_vectors()
         self.step_signature = names.VERIFY if prefers_verify else tensors.decode_name
@@ -118,6 +122,8 @@ class DecoderGraphs:
             limit = min(length, metadata.context or length)
             is_placeholder = self.tensors.has_cache and limit == length and placeholders.is_placeholder(length)
             usual = placeholders.rounded(length) if is_placeholder else limit
+            if not self.resizable:  # a longer cache would give a short chat the rotary frequencies of a long one
+                usual = min(usual, metadata.extras.rotary_switch or usual)
         if wanted is not None and wanted > limit:
             advice = f"ask for less, or convert it again with --context {wanted}"
             path = self.graphs.bundle.path
@@ -230,14 +236,15 @@ class DecoderGraphs:
         return self._widest_prefill if self.grows else self._by_width[width]
 
     def chunks(self, position: int, count: int, whole: Collection[range], *, logits: bool) -> list[Chunk]:
-        """Calls for `count` tokens. Each range of `whole` goes in one, unless no fixed width holds it."""
+        """Calls for `count` tokens. Each range of `whole` goes in one."""
         chunk_size = min(filter(None, (self.graphs.config.chunk_size, self._widest_call)), default=None)
         if not self.tensors.has_cache:  # a call reads all the tokens anyway
             one_by_one = logits and self.tensors.gives_last_logits_only
             return [Chunk(1, 1)] * count if one_by_one or not count else [Chunk(count, count)]
+        if not self.resizable:
+            for span in whole:
+                self._require_a_call(position + span.start, len(span), logits=logits)
         if not self.resizable and (logits or not self.tensors.prefill_widths):
-            if logits and any(len(span) > 1 for span in whole):
-                raise UsageError("this graph gives logits one by one, but a picture's rows see each other: prefill it")
             return [Chunk(1, 1)] * count
         if self._looks_ahead and not (logits or whole):
             return self._litert_lm_chunks(position, count)
@@ -246,6 +253,21 @@ class DecoderGraphs:
         if self.grows:
             return chunking.keeping_whole(chunking.even_chunks(count, chunk_size), whole)
         return chunking.aligned_chunks(count, self._by_width, self.capacity - position, whole, chunk_size)
+
+    def _require_a_call(self, position: int, rows: int, *, logits: bool) -> None:
+        """Refuse a picture that no call holds. If it were cut, its first rows would not see the rest."""
+        if logits and rows > 1:
+            raise UsageError("this graph gives logits one by one, but a picture's rows see each other: prefill it")
+        if self.grows:
+            return
+        width = min((width for width in self._by_width if width >= rows), default=None)
+        if width is None:
+            widest = max(self._by_width)
+            problem = f"prefills at most {widest:,} tokens at once, but a picture's {rows:,} see each other"
+            raise self.graph.refusal(f"{problem}: convert it with `edge convert`, or export a wider prefill")
+        if (needed := position + width) > self.capacity:
+            problem = f"a picture's prefill takes {width:,} tokens, but {self.capacity - position:,} are left"
+            raise ContextError(f"{problem}: start a new chat, or use a larger context", needed, self.capacity)
 
     def _litert_lm_chunks(self, position: int, count: int) -> list[Chunk]:
         """The chunks that LiteRT-LM would cut, for a mask in which a chunk's end decides what each token sees."""

@@ -376,6 +376,7 @@ class Executor:
                         state.cache.clear()
                     step.call()
                     state.surplus = rows
+            # Reading them makes a GPU finish the call, so that is done only if they are kept.
             if state.activations is not None and (hidden := step.activations()) is not None:
                 self.store_activations(hidden[:rows])
             state.tokens.extend(tokens)

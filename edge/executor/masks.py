@@ -80,7 +80,7 @@ class Mask:
         return np.concatenate([_ring_positions(self._slots[:ring], position), np.where(fed < end, fed, _EMPTY)])
 
     def _last_visible(self, tokens: Sequence[Token], position: int, positions: NDArray[np.int32]) -> NDArray[np.int32]:
-        """The last position that each row sees. Of a picture that the chunk cuts, that is the last one fed."""
+        """The last position that each row sees."""
         reach = positions.copy()
         if self._rule.everything:
             reach[: len(tokens)] = position + len(tokens) - 1

@@ -122,8 +122,11 @@ class Verifier(LogitsSource):
         for entry in entries:
             started = time.perf_counter()
             next(entry.drafter.guesses(self.executor, ids, self._options), None)
-            self._have_read_prompt.add(entry.stats)
-            entry.stats.add_debt(self._in_steps(time.perf_counter() - started))
+            self._book_reading(entry.stats, self._in_steps(time.perf_counter() - started))
+
+    def _book_reading(self, stats: AcceptanceStats, cost: float) -> None:
+        self._have_read_prompt.add(stats)
+        stats.add_debt(cost)
 
     def _in_steps(self, seconds: float) -> float:
         return seconds / self._costs.step_s if self._costs.step_s else 0.0
@@ -226,8 +229,7 @@ class Verifier(LogitsSource):
             cost = self._in_steps(now - started)
             started = now
             if stats not in self._have_read_prompt:  # its first level took that long only because it read the prompt
-                self._have_read_prompt.add(stats)
-                stats.add_debt(cost)
+                self._book_reading(stats, cost)
                 cost = 0.0
             spent += cost
             next_level_chance = 0.0  # that it has a right token, if it does as well as this one

@@ -1,5 +1,6 @@
 """Decoders on the GPU delegate, against the CPU. That one loads at all shows that it is fully delegated."""
 
+import functools
 import json
 import os
 import threading
@@ -57,6 +58,7 @@ def source_of(family, folder):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gives_the_logits_of_the_cpu(family, tmp_path, convert, pair):
     source = source_of(family, tmp_path)
+    pair = functools.partial(pair, context=256)  # Phi's would end at its rotary switch
     cpu, on_gpu = pair(convert(source))
     exact = last_logits(cpu)
     assert_close(last_logits(on_gpu), exact)
@@ -181,7 +183,7 @@ class TestOptions:
 
     def test_fp16_on_a_bundle_that_asks_for_fp32_warns(self, checkpoint, convert, pair, caplog):
         pair(convert(checkpoint), activation_data_type="fp16")
-        assert "may be wrong in fp16" in caplog.text
+        assert "does not ask for fp16, and may be wrong" in caplog.text
 
 
 def test_a_graph_that_is_not_fully_delegated_is_refused_with_the_op(checkpoint, convert, monkeypatch):

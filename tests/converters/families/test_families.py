@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 import edge
+from edge.executor import Executor, GraphSet
 from tests.support.checkpoints import (
     LLAMA,
     assert_close,
@@ -70,6 +71,30 @@ class TestRotarySwitch:
         core.prefill(ids)
         core.prefill(ids[:20])
         assert_close(core.executor.decode(ids[20]), reference_logits(source, ids[:21])[-1])
+
+    def test_a_cache_of_a_fixed_length_ends_there_by_default(self, source, load, monkeypatch):
+        monkeypatch.setattr(GraphSet, "resizes", lambda *_: False)  # as on a GPU
+        monkeypatch.setattr("converters.networks.decoder_settings.PREFILL_WIDTHS", [8])  # the cache holds the widest
+        engine = load(source)
+        ids = random_ids(SWITCH + 1)
+        assert_close(engine.session().logits(ids[:10]), reference_logits(source, ids[:10]))
+        with pytest.raises(edge.ContextError, match="load it with a larger context"):
+            engine.session().logits(ids)
+
+    def test_keys_from_a_long_fixed_cache_are_not_taken_for_short_ones(self, source, load, monkeypatch):
+        engine = load(source)
+        with monkeypatch.context() as patch:
+            patch.setattr(GraphSet, "resizes", lambda *_: False)
+            with edge.Engine(engine.path, threads=1, context=2 * SWITCH) as fixed:
+                ids = random_ids(SWITCH + 5)
+                assert_close(fixed.session().logits(ids), reference_logits(source, ids))
+                executor = Executor(fixed._open().decoder)
+                executor.prefill(ids[:20])
+                snapshot = executor.snapshot()
+        executor = Executor(engine._open().decoder)
+        executor.load(snapshot)
+        executor.advance_to(ids[:20])
+        assert_close(executor.decode(ids[20]), reference_logits(source, ids[:21])[-1])
 
     @pytest.mark.parametrize("options", [{"context": SWITCH}, {}], ids=["bundle", "app"])
     def test_a_context_that_ends_there_has_the_short_ones_in_litert_lm(self, source, load, options):

@@ -162,11 +162,11 @@ def test_padding_never_passes_the_end_of_the_cache(count, spare):
     ("span", "room", "chunks"),
     [
         (range(5, 25), 999, [(5, 8), (20, 32), (15, 32)]),
-        (range(40), 999, [(32, 32), (8, 8)]),
-        (range(28, 40), 45, [(28, 32), (8, 8), (4, 8)]),
+        (range(32), 999, [(32, 32), (8, 8)]),
+        (range(34, 40), 42, [(32, 32), (2, 8), (6, 8)]),
     ],
 )
-def test_a_span_gets_the_narrowest_call_that_holds_it_or_else_the_widest_that_fit(span, room, chunks):
+def test_a_span_gets_the_narrowest_call_that_holds_it(span, room, chunks):
     assert chunking.aligned_chunks(40, [1, 8, 32], room, [span]) == chunks
 
 

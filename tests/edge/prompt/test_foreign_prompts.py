@@ -263,13 +263,17 @@ def test_our_bundle_has_a_width_for_a_picture_of_the_released_size(tmp_path, loa
     assert chat_in_litert_lm(engine.path, ["the town"], max_tokens=4) != [""]
 
 
-def test_a_picture_that_no_width_holds_sees_what_has_been_fed_as_in_litert_lm(tmp_path, square, monkeypatch):
-    monkeypatch.setattr("converters.networks.decoder.DecoderGraph._prefill_widths", lambda _: [8])
-    own = converters.convert(save_gemma3(tmp_path / "source"), tmp_path / "own", quantize="none", sliding_cache="full")
-    path = repacked(own, tmp_path / "b.litertlm")
-    with edge.Engine(path, threads=1, max_tokens=0) as engine:  # LiteRT-LM cuts its chunks from the prompt's start
-        prompts = {"?" * n: engine.conversation().send(["?" * n, edge.Image(square)]).prompt_ids for n in range(1, 9)}
-        (row,) = engine.tokenize("<image_soft_token>")
-        (start,) = engine.tokenize("<start_of_image>")
-    text = next(text for text, ids in prompts.items() if ids.index(start) % 8 == 7 and row not in ids)
-    assert_answers_as_litert_lm(path, [text, square, "Who?"])
+@pytest.mark.parametrize(
+    ("width", "error", "message"),
+    [(8, edge.BundleError, "at most 8 tokens at once"), (120, edge.ContextError, "prefill takes 120 tokens")],
+)
+def test_a_picture_that_attends_both_ways_is_refused_rather_than_cut(
+    tmp_path, load, monkeypatch, width, error, message
+):
+    monkeypatch.setattr("converters.networks.decoder.DecoderGraph._prefill_widths", lambda _: [width])
+    monkeypatch.setattr(GraphSet, "resizes", lambda *_: False)
+    chat = load(save_gemma3(tmp_path / "source"), context=128).conversation()
+    with pytest.raises(error, match=message):
+        chat.send(["Who is that by the harbour?", picture()])
+    assert chat.messages == []
+    assert len(chat.send("Who?", max_tokens=2, ignore_eos=True).token_ids) == 2
