@@ -71,9 +71,19 @@ def served(client: openai.OpenAI) -> Probes:
     def completes() -> bool:
         return bool(client.completions.create(model="smol", prompt="Once upon a", max_tokens=4).choices[0].text)
 
+    def respond(text: str, **fields: Any) -> Any:
+        return client.responses.create(model="smol", input=text, max_output_tokens=48, temperature=0, **fields)
+
+    def follows() -> bool:
+        first = respond(QUESTION)
+        second = respond("And of Italy?", previous_response_id=first.id)
+        return "Rome" in second.output_text
+
     return {
         "Server: a streamed chat": streams,
         "Server: plain completion": completes,
+        "Server: the Responses API": lambda: "Paris" in respond(QUESTION).output_text,
+        "Server: a response that follows a stored one": follows,
         "Server: a JSON schema": lambda: json.loads(said(client, response_format=form)) == {"city": "Oslo"},
         "Server: log-probabilities": lambda: ask(client, logprobs=True, top_logprobs=2).choices[0].logprobs.content,
         "Server: several choices": lambda: len(ask(client, n=2, temperature=1).choices) == 2,
