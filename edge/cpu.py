@@ -6,11 +6,20 @@ import itertools
 import platform
 from pathlib import Path
 
+import numpy as np
+
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
 def is_x86() -> bool:
     return platform.machine() in ("x86_64", "AMD64")
+
+
+def has_wide_vectors() -> bool:
+    """Whether it has AVX-512. NumPy knows that on every system."""
+    found = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    names = [*found.get("baseline", ()), *found.get("found", ())]
+    return any(name.startswith(("AVX512", "X86_V4")) for name in names)
 
 
 def extensions() -> set[str]:

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from edge import cpu
 from edge.backends import Graph, allocate
-from edge.backends.choice import has_wide_vectors
 from edge.bundle import names
 from edge.bundle.container import Kind
 from edge.bundle.metadata import Metadata
@@ -66,7 +65,7 @@ class DecoderGraphs:
         if metadata.extras.quantization == "none" and not cpu.is_x86():
             self.has_ragged = False  # see `repeatable`: one caller's reply would depend on who else is running
         # Once resized, `verify` and `decode` give the same bits, and differ in which processors they suit.
-        prefers_verify = self.resizable and tensors.verifiers and on_cpu and not has_wide_vectors()
+        prefers_verify = self.resizable and tensors.verifiers and on_cpu and not cpu.has_wide_vectors()
         self.step_signature = names.VERIFY if prefers_verify else tensors.decode_name
         self._several_signature = self.step_signature  # gives the logits of several tokens
         self._widest_call = metadata.extras.widest_call if self.resizable else None

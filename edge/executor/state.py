@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from edge.backends import Arrays
 from edge.executor.checkpoints import Checkpoints
 from edge.executor.kv_cache import KVCache
-from edge.executor.tokens import Slot, Token
+from edge.executor.tokens import Slot, Token, common_prefix_length
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,7 @@ class SequenceState:
     def shared_length(self, sequence: Sequence[Token]) -> int:
         """How many of the tokens that `sequence` begins with are also this state's first."""
         with self.lock:
-            held = len(self.tokens)
-            pairs = enumerate(zip(self.tokens, sequence, strict=False))
-            count = next((index for index, (old, new) in pairs if old != new), min(held, len(sequence)))
+            count = common_prefix_length(self.tokens, sequence)
             last = self.tokens[count - 1] if count else None
         # The rows of a picture that attends both ways depend on each other, so a part of them is of no use.
         if isinstance(last, Slot) and last.span.bidirectional and last.row + 1 < last.span.count:

@@ -35,6 +35,14 @@ def ids_of(tokens: Iterable[Token]) -> list[int]:
     return [token.token if isinstance(token, Slot) else token for token in tokens]
 
 
+def common_prefix_length(first: Sequence[Token], second: Sequence[Token]) -> int:
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:  # the usual case, which this finds far sooner
+        return shorter
+    differences = (index for index in range(shorter) if first[index] != second[index])
+    return next(differences, shorter)
+
+
 def without_media(tokens: Iterable[Token]) -> list[Token]:
     """Equal tokens that no longer keep their pictures and clips in memory, and so cannot give their rows."""
     bare = functools.cache(lambda span: replace(span, rows=no_rows))

@@ -8,6 +8,7 @@ import numpy as np
 
 from edge.decoding.options import Options
 from edge.executor import Executor, Logits, Token
+from edge.executor.tokens import common_prefix_length
 from edge.speculative.drafter import DraftPath, Guess, Ids
 from edge.speculative.eagle_head import EagleCache, EagleHead, Prediction
 
@@ -67,7 +68,7 @@ class EagleDrafter:
         tokens = [*executor.tokens, ids[-1]]
         long_rope = executor.decoder.uses_long_rope(len(executor.tokens))
         # Past the rotary switch, all the hidden states change.
-        shared = _shared(self._tokens, tokens) if long_rope == self._long_rope else 0
+        shared = common_prefix_length(self._tokens, tokens) if long_rope == self._long_rope else 0
         start = max(0, min(shared - 1, self._cache.context_rows, len(tokens) - 2))
         self._tokens = self._tokens[:shared]
         self._long_rope = long_rope
@@ -92,10 +93,3 @@ def _promising(level: Sequence[_Node], chances: Sequence[float], options: Option
     best = heapq.nlargest(_BRANCHES, level, key=lambda node: node.chance)
     settled = options.draft_tokens and sum(chance >= best[0].chance for chance in chances) >= options.draft_tokens
     return [] if settled else best
-
-
-def _shared(old: list[Token], new: list[Token]) -> int:
-    """The length of their common prefix."""
-    if old == new[: len(old)]:
-        return len(old)
-    return next((index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new))

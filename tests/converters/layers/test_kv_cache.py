@@ -42,7 +42,7 @@ def test_a_head_takes_a_byte_for_each_entry_and_two_for_its_scales(path):
 
 
 def test_xnnpack_repacks_floats_and_not_integers(path, monkeypatch):
-    monkeypatch.setattr("edge.executor.decoder.has_wide_vectors", lambda: True)
+    monkeypatch.setattr("edge.cpu.has_wide_vectors", lambda: True)
     with edge.Engine(path, threads=1) as engine:
         session = engine.session()
         graph = engine._open().decoder.graph

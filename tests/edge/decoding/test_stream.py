@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import edge
-from edge.backends.choice import has_wide_vectors
+from edge.cpu import has_wide_vectors
 from edge.decoding import stream as stream_module
 from edge.executor import Executor
 from edge.executor.kv_cache import KVCache

@@ -100,7 +100,7 @@ def test_rounded_activations_round_alike(load, checkpoint, compare, quantize):
 def test_the_signatures_for_wide_and_narrow_vectors_give_the_same_bits(load, checkpoint, monkeypatch, quantize):
     logits = {}
     for wide in (False, True):
-        monkeypatch.setattr("edge.executor.decoder.has_wide_vectors", lambda wide=wide: wide)
+        monkeypatch.setattr("edge.cpu.has_wide_vectors", lambda wide=wide: wide)
         engine = load(checkpoint, quantize=quantize)
         rows = [(session := engine.session()).logits(random_ids(100)), session.logits([9]), session.logits([9, 8, 7])]
         logits[engine._model.decoder.graph.loaded - {"prefill_128"}] = np.concatenate(rows)
