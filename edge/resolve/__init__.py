@@ -5,11 +5,10 @@ a warm start never does.
 """
 
 import contextlib
-import importlib.metadata
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from edge.bundle.adapter_file import AdapterFile, is_adapter_file
 from edge.bundle.metadata import Metadata
 from edge.errors import BundleError, CheckpointError, EdgeError, StorageError, UsageError
 from edge.resolve import hub
+from edge.resolve.converter import converter_digest
 from edge.resolve.folders import checkpoint_files, gguf_files
 from edge.storage import gguf_names
 from edge.storage.files import require_writable, user_path
@@ -83,9 +83,8 @@ def _convertible(model: str | os.PathLike[str]) -> tuple[str, _Update] | None:
             return None
         # A link keeps its name, by which the other parts are found.
         return str(path.parent.resolve() / path.name), _update_from_gguf
-    if gguf_names.on_hub(model):
-        return str(model), _update_from_hub_gguf
-    if is_hub_id(model) and path.suffix != ".litertlm" and not gguf_names.is_gguf(path):
+    is_named_as_a_file = path.suffix == ".litertlm" or gguf_names.is_gguf(path)
+    if gguf_names.on_hub(model) or (is_hub_id(model) and not is_named_as_a_file):
         return str(model), _update_from_hub
     refuse_address(model)
     raise BundleError(f"{model} does not exist: {_FORMS}")
@@ -96,8 +95,8 @@ def is_hub_id(name: object) -> bool:
 
 
 def _origin(**facts: Any) -> dict[str, Any]:
-    """What a bundle is made from. Another version of edge-lm may convert the same files differently."""
-    return {"edge-lm": importlib.metadata.version("edge-lm"), **facts}
+    """What a bundle is made from. Another converter may convert the same files differently."""
+    return {"edge-lm": converter_digest(), **facts}
 
 
 def _update_from_folder(entry: disk_cache.CacheEntry, convert_into_cache: _Converter) -> None:
@@ -115,19 +114,9 @@ def _update_from_files(entry: disk_cache.CacheEntry, convert_into_cache: _Conver
         entry.record(origin)
 
 
-def _update_from_hub_gguf(entry: disk_cache.CacheEntry, convert_into_cache: _Converter) -> None:
-    """Convert OWNER/NAME:TYPE unless the cache holds its latest commit, or the Hub does not answer."""
-    repository = entry.source.partition(":")[0]
-    recorded = entry.recorded_origin()
-    commit = recorded.get("commit") if isinstance(recorded, dict) else None
-    if entry.is_fresh(_origin(commit=commit)) and hub.head_commit(repository, hub.BRIEF_S) in (None, commit):
-        return
-    convert_into_cache(entry.source)
-    entry.record(_origin(commit=hub.cached_commit(repository)))
-
-
 def _update_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converter) -> None:
     """Convert a Hub model unless the cache holds its latest commit. A cached bundle waits only briefly for the Hub."""
+    repository = hub.repository_of(entry.source)
     recorded = entry.recorded_origin()
     if not isinstance(recorded, dict):
         recorded = {}
@@ -135,13 +124,14 @@ def _update_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converte
     files = recorded.get("files")
     if not entry.is_fresh(_origin(commit=commit, files=files)):
         _require_cache(entry)
-        head = hub.head_commit(entry.source, hub.PATIENT_S, retries=True)
-        _convert_from_hub(entry, convert_into_cache, head)
+        head = hub.head_commit(repository, hub.PATIENT_S, retries=True)
+        with _offering_the_earlier_bundle(entry, "edge-lm has changed", is_whole=entry.is_fresh(recorded)):
+            _convert_from_hub(entry, convert_into_cache, head)
         return
 
-    head = hub.head_commit(entry.source, hub.BRIEF_S)
+    head = hub.head_commit(repository, hub.BRIEF_S)
     if head is None:
-        if hub.cached_commit(entry.source, since=entry.path.stat().st_mtime) not in (None, commit):
+        if hub.cached_commit(repository, since=entry.path.stat().st_mtime) not in (None, commit):
             _catch_up_with_hub_cache(entry, convert_into_cache, files)
     elif head != commit:
         _catch_up_with_hub(entry, convert_into_cache, files, head)
@@ -153,20 +143,29 @@ def _catch_up_with_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Conver
         with contextlib.suppress(StorageError):  # a cache that cannot be written still holds the right bundle
             entry.record(_origin(commit=head, files=files))
         return
-    try:
+    with _offering_the_earlier_bundle(entry, f"{entry.source} has changed on the Hub"):
         _convert_from_hub(entry, convert_into_cache, head)
+
+
+@contextlib.contextmanager
+def _offering_the_earlier_bundle(entry: disk_cache.CacheEntry, cause: str, is_whole: bool = True) -> Iterator[None]:
+    """Add to a conversion's error why it was needed, and where the bundle that it would have replaced is."""
+    try:
+        yield
     except (CheckpointError, StorageError) as error:
-        earlier = f"{entry.source} has changed on the Hub; to run the earlier model, give {entry.path}"
-        raise type(error)(f"{error}. {earlier}") from error
+        if not is_whole:
+            raise
+        raise type(error)(f"{error}. {cause}; to run the earlier model, give {entry.path}") from error
 
 
 def _catch_up_with_hub_cache(entry: disk_cache.CacheEntry, convert_into_cache: _Converter, files: Any) -> None:
     """Try to convert a later commit that has been downloaded, perhaps only in part, while the Hub does not answer."""
-    commit = hub.cached_commit(entry.source)
+    repository = hub.repository_of(entry.source)
+    commit = hub.cached_commit(repository)
     if files and commit and files == hub.cached_model_files(entry.source, commit):
         return
     try:
-        if hub.cached_snapshot(entry.source) is None:
+        if hub.cached_snapshot(repository) is None:
             raise CheckpointError("none of its files has been downloaded")
         _convert_from_hub(entry, convert_into_cache, None)
     except EdgeError as error:
@@ -175,13 +174,14 @@ def _catch_up_with_hub_cache(entry: disk_cache.CacheEntry, convert_into_cache: _
 
 def _convert_from_hub(entry: disk_cache.CacheEntry, convert_into_cache: _Converter, head: str | None) -> None:
     """Convert, and record the commit. With no `head` the Hub has just failed, so its cache serves if it can."""
-    repository = entry.source
+    repository = hub.repository_of(entry.source)
     commit = head or hub.cached_commit(repository)
-    snapshot = None if head else hub.cached_snapshot(repository)
-    convert_into_cache(str(snapshot or repository))
+    has_tag = repository != entry.source  # only the converter can tell which file a tag means
+    snapshot = None if head or has_tag else hub.cached_snapshot(repository)
+    convert_into_cache(str(snapshot or entry.source))
     # The converter asks the Hub too. If that request failed, or met a new push, it took another commit.
     if commit is not None and commit == hub.cached_commit(repository):
-        entry.record(_origin(commit=commit, files=hub.cached_model_files(repository, commit)))
+        entry.record(_origin(commit=commit, files=hub.cached_model_files(entry.source, commit)))
     else:
         entry.record(_origin(commit=None, files=None))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from edge.resolve.folders import is_model_file
+from edge.storage import gguf_names
 from edge.storage.hub import with_retries
 
 T = TypeVar("T")
@@ -20,6 +21,11 @@ PATIENT_S = 10.0  # how long to wait when there is no such model, or the Hub has
 
 _LOG = logging.getLogger("edge")
 _WITHHELD = (401, 403, 404)
+
+
+def repository_of(model: str) -> str:
+    """The Hub id in OWNER/NAME or OWNER/NAME:TAG."""
+    return model.partition(":")[0]
 
 
 def head_commit(repository: str, seconds: float, *, retries: bool = False) -> str | None:
@@ -54,12 +60,12 @@ def head_commit(repository: str, seconds: float, *, retries: bool = False) -> st
         return None
 
 
-def model_files(repository: str, commit: str) -> str | None:
+def model_files(model: str, commit: str) -> str | None:
     """A digest of the commit's files that a conversion may depend on, or None if the Hub does not tell."""
     from huggingface_hub import HfApi
 
     def ask() -> str:
-        return _digest(HfApi().list_repo_tree(repository, revision=commit, recursive=True))
+        return _digest(model, HfApi().list_repo_tree(repository_of(model), revision=commit, recursive=True))
 
     try:
         return _call_with_timeout(PATIENT_S, ask)
@@ -67,12 +73,12 @@ def model_files(repository: str, commit: str) -> str | None:
         return None
 
 
-def cached_model_files(repository: str, commit: str) -> str | None:
+def cached_model_files(model: str, commit: str) -> str | None:
     """The digest of `model_files` from the Hub's cache, or None if that lacks the commit's listing."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:
-        return _digest(get_cached_repo_tree(repository, revision=commit))
+        return _digest(model, get_cached_repo_tree(repository_of(model), revision=commit))
     except errors.CachedRepoTreeNotFoundError:
         return None
 
@@ -101,8 +107,9 @@ def _cache_folder(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser().absolute() / f"models--{repository.replace('/', '--')}"
 
 
-def _digest(listing: Iterable[Any]) -> str:
-    blobs = {item.path: getattr(item, "blob_id", None) for item in listing if is_model_file(item.path)}
+def _digest(model: str, listing: Iterable[Any]) -> str:
+    counts = gguf_names.has_suffix if gguf_names.on_hub(model) else is_model_file
+    blobs = {item.path: getattr(item, "blob_id", None) for item in listing if counts(item.path)}
     return hashlib.sha256(json.dumps(blobs, sort_keys=True).encode()).hexdigest()
 
 

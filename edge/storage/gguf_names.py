@@ -9,6 +9,8 @@ SUFFIX = ".gguf"
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w./+-]*)", re.ASCII)
 _PART = re.compile(r"(?P<model>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
+# Files that lie beside a model: its encoders, a drafter, or the statistics that it was quantised with.
+_COMPANION = re.compile(r"mmproj|^(mtp|dflash|eagle3|dspark)-|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
 _TYPE = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?\d\d))$", re.IGNORECASE)
 
 
@@ -23,6 +25,10 @@ def is_gguf(path: Path) -> bool:
             return file.read(len(MAGIC)) == MAGIC
     except OSError:
         return False
+
+
+def has_suffix(name: str) -> bool:
+    return name.lower().endswith(SUFFIX)
 
 
 def on_hub(source: object) -> tuple[str, str] | None:
@@ -43,8 +49,8 @@ def parts_of(name: str) -> list[str]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """The first file of each GGUF model. A projector for pictures is no model."""
-    files = (name for name in names if name.lower().endswith(SUFFIX) and "mmproj" not in name.lower())
+    """The first file of each GGUF model."""
+    files = (name for name in names if has_suffix(name) and not _COMPANION.search(PurePosixPath(name).name))
     return sorted({parts_of(name)[0] for name in files})
 
 

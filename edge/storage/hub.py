@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from edge.errors import CheckpointError
+from edge.storage import gguf_names
 
 T = TypeVar("T")
 
@@ -15,7 +16,7 @@ PAUSES_S = (1.0, 4.0)  # before each further attempt
 _BUSY = (429, 500, 502, 503, 504)
 _LONGEST_PAUSE_S = 60
 _ADDRESS = re.compile(
-    r"(hf://|(https?://)?(www\.)?(huggingface|hf)\.co/)(?P<repository>[\w.-]+/[\w.-]+?)(\.git)?"
+    r"(hf://|(https?://)?(www\.)?(huggingface|hf)\.co/)(?P<repository>[\w.-]+/[\w.-]+?)(\.git)?(?P<tag>:[\w.+-]+)?"
     r"(/(?P<view>tree|blob|resolve)/(?P<revision>[^/?#]+)(?P<path>/[^?#]*)?)?/?([?#].*)?"
 )
 
@@ -28,6 +29,10 @@ def refuse_address(source: object) -> None:
     repository = match["repository"]
     path = (match["path"] or "").strip("/")
     flags = [] if match["revision"] in (None, "main") else ["--revision", match["revision"]]
+    if match["tag"]:  # as Ollama names a GGUF model
+        raise CheckpointError(f"{source} is an address: give {repository}{match['tag']}")
+    if gguf_names.has_suffix(path):
+        raise CheckpointError(f"{source} is an address: give {shlex.join([f'{repository}:{path}', *flags])}")
     if path.endswith(".litertlm"):
         flags.insert(0, path)
     elif path and match["view"] == "tree":

@@ -57,21 +57,31 @@ def _locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Repos
 
 
 def _choose(repository: Repository, tag: str) -> str:
-    """The model whose file has this name, or a name that ends with this tag in any case."""
+    """The model whose file has this name, or has this tag in its name."""
     names = repository.listing(_DEEPEST_FILE)
     if tag in names:
         return tag
-    models = gguf_names.models_among(names)
-    ending = re.compile(rf"(.*[-.])?{re.escape(tag)}", re.IGNORECASE)
-    matches = [name for name in models if gguf_names.tag_of(name) == tag.upper()]
-    matches = matches or [name for name in models if ending.fullmatch(gguf_names.model_name(name))]
+    matches = _with_tag(gguf_names.models_among(names), tag)
     if not matches:
         cure = advice.for_gguf_files(repository) or "check the name and the network, or leave out the tag"
         raise CheckpointError(f"{repository.name} has no GGUF file for {tag}: {cure}")
-    if len(set(map(gguf_names.model_name, matches))) > 1:
+    # A model may be there both whole and split. Two files that are alike but for their folders may be two models.
+    forms = {len(gguf_names.parts_of(name)) for name in matches}
+    if len(set(map(gguf_names.model_name, matches))) > 1 or len(forms) < len(matches):
         cure = f"give {repository.name}:FILE, where FILE is one of {', '.join(matches)}"
         raise CheckpointError(f"{repository.name} has several GGUF files for {tag}: {cure}")
-    return min(matches, key=len)  # a model may be there both whole and split
+    return min(matches, key=len)
+
+
+def _with_tag(models: list[str], tag: str) -> list[str]:
+    """Those of this type, or else whose names end with the tag, or else have it as a word. Case does not count."""
+    if of_this_type := [name for name in models if gguf_names.tag_of(name) == tag.upper()]:
+        return of_this_type
+    word = re.escape(tag)
+    for pattern in (rf"(^|[-.]){word}$", rf"(^|[-.]){word}[-.]"):
+        if found := [name for name in models if re.search(pattern, gguf_names.model_name(name), re.IGNORECASE)]:
+            return found
+    return []
 
 
 def _require_whole(headers: list[Header], source: str) -> None:

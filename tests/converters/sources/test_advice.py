@@ -64,6 +64,8 @@ def test_a_run_on_the_hub_leads_to_a_download(checkpoint, tmp_path, refusal, mon
         (f"{PAGE}/blob/main/config.json", "give the Hub id, owner/model"),
         (f"{PAGE}/tree/v2", "`hf download owner/model --revision v2` and give the path that it prints"),
         (f"{PAGE}/tree/main/last", "--include 'last/*' --local-dir .` and give ./last"),
+        ("hf.co/owner/model:Q4_K_M", "give owner/model:Q4_K_M"),
+        (f"{PAGE}/blob/v2/a-Q4_0.gguf", "give owner/model:a-Q4_0.gguf --revision v2"),
         (f"{PAGE}/resolve/main/a.litertlm", "`hf download owner/model a.litertlm` and give the path that it prints"),
     ],
 )

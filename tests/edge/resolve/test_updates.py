@@ -177,6 +177,28 @@ def test_another_version_of_edge_lm_converts_again(hub, old, offline):
     assert load() == (old, False)
 
 
+def test_if_a_later_converter_lacks_the_checkpoint_the_error_gives_the_earlier_bundle(hub, monkeypatch):
+    path = resolve_model(MODEL)
+    shutil.rmtree(hub.cache)
+    hub.set_offline()
+    monkeypatch.setattr(locating, "converter_digest", lambda: "later")
+    with pytest.raises(edge.CheckpointError, match="edge-lm has changed") as refusal:
+        load()
+    assert str(refusal.value).endswith(str(path))
+
+
+def test_a_gguf_model_is_converted_again_only_when_its_files_change(hub, save_gguf, tmp_path):
+    hub.commits[OLD] = save_gguf("first/m-F32.gguf").parent
+    assert load(f"{MODEL}:F32")[1]
+    hub.push(shutil.copytree(tmp_path / "first", tmp_path / "later"))
+    (tmp_path / "later/README.md").write_text("A model card")
+    assert not load(f"{MODEL}:F32")[1]
+    hub.commits["c" * 40] = save_gguf("last/m-F32.gguf", metadata={"general.architecture": "other"}).parent
+    hub.main = lambda: "c" * 40
+    with pytest.raises(edge.CheckpointError, match=r"architecture.*to run the earlier model"):
+        load(f"{MODEL}:F32")
+
+
 def test_a_saved_chat_goes_on_with_the_new_commit(hub, retrained, tmp_path):
     with edge.Engine(MODEL) as engine:
         chat = engine.conversation()
