@@ -71,7 +71,7 @@ def convert(
         system: The system message of every chat that has none of its own, in every runtime.
         max_memory: The most that a full chat may take in either runtime, in bytes or as in "3GB". Of `quantize` and
             `context`, those that are not given are chosen to fit.
-        quantize: "int8", "int4", "int4-fast" or "none". By default int8, or int4 for a source of about 4 bits.
+        quantize: "int8", "int4", "int4-fast" or "none". By default int8, or int4 to keep a source's 4-bit blocks.
         calibration: For 4 bits: a text file to calibrate on, True for text that the model writes, or False for none.
         context: The most tokens that the bundle holds. By default 4,096, or the model's own limit if that is less.
         image_tokens: The most tokens that a picture's rows take, in every runtime. Fewer is faster, with less detail.
@@ -139,7 +139,7 @@ def convert(
         options.require_int4_fast(spec, family, calibration, lora_rank)
 
     precision = checkpoint.precision
-    if quantize is _UNCHOSEN and precision.has_few_bits:
+    if quantize is _UNCHOSEN and precision.grid_bits == 4:
         quantizations = ["int4"]
     layout = Layout(
         quantize=quantizations[0],

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from converters.sources.repository import StoredTensor
 from converters.sources.trained_grid import recover_grid
 
-_FEW_BITS = 5  # Q4_1 has as many with its scales, and Q5_0 more
 _FLOAT_BITS = 16
 _ENCODER = re.compile(r"vision|visual|audio|encoder")
 _SAMPLED_TENSORS = 32
@@ -17,8 +16,7 @@ _SAMPLED_TENSORS = 32
 @dataclass(frozen=True)
 class Precision:
     is_quantized: bool = False  # some weights are stored in fewer than 16 bits
-    has_few_bits: bool = False  # most of the layers' weights have 5 bits or fewer
-    grid_bits: int | None = None  # most of them lie on a `Grid` with these bits, which is stored or can be recovered
+    grid_bits: int | None = None  # most layers lie on a `Grid` with these bits, which is stored or can be recovered
 
 
 def precision_of(tensors: Iterable[StoredTensor]) -> Precision:
@@ -28,12 +26,12 @@ def precision_of(tensors: Iterable[StoredTensor]) -> Precision:
     layers = [tensor for tensor in matrices if ".layers." in tensor.name and not _ENCODER.search(tensor.name)]
     if not is_quantized:
         largest = sorted(layers, key=lambda tensor: (-math.prod(tensor.shape), tensor.name))[:_SAMPLED_TENSORS]
-        is_trained = _holds_for_most(largest, _shows_a_grid)
-        return Precision(has_few_bits=is_trained, grid_bits=4 if is_trained else None)
-    has_few_bits = _holds_for_most(layers, lambda tensor: tensor.bits <= _FEW_BITS)
-    bits = 4 if has_few_bits else 8
-    has_grids = _holds_for_most(layers, lambda tensor: tensor.grid_bits == bits)
-    return Precision(is_quantized, has_few_bits, bits if has_grids else None)
+        return Precision(grid_bits=4 if _holds_for_most(largest, _shows_a_grid) else None)
+    if _holds_for_most(layers, lambda tensor: tensor.grid_bits == 4):
+        return Precision(is_quantized, grid_bits=4)
+    if _holds_for_most(layers, lambda tensor: tensor.grid_bits == 8):
+        return Precision(is_quantized, grid_bits=8)
+    return Precision(is_quantized)
 
 
 def _shows_a_grid(tensor: StoredTensor) -> bool:

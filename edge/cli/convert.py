@@ -25,7 +25,7 @@ from edge.resolve import convert
 @click.option(
     "--quantize",
     type=click.Choice(["int8", "int4", "int4-fast", "none"]),
-    help="By default int8, or int4 for a source of about 4 bits.",
+    help="By default int8, or int4 to keep a source's 4-bit blocks.",
 )
 @click.option("--calibration", metavar="FILE", help="Text to calibrate int4 on. By default the model writes its own.")
 @click.option("--no-calibration", is_flag=True, help="Make int4 in seconds, and less true to the model.")

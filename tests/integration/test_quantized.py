@@ -67,12 +67,13 @@ def test_int8_with_a_scale_for_each_output_keeps_its_codes(quantized, tmp_path):
     np.testing.assert_array_equal(piece.scales, tensors[f"{DOWN}.weight_scale"].ravel())
 
 
-@pytest.mark.parametrize(("name", "kind", "most"), [("fp8-block", "int8", 1), ("gptq-act-order", "int4", 9)])
-def test_other_forms_are_rounded_again_and_the_error_is_shown(quantized, tmp_path, caplog, name, kind, most):
-    path = converters.convert(quantized(name), tmp_path / "model.litertlm", calibration=False)
-    assert edge.inspect(path).quantization == kind
+@pytest.mark.parametrize("name", ["fp8-block", "gptq-act-order"])
+def test_other_forms_become_int8_and_the_error_is_shown(quantized, in_float, tmp_path, caplog, name):
+    path = converters.convert(quantized(name), tmp_path / "model.litertlm")
+    assert edge.inspect(path).quantization == "int8"
     assert "carried over" not in treatments(caplog)
-    assert most / 3 < treatments(caplog)[f"rounded again to {kind}"] < most
+    assert 1 / 3 < treatments(caplog)["rounded again to int8"] < 1
+    assert distance(logits(path), reference_logits(in_float(name), IDS)) < 0.1
 
 
 def test_an_adapter_is_merged_into_the_quantised_weights_and_kept_in_int8(quantized, in_float, tmp_path, load):

@@ -142,18 +142,19 @@ def test_a_split_model_needs_all_its_parts_under_their_names(save_gguf, refusal,
     assert "keep the names" in refusal(first.rename(tmp_path / "model.gguf"))
 
 
-@pytest.mark.parametrize(
-    ("kind", "few_bits", "grids"),
-    [
-        ("F16", False, False),
-        ("Q8_0", False, False),
-        ("Q5_0", False, False),
-        ("Q4_1", True, True),
-        ("MXFP4", True, False),
-    ],
-)
-def test_the_type_of_most_layers_decides_the_quantisation(save_gguf, kind, few_bits, grids):
-    assert open_checkpoint(save_gguf(kind=kind)).precision == Precision(kind != "F16", few_bits, 4 if grids else None)
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q5_0", "Q4_1", "MXFP4"])
+def test_the_type_of_most_layers_decides_the_quantisation(save_gguf, kind):
+    assert open_checkpoint(save_gguf(kind=kind)).precision == Precision(kind != "F16", 4 if kind == "Q4_1" else None)
+
+
+def test_a_tag_passes_over_drafters_and_may_stand_inside_a_name(save_gguf, refusal, tmp_path, monkeypatch):
+    for name in ("m-Q8_0", "mtp-m-Q8_0", "eagle3-m-F16", "m-Q4_0-imat", "v1/m-Q5_0", "v2/m-Q5_0"):
+        save_gguf(f"repository/{name}.gguf")
+    with serving(tmp_path / "repository", tmp_path / "hub", monkeypatch):
+        assert open_checkpoint(f"{MODEL}:Q8_0").file_name == "m-Q8_0.gguf"
+        assert open_checkpoint(f"{MODEL}:q4_0").file_name == "m-Q4_0-imat.gguf"
+        assert "has no GGUF file for F16" in refusal(f"{MODEL}:F16")
+        assert "one of v1/m-Q5_0.gguf, v2/m-Q5_0.gguf" in refusal(f"{MODEL}:Q5_0")
 
 
 def test_a_tag_chooses_one_model_on_the_hub_and_only_that_is_downloaded(save_gguf, refusal, tmp_path, monkeypatch):
