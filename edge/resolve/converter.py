@@ -17,13 +17,12 @@ def converter_digest(root: Path = _ROOT) -> str:
     digest = hashlib.sha256()
     for package in _PACKAGES:
         for path in _files_in(root / package):
-            with open(path, "rb", buffering=0) as file:
-                digest.update(file.read())
+            digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
-def _files_in(package: Path) -> Iterator[str]:
+def _files_in(package: Path) -> Iterator[Path]:
     """The files in a fixed order, without those that Python, an editor or a file manager leaves there."""
     for folder, subfolders, names in os.walk(package):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-        yield from (os.path.join(folder, name) for name in sorted(names) if not name.startswith("."))
+        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))

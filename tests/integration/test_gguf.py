@@ -22,9 +22,10 @@ from tests.support.lora import save_adapter
 from tests.support.paths import FIXTURES
 
 IDS = [token + 10 for token in random_ids(60)]  # past each window and rotary switch, and with no picture's token
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 FAMILIES = {
     "Llama 3.2": {},
-    "Qwen2.5, YaRN": {},
+    "Qwen2.5, YaRN": {"rope_scaling": YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}},
     "Qwen3": {},
     "Gemma 3, scaled": {"query_pre_attn_scalar": 24, "layer_types": ["sliding_attention", "full_attention"]},
     "Gemma 3n": {"num_hidden_layers": 4, "vocab_size_per_layer_input": 448},

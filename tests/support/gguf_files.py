@@ -226,6 +226,7 @@ def _add_rope(keys, tensors, config):
         keys["rope.scaling.type"] = rope["rope_type"]
         keys["rope.scaling.factor"] = rope["factor"]
         keys["rope.scaling.original_context_length"] = original
+        keys |= {f"rope.scaling.yarn_{name}": rope.get(name) for name in ("beta_fast", "beta_slow", "truncate")}
     elif rope["rope_type"] == "llama3":
         size = config["head_dim"]
         turns = original / (2 * np.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size))

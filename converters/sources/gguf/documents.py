@@ -38,7 +38,7 @@ class Documents:
         self.license = _license(general)
         self.files: dict[str, dict[str, Any]] = {
             "config.json": {"model_type": architecture.model_type, **settings, "eos_token_id": tokenizer.end_ids()},
-            "generation_config.json": self._generation_config(),
+            "generation_config.json": self._generation_config(tokenizer),
             "tokenizer.json": tokenizer.definition(),
             "tokenizer_config.json": {**tokenizer.named_tokens, "chat_template": self._templates(tokenizer)},
         }
@@ -56,13 +56,20 @@ class Documents:
         values = {key.removeprefix(prefix): value for key, value in self._metadata.items() if key.startswith(prefix)}
         return self._groups.setdefault(prefix, Config(values, self._source, prefix))
 
-    def _generation_config(self) -> dict[str, Any]:
+    def _generation_config(self, tokenizer: GgufTokenizer) -> dict[str, Any]:
+        """The file has no `do_sample`, and leaves out a temperature of 1. So a filter alone also asks for sampling."""
         keys = self._group(_SAMPLING)
-        keys.ignore("sequence", "penalty_last_n")
+        keys.ignore("sequence", "mirostat_eta", "mirostat_tau", "xtc_threshold")
+        keys.ignore(*(key for key in ("mirostat", "xtc_probability") if self._metadata.get(_SAMPLING + key) == 0))
         values: dict[str, Any] = {name: keys.get(key, float) for key, name in _SAMPLING_NAMES.items() if key in keys}
         if "top_k" in keys:
             values["top_k"] = keys.get("top_k", int)
-        return values | {"do_sample": values.get("temperature", 0) > 0}
+        if keys.get("penalty_last_n", int, -1) == 0:
+            values.pop("repetition_penalty", None)
+        if tokenizer.suppressed_ids:
+            values["suppress_tokens"] = tokenizer.suppressed_ids
+        has_filter = not values.keys().isdisjoint(["top_k", "top_p", "min_p"])
+        return values | {"do_sample": values["temperature"] > 0 if "temperature" in values else has_filter}
 
     def _templates(self, tokenizer: GgufTokenizer) -> list[dict[str, str]]:
         """llama.cpp puts the start token before a prompt, so a template that never writes it is given it."""

@@ -241,7 +241,7 @@ def _biases(model: Hyperparameters) -> Settings:
 def _rope(model: Hyperparameters) -> Settings:
     keys = model.keys
     keys.ignore("rope.scaling.finetuned")
-    rope = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base", 10_000.0)}
+    rope: Settings = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base", 10_000.0)}
     kind = keys.choice("rope.scaling.type", ["none", "linear", "yarn"], "linear")
     factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 0.0))
     original_context = _original_context(model)
@@ -249,6 +249,9 @@ def _rope(model: Hyperparameters) -> Settings:
         return rope
     if kind == "yarn":
         rope["original_max_position_embeddings"] = original_context
+        rope["beta_fast"] = keys.positive("rope.scaling.yarn_beta_fast", 32.0)
+        rope["beta_slow"] = keys.positive("rope.scaling.yarn_beta_slow", 1.0)
+        rope["truncate"] = keys.get("rope.scaling.yarn_truncate", bool, True)
     return rope | {"rope_type": kind, "factor": factor}
 
 

@@ -1,6 +1,5 @@
 """Builds, from a GGUF file's vocabulary, the tokenizer.json that gives llama.cpp's ids."""
 
-import logging
 from typing import Any
 
 from gguf import TokenType
@@ -11,14 +10,14 @@ from edge.errors import CheckpointError
 
 Json = dict[str, Any]
 
-_LOG = logging.getLogger("edge")
 _SPACE = "▁"
 _NAMED_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file gives others
 # A file has room for few end tokens, so llama.cpp also knows them by their spellings.
 _ENDS = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
-    "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>",
+    "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<end_of_utterance>",
+    "<\uff5cend▁of▁sentence\uff5c>",
 )  # fmt: skip
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -44,10 +43,19 @@ class GgufTokenizer:
         keys.expect(add_eos_token=False, add_sep_token=False, remove_extra_whitespaces=False)
         keys.ignore("pre", "scores", "clean_spaces", "token_type_count")
         keys.ignore("normalizer.nfc")  # llama.cpp heeds it only in a unigram tokenizer
+        if self._kind == "llama":
+            keys.ignore("metaspace.prepend_scheme")  # there llama.cpp goes by add_space_prefix alone
+        else:
+            keys.expect(**{"metaspace.prepend_scheme": "never"})
+        self.suppressed_ids = keys.get("suppress_tokens", list, [])
 
     def end_ids(self) -> list[int]:
         named = [self._named(key) for key in ("eos", "eot", "eom")]
-        return sorted({self._ids[text] for text in [*named, *_ENDS] if text in self._ids})
+        ends = {self._ids[text] for text in [*named, *_ENDS] if text in self._ids}
+        closing = self._ids.get("</s>")
+        if closing is not None and self._types[closing] == TokenType.CONTROL:  # in some vocabularies it is HTML
+            ends.add(closing)
+        return sorted(ends)
 
     def definition(self) -> Json:
         """The contents of tokenizer.json."""
@@ -147,17 +155,24 @@ class GgufTokenizer:
         grows from its start. Merges do the same if the longer left part comes first.
         """
         self._keys.ignore("merges")
-        scores = self._per_token("scores", 0.0)
         ranked = []
-        for text, kind, score in zip(self.tokens, self._types, scores, strict=True):
+        for text, kind, score in zip(self.tokens, self._types, self._scores(), strict=True):
             if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.BYTE):
                 continue
             for cut in range(1, len(text)):
                 if text[:cut] in self._ids and text[cut:] in self._ids:
                     ranked.append((-score, -cut, text[:cut], text[cut:]))
-        if len(ranked) > 1 and len(set(scores)) == 1:
-            _LOG.warning("%s gives all its tokens one score, so texts are not split as in training", self._source)
         return [(left, right) for _, _, left, right in sorted(ranked)]
+
+    def _scores(self) -> list[float]:
+        """A file that was made without a tokenizer.model has one score for all tokens, but still has their order.
+
+        SentencePiece numbers them from the highest score down. Only runs of spaces, which it joins last, come early.
+        """
+        scores = self._per_token("scores", 0.0)
+        if len(set(scores)) > 1:
+            return scores
+        return [-index if text.strip(_SPACE) else -len(self.tokens) for index, text in enumerate(self.tokens)]
 
 
 def _split(pattern: str) -> Json:

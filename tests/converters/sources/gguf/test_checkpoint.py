@@ -81,10 +81,22 @@ def test_an_unknown_key_can_be_ignored_and_notes_need_not_be(save_gguf):
         checkpoint.require_all_read([])
 
 
-def test_sampling_settings_become_the_generation_config(save_gguf):
-    metadata = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
-    found = open_checkpoint(save_gguf(metadata=metadata)).json("generation_config.json")
-    assert found == {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        ({"temp": 0.6, "top_k": 20}, {"do_sample": True, "temperature": 0.6, "top_k": 20}),
+        ({"top_k": 64, "top_p": 0.95}, {"do_sample": True, "top_k": 64, "top_p": 0.95}),
+        ({"temp": 0.0, "top_k": 20}, {"do_sample": False, "temperature": 0, "top_k": 20}),
+        ({"penalty_repeat": 1.1}, {"do_sample": False, "repetition_penalty": 1.1}),
+        ({"penalty_repeat": 1.1, "penalty_last_n": 0, "mirostat": 0, "mirostat_tau": 5.0}, {"do_sample": False}),
+    ],
+)
+def test_sampling_settings_become_the_generation_config(save_gguf, sampling, expected):
+    metadata = {f"general.sampling.{key}": value for key, value in sampling.items()}
+    checkpoint = open_checkpoint(save_gguf(metadata=metadata | {"tokenizer.ggml.suppress_tokens": [7, 9]}))
+    assert checkpoint.json("generation_config.json") == expected | {"suppress_tokens": [7, 9]}
+    converters.families.FAMILIES["llama"](checkpoint)
+    checkpoint.require_all_read([])
 
 
 def test_a_file_that_is_cut_anywhere_is_refused(save_gguf, refusal):

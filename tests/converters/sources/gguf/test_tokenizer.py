@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 
 from converters.chat import read_chat
@@ -44,8 +43,17 @@ def test_the_template_for_tools_serves_chats_with_tools(save_gguf):
     assert template.render(messages, tools=[{"type": "function", "function": {"name": "f"}}]).startswith("Tools!")
 
 
-def test_scores_that_are_all_equal_give_a_warning(save_gguf, caplog):
+def test_a_file_that_was_made_from_tokenizer_json_alone_gives_the_ids_of_one_with_scores(save_gguf):
+    metadata = recorded_tokenizer("Llama 2") | {"tokenizer.ggml.metaspace.prepend_scheme": "first"}
+    metadata["tokenizer.ggml.scores"] = [-1000.0] * len(metadata["tokenizer.ggml.tokens"])
+    checkpoint = open_checkpoint(save_gguf(metadata=metadata))
+    tokenizer = load_tokenizer(checkpoint.json("tokenizer.json"))
+    assert [tokenizer.encode(text).ids for text in RECORDED["texts"]] == RECORDED["cases"]["Llama 2"]["ids"]
+    assert checkpoint._documents.unread() == []
+
+
+def test_a_fine_tune_with_an_end_token_of_its_own_still_ends_at_the_base_models(save_gguf):
     metadata = recorded_tokenizer("Llama 2")
-    metadata["tokenizer.ggml.scores"] = np.full(len(metadata["tokenizer.ggml.tokens"]), -1000.0).tolist()
-    open_checkpoint(save_gguf(metadata=metadata))
-    assert "one score" in caplog.text
+    tokens = metadata["tokenizer.ggml.tokens"]
+    metadata["tokenizer.ggml.eos_token_id"] = tokens.index("<|end|>")
+    assert tokens.index("</s>") in read_chat(open_checkpoint(save_gguf(metadata=metadata))).stop_tokens
