@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from edge.errors import CheckpointError, EdgeError, StorageError
-from edge.storage.hub import with_retries
+from edge.storage.hub import reason_for, with_retries
 
 _CLIENT_LOG = logging.getLogger("huggingface_hub._snapshot_download")
 _UNWRITABLE = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.EROFS)
@@ -116,7 +116,8 @@ def _explain(repository: str, wanted: str, error: Exception) -> EdgeError:
         return StorageError(f"cannot download {repository} to {place}: {error.strerror}. HF_HOME sets that folder")
     cause = error.__cause__ or error
     response = getattr(cause, "response", None)
-    refused = getattr(response, "status_code", None) in (401, 403)
+    reason = reason_for(cause)
+    is_malformed = "Bearer" in reason or "'authorization'" in reason  # a token that no header can hold
+    refused = is_malformed or getattr(response, "status_code", None) in (401, 403)
     advice = "check HF_TOKEN, or run `hf auth login`" if refused else "check the name and the network"
-    reason = str(cause).strip().partition("\n")[0]
     return CheckpointError(f"cannot download {wanted} ({reason}): {advice}, or give a local folder")

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from edge.resolve.folders import is_model_file
 from edge.storage import gguf_names
-from edge.storage.hub import with_retries
+from edge.storage.hub import reason_for, with_retries
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def head_commit(repository: str, seconds: float, *, retries: bool = False) -> st
             cause = "it is gone, private or gated (see `hf auth login`)"
             _LOG.warning("cannot look for a newer %s, as %s: the copy on this machine is used", repository, cause)
         else:
-            _LOG.debug("cannot look for a newer %s: %r", repository, error)
+            _LOG.debug("cannot look for a newer %s: %s", repository, reason_for(error))
         return None
 
 

@@ -19,6 +19,13 @@ _ADDRESS = re.compile(
     r"(hf://|(https?://)?(www\.)?(huggingface|hf)\.co/)(?P<repository>[\w.-]+/[\w.-]+?)(\.git)?(?P<tag>:[\w.+-]+)?"
     r"(/(?P<view>tree|blob|resolve)/(?P<revision>[^/?#]+)(?P<path>/[^?#]*)?)?/?([?#].*)?"
 )
+# A token as its header has it, the password in a mirror's address, and the signature in a download's.
+_SECRET = re.compile(r"(?<=Bearer )[^'\"]+|(?<=://)[^/\s]+(?=@)|(?<=\w\?)[^\s']+")
+
+
+def reason_for(error: BaseException) -> str:
+    """The first line of an error from the Hub's client, without the credentials that it may quote."""
+    return _SECRET.sub("***", str(error).strip().partition("\n")[0])
 
 
 def refuse_address(source: object) -> None:

@@ -57,6 +57,18 @@ def test_a_token_that_is_refused_is_not_blamed_on_the_network(hub, refusal):
     assert "check HF_TOKEN" in refusal()
 
 
+def test_an_error_quotes_neither_a_token_nor_a_mirrors_password(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret\vpasted")
+    with pytest.raises(edge.CheckpointError, match=r"Bearer \*{3}'\): check HF_TOKEN"):
+        converters.convert(MODEL, tmp_path / "out.litertlm")
+    monkeypatch.delenv("HF_TOKEN")
+    mirror = huggingface_hub.constants.ENDPOINT.replace("://", "://me:secret@")
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", mirror)
+    hub.fails = lambda _: 418
+    with pytest.raises(edge.CheckpointError, match=r"http://\*{3}@127"):
+        converters.convert(MODEL, tmp_path / "out.litertlm")
+
+
 def test_a_repository_of_another_format_is_named_as_that(hub, tmp_path, refusal):
     hub.commits[OLD] = tmp_path / "other"
     hub.commits[OLD].mkdir()
