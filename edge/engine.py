@@ -179,7 +179,7 @@ class Engine:
         if tools is not None:
             from edge.tools.toolbox import Toolbox
 
-            toolbox = Toolbox(tools, rounds if automatic else 0)
+            toolbox = Toolbox(tools, rounds if automatic else 0, cache_salt)
         core = self._new_core(lora, lora_scale, cache_salt)
         drops = switch("drop_oldest", drop_oldest)
         if drops:

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from edge.grammars.negation import breaches
-from edge.grammars.patterns import compile_pattern
 from edge.grammars.plain import PlainSchema
 from edge.grammars.schema_tree import KINDS, JsonSchema, Schema, comparable, kind_of, schemas_of_member
 
@@ -46,6 +45,14 @@ class Combinations:
                 continue
             choice, *later = choices
             pending += [(case, [option, *later]) for option in reversed(self._options(case, choice, depth))]
+
+    def schemas_of_key(self, case: Case, key: str) -> list[Schema]:
+        """The schemas that the value under an object's `key` must fit."""
+        try:
+            matched = [pattern for pattern in key_patterns(case) if self._plain.compile(pattern).search(key, timeout=1)]
+        except TimeoutError as error:
+            raise ValueError(f"a pattern takes too long on the key {key!r}") from error
+        return [inner for schema in case for inner in schemas_of_member(schema, key, matched)]
 
     def _gather(self, schemas: Sequence[Schema]) -> tuple[Case, list[JsonSchema]]:
         """Follow `$ref` and `allOf`. Returns what holds for certain, and one schema for each choice that is left."""
@@ -92,7 +99,7 @@ class Combinations:
         if kinds != ["object"] or depth == 0:
             return False
         for key in required_keys(case):
-            inner = [schema for schema in schemas_of_key(case, key) if schema is not True]
+            inner = [schema for schema in self.schemas_of_key(case, key) if schema is not True]
             can_clash = len(inner) > 1 or False in inner
             if can_clash and not self._may_fit(inner, depth - 1):
                 return True
@@ -150,12 +157,6 @@ def required_keys(case: Case) -> list[str]:
     return list(dict.fromkeys(key for keys in values_of(case, "required") for key in keys))
 
 
-def schemas_of_key(case: Case, key: str) -> list[Schema]:
-    """The schemas that the value under an object's `key` must fit."""
-    matched = [pattern for pattern in key_patterns(case) if _matches(pattern, key)]
-    return [inner for schema in case for inner in schemas_of_member(schema, key, matched)]
-
-
 def key_patterns(case: Case) -> list[str]:
     return list(dict.fromkeys(pattern for patterns in values_of(case, "patternProperties") for pattern in patterns))
 
@@ -163,10 +164,3 @@ def key_patterns(case: Case) -> list[str]:
 def identity(schemas: Sequence[Schema]) -> str:
     """A text that is the same for lists with the same schemas."""
     return "".join(sorted({json.dumps(schema) for schema in schemas if schema is not True}))
-
-
-def _matches(pattern: str, key: str) -> bool:
-    try:
-        return compile_pattern(pattern).search(key, timeout=1) is not None
-    except TimeoutError as error:
-        raise ValueError(f"a pattern takes too long on the key {key!r}") from error

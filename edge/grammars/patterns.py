@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import regex
 
+ANY_CHARACTER = "(?s:.)"
+
 _MOST_STEPS = 100_000  # in a pattern whose counted repeats are written out, as `regex` writes them
 _ASCII_CLASSES = {
     r"\d": "0-9",
@@ -105,12 +107,15 @@ def _respell_escape(escape: re.Match[str]) -> str:
 
 
 def compile_pattern(pattern: str) -> "regex.Pattern[str]":
-    """Compile a pattern for searches with a time limit. Raises ValueError if it is wrong or too large."""
+    """Compile a pattern for searches with a time limit. Raises ValueError if it is wrong or too large.
+
+    The process keeps no copy: the time that one saves would tell a server's caller that another has sent the pattern.
+    """
     parts = list(split_pattern(pattern))
     if _count_steps(parts) > _MOST_STEPS:
         raise ValueError(f"the pattern {pattern!r} repeats too much")
     try:
-        return regex.compile("".join(part.text for part in parts))
+        return regex.compile("".join(part.text for part in parts), cache_pattern=False)
     except (regex.error, OverflowError) as error:
         raise ValueError(f"the pattern {pattern!r} is wrong: {error}") from error
 

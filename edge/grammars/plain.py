@@ -4,17 +4,19 @@ A plain schema has no annotations. Its `type` is a list, a `const` is an `enum`,
 conditions are spelled out with `anyOf` and `not`.
 """
 
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import referencing
 import referencing.jsonschema
 
-from edge.grammars.patterns import FORMATS
+from edge.grammars import strings
+from edge.grammars.patterns import FORMATS, compile_pattern
 from edge.grammars.schema_tree import JsonSchema, Schema, subschemas
 from edge.grammars.searches import check_search
-from edge.grammars.validation import check_keywords, look_up
+from edge.grammars.validation import check_keywords, fitting, look_up
 
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _COPIED = (*_COUNTS, "enum", "multipleOf", "required", "uniqueItems")
@@ -32,6 +34,11 @@ class PlainSchema:
 
     def __init__(self, schema: Schema, *, lenient: bool = False) -> None:
         self.definitions: dict[str, Schema] = {}  # all that references lead to
+        # What is worked out for a pattern is kept with its schema, so that no other caller's request gets faster.
+        self.compile = functools.cache(compile_pattern)
+        self.escaped = functools.cache(strings.escaped)
+        self.verbatim = functools.cache(strings.verbatim)
+        self._check_search = functools.cache(check_search)
         self._lenient = lenient
         self._names: dict[int, str] = {}  # of the definitions, by the id of what they were made from
         self._checked = {id(part) for part in subschemas(schema)}
@@ -46,6 +53,12 @@ class PlainSchema:
     def target(self, reference: str) -> Schema:
         """What a `$ref` of the plain schema leads to."""
         return self.definitions[reference.removeprefix(_DEFINITIONS)]
+
+    def fitting(self, values: Sequence[Any], schemas: Sequence[Schema]) -> list[Any]:
+        """The values that fit all of these plain schemas."""
+        if not schemas:
+            return list(values)
+        return fitting(values, {"$defs": self.definitions, "allOf": list(schemas)}, self.compile)
 
     def _nested(self, schema: Schema, resolver: Any) -> Schema:
         """Rewrite a schema within another. If it has an `$id`, its references are relative to that."""
@@ -84,7 +97,7 @@ class PlainSchema:
 
     def _can_hold(self, pattern: str) -> bool:
         try:
-            check_search(pattern)
+            self._check_search(pattern)
         except ValueError as error:
             self._refuse(str(error))
             return False

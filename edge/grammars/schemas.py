@@ -22,7 +22,6 @@ from edge.grammars.combinations import (
     kinds_of,
     limits_of,
     required_keys,
-    schemas_of_key,
     values_of,
 )
 from edge.grammars.compiler import grammar_error, json_rule, matches_nothing
@@ -30,7 +29,6 @@ from edge.grammars.objects import Member, any_order
 from edge.grammars.plain import PlainSchema
 from edge.grammars.schema_tree import Schema, kind_of, schema_of_constant, schemas_of_item, schemas_of_member
 from edge.grammars.searches import Search
-from edge.grammars.validation import fitting
 
 # A few spaces, or a new line and its indent. Given free white space, a model that dislikes its choices writes no more.
 SPACE = r"(?:[ \t]{0,4}|[ \t]?(?:\r?\n){1,2}[ \t]{0,40})"
@@ -108,7 +106,7 @@ class SchemaRules:
     def _quoted(self, text: StringSpec, quoting: strings.Quoting = strings.JSON) -> str:
         if text.among is not None:
             return " | ".join(strings.exactly(each, quoting) for each in text.among)
-        search = Search(functools.partial(strings.escaped, quoting=quoting), self._terminal)
+        search = Search(functools.partial(self._plain.escaped, quoting=quoting), self._terminal)
         quote = f"/{quoting.quote}/"
         terms = [strings.of_length(text.least, text.most, quoting)]
         terms += [f"({quote} {search.terminal(pattern)} {quote})" for pattern in text.patterns]
@@ -185,10 +183,7 @@ class SchemaRules:
         values = constants_of(case)
         if values is None or all(schema.keys() <= {"type", "enum"} for schema in case):
             return values
-        return self._fitting(values, schemas)
-
-    def _fitting(self, values: list[Any], schemas: Sequence[Schema]) -> list[Any]:
-        return fitting(values, {"$defs": self._plain.definitions, "allOf": list(schemas)}) if schemas else values
+        return self._plain.fitting(values, schemas)
 
     def _among(self, values: list[Any]) -> list[str | None]:
         choices = [self._constant(value) for value in values if kind_of(value) not in ("string", "number", "integer")]
@@ -275,11 +270,11 @@ class SchemaRules:
         named, open_names = self._key_names(names)
         described = [key for properties in values_of(case, "properties") for key in properties]
         listed = list(dict.fromkeys([*required, *described, *named]))
-        allowed = set(self._fitting(listed, names))
+        allowed = set(self._plain.fitting(listed, names))
         members = []
         for index, key in enumerate(listed):
             is_required = index < len(required)
-            value = layout.value(schemas_of_key(case, key)) if key in allowed else None
+            value = layout.value(self._combinations.schemas_of_key(case, key)) if key in allowed else None
             if value:
                 key_rule = layout.key(StringSpec(among=[key]))
                 members.append(Member(self._define(f"{key_rule} {value}"), is_required))

@@ -4,13 +4,11 @@ llguidance has no anchors and no look-ahead, but it can intersect terminals. So 
 part is given the terminal for all of the text that follows it, and a look-ahead or a `$` narrows that terminal.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from edge.grammars.patterns import RegexPart, compile_pattern, split_pattern
+from edge.grammars.patterns import ANY_CHARACTER, RegexPart, compile_pattern, split_pattern
 
-_ANY = "(?s:.)"
 _EMPTY = '""'
 _MOST_PARTS = 20_000  # groups with anchors are written out several times
 
@@ -28,9 +26,9 @@ class _Node(NamedTuple):
 _Sequence = tuple[_Node, ...]
 
 
-@functools.lru_cache(maxsize=256)
 def check_search(pattern: str) -> None:
     """Raise ValueError if the pattern is wrong, or if no grammar can hold it."""
+    compile_pattern(pattern)
     Search(lambda characters: "x", lambda body: "X").terminal(pattern)
 
 
@@ -46,12 +44,11 @@ class Search:
     def __init__(self, spell: Callable[[str], str], define: Callable[[str], str]) -> None:
         self._spell = spell
         self._define = define
-        self._anything = f"/{spell(_ANY)}*/"
+        self._anything = f"/{spell(ANY_CHARACTER)}*/"
         self._parts = 0
 
     def terminal(self, pattern: str) -> str:
-        """The name of the terminal for the texts in which the pattern is found."""
-        compile_pattern(pattern)  # raises if it is wrong
+        """The name of the terminal for the texts in which a well-formed pattern is found."""
         self._parts = 0
         try:
             options = _parse(iter(split_pattern(pattern)), "")
@@ -59,7 +56,7 @@ class Search:
             later = self._options(options, self._anything, at_start=False)
         except ValueError as error:
             raise ValueError(f"the pattern {pattern[:100]!r} has {error}") from error
-        found = self._either([first, later and f"/{self._spell(_ANY)}+/ {later}"])
+        found = self._either([first, later and f"/{self._spell(ANY_CHARACTER)}+/ {later}"])
         return found or self._define(r"/[^\s\S]/")
 
     def _either(self, terms: list[str | None]) -> str | None:

@@ -6,7 +6,6 @@ No grammar can hold that, so `edge.constraints.distinct` watches these places as
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from edge.grammars.patterns import compile_pattern
 from edge.grammars.schema_tree import JsonSchema, Schema, schemas_of_item, schemas_of_member, subschemas
 
 if TYPE_CHECKING:
@@ -36,11 +35,17 @@ class Place:
     def member(self, key: str) -> "Place":
         """The place of the value under an object's key."""
         listed = key if key in self._keys else None
-        matched = tuple(pattern for pattern in self._patterns if _may_match(pattern, key))
+        matched = tuple(pattern for pattern in self._patterns if self._may_match(pattern, key))
         if (listed, matched) not in self._inner:
             schemas = [inner for schema in self._schemas for inner in schemas_of_member(schema, listed, matched)]
             self._inner[listed, matched] = Place(self._plain, schemas)
         return self._inner[listed, matched]
+
+    def _may_match(self, pattern: str, key: str) -> bool:
+        try:
+            return self._plain.compile(pattern).search(key, timeout=0.1) is not None
+        except TimeoutError:
+            return True
 
 
 class GrammarWithSets(str):
@@ -57,13 +62,6 @@ def with_sets(lark: str, plain: "PlainSchema") -> str:
     grammar = GrammarWithSets(lark)
     grammar.outside = Place(plain, [{"items": plain.root}])
     return grammar
-
-
-def _may_match(pattern: str, key: str) -> bool:
-    try:
-        return compile_pattern(pattern).search(key, timeout=0.1) is not None
-    except TimeoutError:
-        return True
 
 
 def _counts_keys(schema: JsonSchema) -> bool:

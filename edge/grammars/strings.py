@@ -1,18 +1,21 @@
 r"""Terminals, in Lark, for a string in each of its spellings: in JSON, `/` is also `\/`, `\u002f` and `\u002F`."""
 
 import functools
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from edge.grammars.patterns import compile_pattern
+from edge.grammars.patterns import ANY_CHARACTER, compile_pattern
 
 CodePointRange = tuple[int, int]  # includes both ends
 
 _CHARACTERS = ((0, 0xD7FF), (0xE000, sys.maxunicode))
 _NOTHING = r"[^\s\S]"
+_ASCII = "".join(map(chr, range(128)))
+_ASCII_SET = re.compile(r"\[[^^\\]+\]|\\\W")  # in ASCII, a set like this has only ASCII characters
 _ONE_ESCAPE = ((0, 0xD7FF), (0xE000, 0xFFFF))
 _TWO_ESCAPES = ((0x10000, sys.maxunicode),)
 
@@ -50,7 +53,6 @@ def of_length(least: int = 0, most: int | None = None, quoting: Quoting = JSON) 
     return f"/{quoting.quote}{content}{quoting.quote}/"
 
 
-@functools.lru_cache(maxsize=1024)
 def escaped(pattern: str, quoting: Quoting = JSON) -> str:
     """A regular expression for the spellings of the characters that `pattern` matches."""
     return _one_of(_ranges(pattern), quoting)
@@ -61,9 +63,14 @@ def verbatim(pattern: str) -> str:
     return _class_of(_intersect(_ranges(pattern), _CHARACTERS)) or _NOTHING
 
 
-@functools.lru_cache(maxsize=4096)
 def _character(character: str, quoting: Quoting) -> str:
-    return _one_of([(ord(character), ord(character))], quoting)
+    code = ord(character)
+    return _ascii_characters(quoting)[code] if character.isascii() else _one_of([(code, code)], quoting)
+
+
+@functools.cache
+def _ascii_characters(quoting: Quoting) -> list[str]:
+    return [_one_of([(code, code)], quoting) for code in range(len(_ASCII))]
 
 
 @functools.cache
@@ -76,12 +83,14 @@ def _all_characters() -> str:
     return np.arange(sys.maxunicode + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
-@functools.lru_cache(maxsize=256)
 def _ranges(pattern: str) -> tuple[CodePointRange, ...]:
     """The characters that match `pattern`, which stands for one character."""
     if len(pattern) == 1 and pattern != ".":
         return ((ord(pattern), ord(pattern)),)
-    runs = compile_pattern(f"{pattern}+").finditer(_all_characters())
+    if pattern == ANY_CHARACTER:
+        return ((0, sys.maxunicode),)
+    is_ascii = pattern.isascii() and _ASCII_SET.fullmatch(pattern) and "[:" not in pattern
+    runs = compile_pattern(f"{pattern}+").finditer(_ASCII if is_ascii else _all_characters())
     return tuple((run.start(), run.end() - 1) for run in runs)
 
 

@@ -1,9 +1,10 @@
 """Checks a value against a JSON schema, in bounded time and with no use of the network."""
 
 import copy
+import functools
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -14,6 +15,8 @@ import referencing.jsonschema
 
 from edge.grammars.patterns import FORMATS, compile_pattern
 from edge.grammars.schema_tree import JsonSchema, Schema, subschemas
+
+Compile = Callable[[str], Any]  # `compile_pattern`, with its caller's own cache
 
 _SECONDS = 2.0  # for one value
 _LONGEST_MESSAGE = 500
@@ -35,17 +38,18 @@ class Validator:
     def __init__(self, schema: JsonSchema) -> None:
         self._schema = copy.deepcopy(schema)
         self._draft = _draft_of(schema)
+        self._compile = functools.cache(compile_pattern)
         resolver = referencing.Registry().resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
         for part in subschemas(self._schema):
             part.pop("$schema", None)  # it would make jsonschema go on without our keywords
             if "$ref" in part:
                 look_up(resolver, part["$ref"])
             for pattern in [part.get("pattern", ""), *part.get("patternProperties", ())]:
-                compile_pattern(pattern)
+                self._compile(pattern)
 
     def problem(self, value: Any) -> str | None:
         """What is wrong with the value, if anything is."""
-        run = _ValidationRun(self._draft)
+        run = _ValidationRun(self._draft, self._compile)
         try:
             error = run.best_error(self._schema, value)
         except TimeoutError:
@@ -77,9 +81,9 @@ def check_keywords(schema: Schema) -> None:
         raise ValueError(_describe(error)) from error
 
 
-def fitting(values: Sequence[Any], schema: JsonSchema) -> list[Any]:
+def fitting(values: Sequence[Any], schema: JsonSchema, compile: Compile) -> list[Any]:
     """The values that fit a schema that is known to be valid in draft 2020-12."""
-    run = _ValidationRun(jsonschema.Draft202012Validator)
+    run = _ValidationRun(jsonschema.Draft202012Validator, compile)
     try:
         return [value for value in values if run.best_error(schema, value) is None]
     except TimeoutError as error:
@@ -92,8 +96,9 @@ class _ValidationRun:
     jsonschema would search with `re`, which cannot be stopped, so patterns are searched here.
     """
 
-    def __init__(self, draft: Any) -> None:
+    def __init__(self, draft: Any, compile: Compile) -> None:
         self._draft = draft
+        self._compile = compile
         self._deadline = time.monotonic() + _SECONDS
         keywords = {"pattern": self._pattern, "format": self._format, "$ref": self._ref, "multipleOf": _multiple_of}
         self._extended = jsonschema.validators.extend(draft, keywords)
@@ -110,7 +115,7 @@ class _ValidationRun:
         return seconds
 
     def _matches(self, pattern: str, text: str) -> bool:
-        return compile_pattern(pattern).search(text, timeout=self._seconds_left()) is not None
+        return self._compile(pattern).search(text, timeout=self._seconds_left()) is not None
 
     def _pattern(self, validator: Any, pattern: str, value: Any, schema: JsonSchema) -> Iterator[Exception]:
         if isinstance(value, str) and not self._matches(pattern, value):

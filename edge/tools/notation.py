@@ -42,7 +42,7 @@ class JsonArguments(SchemaRules):
         """The Lark for the texts that meet the conditions, with neither quotes nor escapes."""
         if text.among is not None:
             return " | ".join(map(literal, text.among))
-        search = Search(strings.verbatim, self._terminal)
+        search = Search(self._plain.verbatim, self._terminal)
         terms = [f"/(?s:.{{{text.least},{'' if text.most is None else text.most}}})/"]
         terms += [search.terminal(pattern) for pattern in text.patterns]
         terms += [f"~({self._unescaped(other)})" for other in text.but]

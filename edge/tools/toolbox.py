@@ -17,8 +17,8 @@ from edge.templates.markup import CallFormat
 from edge.tools.functions import Function
 
 if TYPE_CHECKING:
-    from edge.grammars.validation import Validator
     from edge.tools.grammar import CallGrammar
+    from edge.tools.parameters import Parameters
 
 _LOG = logging.getLogger("edge")
 
@@ -29,7 +29,7 @@ class Toolbox:
     `rounds` is how many times within one reply the functions may be run.
     """
 
-    def __init__(self, tools: Any, rounds: int) -> None:
+    def __init__(self, tools: Any, rounds: int, cache_salt: str | None = None) -> None:
         if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
             raise UsageError(f"tools must be a list of functions and schemas, not {reprlib.repr(tools)}")
         given = [Function(tool) if callable(tool) else _parse_tool(tool) for tool in tools]
@@ -37,6 +37,8 @@ class Toolbox:
         self.schemas = [tool.schema if isinstance(tool, Function) else tool for tool in given]
         self._functions = {tool.name: tool for tool in given if isinstance(tool, Function)}
         self._names = [schema["function"]["name"] for schema in self.schemas]
+        self._cache_salt = cache_salt
+        self._parameters: dict[str, Parameters] = {}
         self._grammars: dict[tuple[CallFormat, tuple[str, ...]], CallGrammar] = {}
         if repeated := [name for name, count in Counter(self._names).items() if count > 1]:
             raise UsageError(f"two tools are named {repeated[0]}: give each a name of its own")
@@ -55,7 +57,7 @@ class Toolbox:
     def check_schemas(self) -> None:
         """Raise if a tool has a schema against which no call could be checked."""
         for name in self._names:
-            self._validator(name)
+            self._parameters_of(name)
 
     def strict_names(self, all_strict: bool) -> tuple[str, ...]:
         """The names of the tools whose calls are forced to fit their schemas."""
@@ -72,20 +74,11 @@ class Toolbox:
 
     def with_types(self, name: str, texts: dict[str, str]) -> dict[str, Any]:
         """The arguments of a call that has them all as text, in the types that the tool's schema gives them."""
-        from edge.tools.parameters import with_types
-
-        if name not in self._names:
-            return texts
-        return with_types(self.schemas[self._names.index(name)]["function"].get("parameters"), texts)
+        return self._parameters_of(name).with_types(texts) if name in self._names else texts
 
     def stays_text(self, name: str, key: str, start: str) -> bool:
         """Whether `with_types` leaves an argument of a known tool a string, however its text goes on from `start`."""
-        from edge.tools.parameters import stays_text
-
-        try:
-            return stays_text(self.schemas[self._names.index(name)]["function"].get("parameters"), key, start)
-        except (ValueError, RecursionError):  # the schema is too involved to tell
-            return False
+        return self._parameters_of(name).stays_text(key, start)
 
     def has(self, name: str) -> bool:
         return name in self._names
@@ -94,7 +87,7 @@ class Toolbox:
         """Why such a call must not run, in words for the model, or None if it may."""
         if name not in self._names:
             return f"there is no tool {name}; the tools are: {', '.join(self._names)}"
-        if problem := self._validator(name).problem(arguments):
+        if problem := self._parameters_of(name).validator.problem(arguments):
             return f"{name} was not run, as its arguments are wrong: {problem}"
         if name in self._functions:
             try:
@@ -103,14 +96,16 @@ class Toolbox:
                 return f"{name} was not run, as {error}"
         return None
 
-    def _validator(self, name: str) -> "Validator":
-        from edge.tools.parameters import validator_of
+    def _parameters_of(self, name: str) -> "Parameters":
+        from edge.tools.parameters import read_parameters
 
-        function = self.schemas[self._names.index(name)]["function"]
-        try:
-            return validator_of(function.get("parameters"))
-        except ValueError as error:
-            raise UsageError(f"the schema of the tool {name} is not valid, so correct it: {error}") from error
+        if name not in self._parameters:
+            function = self.schemas[self._names.index(name)]["function"]
+            try:
+                self._parameters[name] = read_parameters(function.get("parameters"), self._cache_salt)
+            except ValueError as error:
+                raise UsageError(f"the schema of the tool {name} is not valid, so correct it: {error}") from error
+        return self._parameters[name]
 
     def runs(self, call: ToolCall) -> bool:
         """Whether this is a sound call to a function."""

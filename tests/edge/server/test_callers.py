@@ -4,9 +4,11 @@ import base64
 
 import openai
 import pytest
+import regex
 
 import edge
 from edge.executor.encoders import Tower
+from edge.grammars import validation
 from tests.edge.server.conftest import Running, user
 from tests.support.multimodal import OMNI
 from tests.support.server_access import serving
@@ -67,6 +69,29 @@ def test_a_picture_is_encoded_again_for_another_caller(serve, omni, monkeypatch)
         serve(omni).chat([{"type": "image_url", "image_url": {"url": url}}], max_tokens=1, user=name)
         totals.append(len(runs))
     assert totals == [1, 2, 2]
+
+
+def test_a_tools_schema_is_checked_again_for_another_caller(serve, dialects, monkeypatch):
+    checks = []
+    real = validation._draft_of
+    monkeypatch.setattr(validation, "_draft_of", lambda schema: checks.append(1) or real(schema))
+    tool = {"type": "function", "function": {"name": "open", "parameters": {"description": SECRET}}}
+    totals = []
+    for name in ("alice", "bob", "alice"):
+        serve(dialects("qwen3")[1]).chat(tools=[tool], max_tokens=1, user=name)
+        totals.append(len(checks))
+    assert totals == [2, 4, 4]
+
+
+def test_a_pattern_takes_as_much_work_for_the_second_caller_that_sends_it(server, monkeypatch):
+    compiled = []
+    real = regex.compile
+    monkeypatch.setattr(regex, "compile", lambda *given, **how: compiled.append(real(*given, **how)) or compiled[-1])
+    for name in ("alice", "bob"):
+        server.chat(max_tokens=1, user=name, extra_body={"json_schema": {"pattern": r"^4821\p{Greek}$"}})
+    half = len(compiled) // 2
+    assert [one.pattern for one in compiled[:half]] == [one.pattern for one in compiled[half:]]
+    assert len(set(map(id, compiled))) == len(compiled) > 0
 
 
 def test_an_empty_salt_is_refused(server):
