@@ -6,7 +6,6 @@ and none of which has `$ref`, `allOf`, `anyOf`, `oneOf` or `not`.
 
 import itertools
 import json
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -139,18 +138,6 @@ def constants_of(case: Case) -> list[Any] | None:
     for excepted in values_of(case, "except"):
         values = [value for value in values if value not in excepted.get("enum", ())]
     return values
-
-
-def count_values(case: Case) -> float:
-    """At most how many values fit. Only constants, true, false, null and integers with bounds are counted."""
-    constants = constants_of(case)
-    if constants is not None:
-        return len(constants)
-    lower = values_of(case, "minimum") + [bound + 1 for bound in map(math.floor, values_of(case, "exclusiveMinimum"))]
-    upper = values_of(case, "maximum") + [bound - 1 for bound in map(math.ceil, values_of(case, "exclusiveMaximum"))]
-    integers = math.floor(min(upper)) - math.ceil(max(lower)) + 1 if lower and upper else math.inf
-    counts = {"boolean": 2, "null": 1, "integer": max(integers, 0)}
-    return sum(counts.get(kind, math.inf) for kind in kinds_of(case))
 
 
 def required_keys(case: Case) -> list[str]:

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import llguidance
@@ -82,6 +82,21 @@ def matches_nothing(lark: str) -> bool:
     if is_over_limit(matcher):
         raise ValueError(shorten_error(matcher.get_error()))
     return True
+
+
+def starts_of(lark: str) -> Iterator[tuple[bytes, bool]]:
+    """Each start of a text that follows the grammar, depth first, and whether it is complete."""
+    start = llguidance.LLMatcher(byte_tokenizer(), pack_grammar(lark), log_level=0, limits=LIMITS)
+    pending = [(start, b"")]  # a text, and the matcher that has all but its last byte
+    while pending:
+        before, text = pending.pop()
+        matcher = before.deep_copy()
+        matcher.consume_tokens(list(text[-1:]))
+        yield text, matcher.is_accepting()
+        following = [] if matcher.is_stopped() else bytes_in(matcher.compute_bitmask())
+        if matcher.is_error():
+            raise ValueError(shorten_error(matcher.get_error()))
+        pending += [(matcher, text + bytes([byte])) for byte in reversed(following)]
 
 
 def shorten_error(message: str) -> str:

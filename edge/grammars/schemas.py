@@ -16,7 +16,6 @@ from edge.grammars.combinations import (
     Case,
     Combinations,
     constants_of,
-    count_values,
     identity,
     key_patterns,
     kinds_of,
@@ -25,6 +24,7 @@ from edge.grammars.combinations import (
     values_of,
 )
 from edge.grammars.compiler import grammar_error, json_rule, matches_nothing
+from edge.grammars.counting import ValueCounter
 from edge.grammars.objects import Member, any_order
 from edge.grammars.plain import PlainSchema
 from edge.grammars.schema_tree import Schema, kind_of, schema_of_constant, schemas_of_item, schemas_of_member
@@ -84,6 +84,7 @@ class SchemaRules:
         self._plain = plain
         self._prefix = prefix
         self._combinations = Combinations(plain)
+        self._counter = ValueCounter(plain, self._strings_of)
         self._values: dict[str, str | None] = {}  # the rule for each list of schemas, by their identity
         self._terminals: dict[str, str] = {}  # the name of each terminal, by its body
         self._possible: dict[str, bool] = {}  # whether any string meets a `StringSpec`, by its JSON
@@ -111,6 +112,16 @@ class SchemaRules:
         terms = [strings.of_length(text.least, text.most, quoting)]
         terms += [f"({quote} {search.terminal(pattern)} {quote})" for pattern in text.patterns]
         terms += [f"~({self._quoted(other, quoting)})" for other in text.but]
+        return " & ".join(terms)
+
+    def _unescaped(self, text: StringSpec) -> str:
+        """The Lark for the texts that meet the conditions, with neither quotes nor escapes."""
+        if text.among is not None:
+            return " | ".join(json.dumps(each, ensure_ascii=False) for each in text.among)
+        search = Search(self._plain.verbatim, self._terminal)
+        terms = [f"/(?s:.{{{text.least},{'' if text.most is None else text.most}}})/"]
+        terms += [search.terminal(pattern) for pattern in text.patterns]
+        terms += [f"~({self._unescaped(other)})" for other in text.but]
         return " & ".join(terms)
 
     def _terminal(self, body: str) -> str:
@@ -231,6 +242,16 @@ class SchemaRules:
             self._possible[key] = not matches_nothing("\n".join([start, *scratch.lines]))
         return self._possible[key]
 
+    def _strings_of(self, case: Case) -> str | None:
+        text = self._string_spec(case)
+        return text and self._grammar_of(text)
+
+    def _grammar_of(self, text: StringSpec) -> str:
+        """A whole grammar for the strings that meet the conditions. Each follows a `>`, as no terminal may be empty."""
+        scratch = SchemaRules(self._plain, "scratch")
+        content = scratch._unescaped(text)
+        return "\n".join(["start: TEXT", f'TEXT: ">" ({content})', *scratch.lines])
+
     def _array(self, case: Case) -> str | None:
         least, most = limits_of(case, "minItems", "maxItems")
         placed = max(map(len, values_of(case, "prefixItems")), default=0)
@@ -246,7 +267,7 @@ class SchemaRules:
         if least > 1 and any(values_of(case, "uniqueItems")):
             if placed:
                 raise ValueError("no grammar can hold uniqueItems together with prefixItems and minItems")
-            if least > sum(map(count_values, self._cases(schemas_of_item(case, 0)))):
+            if not self._counter.has_values(schemas_of_item(case, 0), least):
                 return None
         comma = self._terminal(COMMA)
         body = ""
@@ -283,10 +304,11 @@ class SchemaRules:
         least, most = limits_of(case, "minProperties", "maxProperties")
         if most is not None and most < max(least, len(required)):
             return None
-        if most != len(required):
-            members += self._unlisted_members(case, listed, open_names, layout)
-        if least > len(members) and not any(member.repeats for member in members):
+        unlisted = [] if most == len(required) else list(self._unlisted_members(case, listed, open_names, layout))
+        other_keys = (self._grammar_of(text) for text, _ in unlisted)
+        if least > len(members) and not self._counter.has_keys(other_keys, least - len(members)):
             return None
+        members += [member for _, member in unlisted]
         most_optional = None if most is None else most - len(required)
         name = f"{self._prefix}_object{len(self.lines)}"
         self.lines += any_order(name, members, least - len(required), most_optional, layout.comma, layout.closing)
@@ -306,8 +328,8 @@ class SchemaRules:
 
     def _unlisted_members(
         self, case: Case, listed: list[str], open_names: list[StringSpec], layout: Layout
-    ) -> Iterator[Member]:
-        """One member for each set of patterns that a key can match, be it none."""
+    ) -> Iterator[tuple[StringSpec, Member]]:
+        """One member for each set of patterns that a key can match, be it none, with the conditions on its keys."""
         taken = [StringSpec(among=listed)] if listed else []
         patterns = key_patterns(case)
         for names in open_names:
@@ -315,7 +337,7 @@ class SchemaRules:
                 schemas = [inner for schema in case for inner in schemas_of_member(schema, None, matched)]
                 value = layout.value(schemas)
                 if value and self._is_possible(text):
-                    yield Member(self._define(f"{layout.key(text)} {value}"), False, repeats=True)
+                    yield text, Member(self._define(f"{layout.key(text)} {value}"), False, repeats=True)
 
     def _key_classes(self, keys: StringSpec, patterns: list[str]) -> list[tuple[StringSpec, list[str]]]:
         """Split the keys by which of the patterns they match. Each class comes with those patterns."""

@@ -9,7 +9,6 @@ from edge.grammars.combinations import values_of
 from edge.grammars.plain import PlainSchema
 from edge.grammars.schema_tree import Schema, schema_of_constant
 from edge.grammars.schemas import COLON, COMMA, SPACE, Layout, SchemaRules, StringSpec
-from edge.grammars.searches import Search
 from edge.text import python_calls, xml_calls
 
 _ANY = "/(?s:.*)/"
@@ -37,16 +36,6 @@ class JsonArguments(SchemaRules):
         if self._plain.root == _ANY_OBJECT:
             return rf"/{quoting.quote}(?:[^{quoting.quote}\\]|\\(?s:.))*{quoting.quote}/"
         return super()._quoted(text, quoting)
-
-    def _unescaped(self, text: StringSpec) -> str:
-        """The Lark for the texts that meet the conditions, with neither quotes nor escapes."""
-        if text.among is not None:
-            return " | ".join(map(literal, text.among))
-        search = Search(self._plain.verbatim, self._terminal)
-        terms = [f"/(?s:.{{{text.least},{'' if text.most is None else text.most}}})/"]
-        terms += [search.terminal(pattern) for pattern in text.patterns]
-        terms += [f"~({self._unescaped(other)})" for other in text.but]
-        return " & ".join(terms)
 
     def _arguments(self, layout: Layout) -> str:
         """The name of the rule for the whole schema, if only its outermost object has this layout."""

@@ -9,6 +9,7 @@ import pytest
 
 from edge.constraints.distinct import DistinctMatcher, compile_for_bytes
 from edge.constraints.matcher import CompiledGrammar, TokenIndex
+from edge.errors import UsageError
 from edge.grammars.lark import lark_of
 from tests.support.grammars import Follower, tokenizer_of
 
@@ -76,6 +77,39 @@ def test_tokens_that_span_items_lead_neither_to_a_repeat_nor_to_a_dead_end(schem
             assert matcher.consume([token])
             text += tokens[token]
         jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize(
+    ("items", "count"),
+    [
+        ({"type": "string", "pattern": "^[aü]{0,2}$"}, 7),
+        ({"type": "string", "pattern": "^[ab]+$", "maxLength": 2, "not": {"const": "ab"}}, 5),
+        ({"anyOf": [{"enum": ["a", 1, True]}, {"type": "string", "pattern": "^[ab]$"}, {"const": 1.0}]}, 4),
+        ({"type": "integer", "exclusiveMinimum": 0, "maximum": 20, "multipleOf": 5}, 4),
+        ({"type": ["number", "null"], "minimum": 0.1, "maximum": 0.3, "multipleOf": 0.1}, 4),
+        (set_of({"type": "boolean"}), 5),
+        ({"type": "object", "properties": {"a": {"type": "boolean"}}, "additionalProperties": False}, 3),
+    ],
+    ids=["pattern", "length", "union", "multiples", "fractions", "arrays", "objects"],
+)
+def test_a_set_that_cannot_be_filled_is_refused_before_the_reply(items, count):
+    lark_of("json_schema", json.dumps(set_of(items, minItems=count)))
+    with pytest.raises(UsageError, match="no value fits"):
+        lark_of("json_schema", json.dumps(set_of(items, minItems=count + 1)))
+
+
+@pytest.mark.parametrize(
+    "items", [{}, {"type": "string", "pattern": "^a*b$"}, {"type": "array", "items": {"$ref": "#"}}]
+)
+def test_a_set_of_endlessly_many_values_can_be_filled(items):
+    lark_of("json_schema", json.dumps(set_of(items, minItems=3)))
+
+
+def test_an_object_with_too_few_keys_to_choose_from_is_refused_before_the_reply():
+    schema = {"type": "object", "properties": {"a": {}}, "propertyNames": {"pattern": "^[abc]$"}}
+    lark_of("json_schema", json.dumps(schema | {"minProperties": 3}))
+    with pytest.raises(UsageError, match="no value fits"):
+        lark_of("json_schema", json.dumps(schema | {"minProperties": 4}))
 
 
 def test_a_model_that_would_repeat_itself_is_led_to_another_item(engine, script):
