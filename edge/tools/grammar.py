@@ -17,6 +17,7 @@ from edge.tools.parameters import to_standard_schema
 _LOG = logging.getLogger("edge")
 _BARE_NAME = r"/[^\s\[{]+/"
 _ANY_ARGUMENTS = "free"
+_OBJECT_IN_A_STRING = r'/"\{(?:[^"\\]|\\(?s:.))*"/'  # as in OpenAI's API, from which some models have learnt it
 _NOTATIONS = {"json": JsonArguments, "python": PythonArguments, "xml": XmlArguments}
 
 
@@ -140,20 +141,21 @@ class CallGrammar:
         orders = []
         for name in names:
             naming = f"name_key {strings.exactly(name)}"
-            arguments = f"arguments_key {self._rules[name]}"
+            arguments = f"arguments_key {self._rules[name]}" if name in self._strict else "any_arguments"
             optional = name not in self._strict and not self._form.bare  # a bare call is known by both its keys
             orders.append(f"{naming} (comma {arguments})?" if optional else f"{naming} (comma {arguments})")
             orders.append(f"{arguments} comma {naming}")
         if any_name:
-            orders.append(f"name_key OTHER_NAME (comma arguments_key {_ANY_ARGUMENTS})?")
+            orders.append("name_key OTHER_NAME (comma any_arguments)?")
             # To forbid a strict tool's name after arguments that break its schema would turn it into another's.
-            orders.append(f"arguments_key {_ANY_ARGUMENTS} comma name_key {strings.of_length()}")
+            orders.append(f"any_arguments comma name_key {strings.of_length()}")
         other = " & ".join([strings.of_length(), *(f"~{strings.exactly(name)}" for name in names)])
         return [
             f"call: {OPEN} (kind comma)? ({' | '.join(orders)}) {CLOSE}",
             f"kind: {strings.exactly('type')} {COLON} {strings.exactly('function')}",
             f"name_key: {strings.exactly('name')} {COLON}",
             f"arguments_key: ({strings.exactly('arguments')} | {strings.exactly('parameters')}) {COLON}",
+            f"any_arguments: arguments_key ({_ANY_ARGUMENTS} | {_OBJECT_IN_A_STRING})",
             f"comma: {COMMA}",
             f"OTHER_NAME: {other}",
         ]

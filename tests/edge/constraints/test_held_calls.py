@@ -162,6 +162,17 @@ def test_strict_tools_that_are_too_large_together_are_refused_before_the_reply(e
         engine.conversation(tools=tools).stream("Go.", strict_tools=True)
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_arguments_may_be_a_string_that_holds_their_object(engines, script, choice):
+    engine = engines("qwen3")
+    text = hermes({"name": "weather", "arguments": json.dumps({"city": "Malmö"})})
+    script(turns(engine, text))
+    stream = engine.conversation(tools=[WEATHER]).stream("Go.", tool_choice=choice)
+    streamed = "".join(delta.arguments for piece in stream for delta in piece.call_deltas)
+    (call,) = stream.reply.tool_calls
+    assert (call.raw, call.arguments, json.loads(streamed)) == (text, {"city": "Malmö"}, {"city": "Malmö"})
+
+
 def test_an_unknown_choice_is_named(engines):
     chat = engines("qwen3").conversation(tools=[weather])
     with pytest.raises(edge.UsageError, match="required, weather, not 'rain'"):
