@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from edge.server.pool import EnginePool, PooledEngine
 from edge.server.served import Offer
 from tests.edge.server.conftest import PATIENCE_S, Running
+from tests.support.dialects import turns
 
 PHONE = {"width": 320, "height": 600}
 DESKTOP = {"width": 1100, "height": 700}
@@ -72,6 +73,21 @@ def serve_all():
     yield serve_all
     for server in servers:
         server.close()
+
+
+@pytest.fixture
+def in_a_reply(visit, server, engine, script, gate):
+    """Opens a page, and holds the model once it has written "xyz" of its reply "xyzxyz"."""
+
+    def in_a_reply(size):
+        script(turns(engine, "xyzxyz"))
+        page = visit(server, size)
+        gate.free = 4
+        say(page, "Hello")
+        expect(page.locator(".assistant .text")).to_have_text("xyz")
+        return page
+
+    return in_a_reply
 
 
 def button(within, name):

@@ -87,11 +87,8 @@ def test_on_a_touch_screen_enter_begins_a_line_and_a_double_tap_sends_once(visit
 
 
 @pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
-def test_a_reply_streams_and_stop_ends_its_generation(visit, server, engine, script, gate, calls, size):
-    script(turns(engine, "xyzxyzxyz"))
-    page, gate.free = visit(server, size), 4
-    say(page, "Hello")
-    expect(page.locator(".assistant .text")).to_have_text("xyz")
+def test_a_reply_streams_and_stop_ends_its_generation(in_a_reply, server, engine, script, gate, calls, size):
+    page = in_a_reply(size)
     button(page, "Stop").click() if size == PHONE else page.keyboard.press("Escape")
     assert answer(page) == "xyz"
     expect(page.get_by_text("Stopped.")).to_be_visible()

@@ -77,11 +77,8 @@ def test_a_reload_keeps_what_had_not_reached_the_database(visit, server):
     expect(titles(page)).to_have_text(["Draft: ab"])
 
 
-def test_a_reload_in_a_reply_keeps_its_beginning(visit, server, engine, script, gate):
-    script(turns(engine, "xyzxyz"))
-    page, gate.free = visit(server, DESKTOP), 4
-    say(page, "Hello")
-    expect(page.locator(".assistant .text")).to_have_text("xyz")
+def test_a_reload_in_a_reply_keeps_its_beginning(in_a_reply, server, gate):
+    page = in_a_reply(DESKTOP)
     page.reload()
     expect_chat(page, "Hello", "xyz")
     expect(page.locator(".assistant .note")).to_be_visible()
@@ -128,11 +125,8 @@ def test_earlier_chats_are_opened_with_their_settings_and_deleted_with_their_fil
     expect(error(page)).to_contain_text("may have been deleted")
 
 
-def test_a_reply_goes_on_while_another_chat_is_shown(visit, server, engine, script, gate):
-    script(turns(engine, "xyzxyz"))
-    page, gate.free = visit(server, DESKTOP), 4
-    say(page, "Hello")
-    expect(page.locator(".assistant .text")).to_have_text("xyz")
+def test_a_reply_goes_on_while_another_chat_is_shown(in_a_reply, server, gate):
+    page = in_a_reply(DESKTOP)
     button(page, "New chat").click()
     box(page).fill("Other")
     gate.open.set()
