@@ -4,7 +4,8 @@ import dataclasses
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
 
 from starlette.responses import Response
 
@@ -40,20 +41,25 @@ class ChoiceFormat(Protocol):
         """A choice of a response that is not streamed."""
 
 
-class CompletionHandler(Protocol):
-    """What differs between chat and text completions: the prompts of one request, and the format of its choices."""
+class ObjectNames(NamedTuple):
+    """What a route calls its responses."""
 
     id_prefix: str
-    response_object: str  # the `object` field of a whole response
-    chunk_object: str  # the `object` field of a streamed chunk
+    response: str  # the `object` field of a whole response
+    chunk: str  # the `object` field of a streamed chunk
+
+
+class PromptHandler(Protocol):
+    """One prompt of a chat or a text completion, and the format of its choices."""
+
     session: Conversation | Session  # generates the replies
-    prompts: Sequence[Any]
+    prompt: Any
 
     def rewind(self) -> None:
-        """Take the last prompt and its reply back."""
+        """Take the prompt and its reply back."""
 
-    def choice_format(self, prompt: Any) -> ChoiceFormat:
-        """For one more choice that answers the prompt. Several are in use at once."""
+    def choice_format(self) -> ChoiceFormat:
+        """For one more choice. Several are in use at once."""
 
 
 @dataclasses.dataclass
@@ -74,20 +80,33 @@ def clamp_logprob(logprob: float) -> float:
 
 
 class ChoiceGenerator:
-    """Generates `n` choices for each prompt of a request. Given a seed, choice i is sampled with seed + i."""
+    """Generates `n` choices for each prompt of a request. Given a seed, choice i is sampled with seed + i.
+
+    Each of `prompts` makes its handler when its turn comes, so that only those in progress hold a KV cache.
+    """
 
     def __init__(
-        self, job: Job, served: ServedModel, body: GenerationRequest, options: Json, handler: CompletionHandler
+        self,
+        job: Job,
+        served: ServedModel,
+        body: GenerationRequest,
+        options: Json,
+        names: ObjectNames,
+        prompts: Sequence[Callable[[], PromptHandler]],
     ) -> None:
         self._job = job
         self._served = served
         self._body = body
-        self._handler = handler
+        self._names = names
+        self._prompts = prompts
         self._request_options = options
         self._options = resolve_options(served.options, options)
-        completion_id = handler.id_prefix + secrets.token_hex(12)
+        completion_id = names.id_prefix + secrets.token_hex(12)
         self._envelope = {"id": completion_id, "created": int(time.time()), "model": served.name}
-        self._replies: list[Reply] = []
+        self._replies: dict[int, Reply] = {}  # by the index of their choice
+        self._choices: dict[int, Json] = {}  # of a response that is not streamed
+        self._running: set[Conversation | Session] = set()
+        self._given_up = False
         self._on_chunk: Callable[[Json], None] | None = None
 
     def respond(self, on_chunk: Callable[[Json], None] | None = None) -> Response | None:
@@ -96,64 +115,84 @@ class ChoiceGenerator:
         `on_chunk` takes a stream's chunks in place of the client, for a route that answers in another format.
         """
         self._on_chunk = on_chunk
-        session = self._handler.session
-        self._job.interrupt = session.cancel
+        self._job.interrupt = self._cancel
+        self._answer_all()
+        if not self._body.stream:
+            choices = [{"index": index, **self._choices[index]} for index in sorted(self._choices)]
+            return json_response(
+                {**self._envelope, "object": self._names.response, "choices": choices} | self._totals()
+            )
+        if self._body.stream_options.include_usage:
+            self._send_chunk({**self._envelope, "object": self._names.chunk, "choices": [], **self._totals()})
+        if self._on_chunk is None:
+            self._job.send(DONE)
+        return None
+
+    def _answer_all(self) -> None:
+        """Give several prompts a reader each, so that the scheduler runs them as one batch."""
+        numbers = range(len(self._prompts))
+        at_once = min(len(numbers), self._served.model.scheduler.batch_size, _BATCH // self._body.n)
+        is_prefill_only = self._options.max_tokens in (0, 1)  # which no batch speeds up
+        if at_once <= 1 or is_prefill_only:
+            for number in numbers:
+                self._answer(number)
+            return
+        with ThreadPoolExecutor(at_once, "edge-prompt") as readers:
+            try:
+                list(readers.map(self._answer, numbers))
+            finally:  # after an error, the others end within a step
+                self._cancel()
+
+    def _cancel(self) -> None:
+        self._given_up = True
+        for session in self._running.copy():
+            session.cancel()
+
+    def _answer(self, number: int) -> None:
+        """Generate the choices of the prompt with this number."""
+        handler = self._prompts[number]()
+        session = handler.session
+        self._running.add(session)
         try:
-            if self._body.stream:
-                self._stream()
-                return None
-            return self._full_response()
+            for streams in self._batches(handler, number * self._body.n):
+                if self._given_up:  # these had not begun when the others were cancelled
+                    session.cancel()
+                if self._body.stream:
+                    self._stream_batch(handler, streams)
+                for index, stream in streams.items():
+                    self._record(index, stream.reply)
+                    if not self._body.stream:
+                        self._choices[index] = handler.choice_format().full_choice(stream.reply)
         finally:
+            self._running.discard(session)
             if session.position:  # a refused request has nothing worth keeping
                 self._served.latest = session
 
-    def _full_response(self) -> Response:
-        handler = self._handler
-        choices: list[Json] = []
-        for prompt in handler.prompts:
-            for streams in self._batches(prompt):
-                for stream in streams:
-                    self._record(stream.reply)
-                    choices.append({"index": len(choices), **handler.choice_format(prompt).full_choice(stream.reply)})
-        totals = self._totals()
-        return json_response({**self._envelope, "object": handler.response_object, "choices": choices, **totals})
-
-    def _batches(self, prompt: Any) -> Iterator[list[Stream]]:
+    def _batches(self, handler: PromptHandler, first_index: int) -> Iterator[dict[int, Stream]]:
         """Begin the `n` replies to a prompt, a batch at a time. Each must be read to its end before the next."""
-        session = self._handler.session
         n = self._body.n
         batch_size = 1 if self._options.guided else _BATCH
         for start in range(0, n, batch_size):
-            options = self._begin_choice(start)
+            self._job.raise_if_cancelled()
+            handler.rewind()
+            options = self._options_of_choice(start)
             count = min(batch_size, n - start)
             if count > 1:
-                yield session.stream_candidates(prompt, count, **options)
+                streams = handler.session.stream_candidates(handler.prompt, count, **options)
             else:
-                yield [session.stream(prompt, **options)]
+                streams = [handler.session.stream(handler.prompt, **options)]
+            yield dict(enumerate(streams, first_index + start))
 
-    def _stream(self) -> None:
-        for prompt in self._handler.prompts:
-            for streams in self._batches(prompt):
-                self._stream_batch(prompt, streams)
-        if self._body.stream_options.include_usage:
-            chunk = {**self._envelope, "object": self._handler.chunk_object, "choices": [], **self._totals()}
-            self._send_chunk(chunk)
-        if self._on_chunk is None:
-            self._job.send(DONE)
-
-    def _stream_batch(self, prompt: Any, streams: Sequence[Stream]) -> None:
+    def _stream_batch(self, handler: PromptHandler, streams: dict[int, Stream]) -> None:
         """Send a piece of each choice in turn."""
-        handler = self._handler
         running = [
-            _StreamedChoice(index, stream, handler.choice_format(prompt), handler.session.position)
-            for index, stream in enumerate(streams, len(self._replies))
+            _StreamedChoice(index, stream, handler.choice_format(), handler.session.position)
+            for index, stream in streams.items()
         ]
         for choice in running:
             self._send(choice, choice.format.first_chunk())
         while running:
             running = [choice for choice in running if self._send_next(choice)]
-        for stream in streams:
-            self._record(stream.reply)
 
     def _send_next(self, choice: _StreamedChoice) -> bool:
         """Send a choice's next piece, or else its end. Returns whether there was a piece."""
@@ -171,7 +210,7 @@ class ChoiceGenerator:
         if fields is None:
             return
         fields = {"index": choice.index, "logprobs": None, "finish_reason": None, **fields}
-        chunk: Json = {**self._envelope, "object": self._handler.chunk_object, "choices": [fields]}
+        chunk: Json = {**self._envelope, "object": self._names.chunk, "choices": [fields]}
         if self._body.stream_options.continuous_usage_stats:
             chunk["usage"] = _usage(choice.prompt_length, choice.tokens)
         elif self._body.stream_options.include_usage:
@@ -184,22 +223,20 @@ class ChoiceGenerator:
         else:
             self._job.send(event(chunk))
 
-    def _begin_choice(self, index: int) -> Json:
-        """Rewind for a prompt's choice with this index, and return the options to generate it with."""
-        self._job.raise_if_cancelled()
-        self._handler.rewind()
+    def _options_of_choice(self, index: int) -> Json:
+        """The options for the choice with this index among its prompt's."""
         if self._options.seed is None:
             return self._request_options
         return self._request_options | {"seed": self._options.seed + index}
 
-    def _record(self, reply: Reply) -> None:
+    def _record(self, index: int, reply: Reply) -> None:
         if reply.finish_reason == "cancelled":
             raise server_stopping()
-        self._replies.append(reply)
+        self._replies[index] = reply
 
     def _totals(self) -> Json:
         """The response's `usage` and `stats`. A prompt counts once, however many choices it has."""
-        replies = self._replies
+        replies = [self._replies[index] for index in sorted(self._replies)]
         first_replies = replies[:: self._body.n]
         prompt_tokens = sum(len(reply.prompt_ids) for reply in first_replies)
         cached_tokens = sum(reply.stats.cached_tokens for reply in first_replies)
@@ -212,7 +249,7 @@ class ChoiceGenerator:
         return {"usage": usage, "stats": dataclasses.asdict(replies[0].stats)}
 
     def _count_reasoning_tokens(self, reply: Reply) -> int:
-        reasoning_ids = self._served.engine.tokenize(reply.reasoning)
+        reasoning_ids = self._served.model.tokenize(reply.reasoning)
         return min(len(reasoning_ids), len(reply.token_ids))
 
 

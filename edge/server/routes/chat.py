@@ -12,7 +12,7 @@ from edge.decoding.results import Logprob, Piece, Reply, ToolCallDelta
 from edge.prompt.messages import ChatMessage
 from edge.server import fields, spellings
 from edge.server.callers import salt_of
-from edge.server.choices import ChoiceGenerator, Json, clamp_logprob, finish_reason
+from edge.server.choices import ChoiceGenerator, Json, ObjectNames, clamp_logprob, finish_reason
 from edge.server.errors import APIError
 from edge.server.media import MediaLoader
 from edge.server.messages import (
@@ -29,6 +29,7 @@ from edge.session import Session
 
 router = APIRouter()
 
+_NAMES = ObjectNames("chatcmpl-", "chat.completion", "chat.completion.chunk")
 # The tokens of reasoning for each `reasoning_effort`. -1 is no limit.
 _THINKING_BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": -1, "xhigh": -1, "max": -1}
 _DEFAULT_EFFORTS = ("default", "auto")
@@ -94,7 +95,7 @@ def prepare(
         usable_options = options if markup.thinks or markup.has_switch else _without_thinking(options)
         messages = _read_messages(job, served, body, shown_tools, places)
         handler = _ChatHandler(served, body, messages, shown_tools, bool(options.get("logprobs")), salt)
-        return ChoiceGenerator(job, served, body, usable_options, handler)
+        return ChoiceGenerator(job, served, body, usable_options, _NAMES, [lambda: handler])
 
     return begin
 
@@ -154,11 +155,7 @@ def _without_thinking(options: Json) -> Json:
 
 
 class _ChatHandler:
-    """The `CompletionHandler` of a chat. The last message is its prompt, and the earlier ones are its history."""
-
-    id_prefix = "chatcmpl-"
-    response_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+    """The `PromptHandler` of a chat. The last message is its prompt, and the earlier ones are its history."""
 
     def __init__(
         self,
@@ -179,12 +176,12 @@ class _ChatHandler:
             messages=history, tools=tools or None, automatic_tool_calling=False, cache_salt=salt
         )
         self.session: Conversation | Session = self._chat
-        self.prompts: Sequence[Any] = [messages[self._history_length :]]
+        self.prompt: Any = messages[self._history_length :]
 
     def rewind(self) -> None:
         self._chat.rewind(self._history_length)
 
-    def choice_format(self, prompt: Any) -> "_ChatHandler":
+    def choice_format(self) -> "_ChatHandler":
         """A chat's chunks do not depend on earlier ones, so the handler serves for every choice."""
         return self
 
@@ -285,5 +282,5 @@ def _call_chunk(call: ToolCallDelta) -> Json:
 
 def _content(reply: Reply) -> str:
     """The reply's text, followed by the raw text of each tool call that cannot be read or breaks its schema."""
-    invalid_calls = [call.raw for call in reply.tool_calls if call.error]
+    invalid_calls = dict.fromkeys(call.raw for call in reply.tool_calls if call.error)  # calls in a list share a text
     return "\n".join(text for text in [reply.text, *invalid_calls] if text)

@@ -1,5 +1,6 @@
 """The route /v1/completions, which continues plain text or token ids."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from edge.decoding.sampler import log_probability
 from edge.model import LoadedModel
 from edge.server import fields, spellings
 from edge.server.callers import salt_of
-from edge.server.choices import ChoiceGenerator, Json, clamp_logprob, finish_reason
+from edge.server.choices import ChoiceGenerator, Json, ObjectNames, clamp_logprob, finish_reason
 from edge.server.errors import APIError, unsupported
 from edge.server.queue import Job
 from edge.server.served import ServedModel
@@ -23,6 +24,7 @@ router = APIRouter()
 
 Prompt = str | list[int]
 
+_NAMES = ObjectNames("cmpl-", "text_completion", "text_completion")
 _MAX_TOKENS = 16  # OpenAI's default, as plain text has no turn to end
 _SCORED_AT_ONCE = 64  # rows of logits
 
@@ -50,8 +52,9 @@ async def create(request: Request) -> Response:
         skip_special_tokens = options.get("skip_special_tokens", served.options.skip_special_tokens)
         hidden = served.model.text.hidden_tokens(bool(skip_special_tokens))
         max_context = fields.resolve_options(served.options, options).max_context
-        handler = _TextCompletionHandler(job, served, body, prompts, salt, hidden, max_context)
-        return ChoiceGenerator(job, served, body, options, handler).respond()
+        _check_prompts(served.model, prompts, max_context)
+        handlers = [functools.partial(_TextHandler, job, served, body, salt, hidden, prompt) for prompt in prompts]
+        return ChoiceGenerator(job, served, body, options, _NAMES, handlers).respond()
 
     return await served.run(request, work)
 
@@ -70,57 +73,47 @@ def _prompts(body: CompletionRequest) -> list[Prompt]:
     return prompts
 
 
-class _TextCompletionHandler:
-    """The `CompletionHandler` of a text completion, which can also echo and score its prompts."""
+def _check_prompts(model: LoadedModel, prompts: Sequence[Prompt], max_context: int | None) -> None:
+    """Every prompt is checked first, since a stream can no longer be refused once it has begun."""
+    model.text.check_length(max(len(prompt) for prompt in prompts))
+    for prompt in prompts:
+        ids = _encode(model, prompt)
+        if not ids:
+            raise APIError("a prompt is empty: give it at least one token", param="prompt")
+        model.text.check_ids(ids, "the prompt")
+        model.text.check_fits(len(ids), replying=True, max_context=max_context)
 
-    id_prefix = "cmpl-"
-    response_object = "text_completion"
-    chunk_object = "text_completion"
+
+def _encode(model: LoadedModel, prompt: Prompt) -> list[int]:
+    return model.text.encode_start(prompt) if isinstance(prompt, str) else prompt
+
+
+class _TextHandler:
+    """The `PromptHandler` of a text completion, which can also echo and score its prompt."""
 
     def __init__(
-        self,
-        job: Job,
-        served: ServedModel,
-        body: CompletionRequest,
-        prompts: Sequence[Prompt],
-        salt: str,
-        hidden: Collection[int],
-        max_context: int | None,
+        self, job: Job, served: ServedModel, body: CompletionRequest, salt: str, hidden: Collection[int], prompt: Prompt
     ) -> None:
         self._hidden = hidden  # the tokens that have no text in a reply
         self._job = job
         self._served = served
         self._body = body
-        self._model = served.model
-        # Every prompt is checked now, since a stream can no longer be refused once it has begun.
-        served.model.text.check_length(max(len(prompt) for prompt in prompts))
-        for prompt in prompts:
-            ids = self._encode(prompt)
-            if not ids:
-                raise APIError("a prompt is empty: give it at least one token", param="prompt")
-            self._model.text.check_ids(ids, "the prompt")
-            self._model.text.check_fits(len(ids), replying=True, max_context=max_context)
         self._salt = salt
         self._session = served.session(cache_salt=salt)
         self.session: Conversation | Session = self._session
-        self.prompts: Sequence[Any] = prompts
-        # The scores of the latest prompt are kept, as each of its choices echoes them.
-        self._scored_prompt: Prompt | None = None
-        self._prompt_scores: list[Logprob] = []
+        self.prompt: Any = prompt
+        self._prompt_scores: list[Logprob] = []  # kept, as each choice echoes them
 
     def rewind(self) -> None:
         self._session.rewind(0)
 
-    def choice_format(self, prompt: Prompt) -> "_TextChoice":
-        ids = self._encode(prompt)
+    def choice_format(self) -> "_TextChoice":
+        model = self._served.model
+        ids = _encode(model, self.prompt)
         is_scored = self._body.echo and self._body.logprobs is not None
-        if is_scored and self._scored_prompt is not prompt:
+        if is_scored and not self._prompt_scores:
             self._prompt_scores = [Logprob(ids[0], 0.0, {}), *self._score_prompt(ids)]
-            self._scored_prompt = prompt
-        return _TextChoice(self._model, self._body, prompt, ids, self._prompt_scores, self._hidden)
-
-    def _encode(self, prompt: Prompt) -> list[int]:
-        return self._model.text.encode_start(prompt) if isinstance(prompt, str) else prompt
+        return _TextChoice(model, self._body, self.prompt, ids, self._prompt_scores, self._hidden)
 
     def _score_prompt(self, ids: list[int]) -> list[Logprob]:
         """The log-probability of each token after the first."""

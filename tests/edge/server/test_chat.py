@@ -219,6 +219,26 @@ def test_calls_in_python_and_in_xml_go_out_as_json_with_their_types(serve, diale
     assert (choice.finish_reason, calls_of(choice)) == ("tool_calls", [OSLO, ROME])
 
 
+def test_each_choice_has_its_own_calls(qwen, way):
+    tools = [bell("ring", strict=True), bell("chime", strict=True)]
+    fields = {"tool_choice": "required", "temperature": 1.5, "max_tokens": 400, "logit_bias": {END: 100}}
+    chats = [qwen.engine.conversation(tools=tools) for _ in range(3)]
+    replies = [chat.send(ASK, seed=seed, thinking=False, **fields) for seed, chat in enumerate(chats)]
+    expected = [[(call.id, call.name, call.arguments) for call in reply.tool_calls] for reply in replies]
+    assert len({calls[0][0] for calls in expected}) == 3
+    got = way(qwen, tools=tools, n=3, seed=0, reasoning_effort="none", **fields)
+    for choice, calls in zip(got.choices, expected, strict=True):
+        made = [(one.id, one.function.name, json.loads(one.function.arguments)) for one in choice.message.tool_calls]
+        assert (made, choice.finish_reason) == (calls, "tool_calls")
+
+
+def test_wrong_calls_in_one_list_show_their_text_once(serve, dialects, script, way):
+    server = serve(dialects("phi4")[1])
+    text = DIALECTS["phi4"].calls.replace("city", "town")
+    script(turns(server.engine, text))
+    assert way(server, tools=[WEATHER]).choices[0].message.content == text
+
+
 def test_tool_choice(qwen, script):
     ring, knock = ({"type": "function", "function": {"name": name}} for name in ("ring", "knock"))
     call = turns(qwen.engine, hermes({"name": "ring", "arguments": {}}))

@@ -12,6 +12,7 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 import edge
+from edge.decoding.scheduler import Scheduler
 from edge.server.languages import NAMES
 from edge.server.routes.transcriptions import _vtt
 from tests.support.checkpoints import save_llama
@@ -47,6 +48,27 @@ def test_several_prompts_with_several_choices_whole_and_streamed(server, engine)
     assert ["".join(one.text for one in choices if one.index == index) for index in range(4)] == expected
     assert sorted(one.index for one in choices if one.finish_reason) == [0, 1, 2, 3]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+
+
+def test_the_prompts_of_one_request_share_their_steps(server, engine, monkeypatch):
+    prompts, fields = [f"Boat {number}" for number in range(10)], {"max_tokens": 24, "ignore_eos": True}
+    expected = [engine.session().generate(prompt, **fields).text for prompt in prompts]
+    sizes = []
+    real = Scheduler._step
+    monkeypatch.setattr(Scheduler, "_step", lambda self, running: sizes.append(len(running)) or real(self, running))
+    got = server.complete(prompts, extra_body=fields)
+    assert [(choice.index, choice.text) for choice in got.choices] == list(enumerate(expected))
+    assert 1 < max(sizes) <= 8
+
+
+def test_a_client_that_leaves_stops_all_of_its_prompts(server, gate, calls):
+    connection = server.begin("/v1/completions", {"prompt": ["Alice"] * 20, "max_tokens": 200, "min_tokens": 200})
+    assert gate.reached.wait(60)
+    connection.close()
+    server.wait_for_hang_up()
+    gate.open.set()
+    server.wait_for(running=0)
+    assert len(calls) < 20
 
 
 def test_echo_with_logprobs_scores_the_prompt_as_transformers_does(server, engine, checkpoint):
