@@ -54,6 +54,10 @@ def server_stopping() -> APIError:
     return APIError("the server is stopping: try again once it is back", 503, code="server_stopping")
 
 
+def model_unavailable(name: str) -> APIError:
+    return APIError(f"{name} cannot be loaded: the server's log has the cause", 503, code="model_unavailable")
+
+
 def to_api_error(error: BaseException) -> APIError:
     """Decide what the client is told. An error that is not the request's fault is logged, and becomes a 500."""
     if isinstance(error, APIError):

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from edge.chat.conversation import Conversation
 from edge.engine import Engine
 from edge.errors import EdgeError
-from edge.server.errors import APIError
+from edge.server.errors import model_unavailable
 from edge.server.memory import return_freed_memory
 from edge.session import Session
 
@@ -137,30 +137,35 @@ class EnginePool:
     async def _swap(self, wanted: PooledEngine, leaving: Sequence[PooledEngine]) -> None:
         """Drop some engines and load another. All that wait for it then get it, before it can be asked to leave."""
         loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self._thread, _replace, leaving, wanted)
-        await loop.run_in_executor(self._thread, self.share_free_memory)
+        await loop.run_in_executor(self._thread, self._replace, leaving, wanted)
         if wanted.engine:
             self._admit(wanted)
         else:
-            message = f"{wanted.name} cannot be loaded: the server's log has the cause"
             for turn in self._take_turns(wanted):
-                turn.set_exception(APIError(message, 503, code="model_unavailable"))
+                turn.set_exception(model_unavailable(wanted.name))
         self._loading = None
         self._wanted = None
         self._leaving = []
         self._advance()
 
+    def _replace(self, leaving: Sequence[PooledEngine], wanted: PooledEngine) -> None:
+        """A failure is only logged, as the line of requests must go on. A later one tries the model again."""
+        with _logged(f"{wanted.name} cannot be loaded"):
+            for pooled in leaving:
+                pooled.drop()
+            if leaving:
+                return_freed_memory()
+            started = time.perf_counter()
+            wanted.engine = wanted.load()
+            _LOG.debug("loaded %s in %.1f s", wanted.name, time.perf_counter() - started)
+        with _logged("the memory for batches cannot be shared out"):
+            self.share_free_memory()
 
-def _replace(leaving: Sequence[PooledEngine], wanted: PooledEngine) -> None:
-    """A failure is logged, and leaves the model unloaded for a later request to try again."""
+
+@contextlib.contextmanager
+def _logged(problem: str) -> Iterator[None]:
     try:
-        for pooled in leaving:
-            pooled.drop()
-        if leaving:
-            return_freed_memory()
-        started = time.perf_counter()
-        wanted.engine = wanted.load()
-        _LOG.debug("loaded %s in %.1f s", wanted.name, time.perf_counter() - started)
+        yield
     except Exception as error:
         exc_info = None if isinstance(error, EdgeError) else error  # our own errors need no traceback
-        _LOG.error("%s cannot be loaded: %s", wanted.name, error, exc_info=exc_info)
+        _LOG.error("%s: %s", problem, error, exc_info=exc_info)

@@ -14,8 +14,9 @@ from edge.bundle.voice import Voice
 from edge.chat.conversation import Conversation
 from edge.decoding.options import Options
 from edge.engine import Engine
+from edge.errors import EdgeError
 from edge.model import LoadedModel
-from edge.server.errors import APIError
+from edge.server.errors import APIError, model_unavailable
 from edge.server.pool import EnginePool, PooledEngine
 from edge.server.queue import RequestQueue, Work
 from edge.session import Session
@@ -127,7 +128,10 @@ class ServedModel:
     def model(self) -> LoadedModel:
         """The engine's model, with the adapter's tokenizer and chat template if it has its own."""
         model = self.engine._open()
-        adapter = model.adapters.get(self._lora, 1.0)
+        try:
+            adapter = model.adapters.get(self._lora, 1.0)
+        except EdgeError as error:  # its files have changed since the start. The load has logged why, with their path.
+            raise model_unavailable(self.name) from error
         return model.view(None, adapter.text if adapter else None)
 
     @property

@@ -212,6 +212,16 @@ def test_a_model_whose_file_has_changed_gives_a_503_and_the_others_go_on(start, 
     assert reply(server, "b") == alone["b"]
 
 
+def test_a_failure_after_a_load_leaves_no_request_waiting(start, trio, alone, monkeypatch, caplog):
+    def fail(*_, **__):
+        raise MemoryError("no room")
+
+    server = start(trio, room=1)
+    monkeypatch.setattr(edge.Engine, "update", fail)
+    assert [reply(server, name) for name in "ba"] == [alone[name] for name in "ba"]
+    assert "no room" in caplog.text
+
+
 def test_nothing_keeps_a_dropped_model_alive(start, trio):
     server = start(trio, room=1, prefix_cache_mb=0.01)
     server.streamed(model="a")
@@ -293,5 +303,6 @@ def test_an_adapter_chats_with_its_own_template_after_its_model_has_left(start, 
     completion = server.streamed(model="u")
     assert completion.choices[0].message.content == expected.text
     assert completion.usage.prompt_tokens == len(expected.prompt_ids)
-    with pytest.raises(openai.InternalServerError):
+    with pytest.raises(openai.InternalServerError, match="v cannot be loaded") as refusal:
         reply(server, "v")
+    assert (refusal.value.status_code, refusal.value.code) == (503, "model_unavailable")
