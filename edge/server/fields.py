@@ -30,7 +30,7 @@ _OPTIONS = frozenset(option.name for option in dataclasses.fields(Options))
 # OpenAI's fields for its own records, billing and speed, none of which changes what is asked.
 _IGNORED = frozenset(
     {"metadata", "model", "prediction", "service_tier", "store", "verbosity"}
-    | {"prompt_cache_options", "prompt_cache_retention"}
+    | {"access_programs", "prompt_cache_options", "prompt_cache_retention", "storage_routing"}
 )
 
 

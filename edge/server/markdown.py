@@ -34,10 +34,14 @@ class Element(msgspec.Struct, omit_defaults=True):
     language: str | None = None  # of a code block
 
 
-def parse(text: str) -> list[Element | str]:
-    """The text's blocks. It is refused if it is too long or too intricate to parse quickly."""
+def check_length(text: str) -> None:
     if len(text) > MOST_CHARACTERS:
         raise UsageError(f"the text has more than {MOST_CHARACTERS:,} characters: show it as it is")
+
+
+def parse(text: str) -> list[Element | str]:
+    """The text's blocks. It is refused if it is too long or too intricate to parse quickly."""
+    check_length(text)
     tokens = _PARSER.parse(_with_code_indented(text), {"deadline": time.thread_time() + _MOST_CPU_S})
     root = Element("")
     _add(tokens, [root])

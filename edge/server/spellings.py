@@ -173,7 +173,8 @@ _BEAMS = "there is no beam search, so leave it out"
 _BAN = "ban tokens with logit_bias, or give a grammar"
 _SHORTEN = "a prompt that does not fit is refused, so shorten it first"
 _TEMPLATE = "the bundle's template is used, so send a prompt of your own to /v1/completions"
-_ADAPTER = "merge the adapter with `edge convert --lora`"
+_ADAPTER = "serve the adapter with --lora NAME=DIR, and give its name as the model"
+_SPACING = "the model chooses the white space in JSON, so leave it out"
 _LOGPROBS = "use logprobs, and for a prompt's, echo in /v1/completions"
 _PARTS = "send pictures as image_url parts of a chat message"
 _NOTHING: tuple[Any, ...] = (False, "", [], {})
@@ -228,9 +229,9 @@ _TEXT: FieldRules = {
     "structured_outputs.choice": _choice,
     "structured_outputs.grammar": _rename("grammar"),
     "structured_outputs.structural_tag": _refuse("give a Lark grammar"),
-    "structured_outputs.whitespace_pattern": _refuse("JSON stays on one line"),
+    "structured_outputs.whitespace_pattern": _refuse(_SPACING),
     "structured_outputs.disable_additional_properties": _refuse("say so in the schema", False),
-    "guided_whitespace_pattern": _refuse("JSON stays on one line"),
+    "guided_whitespace_pattern": _refuse(_SPACING),
     "structural_tag": _refuse("give a Lark grammar"),
     "ebnf": _refuse("give a Lark grammar", ""),
     "grammar_lazy": _refuse("a grammar holds the whole answer", False),

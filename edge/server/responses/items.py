@@ -100,6 +100,19 @@ def _refuse_files(parts: Any, place: str) -> None:
             raise APIError(message, code="unsupported_parameter", param=f"{place}[{index}]")
 
 
+def with_output(earlier: Sequence[Item], output: Sequence[Item]) -> list[Item]:
+    """The items of a conversation after a response. A message that the response has continued stays one message."""
+    last = earlier[-1] if earlier else None
+    first = output[0] if output else None
+    if not (isinstance(last, _Message) and last.role == "assistant" and isinstance(first, _Message)):
+        return [*earlier, *output]
+    return [*earlier[:-1], _Message("assistant", _parts_of(last) + _parts_of(first)), *output[1:]]
+
+
+def _parts_of(message: _Message) -> Parts:
+    return [message.content] if isinstance(message.content, str) else message.content
+
+
 def to_messages(items: Sequence[PlacedItem]) -> tuple[list[RequestMessage], list[str]]:
     """The messages, and the path of each one's content. A turn's thought, text and calls become one message."""
     answered = {item.call_id for _, item in items if isinstance(item, _FunctionCallOutput)}
@@ -130,7 +143,7 @@ def to_messages(items: Sequence[PlacedItem]) -> tuple[list[RequestMessage], list
 def _add_to_turn(turn: RequestMessage, item: _Message | _Reasoning | _FunctionCall, place: str) -> None:
     if isinstance(item, _Message):
         assert isinstance(turn.content, list)
-        turn.content += [item.content] if isinstance(item.content, str) else item.content
+        turn.content += _parts_of(item)
     elif isinstance(item, _Reasoning):
         thoughts = [turn.reasoning_content, *(part.text for part in item.content or [])]
         turn.reasoning_content = "\n\n".join(filter(None, thoughts)) or None

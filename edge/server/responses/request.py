@@ -16,7 +16,7 @@ _LOGPROBS = "message.output_text.logprobs"
 _MetadataKey = Annotated[str, msgspec.Meta(max_length=64)]  # these limits are OpenAI's
 _MetadataValue = Annotated[str, msgspec.Meta(max_length=512)]
 _Metadata = Annotated[dict[_MetadataKey, _MetadataValue], msgspec.Meta(max_length=16)]
-_Items = Annotated[list[Json], msgspec.Meta(min_length=1, max_length=_MOST_ITEMS)]
+_Items = Annotated[list[Json], msgspec.Meta(max_length=_MOST_ITEMS)]
 
 
 class _FunctionTool(msgspec.Struct, tag="function"):
@@ -55,7 +55,7 @@ class _TextSettings(msgspec.Struct):
 
 
 class ResponseRequest(Caller, kw_only=True):
-    input: str | _Items
+    input: str | _Items = msgspec.field(default_factory=list)  # a request that goes on from another needs none
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -97,7 +97,9 @@ def chat_options(body: ResponseRequest, given: Json) -> Json:
 def repeated_fields(body: ResponseRequest) -> Json:
     """The fields that a response repeats from its request."""
     effort = None if body.reasoning_effort in ("default", "auto") else body.reasoning_effort  # not OpenAI's words
+    names = {name: getattr(body, name) for name in ("user", "safety_identifier", "prompt_cache_key")}
     return {
+        **{name: value if isinstance(value, str) else None for name, value in names.items()},
         "instructions": body.instructions,
         "previous_response_id": body.previous_response_id,
         "store": body.store,

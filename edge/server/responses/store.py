@@ -9,7 +9,7 @@ import msgspec
 from starlette.requests import Request
 
 from edge.server.responses.ids import response_id_of
-from edge.server.responses.items import Item
+from edge.server.responses.items import Item, with_output
 from edge.server.wire import check_shape
 
 Json = dict[str, Any]
@@ -57,7 +57,7 @@ class ResponseStore:
         encode = msgspec.json.encode
         output = {item["id"]: encode(item) for item in response["output"]}
         turn = msgspec.convert(response["output"], list[Item])  # without what no prompt needs, such as logprobs
-        entry = StoredResponse(encode(response), encode([*earlier, *turn]), output)
+        entry = StoredResponse(encode(response), encode(with_output(earlier, turn)), output)
         if entry.size > self.most_bytes:
             return False
         with self._lock:

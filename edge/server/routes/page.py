@@ -54,5 +54,6 @@ async def file(name: str) -> Response:
 async def markdown_blocks(request: Request) -> Response:
     """The blocks of the text in the body. The route is under /v1 so that it needs the key."""
     text = (await request.body()).decode(errors="replace")
+    markdown.check_length(text)  # before it waits in memory for the thread
     blocks = await asyncio.get_running_loop().run_in_executor(_MARKDOWN_THREAD, markdown.parse, text)
     return json_response(blocks)

@@ -111,5 +111,5 @@ def _chat_request(body: ResponseRequest, items: Sequence[PlacedItem]) -> tuple[c
 
 def _sampling_fields(served: ServedModel, options: Json) -> Json:
     """The generation options that a response repeats, as they apply. No response goes out unless they are valid."""
-    names = {"temperature": "temperature", "top_p": "top_p", "max_output_tokens": "max_tokens"}
+    names = {name: name for name in ("temperature", "top_p", "top_logprobs")} | {"max_output_tokens": "max_tokens"}
     return {field: options.get(option, getattr(served.options, option)) for field, option in names.items()}

@@ -143,8 +143,8 @@ RESULT = {"type": "function_call_output", "call_id": "a", "output": "b"}
 @pytest.mark.parametrize(
     ("fields", "cause", "param"),
     [
-        ({"input": None}, "missing required field", "input"),
-        ({"input": []}, "length >= 1", "input"),
+        ({"input": None}, "nothing to reply to", "input"),
+        ({"input": []}, "nothing to reply to", "input"),
         ({"input": ["a"]}, "Expected `object`", "input[0]"),
         ({"input": [{"role": "tool", "content": "a"}]}, "'tool'", "input[0].role"),
         ({"input": [{"role": "user"}]}, "missing required field", "input[0].content"),

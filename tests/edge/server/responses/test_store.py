@@ -3,6 +3,7 @@
 import openai
 import pytest
 
+from edge.prompt.content import text_of
 from edge.server.responses.store import ResponseStore
 from tests.edge.server.conftest import user
 from tests.edge.server.responses.conftest import TOOL, whole
@@ -35,6 +36,17 @@ def test_a_call_is_answered_by_its_response_or_by_a_reference_to_its_item(qwen, 
     assert qwen.served.latest.messages == seen
     with pytest.raises(openai.BadRequestError, match="for the second time"):
         whole(qwen, [user(ASK), reference, {"id": call.id}])
+
+
+@pytest.mark.parametrize("nothing", [None, []])
+def test_with_no_input_a_response_that_was_cut_off_is_continued_as_one_turn(server, engine, script, nothing):
+    script(engine.tokenize("Près d") + turns(engine, "u lac", "Oui."))
+    first = whole(server, max_output_tokens=len(engine.tokenize("Près d")))
+    second = whole(server, nothing, previous_response_id=first.id, user="alice", top_logprobs=2)
+    assert (first.status, second.output_text) == ("incomplete", "u lac")
+    assert (second.user, second.top_logprobs) == ("alice", 2)
+    whole(server, "Où?", previous_response_id=second.id)
+    assert [text_of(message["content"]) for message in server.served.latest.messages[1:3]] == ["Près du lac", "Où?"]
 
 
 def assert_is_not_stored(client, response):
