@@ -7,10 +7,9 @@ for the header's list of sections and then one for each section's bytes.
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
-if TYPE_CHECKING:
-    from edge.bundle.container import Section
+from edge.bundle.header import Section
 
 KEY = "edge_lm_crc32"
 
@@ -19,7 +18,7 @@ _PIECE = 1 << 20
 _REPACKED_KEY = "uuid"
 
 
-def of_section(file: BinaryIO, section: "Section") -> str:
+def of_section(file: BinaryIO, section: Section) -> str:
     """A section's checksum. The file is read in pieces and not mapped, so that it does not become resident."""
     checksum = 0
     file.seek(section.begin)
@@ -29,7 +28,7 @@ def of_section(file: BinaryIO, section: "Section") -> str:
     return f"{checksum:08x}"
 
 
-def encode(sections: Sequence["Section"], checksums: Sequence[str]) -> str:
+def encode(sections: Sequence[Section], checksums: Sequence[str]) -> str:
     """Make the value of the header's item from the checksum of each section."""
     listing = []
     for section, checksum in zip(sections, checksums, strict=True):
@@ -39,7 +38,7 @@ def encode(sections: Sequence["Section"], checksums: Sequence[str]) -> str:
     return " ".join([f"{header_checksum:08x}", *checksums])
 
 
-def decode(sections: Sequence["Section"], system_items: Mapping[str, str], header: bytes) -> list[str] | None:
+def decode(sections: Sequence[Section], system_items: Mapping[str, str], header: bytes) -> list[str] | None:
     """Return each section's checksum, or None if the bundle has none. Raises ValueError if the header is damaged."""
     if _REPACKED_KEY in system_items:
         return None

@@ -1,7 +1,6 @@
-"""The .litertlm container: a header that lists sections, then the sections, each on a 16 KiB boundary."""
+"""Writes and maps the .litertlm container: a header, and then the sections, each on a 16 KiB boundary."""
 
 import contextlib
-import enum
 import functools
 import hashlib
 import mmap
@@ -9,24 +8,20 @@ import os
 import struct
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
-import flatbuffers
-from litert_lm_builder import litertlm_header_schema_py_generated as schema
-
-from edge.bundle import checksums, names
+from edge.bundle import checksums, header, names
+from edge.bundle.header import Kind as Kind
+from edge.bundle.header import Section as Section
 from edge.bundle.mapping import PrivateMapping, Span, evict, joined_places
 from edge.bundle.tables import Flaw
 from edge.errors import BundleError
 from edge.storage.files import FileKind, fingerprint, replacing
 from edge.storage.lease import ReadLease
 
-_MAGIC = b"LITERTLM"
-_VERSION = (1, 7, 0)
-_PREAMBLE = struct.Struct("<8s3I4xQ")  # magic, version, end of the header
 _DIGEST_PIECE = 8 << 20
 BLOCK = 16 * 1024
 
@@ -37,54 +32,6 @@ OWN_MODEL_MARK = b"TFL3edge-lm\0"
 
 # What the flatbuffers package raises when it follows a bad offset.
 FLATBUFFER_ERRORS = (struct.error, IndexError, TypeError, ValueError, AttributeError, OverflowError)
-
-
-class Kind(enum.IntEnum):
-    """The section types that edge-lm reads or writes."""
-
-    DATA = schema.AnySectionDataType.GenericBinaryData
-    GRAPH = schema.AnySectionDataType.TFLiteModel
-    WEIGHTS = schema.AnySectionDataType.TFLiteWeights
-    SENTENCEPIECE = schema.AnySectionDataType.SP_Tokenizer
-    LLM_METADATA = schema.AnySectionDataType.LlmMetadataProto
-    TOKENIZER = schema.AnySectionDataType.HF_Tokenizer_Zlib
-    EXECUTOR_METADATA = schema.AnySectionDataType.ExecutorMetadataProto
-
-
-_LABELS: Mapping[int, str] = {
-    Kind.DATA: "data",
-    Kind.GRAPH: "graph",
-    Kind.WEIGHTS: "weights",
-    Kind.SENTENCEPIECE: "SentencePiece tokenizer",
-    Kind.LLM_METADATA: "model metadata",
-    Kind.TOKENIZER: "tokenizer",
-    Kind.EXECUTOR_METADATA: "executor metadata",
-}
-
-
-@dataclass(frozen=True)
-class Section:
-    """Where one part of a bundle lies."""
-
-    kind: int
-    items: Mapping[str, str]
-    begin: int
-    end: int
-
-    @property
-    def name(self) -> str:
-        """The name that tells this section from others of its kind."""
-        default = names.DECODER if self.kind in (Kind.GRAPH, Kind.WEIGHTS) else self.items.get("name", "")
-        return self.items.get("model_type", default).lower()
-
-    @property
-    def span(self) -> Span:
-        return Span(self.begin, self.end)
-
-    @property
-    def label(self) -> str:
-        """How a message names this section."""
-        return f"{self.name} {_LABELS.get(self.kind, f'type {self.kind}')}".strip()
 
 
 class Extent(NamedTuple):
@@ -113,7 +60,7 @@ class Part:
 def _is_bundle(path: Path) -> bool:
     """Whether a file is a bundle. Its suffix is enough, so that converting again can replace a damaged one."""
     with path.open("rb") as file:
-        return path.suffix == ".litertlm" or file.read(len(_MAGIC)) == _MAGIC
+        return path.suffix == ".litertlm" or file.read(len(header.MAGIC)) == header.MAGIC
 
 
 BUNDLE_FILE = FileKind("a bundle", _is_bundle, private=False, cached=True)
@@ -131,9 +78,8 @@ def write_bundle(path: Path, parts: Sequence[Part], *, with_checksums: bool = Tr
             # A graph's weights are not written in order, so its checksum comes from reading it back.
             sums = [checksums.of_section(file, section) for section in sections]
             system_items[checksums.KEY] = checksums.encode(sections, sums)
-        header = _build_header(sections, system_items)
         file.seek(0)
-        file.write(_PREAMBLE.pack(_MAGIC, *_VERSION, _PREAMBLE.size + len(header)) + header)
+        file.write(header.encode(sections, system_items))
 
 
 def next_block(position: int) -> int:
@@ -157,19 +103,6 @@ def _write_part(file: BinaryIO, part: Part) -> list[Section]:
     return sections
 
 
-def _build_header(sections: Sequence[Section], system_items: Mapping[str, str]) -> bytes:
-    system = schema.SystemMetadataT(_pairs(system_items))
-    entries = [schema.SectionObjectT(_pairs(each.items), each.begin, each.end, each.kind) for each in sections]
-    builder = flatbuffers.Builder()
-    builder.Finish(schema.LiteRTLMMetaDataT(system, schema.SectionMetadataT(entries)).Pack(builder))
-    return bytes(builder.Output())
-
-
-def _pairs(items: Mapping[str, str]) -> list[Any]:
-    kind = schema.VData.StringValue
-    return [schema.KeyValuePairT(key, kind, schema.StringValueT(value)) for key, value in items.items()]
-
-
 class Bundle:
     """A bundle mapped into memory, whose sections are known to lie inside the file.
 
@@ -181,7 +114,7 @@ class Bundle:
         try:
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
-                header_end = self._read_preamble(file.read(_PREAMBLE.size))
+                header_end = header.read_end(path, file.read(header.PREAMBLE.size))
                 self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 self._descriptor = os.dup(file.fileno())
         except OSError as error:
@@ -197,11 +130,10 @@ class Bundle:
         self._joined: dict[tuple[str, Span], PrivateMapping | None] = {}  # for each graph that `_join` has seen
         self.size = len(self._memory)
         self._require_bytes(header_end, "header")
-        header = self._memory[_PREAMBLE.size : header_end]
-        self._header = header
+        self._header = self._memory[header.PREAMBLE.size : header_end]
         try:
-            self.sections, system_items = _parse_header(header)
-            self._checksums = checksums.decode(self.sections, system_items, header)
+            self.sections, system_items = header.decode(self._header)
+            self._checksums = checksums.decode(self.sections, system_items, self._header)
         except FLATBUFFER_ERRORS as error:
             raise self.damaged("header") from error
         if not self.sections:
@@ -243,9 +175,9 @@ class Bundle:
             return False
         if status.st_mtime_ns == self._written_ns:
             return True
-        header = self._memory[_PREAMBLE.size : _PREAMBLE.size + len(self._header)]
+        current = self._memory[header.PREAMBLE.size : header.PREAMBLE.size + len(self._header)]
         is_patched = any(mapping.is_patched for mapping in self._private_mappings())
-        if header != self._header or is_patched or not self.has_checksums:
+        if current != self._header or is_patched or not self.has_checksums:
             return False
         self.verify()
         self._written_ns = status.st_mtime_ns
@@ -259,7 +191,7 @@ class Bundle:
     def require(self, kind: Kind, name: str | None = None) -> Section:
         if section := self.find(kind, name):
             return section
-        label = f"{name or ''} {_LABELS[kind]}".strip()
+        label = f"{name or ''} {header.LABELS[kind]}".strip()
         raise BundleError(f"{self.path} has no {label} section, which edge-lm needs: convert it with `edge convert`")
 
     def view(self, section: Section) -> memoryview:
@@ -363,53 +295,9 @@ class Bundle:
         reason = f" ({detail})" if detail else ""
         return BundleError(f"{self.path} has a damaged {part}{reason}: download or convert it again")
 
-    def _read_preamble(self, preamble: bytes) -> int:
-        """Check the magic and the version, and return where the header ends."""
-        if not preamble or not _MAGIC.startswith(preamble[: len(_MAGIC)]):
-            raise BundleError(f"{self.path} is not a .litertlm bundle: {_why_not_a_bundle(preamble)}")
-        self.size = len(preamble)
-        self._require_bytes(_PREAMBLE.size, "header")
-        _, major, minor, patch, header_end = _PREAMBLE.unpack(preamble)
-        if major != _VERSION[0]:
-            raise BundleError(f"{self.path} has container version {major}.{minor}.{patch}; edge-lm reads version 1")
-        return int(header_end)
-
     def _require_bytes(self, end: int, part: str) -> None:
         if end > self.size:
             raise BundleError(
                 f"{self.path} is cut short: its {part} ends at byte {end:,}, but the file has {self.size:,}. "
                 "Download or convert it again"
             )
-
-
-def _why_not_a_bundle(start: bytes) -> str:
-    if not start:
-        return "it is empty, with no header"
-    if start.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer, so fetch the file with `git lfs pull`"
-    return "its header does not begin with LITERTLM. Make one from a checkpoint with `edge convert`"
-
-
-def _parse_header(header: bytes) -> tuple[list[Section], dict[str, str]]:
-    """Return the sections, and the items of the system metadata."""
-    root = schema.LiteRTLMMetaData.GetRootAs(header)
-    listing = root.SectionMetadata()
-    sections = []
-    for entry in map(listing.Objects, range(listing.ObjectsLength())):
-        items = _string_items(map(entry.Items, range(entry.ItemsLength())))
-        sections.append(Section(entry.DataType(), items, entry.BeginOffset(), entry.EndOffset()))
-    system = root.SystemMetadata()
-    system_items = _string_items(map(system.Entries, range(system.EntriesLength()))) if system else {}
-    return sections, system_items
-
-
-def _string_items(pairs: Iterable[Any]) -> dict[str, str]:
-    items = {}
-    for pair in pairs:
-        if pair.Key() is None:  # items share their layout, so one fault can empty them all, the checksums' too
-            raise ValueError("an item has no key")
-        if pair.ValueType() == schema.VData.StringValue:
-            value = schema.StringValue()
-            value.Init(pair.Value().Bytes, pair.Value().Pos)
-            items[pair.Key().decode().lower()] = value.Value().decode()
-    return items

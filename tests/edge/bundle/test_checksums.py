@@ -9,7 +9,7 @@ from litert_lm_builder import litertlm_builder
 import converters
 import edge
 from edge import disk_cache
-from edge.bundle import checksums, container
+from edge.bundle import checksums, container, header
 from edge.bundle.container import Bundle, Kind
 from tests.support.command import edge_command, edge_json
 from tests.support.multimodal import OMNI
@@ -142,7 +142,7 @@ def test_inspect_verifies_if_it_is_asked_to(copy):
 
 
 def test_a_header_whose_items_are_all_empty_is_damaged_and_not_one_without_checksums(tmp_path, monkeypatch):
-    monkeypatch.setattr(container, "_pairs", lambda items: [container.schema.KeyValuePairT() for _ in items])
+    monkeypatch.setattr(header, "_pairs", lambda items: [header.schema.KeyValuePairT() for _ in items])
     container.write_bundle(tmp_path / "a.litertlm", [container.Part(container.Kind.GRAPH, b"weights", {"name": "a"})])
     with pytest.raises(edge.BundleError, match="header"):
         Bundle(tmp_path / "a.litertlm")
