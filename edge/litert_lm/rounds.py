@@ -12,7 +12,8 @@ from typing import Any
 
 from edge.decoding.options import Options
 from edge.decoding.results import FinishReason, Piece, Stats, ToolCall
-from edge.errors import BackendError, ContextError
+from edge.errors import BackendError, ContextError, EdgeError
+from edge.litert_lm.grammars import broken_grammar, check_answer
 from edge.litert_lm.model import LiteRtLmModel
 from edge.litert_lm.process import Json, PendingRequest, WorkerProcess
 from edge.prompt.messages import ChatMessage
@@ -23,6 +24,7 @@ from edge.text.tool_parser import ParsedCall
 
 _POLL_S = 0.02  # how soon a cancel is noticed
 _NO_ROOM = re.compile("too long|available state entries|Exceeding the maximum number of tokens")
+_REFUSED_TOKEN = "Failed to commit token"
 
 
 class LiteRtLmRound:
@@ -87,14 +89,22 @@ class LiteRtLmRound:
                 continue
             except BackendError as error:
                 self._finished = True
-                if _NO_ROOM.search(str(error)):
-                    raise self._no_room() from error
+                if explained := self._explain(str(error)):
+                    raise explained from error
                 raise
         if not self._pieces:
             return None
         piece = self._pieces.popleft()
         self.answer += piece.text
         return piece
+
+    def _explain(self, failure: str) -> EdgeError | None:
+        """The error for a failure whose own words do not tell its cause."""
+        if _NO_ROOM.search(failure):
+            return self._no_room()
+        if _REFUSED_TOKEN in failure and (grammar := self.options.answer_grammar):
+            return broken_grammar(grammar[0])
+        return None
 
     def _no_room(self) -> ContextError:
         limit = self._model.context
@@ -135,6 +145,7 @@ class LiteRtLmRound:
         self._cancel.detach()
         self._finished = True
         self._measures = measures
+        held_back = self._text.take(with_space=True)
         steps = measures["last_decode_token_count"]
         if position is not None:
             self.prompt_length = position - steps
@@ -143,9 +154,11 @@ class LiteRtLmRound:
         elif self.prompt_length + steps >= self._model.text.token_limit(self.options.max_context):
             self.finish_reason = "context"
         else:
+            if (grammar := self.options.answer_grammar) and not self.calls:
+                check_answer(self.answer + held_back, *grammar)
             self.finish_reason = "stop"
         self.generated = steps - self.ended_turn
-        if held_back := self._text.take(with_space=True):
+        if held_back:
             self._pieces.append(Piece(held_back))
 
     def stats(self, load_s: float) -> Stats:

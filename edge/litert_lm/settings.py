@@ -9,7 +9,7 @@ from typing import Any
 from edge.bundle.metadata import WIDE_K
 from edge.decoding.options import Options
 from edge.errors import UsageError
-from edge.grammars.schema_tree import subschemas
+from edge.litert_lm.grammars import check_schema
 from edge.litert_lm.process import Json
 from edge.runtime import lacking
 
@@ -24,8 +24,6 @@ _IN_CHATS = (
     *("thinking", "thinking_budget", "chat_template_kwargs"),
 )
 _SEEDS = 1 << 31
-# LiteRT-LM's parser holds 2,000 items at a time, and has four for each key that may come next.
-_MOST_OPTIONAL_KEYS = 480
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Translator:
         if options.speculate == "mtp" and self.drafting_problem:
             raise UsageError(f"speculate='mtp' {self.drafting_problem}")
         if options.json_schema is not None:
-            _check_schema(json.loads(str(options.json_schema)))
+            check_schema(json.loads(str(options.json_schema)))
 
     def speculates(self, options: Options) -> bool:
         """LiteRT-LM fails if a draft runs past the end of a grammar."""
@@ -113,18 +111,6 @@ class Translator:
             "suppress_tokens": [token for token in banned if token < self.vocabulary_size],
             "grammar": options.answer_grammar,
         }
-
-
-def _check_schema(schema: Json) -> None:
-    """LiteRT-LM gives a schema to llguidance as it is, and so enforces less than edge-lm's own runtime."""
-    from edge.grammars.compiler import grammar_error, json_rule  # a reply with no grammar does not wait for llguidance
-
-    if reason := grammar_error(f"start: {json_rule(schema)}"):
-        raise lacking(f"this json_schema ({reason})")
-    for part in subschemas(schema):
-        optional = part.get("properties", {}).keys() - part.get("required", ())
-        if len(optional) > _MOST_OPTIONAL_KEYS:
-            raise lacking(f"a json_schema with more than {_MOST_OPTIONAL_KEYS} optional properties in one object")
 
 
 def seeded(sampler: Json | None) -> Json | None:

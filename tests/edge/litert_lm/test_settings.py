@@ -6,7 +6,7 @@ import pytest
 
 import edge
 from edge.decoding.options import Options
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import END, edit_json
 from tests.support.dialects import weather
 from tests.support.litert_lm import in_litert_lm
 from tests.support.multimodal import clip, picture
@@ -131,6 +131,23 @@ def test_a_schema_that_only_edge_lms_runtime_enforces_is_refused_before_the_repl
     with pytest.raises(edge.UsageError, match=f"no counterpart of .*{cause}"):
         chat.stream("Hi", json_schema=schema)
     assert chat.messages == []
+
+
+@pytest.mark.parametrize(
+    ("grammar", "characters"),
+    [
+        ({"regex": r"\S"}, "\n"),
+        ({"json_schema": {"type": "string", "minLength": 1, "maxLength": 1}}, '"\n'),
+        ({"regex": "7 7"}, "7 "),
+    ],
+    ids=["line break", "line break in JSON", "space"],
+)
+def test_a_reply_that_breaks_its_grammar_is_an_error(phone, grammar, characters):
+    allowed = {END, *(phone.tokenize(character)[0] for character in characters)}
+    chat = phone.conversation()
+    with pytest.raises(edge.BackendError, match="could not keep to the"):
+        chat.send("Hi", suppress_tokens=set(range(phone.vocabulary_size)) - allowed, **grammar)
+    assert chat.send("Hi", regex="[0-9]{3}").text.isdigit()
 
 
 def test_max_context_ends_each_turn_where_it_does_in_edge_lm(phone, engine):
