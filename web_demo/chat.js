@@ -3,6 +3,7 @@
 import { Backend, Engine } from "@litert-lm/core";
 
 const TOO_LONG = /Input token ids are too long|exceeds available state entries/;
+const REFUSED = /Failed to invoke the compiled model/;
 
 export class Chat {
   /** The tokens that the chat takes, of its `context`. */
@@ -34,12 +35,15 @@ export class Chat {
    */
   async send(text, onPiece, shouldStop = () => false) {
     const message = { role: "user", content: text };
+    const isContinued = this.#conversation !== undefined;
     let reply;
     try {
       this.#conversation ??= await this.#openConversation();
       reply = await this.#stream(message, onPiece, shouldStop);
     } catch (error) {
       await this.#closeConversation();
+      // To drop a thought the library goes back, which a recurrent layer or a ring may refuse. A new conversation need not.
+      if (isContinued && REFUSED.test(error.message)) return this.send(text, onPiece, shouldStop);
       if (!TOO_LONG.test(error.message)) throw error;
       throw new Error(`The message does not fit in the context of ${this.context} tokens. Shorten it, or start a new chat.`);
     }

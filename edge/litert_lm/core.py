@@ -59,6 +59,8 @@ class _OpenConversation:
         if not (history and last and last.ended_turn and history[:-1] == self.last_prompt):
             return False
         reply = history[-1]
+        if reply.get("reasoning_content") and self.drops_thoughts and not last.can_drop_thought:
+            return False  # the bundle would refuse the next question
         if _last_turn_has_thought(history) and not (self.drops_thoughts or last.calls):
             return False  # the thought would stay in the cache
         return bool(reply["content"] == last.answer and len(reply.get("tool_calls", ())) == len(last.calls))

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from edge.decoding.options import Options
 from edge.decoding.results import FinishReason, Piece, Stats, ToolCall
@@ -56,6 +56,7 @@ class LiteRtLmRound:
         self.tool_calls: Sequence[ToolCall] = ()
         self.echo = ""
         self.answer = ""
+        self.first_channel: Literal["text", "reasoning"] | None = None
         self._model = model
         self._process = process
         self._start = start
@@ -77,6 +78,15 @@ class LiteRtLmRound:
     @property
     def ended_turn(self) -> bool:
         return self.finish_reason == "stop"
+
+    @property
+    def can_drop_thought(self) -> bool:
+        """Whether LiteRT-LM can surely go back to a thought of this reply.
+
+        A ring may have overwritten that place, and recurrent layers keep a copy only from the reply's start.
+        """
+        metadata = self._model.metadata
+        return not (metadata.has_rings or (metadata.is_recurrent and self.first_channel == "text"))
 
     def next_piece(self) -> Piece | None:
         while not (self._pieces or self._finished):
@@ -127,6 +137,8 @@ class LiteRtLmRound:
 
     def _add_chunk(self, text: str, reasoning: str, calls: list[Json]) -> None:
         """The white space around a thought and around a call is left out, as in edge-lm's own runtime."""
+        if self.first_channel is None and (text or reasoning):
+            self.first_channel = "text" if text else "reasoning"
         self._text.add(text)
         self._reasoning.add(reasoning)
         if reasoning or calls:

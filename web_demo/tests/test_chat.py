@@ -86,16 +86,20 @@ def test_words_are_never_markup_and_never_widen_the_page(demo, reciter):
     expect(demo.button("Send")).to_be_in_viewport(ratio=1)
 
 
-def test_a_hybrid_drops_its_thoughts_turn_after_turn(demo, tmp_path):
-    words = ["<think>", "Hmm", "</think>", "Yes"]
+@pytest.mark.parametrize("opening", ["", "Well,"], ids=["thought first", "thought later"])
+def test_a_hybrid_drops_its_thoughts_turn_after_turn(demo, tmp_path, opening):
+    words = [*opening.split(), "<think>", "Hmm", "</think>", "Yes"]
     settings = {"full_attn_idxs": [1], "tie_word_embeddings": False, "vocab_size": 464}
     path = convert(save_reciter(tmp_path, "lfm2", words, "lfm2", **settings), context=512)
     demo.open(path)
     with edge.Engine(path, threads=1) as engine:
-        chat = engine.conversation()
+        history = []
         for question in ("Who?", "Why?", "Where?"):
-            assert demo.ask(question) == chat.send(question).text == "Yes"
-            assert demo.used == chat.position + 1
+            reply = demo.ask(question)
+            chat = engine.conversation(messages=history)
+            chat.send(question)
+            assert (reply, demo.used) == (f"{opening}Yes", chat.position + 1)
+            history += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
 
 
 @pytest.mark.parametrize("length", [400, 600], ids=["for what is left", "for any chat"])

@@ -13,7 +13,7 @@ from tests.support.checkpoints import PROSE, assert_close, reference_logits, sav
 from tests.support.dialects import DIALECTS, dialect_tokenizer, save_reciter
 from tests.support.families import save_published
 from tests.support.foreign import as_litert_lm_sees
-from tests.support.litert_lm import bare_engine
+from tests.support.litert_lm import bare_engine, in_litert_lm
 
 # With Granite's own multipliers, a random model's reply follows from its last token alone.
 CHANGES = {"Granite 4 H": {"embedding_multiplier": 1, "residual_multiplier": 0.9}}
@@ -93,3 +93,12 @@ def test_a_thinking_hybrid_chats_under_litert_lms_defaults(tmp_path, load, diale
             reply = theirs.send_message(question)
             assert (reply["channels"], reply["content"][0]["text"]) == ({"thought": "Hmm"}, " \nYes")
             assert theirs.token_count == ours.position + 1
+
+
+def test_the_runtime_opens_a_new_conversation_after_a_thought_that_did_not_come_first(tmp_path, load):
+    settings = {"full_attn_idxs": [1], "tie_word_embeddings": False, "vocab_size": 464}
+    engine = load(save_reciter(tmp_path, "lfm2", ["Well,", "<think>", "Hmm", "</think>", "Yes"], "lfm2", **settings))
+    with in_litert_lm(engine.path) as phone:
+        chat = phone.conversation()
+        replies = [chat.send(question) for question in ("Who?", "Why?", "Where?")]
+    assert {(reply.text, reply.reasoning, reply.stats.cached_tokens) for reply in replies} == {("Well,Yes", "Hmm", 0)}
