@@ -1,22 +1,15 @@
 """How much memory a graph's intermediate tensors take, from the shapes that it stores."""
 
-import re
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.bundle.schema import TYPE_NAMES, schema
+from edge.bundle.schema import TYPE_BITS, schema
 from edge.bundle.sizes import element_counts
 from edge.bundle.tables import Tables, firsts
 
-
-def _item_bytes(type_name: str) -> float:
-    bits = re.search(r"\d+", type_name)
-    return int(bits[0]) / 8 if bits else 1
-
-
-_ITEM_BYTES = np.array([_item_bytes(TYPE_NAMES.get(code, "")) for code in range(256)])
+_ITEM_BYTES = TYPE_BITS / 8
 
 
 class Growth(NamedTuple):
