@@ -16,7 +16,8 @@ MANUAL = {
     "run/structured-output": "",
     "run/transcription": "green tree",
 }
-GIVEN = "import json, edge; engine = edge.Engine('smol.litertlm', max_tokens=64)\n"
+RUN_BY_CI = [["make", "test"], ["make", "apk"]]
+GIVEN = "import edge; engine = edge.Engine('smol.litertlm', max_tokens=64)\n"
 
 
 def blocks(page, language):
@@ -54,7 +55,7 @@ for line in "".join(blocks("README.md", "")).splitlines():
     words = shlex.split(line, comments=True)
     if words[:2] == ["edge", "serve"]:
         serve(words)
-    elif words != ["make", "test"]:  # which CI has just run
+    elif words not in RUN_BY_CI and words[0] != "adb":  # which needs a phone
         text = output_of(*words)
         answered |= {cue for cue, answer in ANSWERS.items() if cue in line and answer.lower() in text.lower()}
 assert answered == ANSWERS.keys(), answered

@@ -1,6 +1,9 @@
-"""The Markdown pages point only at things that exist: other pages, their headings, and source files."""
+"""The Markdown pages point only at things that exist: other pages, their headings, source files, flags and extras."""
 
+import importlib
+import importlib.metadata
 import re
+import shlex
 
 import pytest
 
@@ -49,6 +52,21 @@ def test_cited_source_paths_exist(page):
     text = RELATIVE_LINK.sub("]", page.read_text(encoding="utf-8"))
     cited = {path.rstrip(".") for path in SOURCE_PATH.findall(text)}
     assert {path for path in cited if not (ROOT / path).exists() and not (ROOT / f"{path}.py").exists()} == set()
+
+
+@each_page
+def test_commands_have_only_flags_that_exist(page):
+    script = "\n".join(CODE_BLOCK.findall(page.read_text(encoding="utf-8"))).replace("\\\n", " ")
+    for line in re.findall(r"^edge (.*?)(?: [<|] .*)?$", script, re.MULTILINE):
+        name, *arguments = shlex.split(line, comments=True)
+        command = importlib.import_module(f"edge.cli.{name}").command
+        command.make_context(name, arguments)  # parses the arguments, and runs nothing
+
+
+def test_the_index_lists_every_extra():
+    extras = set(importlib.metadata.metadata("edge-lm").get_all("Provides-Extra")) - {"dev"}
+    rows = re.findall(r"^\| (`.*?`) \|", prose(ROOT / "docs" / "README.md"), re.MULTILINE)
+    assert set(re.findall(r"`(.*?)`", "".join(rows))) == extras
 
 
 def test_the_index_lists_every_page():
