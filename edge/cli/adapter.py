@@ -7,7 +7,6 @@ from edge.bundle.litert_lm import adapter_notes
 from edge.cli.common import size_text, verbose_flag
 from edge.cli.output import echo
 from edge.errors import UsageError
-from edge.printable import printable_line
 from edge.resolve import convert_adapter
 from edge.storage.files import user_path
 
@@ -20,7 +19,7 @@ from edge.storage.files import user_path
 @click.option("--lora-scale", type=float, default=1.0, help="The adapter's strength, which an app cannot change.")
 @verbose_flag
 def command(bundle: str, adapter: str | None, output: str, base: bool, lora_scale: float) -> None:
-    """Convert a PEFT adapter to the file that an app loads in LiteRT-LM.
+    """Convert a PEFT adapter for an app on LiteRT-LM.
 
     BUNDLE was converted with --lora-rank. ADAPTER is a folder or a Hub id.
     """
@@ -29,6 +28,6 @@ def command(bundle: str, adapter: str | None, output: str, base: bool, lora_scal
     if base and lora_scale != 1:
         raise UsageError("--lora-scale needs an adapter, so it cannot go with --base")
     path = convert_adapter(bundle, adapter, output, lora_scale=lora_scale)
-    echo(printable_line(f"Wrote {path} ({size_text(path.stat().st_size)})"))
+    echo(f"Wrote {path} ({size_text(path.stat().st_size)})")
     for note in adapter_notes(Bundle(user_path("bundle", bundle))):
         echo(note)

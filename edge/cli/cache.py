@@ -13,7 +13,10 @@ _KINDS = {disk_cache.MODEL: "model", disk_cache.WEIGHTS: "packed weights", disk_
 
 @click.group("cache")
 def command() -> None:
-    """List or remove converted models, packed weights and extracted graphs."""
+    """List or remove what the cache holds.
+
+    That is converted models, packed weights and extracted graphs.
+    """
 
 
 @command.command("list")

@@ -129,7 +129,7 @@ def print_table(rows: list[list[str]]) -> None:
 
 def print_litert_lm_support(support: "LiteRtLmSupport") -> None:
     if not support.runs:
-        echo(printable_line(f"It is not for LiteRT-LM, as {support.problem}."))
+        echo(f"It is not for LiteRT-LM, as {support.problem}.")
         return
     settings = ", ".join(f"{name} ({value})" for name, value in support.settings.items())
     lines = [f"It runs in LiteRT-LM, on these backends: {', '.join(support.backends)}."]
@@ -137,7 +137,7 @@ def print_litert_lm_support(support: "LiteRtLmSupport") -> None:
     if support.lost_options:
         lines.append(f"LiteRT-LM has no counterpart of the model's own {', '.join(support.lost_options)}.")
     for line in [*lines, *support.notes]:
-        echo(printable_line(line))
+        echo(line)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,9 @@ from edge.resolve import convert
     type=click.Choice(["int8", "int4", "int4-fast", "none"]),
     help="By default int8, or int4 for a source of about 4 bits.",
 )
-@click.option("--calibration", metavar="FILE", help="Text to calibrate int4 on. By default the model writes its own.")
+@click.option(
+    "--calibration", metavar="FILE", help="Text or examples to calibrate int4 on. By default the model writes its own."
+)
 @click.option("--no-calibration", is_flag=True, help="Make int4 in seconds, and less true to the model.")
 @click.option("--context", type=int, help="Most tokens in a chat. By default 4096, or the model's limit if less.")
 @click.option("--image-tokens", type=int, help="Most tokens for a picture, in every runtime. Fewer is faster.")
@@ -67,7 +69,10 @@ from edge.resolve import convert
 def command(
     source: str, output: str, quantize: str | None, calibration: str | None, no_calibration: bool, **options: Any
 ) -> None:
-    """Convert a checkpoint folder, a Hugging Face id or a GGUF file to a bundle."""
+    """Convert a model to a bundle.
+
+    SOURCE is a checkpoint folder, a Hugging Face id or a GGUF file.
+    """
     if no_calibration and calibration is not None:
         raise UsageError("--calibration and --no-calibration contradict each other: give one of them")
     if calibration is None:

@@ -35,7 +35,10 @@ _MEMORY = {
 @common.json_flag
 @common.verbose_flag
 def command(model: str, verify: bool, as_json: bool) -> None:
-    """Show what a bundle holds, the memory that it needs, and how LiteRT-LM runs it, without loading its graphs."""
+    """Describe a bundle without running it.
+
+    This shows what it holds, the memory that it needs, and how LiteRT-LM runs it.
+    """
     info = inspect(common.bundle_path(model), verify=verify)
     if verify and info.checksums == "none":
         _LOG.warning("%s has no checksums, so damage to its weights would not show: convert it again", info.path)

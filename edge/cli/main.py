@@ -34,8 +34,8 @@ class _LazyGroup(click.Group):
 def _edge() -> None:
     """Convert language models to LiteRT bundles, and run them.
 
-    MODEL is a .litertlm bundle, a checkpoint folder or a Hugging Face id. The last two are converted into the
-    cache that EDGE_HOME names, and again when they change.
+    MODEL is a .litertlm bundle, a checkpoint folder, a Hugging Face id or a GGUF file. All but a bundle are converted
+    into the cache that EDGE_HOME names, and again when they change.
     """
 
 
