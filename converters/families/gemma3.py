@@ -6,6 +6,7 @@ from dataclasses import replace
 from converters import specs
 from converters.families import siglip
 from converters.families.dense import FULL, SLIDING, Dense
+from converters.families.image_processor import read_resampling
 from converters.families.module import Module
 from converters.families.rotary import rotary_from
 from converters.sources.checkpoint import Checkpoint
@@ -88,7 +89,7 @@ def _vision(checkpoint: Checkpoint, config: Config, text_width: int) -> specs.Gr
     token = checkpoint.token("image_token_index", 262_144)
     end = checkpoint.token("eoi_token_index", 256_000)
     markers = media.Markers(start, token, prefix=f"\n\n{start}", suffix=f"{end}\n\n")
-    preprocessing = media.Vision(markers, (side, side), siglip.read_resampling(processor, "bilinear"))
+    preprocessing = media.Vision(markers, (side, side), read_resampling(processor, "bilinear"))
 
     projector = Module(checkpoint, "model.multi_modal_projector")
     width = config.size("hidden_size")

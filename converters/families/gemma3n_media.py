@@ -7,8 +7,8 @@ import numpy as np
 
 from converters import specs
 from converters.families import gemma3n, gemma3n_audio, mobilenet
+from converters.families.image_processor import read_resampling
 from converters.families.module import Module
-from converters.families.siglip import read_resampling
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.config import Config
 from converters.weights import Floats, Weight, stack

@@ -1,9 +1,9 @@
 """Gemma 4's vision tower: Gemma's layers over patches, with learned and rotary positions on two axes."""
 
 from converters import specs
+from converters.families.image_processor import read_resampling
 from converters.families.module import Module
-from converters.families.rotary import frequencies
-from converters.families.siglip import read_resampling
+from converters.families.rotary import read_axial_rotary
 from converters.sources.config import Config
 from converters.weights import Weight
 from edge.bundle import media
@@ -69,9 +69,7 @@ def _block(config: Config, layer: Module, width: int, epsilon: float) -> specs.B
     intermediate_size = config.size("intermediate_size", 3072)
     if size % 4:
         raise config.refuse("head_dim", "positions on two axes need a multiple of 4")
-    rope = config.child("rope_parameters")
     clipped = config.get("use_clipped_linears", bool, False)
-    rope.choice("rope_type", ["axial", "default"], "axial")  # the released files say "default" for the same thing
 
     def linear(name: str, outputs: int, inputs: int) -> specs.Linear:
         return (layer / name).wrapped_linear(outputs, inputs, clipped)
@@ -85,7 +83,7 @@ def _block(config: Config, layer: Module, width: int, epsilon: float) -> specs.B
         kv_heads=kv_heads,
         head_size=size,
         scale=1.0,
-        rotary=specs.Rotary(tuple(frequencies(rope.positive("rope_theta", 100.0), size // 2).tolist()), axes=2),
+        rotary=read_axial_rotary(config, size, usual_theta=100.0),
         query_norm=(layer / "self_attn.q_norm").rms_norm(size, epsilon),
         key_norm=(layer / "self_attn.k_norm").rms_norm(size, epsilon),
         value_norm=specs.Norm(None, epsilon),

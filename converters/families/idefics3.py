@@ -2,6 +2,7 @@
 
 from converters import specs
 from converters.families import llama, siglip
+from converters.families.image_processor import read_resampling
 from converters.families.module import Module
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.config import Config
@@ -26,9 +27,7 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     token = checkpoint.token("image_token_id", 128_257)
     markers = media.Markers(token, token, prefix=f"{_IMAGE_BOUNDARY}<global-img>", suffix=_IMAGE_BOUNDARY)
     side = vision.size("image_size", 224)
-    preprocessing = media.Vision(
-        markers, (side, side), siglip.read_resampling(processor, "lanczos"), _tiling(processor, side)
-    )
+    preprocessing = media.Vision(markers, (side, side), read_resampling(processor, "lanczos"), _tiling(processor, side))
     text_width = text.size("hidden_size")
     merged_width = vision.size("hidden_size", 1152) * merge**2  # pixel shuffle puts a square of patches in one row
     adapter = specs.Projector(None, (model / "connector.modality_projection.proj").linear(text_width, merged_width))

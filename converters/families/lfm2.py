@@ -12,6 +12,7 @@ from converters.sources.checkpoint import Checkpoint
 from converters.sources.config import Config
 
 _CONV = "conv"
+_MLP_NAMES = ("w1", "w3", "w2")  # the gate, the up and the down
 # The released files repeat some settings under other names, and say how the model was trained. transformers reads none.
 _REPEATED = ("block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads", "theta")
 _TRAINING = (
@@ -59,7 +60,7 @@ def read_moe(checkpoint: Checkpoint) -> specs.Model:
         bias = module.weight(mixture.count, name="expert_bias") if has_bias else None
         router = mixture.router(module / "gate", normalizes=normalizes)
         router = replace(router, scoring="sigmoid", bias=bias, epsilon=1e-6)
-        experts = mixture.experts(module / "experts", names=("w1", "w3", "w2"))
+        experts = mixture.experts(module / "experts", names=_MLP_NAMES)
         return specs.Experts(router, [replace(expert, down=expert.down.scaled(scale)) for expert in experts])
 
     return specs.Model(_decoder(config, Module(checkpoint, "model"), is_tied(config), feed_forward))
@@ -149,9 +150,4 @@ def _attention(config: Config, self_attn: Module, width: int, epsilon: float) ->
 
 
 def _mlp(feed_forward: Module, width: int, intermediate_size: int) -> specs.Mlp:
-    return specs.Mlp(
-        gate=(feed_forward / "w1").linear(intermediate_size, width),
-        up=(feed_forward / "w3").linear(intermediate_size, width),
-        down=(feed_forward / "w2").linear(width, intermediate_size),
-        activation="silu",
-    )
+    return feed_forward.gated_mlp(width, intermediate_size, "silu", names=_MLP_NAMES)

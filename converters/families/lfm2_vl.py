@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from converters import specs
 from converters.families import lfm2, siglip
+from converters.families.image_processor import read_normalisation, read_resampling, require_size
 from converters.families.module import Module
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.config import Config
@@ -64,10 +65,10 @@ def _tower(config: Config, model: Module, text_width: int) -> specs.MergingVisio
     token = checkpoint.token("image_token_id", 396)
     markers = media.Markers(token, token, _START, _END)
     marker_ids = _marker_ids(checkpoint, patches)
-    mean, deviation = siglip.read_normalisation(processor)
+    mean, deviation = read_normalisation(processor)
     blocks, norm = siglip.read_encoder(vision, tower)
     return specs.MergingVision(
-        settings=media.Vision(markers, None, siglip.read_resampling(processor, "bilinear"), patches=patches),
+        settings=media.Vision(markers, None, read_resampling(processor, "bilinear"), patches=patches),
         mean=mean,
         deviation=deviation,
         patch=(tower / "embeddings.patch_embedding").linear(width, 3 * patch_size**2, bias=True),
@@ -94,9 +95,8 @@ def _projector(config: Config, module: Module, width: int, text_width: int) -> s
 
 def _patches(processor: Config, size: int, merge: int) -> media.Patches:
     """How the processor resizes and splits a picture."""
-    for key, needed, default in (("encoder_patch_size", size, 16), ("downsample_factor", merge, 2)):
-        if processor.size(key, default) != needed:
-            raise processor.refuse(key, f"the model needs {needed}")
+    require_size(processor, "encoder_patch_size", size, default=16)
+    require_size(processor, "downsample_factor", merge, default=2)
     square = (size * merge) ** 2
     tokens = processor.size("max_image_tokens", 256)
     own_size = media.OwnSize(processor.size("min_image_tokens", 64) * square, tokens * square, least_squares=1)

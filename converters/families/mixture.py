@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from converters import specs
-from converters.families.module import Module
+from converters.families.module import MLP_NAMES, Module
 from converters.sources.config import Config
 
 
@@ -25,18 +25,12 @@ class Mixture:
             raise self.config.refuse("num_experts_per_tok", f"there are only {self.count} experts")
         return specs.Router(module.linear(self.count, self.width), top_k, normalizes)
 
-    def experts(self, module: Module, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")) -> list[specs.Mlp]:
+    def experts(self, module: Module, names: Sequence[str] = MLP_NAMES) -> list[specs.Mlp]:
         """If they are stored one by one, each has a gate, an up and a down of these `names`."""
         if module.checkpoint.has(f"{module.path}.gate_up_proj"):
             return self.fused_experts(module, "gate_up_proj", "down_proj")
-        gate_name, up_name, down_name = names
-        experts = []
-        for index in range(self.count):
-            gate = (module / index / gate_name).linear(self.size, self.width)
-            up = (module / index / up_name).linear(self.size, self.width)
-            down = (module / index / down_name).linear(self.width, self.size)
-            experts.append(specs.Mlp(gate, up, down, self.activation))
-        return experts
+        experts = (module / index for index in range(self.count))
+        return [expert.gated_mlp(self.width, self.size, self.activation, names=names) for expert in experts]
 
     def fused_experts(self, module: Module, gate_up_name: str, down_name: str) -> list[specs.Mlp]:
         """Read them from two weights: their gates above their ups, [count, 2 * size, width], and their downs."""

@@ -11,6 +11,8 @@ from converters.sources import weight_names
 from converters.sources.checkpoint import Checkpoint
 from converters.weights import Weight
 
+MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
+
 
 @dataclass(frozen=True)
 class Module:
@@ -84,12 +86,15 @@ class Module:
     def layer_norm(self, width: int, epsilon: float, bias: bool = True) -> specs.Norm:
         return specs.Norm(self.weight(width), epsilon, self.weight(width, name="bias") if bias else None, centered=True)
 
-    def gated_mlp(self, width: int, intermediate_size: int, activation: str, bias: bool = False) -> specs.Mlp:
-        """Llama's MLP: `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
+    def gated_mlp(
+        self, width: int, intermediate_size: int, activation: str, bias: bool = False, names: Sequence[str] = MLP_NAMES
+    ) -> specs.Mlp:
+        """Llama's MLP, `down(activation(gate(x)) * up(x))`. `names` are those of its gate, its up and its down."""
+        gate, up, down = (self / name for name in names)
         return specs.Mlp(
-            gate=(self / "gate_proj").linear(intermediate_size, width, bias),
-            up=(self / "up_proj").linear(intermediate_size, width, bias),
-            down=(self / "down_proj").linear(width, intermediate_size, bias),
+            gate=gate.linear(intermediate_size, width, bias),
+            up=up.linear(intermediate_size, width, bias),
+            down=down.linear(width, intermediate_size, bias),
             activation=activation,
         )
 

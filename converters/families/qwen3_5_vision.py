@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from converters import specs
 from converters.families import siglip
+from converters.families.image_processor import read_normalisation, read_resampling, require_size
 from converters.families.module import Module
-from converters.families.rotary import frequencies
+from converters.families.rotary import read_axial_rotary
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.config import Config
 from converters.weights import Weight, stack
@@ -28,14 +29,10 @@ def read(config: Config, visual: Module, text_width: int) -> specs.MergingVision
     frames = config.size("temporal_patch_size", 2)
     merge = config.size("spatial_merge_size", 2)
     processor = checkpoint.processor("image_processor")
-    for key, needed, default in (
-        ("patch_size", size, 14),
-        ("temporal_patch_size", frames, 2),
-        ("merge_size", merge, 2),
-    ):
-        if processor.size(key, default) != needed:
-            raise processor.refuse(key, f"the model needs {needed}")
-    mean, deviation = siglip.read_normalisation(processor, _CLIP_MEAN, _CLIP_DEVIATION)
+    require_size(processor, "patch_size", size, default=14)
+    require_size(processor, "temporal_patch_size", frames, default=2)
+    require_size(processor, "merge_size", merge, default=2)
+    mean, deviation = read_normalisation(processor, _CLIP_MEAN, _CLIP_DEVIATION)
     table = siglip.read_position_table(config, "num_position_embeddings", 2304, visual / "pos_embed")
     merger = visual / "merger"
     merged_width = width * merge**2
@@ -70,7 +67,7 @@ def _preprocessing(checkpoint: Checkpoint, processor: Config, size: int, merge: 
     start = checkpoint.token("vision_start_token_id", 248_053)
     end = checkpoint.token("vision_end_token_id", 248_054)
     markers = media.Markers(start + token + end, token, start, end)
-    return media.Vision(markers, None, siglip.read_resampling(processor, "bicubic"), patches=patches)
+    return media.Vision(markers, None, read_resampling(processor, "bicubic"), patches=patches)
 
 
 def _patch_embedding(proj: Module, width: int, frames: int, size: int) -> specs.Linear:
@@ -99,8 +96,6 @@ def _attention(config: Config, attn: Module, width: int) -> specs.Attention:
     size = width // heads
     if size % 4:
         raise config.refuse("num_heads", "positions on two axes need heads whose size is a multiple of 4")
-    rope = config.child("rope_parameters")
-    rope.choice("rope_type", ["axial", "default"], "axial")
     quarter = size // 4
 
     def by_axis(weight: Weight) -> Weight:
@@ -119,5 +114,5 @@ def _attention(config: Config, attn: Module, width: int) -> specs.Attention:
         kv_heads=heads,
         head_size=size,
         scale=size**-0.5,
-        rotary=specs.Rotary(tuple(frequencies(rope.positive("rope_theta", 10_000.0), size // 2).tolist()), axes=2),
+        rotary=read_axial_rotary(config, size, usual_theta=10_000.0),
     )

@@ -43,6 +43,13 @@ def with_picture_axes(config: Config, rotary: Rotary, usual_sections: Sequence[i
     return replace(rotary, picture_axes=tuple(axis if turn < sections[axis] else 0 for turn, axis in turns))
 
 
+def read_axial_rotary(config: Config, head_size: int, usual_theta: float) -> Rotary:
+    """A vision tower's rotary positions: half of each head turns with a patch's column, and half with its row."""
+    rope = config.child("rope_parameters")
+    rope.choice("rope_type", ["axial", "default"], "axial")  # the released files say "default" for the same thing
+    return replace(_rotary(frequencies(rope.positive("rope_theta", usual_theta), head_size // 2)), axes=2)
+
+
 def _rope_settings(config: Config) -> Config:
     config.ignore("rope_parameters")  # where both are present, transformers takes rope_scaling
     return config.child("rope_scaling" if config.get("rope_scaling", dict, {}) else "rope_parameters")

@@ -243,7 +243,10 @@ def narrow_from(x: Tensor, axis: int, start: Tensor, length: int) -> Tensor:
 
 
 def slice_of(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
-    """Take `start:stop` of one axis. As in Python, an axis that is resized to end sooner gives fewer entries."""
+    """Take `start:stop` of one axis.
+
+    As in Python, a negative bound counts from the end, and an axis that is resized to end sooner gives fewer entries.
+    """
     zeros = [0] * len(x.shape)
     all_axes = (1 << len(x.shape)) - 1
     open_ends = all_axes if stop is None else all_axes ^ (1 << axis)
@@ -259,24 +262,6 @@ def _shape_of(x: Tensor) -> Tensor:
 def length_of(x: Tensor, axis: int) -> Tensor:
     """Give, as [1], the length that an axis has at run time. Only a CPU can."""
     return narrow(_shape_of(x), 0, axis, 1)
-
-
-def drop_last(x: Tensor, axis: int, count: int) -> Tensor:
-    _require(0 < count < x.shape[axis], f"dropping {count} on axis {axis}", x)
-    zeros = [0] * len(x.shape)
-    all_axes = (1 << len(x.shape)) - 1
-    bounds = [_integers(zeros), _integers(_with_axis(zeros, axis, -count)), _integers([1] * len(zeros))]
-    op = Op("STRIDED_SLICE", [x, *bounds], ("StridedSliceOptions", {"endMask": all_axes ^ (1 << axis)}))
-    return Tensor(_with_axis(x.shape, axis, x.shape[axis] - count), x.dtype, op)
-
-
-def take_last(x: Tensor, axis: int, count: int) -> Tensor:
-    _require(0 < count <= x.shape[axis], f"taking {count} on axis {axis}", x)
-    zeros = [0] * len(x.shape)
-    all_axes = (1 << len(x.shape)) - 1
-    bounds = [_integers(_with_axis(zeros, axis, -count)), _integers(zeros), _integers([1] * len(zeros))]
-    op = Op("STRIDED_SLICE", [x, *bounds], ("StridedSliceOptions", {"endMask": all_axes}))
-    return Tensor(_with_axis(x.shape, axis, count), x.dtype, op)
 
 
 def pad(x: Tensor, amounts: Mapping[int, tuple[int, int]]) -> Tensor:

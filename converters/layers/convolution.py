@@ -34,6 +34,6 @@ def conv1d_as_linear(pool: ConstantPool, spec: Conv1d, x: Tensor) -> Tensor:
     """Convolve [1, T, channels] causally, as a linear layer on each row and those before it, so that it can be int8."""
     outputs, taps, inputs = spec.weight.shape
     assert (spec.padding, spec.stride, spec.dilation) == ((taps - 1, 0), 1, 1)
-    delayed = [ops.drop_last(ops.pad(x, {1: (delay, 0)}), 1, delay) for delay in range(taps - 1, 0, -1)]
+    delayed = [ops.slice_of(ops.pad(x, {1: (delay, 0)}), 1, 0, -delay) for delay in range(taps - 1, 0, -1)]
     flat = specs.Linear(spec.weight.reshaped(outputs, taps * inputs), spec.bias)
     return linear(pool, flat, ops.concat([*delayed, x], 2))

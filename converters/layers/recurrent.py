@@ -69,5 +69,5 @@ def causal_convolution(
 def _last_real_rows(rows: Tensor, count: int, chunk: Chunk) -> Tensor:
     """`rows` has that many of earlier calls, and then the chunk's."""
     if chunk.real_count is None:
-        return ops.take_last(rows, _TIME_AXIS, count)
+        return ops.slice_of(rows, _TIME_AXIS, -count, None)
     return ops.gather(rows, ops.add(constant(np.arange(count), DType.INT32), chunk.real_count), _TIME_AXIS)

@@ -112,7 +112,7 @@ def _distances(window: int) -> np.typing.NDArray[np.int_]:
 
 def _with_previous(blocks: Tensor) -> Tensor:
     """Prepend to each block the one before it: [H, B, W, d] to [H, B, 2W, d]."""
-    previous = ops.drop_last(ops.pad(blocks, {1: (1, 0)}), 1, 1)
+    previous = ops.slice_of(ops.pad(blocks, {1: (1, 0)}), 1, 0, -1)
     return ops.concat([previous, blocks], 2)
 
 

@@ -1,30 +1,18 @@
-"""MobileNetV5, from a picture with colours from 0 to 1 to rows for the decoder. Its tensors are [1, H, W, channels]."""
+"""MobileNetV5, from a picture with colours from 0 to 1 to rows for the adapter. Its tensors are [1, H, W, channels]."""
 
 from collections.abc import Sequence
 
 from converters import specs
-from converters.graph import Signature, Tensor, TfliteModel, ops, placeholder
+from converters.graph import Tensor, ops
 from converters.layers.activations import ACTIVATIONS
 from converters.layers.convolution import conv2d
 from converters.layers.linear import linear
 from converters.layers.norm import normalize
-from converters.layers.projector import project_features
 from converters.quantize import ConstantPool
 from converters.specs.mobilenet import ConvNorm, InvertedResidual, MobileAttention
-from edge.bundle import names
 
 
-def mobilenet_graphs(pool: ConstantPool, spec: specs.MobileNet) -> dict[str, TfliteModel]:
-    image = placeholder([1, spec.side, spec.side, 3])
-    features = _encode(pool, spec, image)
-    encoder = Signature(f"vision_{spec.rows}", {names.IMAGES: image}, {names.FEATURES: features})
-    given = placeholder(features.shape)
-    rows = project_features(pool, spec.adapter, given)
-    adapter = Signature(f"vision_adapter_{spec.rows}", {"soft_tokens": given}, {"mm_embedding": rows})
-    return {names.VISION_ENCODER: TfliteModel([encoder]), names.VISION_ADAPTER: TfliteModel([adapter])}
-
-
-def _encode(pool: ConstantPool, spec: specs.MobileNet, image: Tensor) -> Tensor:
+def encode_picture(pool: ConstantPool, spec: specs.MobileNet, image: Tensor) -> Tensor:
     x = _convolve(pool, spec.stem, image)
     outputs = []
     for stage in spec.stages:

@@ -11,7 +11,6 @@ from converters.networks.decoder import DecoderGraph
 from converters.networks.eagle import eagle_signatures
 from converters.networks.embedder import embedder_graph, end_of_media_graph, per_layer_embedder_graph
 from converters.networks.flow import flow_graph
-from converters.networks.mobilenet import mobilenet_graphs
 from converters.networks.speech_encoder import speech_encoder_graphs
 from converters.networks.synthesis_inputs import synthesis_signatures
 from converters.networks.vision import vision_graphs
@@ -65,9 +64,7 @@ def build(
         graphs[names.VOCODER] = vocoder_graph(spec.synthesis.sound)
     if text.per_layer:
         graphs[names.PER_LAYER_EMBEDDER] = per_layer_embedder_graph(pool, text.per_layer)
-    if isinstance(spec.vision, specs.MobileNet):
-        graphs |= mobilenet_graphs(encoder_pool, spec.vision)
-    elif spec.vision:
+    if spec.vision:
         graphs |= vision_graphs(encoder_pool, spec.vision, text.embedding)
     if spec.audio:
         graphs |= conformer_graphs(encoder_pool, spec.audio)

@@ -15,7 +15,7 @@ from converters.layers.masks import BLOCKED
 from converters.layers.norm import normalize
 from converters.layers.projector import project_features
 from converters.layers.rotary import rotary_angles
-from converters.networks import merging_vision
+from converters.networks import merging_vision, mobilenet
 from converters.networks.embedder import embed
 from converters.networks.split_picture import split_signature
 from converters.networks.tiles import Encode, tiled_signature
@@ -24,9 +24,7 @@ from edge.bundle import names
 from edge.bundle.patching import handover
 
 
-def vision_graphs(
-    pool: ConstantPool, spec: specs.GridVision | specs.PatchVision | specs.MergingVision, embedding: specs.Embedding
-) -> dict[str, TfliteModel]:
+def vision_graphs(pool: ConstantPool, spec: specs.Vision, embedding: specs.Embedding) -> dict[str, TfliteModel]:
     if isinstance(spec, specs.MergingVision):
         assert spec.settings.patches
         given = handover(spec.settings.patches)
@@ -38,6 +36,8 @@ def vision_graphs(
         if spec.tiles:
             return _tiling_graphs(pool, spec, embedding)
         encoder = _view_signature(spec, functools.partial(_encode_views, pool, spec))
+    elif isinstance(spec, specs.MobileNet):
+        encoder = _view_signature(spec, functools.partial(mobilenet.encode_picture, pool, spec))
     else:
         encoder = _patch_encoder(pool, spec)
     adapter = _adapter_signature(encoder, functools.partial(project_features, pool, spec.adapter))
@@ -75,7 +75,7 @@ def _adapter_signature(encoder: Signature, adapt: Callable[[Tensor], Tensor]) ->
     return Signature(f"vision_adapter_{features.shape[1]}", {"soft_tokens": features}, outputs)
 
 
-def _view_signature(spec: specs.GridVision, encode: Encode) -> Signature:
+def _view_signature(spec: specs.GridVision | specs.MobileNet, encode: Encode) -> Signature:
     image = placeholder([1, spec.side, spec.side, 3])
     return Signature(f"vision_{spec.rows}", {names.IMAGES: image}, {names.FEATURES: encode(image)})
 

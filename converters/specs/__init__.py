@@ -111,7 +111,10 @@ __all__ = [
     "TileLayout",
     "Tiles",
     "TurnEnds",
+    "Vision",
 ]
+
+Vision = GridVision | PatchVision | MergingVision | MobileNet
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ class Model:
     """A decoder, with the encoders, drafter and stages of synthesis that come with it."""
 
     decoder: Decoder
-    vision: GridVision | PatchVision | MergingVision | MobileNet | None = None
+    vision: Vision | None = None
     audio: Conformer | None = None
     speech: SpeechEncoder | None = None
     synthesis: Synthesis | None = None

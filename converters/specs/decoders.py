@@ -18,9 +18,8 @@ class Embedding:
 
     table: Weight
     scale: float = 1.0
-    tail: Weight | None = (
-        None  # the rows of the last tokens, if they are not the table's, which a tied head still reads
-    )
+    # The rows of the last tokens, if they are not the table's, which a tied head still reads.
+    tail: Weight | None = None
 
     @property
     def tail_start(self) -> int:
