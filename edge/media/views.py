@@ -16,7 +16,7 @@ def pixel_values(picture: Image.Image, levels: Levels | None = None) -> NDArray[
     """The pixels as [height, width, 3], standardised by `levels`, or else from 0 to 1."""
     values = np.asarray(picture, np.float32)
     if levels is None:
-        return values / np.float32(255)
+        return values * np.float32(1 / 255)  # as LiteRT-LM does: an int8 encoder would magnify a division's last bit
     mean, deviation = np.array([levels.mean, levels.deviation], np.float32)
     return np.asarray((values * np.float32(levels.scale) - mean) / deviation)
 

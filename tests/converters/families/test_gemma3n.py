@@ -60,6 +60,16 @@ def test_litert_lm_gives_the_same_replies(omni):
     assert_same_chat(omni.path, [["Who is", squares[0], "there?"], [clip(), "and", squares[1]], "Is it raining?"])
 
 
+def test_litert_lm_gives_the_same_replies_about_pictures_in_int8(source, load):
+    """So deep a tower magnifies the last bit of a colour, so both runtimes must scale the pixels alike."""
+    engine = load(source, quantize="int8")
+    squares = [picture(mobilenet.SIDE, mobilenet.SIDE, seed) for seed in (0, 3, 4)]
+    options = {"regex": "[0-9]{32}", "frequency_penalty": 0.3}
+    expected = [engine.conversation().send([square], **options).text for square in squares]
+    with in_litert_lm(engine.path) as phone:
+        assert [phone.conversation().send([square], **options).text for square in squares] == expected
+
+
 def test_hard_tokens_have_their_own_embeddings_and_the_table_is_still_stored_once(omni, source):
     ids = [*random_ids(5), *range(omni.vocabulary_size - 2 * HARD_TOKENS - 1, omni.vocabulary_size)]
     with torch.no_grad():
