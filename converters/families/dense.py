@@ -1,5 +1,6 @@
 """What Llama-like decoders have in common. A family states only how it departs from that."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -81,7 +82,8 @@ class Dense:
             head_size=self.head_size,
             scale=self.head_size**-0.5,
         )
-        return replace(attention, **changes)
+        attention = replace(attention, **changes)
+        return attention if attention.query_norm else _with_shared_scale(attention)
 
     def head_norms(self, layer: Module) -> dict[str, Any]:
         """A layer's `q_norm` and `k_norm`, as `changes` for `attention`."""
@@ -113,3 +115,14 @@ class Dense:
             head=head,
             trained_context=self._config.size("max_position_embeddings", 2048),
         )
+
+
+def _with_shared_scale(attention: specs.Attention) -> specs.Attention:
+    """Fold about the root of the scores' scale into the keys, as a power of two, which changes no score.
+
+    The rest goes into the queries. Their weights alone would become too small for the least scale that a quantised row
+    can have, and use only a few of its levels.
+    """
+    assert attention.key
+    factor = 2.0 ** round(math.log2(attention.scale) / 2)
+    return replace(attention, key=attention.key.scaled(factor), scale=attention.scale / factor)

@@ -103,13 +103,14 @@ def read_decoder(
 def per_layer_embedding(
     model: Module, rows: int, width: int, layer_count: int, per_layer_width: int, epsilon: float
 ) -> specs.PerLayerEmbedding:
+    """The norm undoes the projection's division by the root of `width`, which therefore shows only in its epsilon."""
     total_width = layer_count * per_layer_width
     table = (model / "embed_tokens_per_layer").weight(rows, total_width)
     return specs.PerLayerEmbedding(
         embedding=specs.Embedding(table, per_layer_width**0.5),
         width=per_layer_width,
-        projection=(model / "per_layer_model_projection").linear(total_width, width).scaled(width**-0.5),
-        norm=(model / "per_layer_projection_norm").rms_norm(per_layer_width, epsilon),
+        projection=(model / "per_layer_model_projection").linear(total_width, width),
+        norm=(model / "per_layer_projection_norm").rms_norm(per_layer_width, epsilon * width),
     )
 
 
