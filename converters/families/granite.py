@@ -23,6 +23,7 @@ def read(checkpoint: Checkpoint) -> specs.Model:
 
 def read_moe(checkpoint: Checkpoint, shared_size: int = 0) -> specs.Model:
     config = checkpoint.config
+    config.expect(position_embedding_type="rope")  # older versions of transformers save this
     dense = Dense(config, Module(checkpoint, "model"))
     rotary = read_rotary(config, dense.head_size)
     return _model(config, dense, rotary, lambda layer: _experts(config, dense, layer, shared_size))

@@ -8,7 +8,8 @@ from converters.families.module import Module
 from converters.sources.config import Config
 
 _MAMBA_SETTINGS = "chunk_size conv_bias d_conv d_head d_state expand n_groups n_heads proj_bias"
-SETTINGS = ("time_step_limit", *(f"mamba_{name}" for name in _MAMBA_SETTINGS.split()))
+_STEP_RANGE = ("time_step_min", "time_step_max")  # some versions of transformers save these, but apply neither
+SETTINGS = ("time_step_limit", *_STEP_RANGE, *(f"mamba_{name}" for name in _MAMBA_SETTINGS.split()))
 
 _NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])  # as older and newer versions of transformers write it
 

@@ -12,6 +12,7 @@ def read(checkpoint: Checkpoint) -> specs.Model:
     config = checkpoint.config
     config.assume(num_key_value_heads=4, sliding_window=4096, max_position_embeddings=32_768, num_experts_per_tok=8)
     config.ignore("max_window_layers")  # unlike in Qwen3, a window holds for every layer
+    config.expect(shared_expert_intermediate_size=0, use_qk_norm=True)  # Qwen3-Coder states what holds for them all
     dense = Dense(config, Module(checkpoint, "model"))
     rotary = read_rotary(config, dense.head_size)
     bias = config.get("attention_bias", bool, False)

@@ -11,7 +11,8 @@ MIXTURES = {
     "Qwen3-MoE": (
         "Qwen3",
         {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-        | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": [], "router_aux_loss_coef": 0.001},
+        | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": [], "router_aux_loss_coef": 0.001}
+        | {"qkv_bias": False, "shared_expert_intermediate_size": 0, "use_qk_norm": True},  # as in Qwen3-Coder
     ),
     "Qwen3-MoE, partly dense": (
         "Qwen3",
@@ -26,7 +27,7 @@ MIXTURES = {
     "Granite MoE, shared": (
         "Granite 3",
         {"model_type": "granitemoeshared", "num_local_experts": 4, "intermediate_size": 32}
-        | {"shared_intermediate_size": 96},
+        | {"shared_intermediate_size": 96, "position_embedding_type": "rope"},  # as transformers 4.57 saves it
     ),
     "Granite 4 H MoE": ("Granite 4 H", {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 32}),
     "LFM2-MoE": (

@@ -90,6 +90,7 @@ CONFIGS = {
     | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96, "init_method": "mup"}
     | {"position_embedding_type": "nope", "mamba_chunk_size": 256, "mamba_conv_bias": True, "mamba_proj_bias": False}
     | {"mamba_d_conv": 4, "mamba_d_head": "auto", "mamba_d_state": 24, "mamba_expand": 2}
+    | {"time_step_min": 0.001, "time_step_max": 0.1}  # as transformers 5.2 to 5.10 save it
     | {"mamba_n_groups": 1, "mamba_n_heads": 8, "tie_word_embeddings": True},
     "Qwen3.5": QWEN_3_5
     | {"layer_types": ["linear_attention", FULL, "linear_attention"], "num_hidden_layers": 3}
