@@ -4,12 +4,14 @@ import json
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from edge.chat.call_stream import CallStream
 from edge.decoding.options import Options
-from edge.decoding.results import Reply, Stats, sum_stats
+from edge.decoding.results import Reply, Stats, ToolCall, sum_stats
 from edge.engine import Engine
 from edge.errors import BackendError, ContextError
 from edge.evaluation.task import loss
@@ -17,6 +19,8 @@ from edge.evaluation.task.answers import Answer
 from edge.evaluation.task.cases import Case
 from edge.evaluation.task.report import EvalResult, Outcome, mean_loss
 from edge.litert_lm.scoring import Unscorable
+from edge.text.reply_parser import ReplyParser
+from edge.tools.toolbox import Toolbox
 
 # These take the place of the bundle's own options. The penalty and the ban would change even a greedy reply.
 _GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "no_repeat_ngram_size": 0}
@@ -56,7 +60,7 @@ class Trial:
             self._engine.session(lora=setup.lora)  # so that a bad adapter is not blamed on an example
 
     def answer(self, case: Case) -> Outcome:
-        expected = Answer(self._without_thought(case.answer["content"]), case.calls)
+        expected = self._expected(case)
         outcome = Outcome(case.line, case.question, expected, reply=None, correct=False)
         try:
             reply = self._reply(case)
@@ -69,8 +73,7 @@ class Trial:
             outcome = replace(outcome, error=str(error))  # it fails on a call that it cannot read, as in an app
             self._note(case, "counted as wrong, as LiteRT-LM failed")
         else:
-            calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
-            given = Answer(reply.text, calls)
+            given = Answer(reply.text, _names_and_arguments(reply.tool_calls))
             outcome = replace(outcome, reply=given, correct=given.matches(expected), finish_reason=reply.finish_reason)
             self._stats.append(reply.stats)
             if reply.finish_reason == "length":
@@ -154,13 +157,30 @@ class Trial:
             return limit
         return limit + max(_THINKING_TOKENS, options.thinking_budget or 0)
 
-    def _without_thought(self, text: str) -> str:
-        """Examples for a model that thinks often have the thought in the answer's text, and a reply has it apart."""
-        thought = None if self._setup.raw else self._model.text.markup.thought
-        return text.rpartition(thought.end)[2] if thought else text
+    def _expected(self, case: Case) -> Answer:
+        """Examples often spell out a thought or a call in the answer's text, so that is read as a reply is."""
+        text = case.answer["content"]
+        if self._setup.raw:
+            return Answer(text, case.calls)
+        markup = self._model.text.markup
+        form = markup.calls if case.tools else None
+        if not (markup.thought or form):
+            return Answer(text, case.calls)
+        has_thought = markup.thought is not None and markup.thought.end in text  # its opening may be the prompt's
+        parser = ReplyParser(markup.thought, form, self._model.text.tokenizer.special_texts, opened=has_thought)
+        _, answer = parser.push(text, last=True)
+        if any(call.error for call in parser.calls):  # or any reply with a call that cannot be read would match
+            return Answer(text, case.calls)
+        stream = CallStream(Toolbox(case.tools, rounds=0))
+        stream.finish_round(parser.calls)
+        return Answer(answer, case.calls + _names_and_arguments(stream.calls))
 
     def _note(self, case: Case, note: str) -> None:
         self._lines_by_note[note].append(case.line)
+
+
+def _names_and_arguments(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
+    return [{"name": call.name, "arguments": call.arguments} for call in calls]
 
 
 def _name_lines(lines: list[int]) -> str:

@@ -6,7 +6,7 @@ import pytest
 
 import converters
 from tests.support.checkpoints import PROSE, edit_json
-from tests.support.dialects import OSLO, ROME, WEATHER, hermes, turns
+from tests.support.dialects import DIALECTS, OSLO, ROME, WEATHER, hermes, turns
 from tests.support.examples import assistant, run_trial, user, write_rows
 
 
@@ -59,3 +59,16 @@ def test_an_example_that_does_not_fit_is_named_and_counts_as_wrong(bundle, tmp_p
     assert [outcome.reply is None for outcome in result.outcomes] == [True, False, False]
     assert "line 1: counted as wrong, as the prompt does not fit the context of 256 tokens" in result.notes
     assert "lines 1, 2: no loss, as the example does not fit the context of 256 tokens" in result.notes
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "granite3.3"])
+def test_an_answer_that_spells_out_its_calls_or_its_markers_is_read_as_a_reply(dialects, script, tmp_path, name):
+    _, engine = dialects(name)
+    thoughtful = "<think>Hm.</think><response>Zoë</response>" if name == "granite3.3" else "<think>Hm.</think>Zoë"
+    calls = "<think>So.</think>" + DIALECTS[name].calls
+    calling = {"messages": [user("Weather?"), assistant(calls)], "tools": [WEATHER]}
+    data = write_rows(tmp_path / "a.jsonl", [user("?"), assistant(thoughtful)], calling, calling)
+    script(turns(engine, thoughtful, calls, calls.replace("Rome", "Bern")))
+    result = run_trial(engine.path, data, strict_tools=False)
+    assert [outcome.correct for outcome in result.outcomes] == [True, True, False], result.outcomes
+    assert (result.outcomes[0].expected.text, result.outcomes[1].expected.calls) == ("Zoë", [OSLO, ROME])
