@@ -5,7 +5,7 @@ import os
 
 from edge.dataset import Example, Row, at_line, example_of, read_rows
 from edge.dataset.columns import TEXT, chat_column, pair_of_columns
-from edge.dataset.messages import Message
+from edge.dataset.messages import Message, require_unicode
 from edge.templates.chat_template import ChatTemplate, with_default_system
 
 _LOG = logging.getLogger("edge")
@@ -22,6 +22,8 @@ def render_examples(
     has_pictures = False
     for row in read_rows("calibration", file):
         if _is_running_text(row):
+            with at_line(row.file, row.line):
+                require_unicode(row.fields[TEXT])
             texts.append(row.fields[TEXT] + "\n")
             continue
         example = example_of(row)

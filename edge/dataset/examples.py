@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edge.dataset import columns
-from edge.dataset.messages import Message, decoded_json, message_of
+from edge.dataset.messages import Message, decoded_json, message_of, require_unicode
 from edge.dataset.pictures import with_pictures
 from edge.dataset.rows import Row, at_line
 from edge.errors import UsageError
@@ -28,22 +28,13 @@ def example_of(row: Row) -> Example:
     """Raises UsageError, with the row's line, unless the row is an example."""
     with at_line(row.file, row.line):
         fields = row.fields
-        _require_unicode(fields)
+        require_unicode(fields)
         messages = [message_of(message) for message in _given_messages(fields)]
         if fields.get("system") and messages[0]["role"] != "system":
             messages.insert(0, message_of({"role": "system", "content": fields["system"]}))
         messages = with_pictures(messages, fields.get("images") or fields.get("image"), row.file.parent)
         variables = decoded_json(fields.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs")
         return Example(row.line, messages, _tools(fields), variables)
-
-
-def _require_unicode(fields: dict[str, Any]) -> None:
-    """JSON can spell half of a character, as it does when a program has cut a text in the middle of an emoji."""
-    text = json.dumps(fields, ensure_ascii=False)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{text[error.start]!a} is half of a character: remove it") from error
 
 
 def _given_messages(fields: dict[str, Any]) -> list[Any]:

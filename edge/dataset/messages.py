@@ -44,9 +44,19 @@ def decoded_json(value: Any, kind: type, name: str) -> Any:
             value = json.loads(value, strict=False)
         except ValueError as error:
             raise UsageError(f"{name} is not JSON ({error}): write it as a JSON {noun}") from error
+        require_unicode(value)
     if not isinstance(value, kind):
         raise UsageError(f"{name} must be a JSON {noun}, not {reprlib.repr(value)}")
     return value
+
+
+def require_unicode(value: Any) -> None:
+    """JSON can spell half of a character, as it does when a program has cut a text in the middle of an emoji."""
+    text = json.dumps(value, ensure_ascii=False)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{text[error.start]!a} is half of a character: remove it") from error
 
 
 def _content_of(role: str, content: Any) -> str | list[Part]:

@@ -21,6 +21,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 SUFFIXES = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES)
 
 _MOST_BYTES = 256 << 20
+_MOST_COLUMNS = 1000
 _DELIMITERS = ",;\t|"
 _LATEST_HEADER = 10  # a spreadsheet may have a title above its header
 
@@ -121,8 +122,12 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         with contextlib.suppress(csv.Error):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = [cell.strip().lower() for cell in cells]
+            while names and not names[-1]:  # a spreadsheet may add empty cells
+                names.pop()
             if not columns.are_known(names):
                 continue
+            if len(names) > _MOST_COLUMNS:
+                raise UsageError(f"{path} has more than the limit of {_MOST_COLUMNS:,} columns: remove the spare ones")
             if repeated := [name for name in names if name and names.count(name) > 1]:
                 raise UsageError(f"{path}, line {index + 1}: two columns are named {repeated[0]}: rename one")
             return index, delimiter, names
@@ -141,8 +146,8 @@ def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
 
 def _named_cells(names: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
     """A spreadsheet leaves out empty cells at a row's end, or adds some."""
-    width = max(index + 1 for index, name in enumerate(names) if name)
+    width = len(names)
     if any(cell.strip() for cell in cells[width:]):
         cure = f"put quotes around each cell that holds {delimiter!r}"
         raise UsageError(f"the row has {len(cells)} cells, but the header names {width}: {cure}")
-    return dict(itertools.zip_longest(names[:width], cells[:width], fillvalue=""))
+    return dict(itertools.zip_longest(names, cells[:width], fillvalue=""))

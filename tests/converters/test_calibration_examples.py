@@ -69,3 +69,8 @@ def test_a_row_that_the_template_refuses_is_named(tmp_path):
     file = write_rows(tmp_path / "a.jsonl", [user("a")], [user("a"), assistant("b")])
     with pytest.raises(edge.UsageError, match="line 2: the chat template refuses these messages: too long"):
         render_examples(file, template_of(source))
+
+
+def test_running_text_with_half_of_a_character_is_refused_at_its_line(tmp_path):
+    with pytest.raises(edge.UsageError, match=r"line 2: .* is half of a character"):
+        render_examples(write_rows(tmp_path / "a.jsonl", {"text": "a"}, '{"text": "\\ud83d"}'), None)

@@ -111,6 +111,7 @@ def test_pictures_take_their_places_in_order():
         ({"messages": [user("q")], "images": [3]}, "a picture must be a path"),
         ({"prompt": " ", "completion": "a"}, "the prompt is empty"),
         ({"prompt": "\ud83d", "completion": "a"}, ".* is half of a character"),
+        ({"messages": '[{"role": "user", "content": "\\ud83d"}]'}, ".* is half of a character"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(fields, message):

@@ -62,6 +62,7 @@ def test_a_cell_may_pass_the_csv_modules_limit_which_stays_as_it_was(tmp_path):
         ("a.csv", b"", "has no examples"),
         ("a.csv", b"prompt,completion\n", "has no examples"),
         ("a.csv", b"\nfoo,bar\na,b\n", "line 2: 'foo,bar' names no prompt and answer"),
+        ("a.csv", b"prompt,completion" + b",a" * 100_000, "more than the limit of 1,000 columns"),
         ("a.csv", b"prompt,prompt,completion\n", "line 1: two columns are named prompt"),
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells"),
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: this is not CSV"),
