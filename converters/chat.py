@@ -227,7 +227,7 @@ def _declared_end_tokens(checkpoint: Checkpoint) -> list[int]:
     for value in values:
         listed = value if isinstance(value, list) else [value]
         ids += [token for token in listed if token is not None]
-    if invalid := [token for token in ids if type(token) is not int]:
+    if invalid := [token for token in ids if type(token) is not int or token >= 1 << 31]:
         raise CheckpointError(f"{checkpoint.name} has eos_token_id = {invalid[0]!r}, but it should be a token id")
     return [token for token in ids if token >= 0]
 

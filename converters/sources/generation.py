@@ -3,6 +3,7 @@
 Every setting with which transformers' `generate` would give another reply is either carried over or refused.
 """
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -12,6 +13,7 @@ from edge.errors import CheckpointError
 
 _FILE = "generation_config.json"
 _TOP_K = 50  # transformers' default
+_LONGEST_NGRAM = 256  # the most that the runtime takes
 _MAX_LENGTH = 20  # transformers' default, which its older versions also wrote into config.json
 
 # Settings that change a reply and that edge-lm does not implement, each with the value at which it does nothing.
@@ -79,7 +81,7 @@ def default_options(
         "max_tokens": config.optional_size("max_new_tokens"),
         "max_length": config.optional_size("max_length"),
         "min_tokens": _count(config, "min_new_tokens"),
-        "no_repeat_ngram_size": _count(config, "no_repeat_ngram_size"),
+        "no_repeat_ngram_size": _ngram_size(config),
         "stop": _stop_strings(config),
         "suppress_tokens": _suppressed_tokens(config, vocabulary_size, end_tokens),
         "begin_suppress_tokens": _token_ids(config, "begin_suppress_tokens", vocabulary_size),
@@ -122,6 +124,13 @@ def _count(config: GenerationConfig, key: str) -> int:
     return max(config.get(key, int, 0), 0)
 
 
+def _ngram_size(config: GenerationConfig) -> int:
+    size = _count(config, "no_repeat_ngram_size")
+    if size > _LONGEST_NGRAM:
+        raise config.unsupported("no_repeat_ngram_size", f"it should be at most {_LONGEST_NGRAM}")
+    return size
+
+
 def _stop_strings(config: GenerationConfig) -> list[str]:
     value = config.values.get("stop_strings") or []
     texts = [value] if isinstance(value, str) else value
@@ -150,6 +159,8 @@ def _biases(config: GenerationConfig, vocabulary_size: int) -> dict[str, float]:
     for entry in config.get("sequence_bias", list, []):
         if not isinstance(entry, list) or len(entry) != 2 or type(entry[1]) not in (int, float):
             raise config.refuse("sequence_bias", "it should be a list of pairs, each of token ids and a number")
+        if math.isnan(entry[1]) or entry[1] == math.inf:
+            raise config.refuse("sequence_bias", "each bias should be a finite number or -Infinity")
         token = _single_token(config, "sequence_bias", entry[0], vocabulary_size)
         biases[str(token)] = float(entry[1])
     return biases

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import struct
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -238,7 +239,7 @@ class Repository:
         if text is None:
             return {}
         try:
-            values = json.loads(text)
+            values = json.loads(text, parse_int=_integer)
         except (RecursionError, ValueError) as error:
             cure = "correct it or, if it was cut short, download it again"
             raise CheckpointError(f"{self.folder / name} is not valid JSON ({error}): {cure}") from error
@@ -306,3 +307,8 @@ def _read_header(path: Path) -> list[StoredTensor]:
         StoredTensor(name, path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
     ]
+
+
+def _integer(digits: str) -> int | float:
+    """One that no float can hold becomes infinite, as 1e999 does, and is refused wherever it is read."""
+    return int(digits) if len(digits) <= sys.float_info.max_10_exp else float(digits)

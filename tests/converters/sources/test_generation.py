@@ -1,6 +1,7 @@
 """A checkpoint's generation_config.json changes our replies as it changes those of transformers, or is refused."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -164,7 +165,11 @@ def test_settings_that_are_switched_off_convert(editable, load, usual):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"suppress_tokens": ["a"]}, {"stop_strings": [""]}, {"sequence_bias": [7]}, {"bad_words_ids": [[10**6]]}],
+    [
+        *({"suppress_tokens": ["a"]}, {"stop_strings": [""]}, {"sequence_bias": [7]}, {"bad_words_ids": [[10**6]]}),
+        *({"repetition_penalty": 10**400}, {"sequence_bias": [[[7], 10**400]]}, {"sequence_bias": [[[7], math.nan]]}),
+        *({"eos_token_id": 1 << 40}, {"no_repeat_ngram_size": 257}),
+    ],
     ids=lambda setting: next(iter(setting)),
 )
 def test_a_malformed_setting_is_named(editable, tmp_path, setting):
