@@ -36,10 +36,14 @@ class Validator:
         self._schema = copy.deepcopy(schema)
         self._draft = _draft_of(schema)
         resolver = referencing.Registry().resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
+        checked = set(map(id, subschemas(schema)))
         for part in subschemas(self._schema):
             part.pop("$schema", None)  # it would make jsonschema go on without our keywords
-            if "$ref" in part:
-                look_up(resolver, part["$ref"])
+            if self._draft is not _DRAFTS[0]:  # an older draft's check passes over newer keywords, such as `$defs`
+                _draft_of(part, [self._draft])
+            if "$ref" in part and id(named := look_up(resolver, part["$ref"]).contents) not in checked:
+                _draft_of(named, [self._draft])  # a reference can name any value, and not only a schema
+                checked.add(id(named))
             for pattern in [part.get("pattern", ""), *part.get("patternProperties", ())]:
                 compile_pattern(pattern)
 
@@ -159,10 +163,10 @@ def _keys(value: Any) -> Iterator[str]:
             yield from _keys(item)
 
 
-def _draft_of(schema: JsonSchema) -> Any:
+def _draft_of(schema: JsonSchema, drafts: Sequence[Any] = _DRAFTS) -> Any:
     """The newest draft in which the schema is valid. Few schemas name theirs."""
     errors = []
-    for draft in _DRAFTS:
+    for draft in drafts:
         try:
             draft.check_schema(schema, format_checker=None)
         except jsonschema.SchemaError as error:

@@ -175,6 +175,20 @@ def test_a_schema_that_is_not_valid_is_refused_before_the_reply(say, schema, cau
     assert chat.messages == []
 
 
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"$ref": "#/$defs/a", "$defs": {"a": {"type": "whole"}}},
+        {"propertyNames": {"pattern": 7}},
+        {"$ref": "#/required", "required": ["a"]},
+    ],
+    ids=str,
+)
+def test_a_mistake_is_refused_where_the_check_of_a_draft_does_not_look(parameters):
+    with pytest.raises(edge.UsageError, match="the schema of the tool f is not valid"):
+        problem(parameters, {})
+
+
 def test_a_reference_to_another_document_is_not_followed(tmp_path):
     (other := tmp_path / "other.json").write_text(json.dumps({"type": "integer"}))
     with pytest.raises(edge.UsageError, match="not within the schema"):
