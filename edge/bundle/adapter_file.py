@@ -49,11 +49,13 @@ class AdapterFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            data = path.read_bytes()
+            with path.open("rb") as file:
+                if not is_adapter_file(path):  # it may be a whole model, which must not be read
+                    cure = "give a PEFT folder, or a file that `edge adapter` wrote"
+                    raise CheckpointError(f"{path} is no adapter: {cure}")
+                data = file.read()
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
-        if not is_adapter_file(path):
-            raise CheckpointError(f"{path} is no adapter: give a PEFT folder, or a file that `edge adapter` wrote")
         try:
             self._pairs = _read_pairs(data)
         except (*FLATBUFFER_ERRORS, KeyError) as error:

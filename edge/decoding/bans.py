@@ -34,8 +34,7 @@ class TokenBans:
             banned += self._options.begin_suppress_tokens
         if self._generated < self._options.min_tokens:
             banned += self._end_tokens
-        ids = np.array(banned, np.intp)
-        scores[ids[ids < len(scores)]] = -np.inf
+        scores[[token for token in banned if token < len(scores)]] = -np.inf
 
     def accept(self, token: int) -> None:
         self._generated += 1

@@ -43,11 +43,12 @@ class Downmix:
         centred = step - step.mean(axis=0)
         self._covariance *= math.exp(-len(step) / self._rate / _MEMORY_S)
         self._covariance += centred.T @ centred
+        earlier_variance = self._covariance[0, 0]  # of the sum of the channels so far
         for channel in range(1, self.channels):
-            earlier = self._signs[:channel]
-            shared = earlier @ self._covariance[:channel, channel]
-            earlier_variance = earlier @ self._covariance[:channel, :channel] @ earlier
+            variance = self._covariance[channel, channel]
+            shared = self._signs[:channel] @ self._covariance[:channel, channel]
             if shared > 0:
                 self._signs[channel] = 1
-            elif shared < _INVERTED * np.sqrt(earlier_variance * self._covariance[channel, channel]):
+            elif shared < _INVERTED * np.sqrt(earlier_variance * variance):
                 self._signs[channel] = -1
+            earlier_variance += variance + 2 * self._signs[channel] * shared

@@ -1,5 +1,6 @@
 """What the runtime and the converter share of GGUF: how its files, their parts and their types are named."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -28,7 +29,7 @@ def is_gguf(path: Path) -> bool:
 def on_hub(source: object) -> tuple[str, str] | None:
     """The repository and the tag in OWNER/NAME:TAG, or None for a source of any other form."""
     match = _ON_HUB.fullmatch(source) if isinstance(source, str) else None
-    if match is None or Path(match[0]).exists():
+    if match is None or os.path.lexists(match[0]):
         return None
     return match[1], match[2]
 

@@ -123,7 +123,7 @@ class _Parser:
     def _count(self, most: int) -> int:
         count = self._integer("<Q")
         if count > most:
-            raise self._damaged(f"its metadata has a length of {count:,}")
+            raise self._damaged(f"its metadata has a length of {count:,}, where the limit is {most:,}")
         return count
 
     def _integer(self, layout: str) -> int:

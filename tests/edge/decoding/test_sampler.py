@@ -170,3 +170,8 @@ def test_a_bad_option_is_named_and_changes_nothing(engine, option):
     with pytest.raises(edge.UsageError, match=next(iter(option))):
         chat.stream("a", **option)
     assert chat.messages == []
+
+
+def test_a_suppressed_id_that_the_model_lacks_has_no_effect(engine):
+    reply = engine.session().generate(IDS, max_tokens=3, suppress_tokens=[10**6, 1 << 70])
+    assert reply.token_ids == engine.session().generate(IDS, max_tokens=3).token_ids

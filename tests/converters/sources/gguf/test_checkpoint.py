@@ -99,7 +99,7 @@ def test_a_file_that_is_cut_anywhere_is_refused(save_gguf, refusal):
     ("after", "damage", "message"),
     [
         (b"GGUF", struct.pack(">I", 3), "little-endian"),
-        (b"GGUF\3\0\0\0", struct.pack("<Q", 2**60), "a length of"),
+        (b"GGUF\3\0\0\0", struct.pack("<Q", 2**60), "where the limit is 4,194,304"),
         (b"tokenizer.ggml.tokens\x09\0\0\0\x08\0\0\0", struct.pack("<Q", 2**21), "damaged"),
         (b"output_norm.weight", struct.pack("<IQ", 1, 128), "damaged"),
         (b"output_norm.weight", struct.pack("<IQI", 1, 64, 999), "unknown type 999"),
