@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import logging
 import multiprocessing
 import os
@@ -15,23 +16,26 @@ import traceback
 from pathlib import Path
 
 import edge
-from tests.fuzz.targets import TARGETS
 
-_PATIENCE_S = 30
+TARGETS = sorted({path.stem for path in Path(__file__).parent.glob("[a-z]*.py")} - {"damage", "converting"})
+_PATIENCE_S = 20  # of processor time, so that a busy machine makes no hang
+_LONGEST_WAIT_S = 300
 _MOST_MEMORY = 6 << 30
+_ROOT = tuple(str(Path(__file__).parents[2] / package) for package in ("edge", "converters", "tests"))
 
 
 def _work(attempt, seed, faults, last, deadline):
     """In a process of its own, which may die."""
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     while seed.value < last and time.monotonic() < deadline:
-        signal.alarm(_PATIENCE_S)
+        signal.setitimer(signal.ITIMER_PROF, _PATIENCE_S)
+        signal.alarm(_LONGEST_WAIT_S)
         try:
             with contextlib.suppress(edge.EdgeError):
                 attempt(random.Random(seed.value))
         except BaseException as error:  # a panic in Rust is no Exception
-            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame[0]]
-            print(f"seed {seed.value}: {error!r:.200} at {frames[-1][0]}:{frames[-1][1]}", flush=True)
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame[0].startswith(_ROOT)]
+            print(f"seed {seed.value}: {error!r:.400} at {frames[-1][0]}:{frames[-1][1]}", flush=True)
             faults.value += 1
         seed.value += 1
 
@@ -46,7 +50,8 @@ def main():
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["EDGE_HOME"] = f"{folder}/home"
-        attempt = TARGETS[given.target](Path(folder))
+        os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads would not survive the fork
+        attempt = importlib.import_module(f"tests.fuzz.{given.target}").prepare(Path(folder))
         seed, faults = forking.RawValue("q", given.first), forking.RawValue("q", 0)
         last, deadline = given.first + given.count, time.monotonic() + given.seconds
         while seed.value < last and time.monotonic() < deadline:

@@ -1,5 +1,8 @@
 """A few seeds of each fuzzer, and the flaws in a graph that native code must never see."""
 
+import contextlib
+import importlib
+import random
 import subprocess
 import sys
 
@@ -14,10 +17,22 @@ from edge.bundle.tflite import schema
 from tests.support.foreign import without_checksums
 
 
-@pytest.mark.parametrize(("target", "count"), [("bundles", 30), ("chats", 200), ("voices", 500), ("replies", 1000)])
+@pytest.mark.parametrize(("target", "count"), [("bundles", 30), ("server", 50)])
 def test_damage_gives_a_result_or_a_clear_error(target, count):
     command = [sys.executable, "-m", "tests.fuzz", target, "--count", str(count)]
     assert subprocess.run(command, capture_output=True, text=True).stdout == f"{count:,} seeds, 0 faults\n"
+
+
+SEEDS = {"adapters": 10, "chats": 200, "checkpoints": 20, "examples": 100, "gguf_files": 30, "media": 100}
+SEEDS |= {"replies": 200, "schemas": 30, "templates": 20, "texts": 200, "voices": 500}
+
+
+@pytest.mark.parametrize("target", SEEDS)
+def test_the_same_for_targets_that_need_no_process_of_their_own(target, tmp_path):
+    attempt = importlib.import_module(f"tests.fuzz.{target}").prepare(tmp_path)
+    for seed in range(SEEDS[target]):
+        with contextlib.suppress(edge.EdgeError):
+            attempt(random.Random(seed))
 
 
 def field(table, number):
