@@ -4,6 +4,7 @@ A finished value is kept in a form that is equal for all of its spellings: a str
 itself, `true`, `false` and `null` as their names, an array as a tuple and an object as a frozen set of pairs.
 """
 
+import bisect
 import json
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from edge.grammars.sets import Place
 
 SPACES = b" \t\r\n"
 _EXACT_DIGITS = 15  # longer numbers that differ may be the same float
+_STRING, _CONSTANT, _NUMBER = b"s", b"c", b"n"  # the first byte of a signature
 
 
 class _Container(NamedTuple):
@@ -19,16 +21,27 @@ class _Container(NamedTuple):
     place: Place
     is_object: bool
     parts: tuple[Any, ...] = ()  # its items so far, or its keys and values by turns
+    signatures: tuple[bytes, ...] = ()  # of the parts that must be distinct, sorted, so that a long set is no slower
 
     @property
     def awaits_key(self) -> bool:
         return self.is_object and len(self.parts) % 2 == 0
 
+    @property
+    def awaits_distinct(self) -> bool:
+        """Whether its next part must differ from the earlier ones of its kind."""
+        return self.place.distinct_keys and self.awaits_key if self.is_object else self.place.distinct_items
+
     def taken(self) -> tuple[Any, ...]:
         """What its next part may not be."""
-        if self.is_object:
-            return self.parts[::2] if self.place.distinct_keys and self.awaits_key else ()
-        return self.parts if self.place.distinct_items else ()
+        if not self.awaits_distinct:
+            return ()
+        return self.parts[::2] if self.is_object else self.parts
+
+    def has_taken(self, start: bytes) -> bool:
+        """Whether one of `taken` has a signature that begins like this."""
+        index = bisect.bisect_left(self.signatures, start)
+        return self.awaits_distinct and index < len(self.signatures) and self.signatures[index].startswith(start)
 
     def pairs(self) -> dict[bytes, Any]:
         return dict(zip(self.parts[::2], self.parts[1::2], strict=False))
@@ -65,11 +78,11 @@ class PartialJson(NamedTuple):
 
     def may_repeat(self) -> bool:
         """Whether a part of a set has been begun that may yet equal an earlier one."""
-        for depth, container in enumerate(self.containers):
+        for depth, container in enumerate(self.containers[:-1]):
             inner = self.containers[depth + 1 :]
-            if (inner or self.within) and any(self._may_become(inner, value) for value in container.taken()):
+            if any(self._may_become(inner, value) for value in container.taken()):
                 return True
-        return False
+        return bool(self.within) and self.containers[-1].has_taken(self._signature_so_far())
 
     def _after_byte(self, byte: bytes) -> "PartialJson | None":
         if self.within == "string":
@@ -125,18 +138,19 @@ class PartialJson(NamedTuple):
         return key in members and self._may_become(inner, members[key])
 
     def _scalar_may_become(self, value: Any) -> bool:
+        return _signature(value).startswith(self._signature_so_far())
+
+    def _signature_so_far(self) -> bytes:
+        """How the signature of the open string or word must begin."""
         if self.within == "string":
-            return isinstance(value, bytes) and value.startswith(self.text)
+            return _STRING + self.text
         if self.within != "word":
-            return True
-        word = self.text.decode()
-        if word[0].isalpha():
-            return isinstance(value, str) and value.startswith(word)
-        if not isinstance(value, int | float):
-            return False
-        if "e" in word.lower() or len(word) > _EXACT_DIGITS:
-            return True
-        return (_digits(repr(value)) + "0" * _EXACT_DIGITS).startswith(_digits(word))
+            return b""
+        if self.text[:1].isalpha():
+            return _CONSTANT + self.text
+        if b"e" in self.text.lower() or len(self.text) > _EXACT_DIGITS:
+            return _NUMBER
+        return _NUMBER + _digits(self.text.decode()).encode()
 
 
 def _with_part(containers: tuple[_Container, ...], value: Any) -> PartialJson | None:
@@ -144,7 +158,21 @@ def _with_part(containers: tuple[_Container, ...], value: Any) -> PartialJson | 
     last = containers[-1]
     if value in last.taken():
         return None
-    return PartialJson((*containers[:-1], last._replace(parts=(*last.parts, value))))
+    signatures = list(last.signatures)
+    if last.awaits_distinct:
+        bisect.insort(signatures, _signature(value))
+    return PartialJson((*containers[:-1], last._replace(parts=(*last.parts, value), signatures=tuple(signatures))))
+
+
+def _signature(value: Any) -> bytes:
+    """A text that begins with the `_signature_so_far` of any string or word that may still end as this value."""
+    if isinstance(value, bytes):
+        return _STRING + value
+    if isinstance(value, str):
+        return _CONSTANT + value.encode()
+    if isinstance(value, int | float):
+        return _NUMBER + _digits(repr(value)).encode() + b"0" * _EXACT_DIGITS
+    return b""
 
 
 def _value_of_word(word: bytes) -> Any:
