@@ -11,7 +11,7 @@ from tests.fuzz.damage import changed, damaged
 from tests.support.families import save_published
 from tests.support.gguf_files import RECORDED, contents_of, recorded_tokenizer, write_gguf
 
-_FAMILIES = ["Llama 3.2", "Qwen2.5, YaRN", "Gemma 3", "Gemma 3n", "Phi-4-mini", "Granite 4 H", "Qwen3.5", "LFM2.5"]
+_FAMILIES = ["Llama 3.2", "Qwen2.5, YaRN", "Gemma 3", "Gemma 3n", "Phi-4-mini", "Granite 4 H", "Qwen3.5", "LFM2"]
 _VALUES = [True, False, 0, 1, 2, 3, 4, 5, 6, 64, 1 << 20, (1 << 31) - 1, -1.0, 0.0, 0.5, 1e38, np.nan, np.inf]
 _VALUES += ["", " ", "a", "a b", "a b c", "<0xZZ>", "é\0", "llama", "yarn", "{{", [0], [-1, 1], [0.5], ["a"], [[1]]]
 _OPTIONAL = ["general.alignment", "general.license", "general.type", "general.name", "split.count", "split.no"]
