@@ -115,6 +115,8 @@ def _read_matrix(data: bytes, model: Any, tensor: Any) -> Matrix:
     rows, columns = each(tensor, "Shape")
     buffer = model.Buffers(tensor.Buffer())
     values = np.frombuffer(data, "<f4", count=buffer.Size() // 4, offset=buffer.Offset())
+    if not np.isfinite(values).all():
+        raise ValueError("a weight is not a number")
     return values.reshape(rows, columns)
 
 

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import converters
 import edge
+from edge.bundle.adapter_file import AdapterFile, encode
 from edge.bundle.adapter_inputs import module_shapes
 from edge.bundle.container import Bundle
 from tests.support.checkpoints import TEMPLATE, assert_close, byte_level_tokenizer, save_llama, save_tokenizer
@@ -122,6 +123,13 @@ def test_a_file_from_elsewhere_or_for_another_model_is_refused(base, adapter, lo
         file.write_bytes(data)
         with pytest.raises(edge.CheckpointError, match="is no adapter"):
             other.session(lora=file)
+
+
+def test_a_file_with_a_weight_that_is_no_number_is_refused(tmp_path):
+    down, up = np.full((8, 4), np.nan, np.float32), np.ones((4, 8), np.float32)
+    (file := tmp_path / "out.tflite").write_bytes(encode({"layers.0.self_attn.q_proj": (down, up)}, 4))
+    with pytest.raises(edge.CheckpointError, match="is damaged"):
+        AdapterFile(file)
 
 
 def test_only_an_earlier_adapters_file_is_replaced(base, adapter):
