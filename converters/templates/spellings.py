@@ -58,6 +58,11 @@ def _replace(text: str, old: str, new: str, count: str = "none") -> str:
     return f"({_split(text, old, count)}|join({new}))"
 
 
+def _find(text: str, sub: str) -> str:
+    before = f"({_split(text, sub)}|first if {sub} else '')"  # nothing can be split at an empty text
+    return f"({before}|length if {sub} in {text} else -1)"
+
+
 def _starts(text: str, prefix: str) -> str:
     return f"(_lm_matches({text}, {prefix}, false) != '')"
 
@@ -160,7 +165,7 @@ METHODS: dict[str, Spelling] = {
     "split": _split,
     "rsplit": _rsplit,
     "splitlines": _splitlines,
-    "find": lambda text, sub: f"({_split(text, sub)}|first|length if {sub} in {text} else -1)",
+    "find": _find,
     "replace": _replace,
     "join": lambda separator, items: _join(items, separator),
     "format": _format,

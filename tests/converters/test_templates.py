@@ -200,6 +200,7 @@ EXPRESSIONS = [
     "[' a  b '.split(), 'a,b,,'.split(','), 'a,b,c'.split(',', 1), 'a b c'.split(maxsplit=1), ''.split(',')]",
     "'a)b'.split(')')[0] ~ ('c' ~ 'd')[0] ~ 'e f'.split()[-1].upper() ~ ')[0]' ~ 'g h'.split()[1]",
     "['aaa'.replace('a', ','), 'aaa'.replace('a', 'b', 2), 121|replace('1', ''), 'héllo'.find('l'), s.find('#')]",
+    "['ab'.find(''), ''.find('')]",
     "['aab'.removeprefix('a'), 'aab'.removeprefix('b'), 'abb'.removesuffix('b'), 'ab'.removesuffix('')]",
     "[', '.join(['a', 'b']), data.z|join('/'), messages|join(attribute='role')]",
     "s.upper() ~ s.lower() ~ s.title() ~ s|title ~ 'aB'.capitalize() ~ true|upper ~ none|trim",

@@ -15,6 +15,8 @@ from tests.support.checkpoints import TEMPLATE
 from tests.support.paths import FIXTURES, ROOT, TEMPLATES
 
 _PRELUDE = ROOT / "converters/templates/prelude.jinja"
+# MiniJinja has none of these objects, so a template that prints one cannot be matched.
+_PYTHON_OBJECT = re.compile(r" at 0x|Undefined|Markup\(|dict_items|\('\w+', ", re.IGNORECASE)
 _CHAT = [{"role": "user", "content": " Hi, é\n"}, {"role": "assistant", "content": "a b"}]
 _CHAT += [{"role": "user", "content": "So?"}]
 _TEXTS = ["message.content", "message['role']", "''", "' '", "'a'", "'a,b\\n'", '"it\'s"', "'}}'", "'\\\\'", "'é😀'"]
@@ -50,7 +52,7 @@ def _filled(form, random, depth):
 
 def _compare_statement(statement):
     """Far quicker than a whole template, as only those macros of the prelude are compiled that the statement needs."""
-    original = ChatTemplate("{% for message in messages %}" + statement + "{% endfor %}", {})
+    original = ChatTemplate("{% for message in messages %}{{ message.content + '' }}" + statement + "{% endfor %}", {})
     expected = original.render(_CHAT)
     source = "".join(macro("chat()", original.syntax_tree().body)) + "{{ chat() }}"
     parts = re.split(r"(?m)^(?=\{%- (?:macro|set) )", _PRELUDE.read_text(encoding="utf-8"))[1:]
@@ -58,7 +60,7 @@ def _compare_statement(statement):
         if re.search(r"_lm_\w+", part)[0] in source:
             source = part + source
     try:
-        assert " at 0x" in expected or ChatTemplate(source, {}).render(_CHAT) == expected, statement
+        assert _PYTHON_OBJECT.search(expected) or ChatTemplate(source, {}).render(_CHAT) == expected, statement
     except TemplateError as error:
         raise AssertionError(f"{error}: {statement}") from error
 
@@ -82,7 +84,7 @@ def prepare(_):
         portable = make_portable(markup, tokenizer, controls, {})
         try:
             rewritten = ChatTemplate(portable.source, tokenizer.named_tokens)
-            assert is_edited or " at 0x" in expected or rewritten.render(_CHAT) == expected, statement
+            assert is_edited or _PYTHON_OBJECT.search(expected) or rewritten.render(_CHAT) == expected, statement
         except TemplateError as error:
             raise AssertionError(f"{error}: {statement}") from error
         return None
