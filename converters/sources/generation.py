@@ -115,7 +115,7 @@ def _sampling(config: GenerationConfig) -> dict[str, float]:
     if sampling.get("top_k") == -1:  # how vLLM spells "off"
         sampling["top_k"] = 0
     for name, value in sampling.items():
-        if value < 0 or (name.endswith("_p") and value > 1):
+        if not 0 <= value < 1 << 31 or (name.endswith("_p") and value > 1):
             raise config.refuse(name, "that is out of range")
     return sampling
 

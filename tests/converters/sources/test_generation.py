@@ -178,6 +178,12 @@ def test_a_malformed_setting_is_named(editable, tmp_path, setting):
         converters.convert(editable, tmp_path / "out.litertlm")
 
 
+def test_a_top_k_that_no_bundle_can_store_is_refused(editable, tmp_path):
+    edit_json(editable / "generation_config.json", do_sample=True, top_k=1 << 31)
+    with pytest.raises(edge.CheckpointError, match=r"has top_k = .* out of range"):
+        converters.convert(editable, tmp_path / "out.litertlm")
+
+
 def test_the_command_and_litert_lm_suppress_tokens_too(editable, engine, load):
     plain = engine.conversation().send("Who is there?", max_tokens=8)
     edit_json(editable / "generation_config.json", suppress_tokens=plain.token_ids[:2], max_new_tokens=8)
