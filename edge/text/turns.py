@@ -6,7 +6,6 @@ of it, until it shows every message. Each rearrangement keeps all the text, in i
 
 import itertools
 import json
-import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,7 +17,6 @@ from edge.text.history import adapt_history
 
 Rearrangement = Callable[[list[Message]], list[Message]]
 
-_LOG = logging.getLogger("edge")
 _INSTRUCTING = ("system", "developer")
 _BREAK = "\n\n"  # between the texts of messages that become one
 _FILLER = "..."  # the text of a turn that the template demands, and that nobody took
@@ -30,21 +28,21 @@ def fit_turns(
 ) -> list[Message]:
     """The least rearranged form of the chat of which the template shows every message.
 
-    If there is none, it is the first form that the template takes at all, with a warning. If it takes none, the chat
-    is returned as it is, so that rendering it gives the template's own reason.
+    Raises TemplateError if it leaves some out of every form that it takes. If it takes none, the chat is returned as it
+    is, so that rendering it gives the template's own reason.
     """
-    incomplete = None
+    is_taken = False
     for form in _forms(list(messages), _REARRANGEMENTS):
         try:
             if _shows_all(markup, form, tools, variables):
                 return form
         except TemplateError:
             continue
-        incomplete = incomplete or form
-    if incomplete is None:
-        return list(messages)
-    _LOG.warning("the chat template leaves out some of these messages, so the model does not see them")
-    return incomplete
+        is_taken = True
+    if is_taken:
+        problem = "this model's chat template leaves out some of these messages, so the model would not see them"
+        raise TemplateError(f"{problem}: send each message in a new conversation, or use another model")
+    return list(messages)
 
 
 def _forms(messages: list[Message], rearrangements: Sequence[Rearrangement]) -> Iterator[list[Message]]:

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import edge
+from edge.errors import TemplateError
 from edge.prompt.messages import call_entry, history_of
 from edge.templates.chat_template import ChatTemplate
 from edge.templates.markup import Markup
@@ -96,10 +97,11 @@ def test_pictures_keep_their_places_in_a_joined_turn():
     assert turn["content"] == [picture, {"type": "text", "text": "A\n\nB\n\n"}, picture]
 
 
-def test_what_no_arrangement_can_show_is_warned_of(caplog):
-    messages = chat("u:A", "a:B", "u:C")
-    assert fitted(Markup(ChatTemplate("{{ messages[-1].content }}", {}), ()), messages) == messages
-    assert "leaves out some of these messages" in caplog.text
+def test_what_no_arrangement_can_show_is_refused():
+    last_only = Markup(ChatTemplate("{{ messages[-1].content }}", {}), ())
+    assert fitted(last_only, chat("u:A")) == chat("u:A")
+    with pytest.raises(TemplateError, match="leaves out some of these messages"):
+        fitted(last_only, chat("u:A", "a:B", "u:C"))
 
 
 def test_both_runtimes_read_the_rearranged_chat_and_keep_the_given_one(tmp_path, load):
