@@ -12,7 +12,7 @@ from typing import Any
 from converters.sources import lora
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.repository import MODEL_CARD, Repository
-from edge.bundle.provenance import Origin, Provenance
+from edge.bundle.provenance import Provenance, SourceRecord
 from edge.errors import CheckpointError
 
 _LONGEST_LICENSE = 200  # characters
@@ -47,8 +47,8 @@ def file_digest(path: str | os.PathLike[str]) -> str:
     return digest.hexdigest()
 
 
-def _origin(files: Repository) -> Origin:
-    return Origin(files.hub_id, files.commit, _license(files))
+def _origin(files: Repository) -> SourceRecord:
+    return SourceRecord(files.hub_id, files.commit, _license(files))
 
 
 def _license(files: Repository) -> str | None:

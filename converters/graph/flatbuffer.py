@@ -13,7 +13,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from converters.graph.external import aligned
-from converters.graph.layout import Buffers, WeightLayout, block_scales_size, stored_size, written_size
+from converters.graph.layout import BufferIndices, WeightLayout, block_scales_size, stored_size, written_size
 from converters.graph.tensor import DType, Op, Shape, Signature, Tensor, WeightStream
 from edge.bundle import external
 from edge.bundle.container import BLOCK, OWN_MODEL_AT, OWN_MODEL_MARK
@@ -34,7 +34,7 @@ def _table_count(tensor: Tensor) -> int:
     return 2 if tensor.dtype in (DType.INT8, DType.INT4) else 1
 
 
-class Place(NamedTuple):
+class WeightOffsets(NamedTuple):
     """Where a weight is written. Each place for its scales is an offset, and how many of their bytes go there."""
 
     values: int
@@ -45,7 +45,7 @@ class Encoder:
     """Builds the flatbuffer, and notes where in the file each weight's values and scales belong."""
 
     def __init__(self, layout: WeightLayout) -> None:
-        self.places: dict[Tensor, Place] = {}
+        self.places: dict[Tensor, WeightOffsets] = {}
         self.end = 0
         self.guest_end = 0
         self.guest_weights_size = 0
@@ -108,7 +108,7 @@ class Encoder:
             OperatorCodes=self._tables(codes),
             Subgraphs=self._tables(graphs),
             Description=self._string("edge-lm"),
-            Buffers=self._tables(buffers),
+            BufferIndices=self._tables(buffers),
             SignatureDefs=self._tables(entries),
             **self._external_lists(),
         )
@@ -145,7 +145,7 @@ class Encoder:
                 scale_places = [(len(head) - vector + 4, size) for vector, size in self._row_scales.get(tensor, ())]
             external_buffer = self._layout.external_buffer(tensor)
             values_at = external_buffer.offset if external_buffer else offsets[values]
-            self.places[tensor] = Place(values_at, scale_places)
+            self.places[tensor] = WeightOffsets(values_at, scale_places)
 
     def _once(self, key: Hashable, build: Callable[[], int]) -> int:
         """Build an object the first time that its key is seen, and share it after that."""
@@ -309,7 +309,7 @@ class Encoder:
         schema.BufferAddSize(self._builder, size)
         return self._builder.EndObject(), field
 
-    def _weight_buffers(self, tensor: Tensor, block: int | None) -> Buffers:
+    def _weight_buffers(self, tensor: Tensor, block: int | None) -> BufferIndices:
         stored = self._layout.stored(tensor)
         if stored not in self._layout.buffers:
             scales = 0
@@ -320,7 +320,7 @@ class Encoder:
                 values = 0  # the empty buffer
             else:
                 values = self._streamed_buffer(stored_size(tensor), stored_size(stored))
-            self._layout.buffers[stored] = Buffers(values, scales)
+            self._layout.buffers[stored] = BufferIndices(values, scales)
         return self._layout.buffers[stored]
 
     def _unit_quantization(self) -> int:

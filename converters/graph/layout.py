@@ -25,7 +25,7 @@ def block_scales_size(tensor: Tensor, block: int) -> int:
     return 2 * math.prod(tensor.shape) // block
 
 
-class Buffers(NamedTuple):
+class BufferIndices(NamedTuple):
     """The indices of a weight's buffers in the flatbuffer. Buffer 0 is the empty one."""
 
     values: int
@@ -37,7 +37,7 @@ class WeightLayout:
 
     def __init__(self, external: Collection[Tensor], extensions: Mapping[Tensor, Tensor]) -> None:
         self.section = WeightsSection()
-        self.buffers: dict[Tensor, Buffers] = {}  # of each stored weight
+        self.buffers: dict[Tensor, BufferIndices] = {}  # of each stored weight
         self.rooms: dict[int, int] = {}  # the most bytes that any model reads of a buffer, by its index
         self.external = external
         self._extensions = extensions

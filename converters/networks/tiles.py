@@ -48,7 +48,7 @@ class _Tap(NamedTuple):
     weights: Tensor
 
 
-class Picture(NamedTuple):
+class PictureInput(NamedTuple):
     """The picture as LiteRT-LM hands it over."""
 
     inputs: dict[str, Tensor]
@@ -58,7 +58,7 @@ class Picture(NamedTuple):
     patch_side: int
 
     @classmethod
-    def declare(cls, patch_side: int, patch_count: int) -> "Picture":
+    def declare(cls, patch_side: int, patch_count: int) -> "PictureInput":
         patches = placeholder([1, patch_count, 3 * patch_side**2])
         positions = placeholder([1, patch_count, 2], DType.INT32)  # padding has the position -1
         extent = ops.add(ops.greatest(ops.cast(positions, DType.FLOAT32), 1), 1)
@@ -108,7 +108,7 @@ def tiled_signature(
 ) -> Signature:
     assert spec.tiles
     layouts = spec.tiles.layouts
-    picture = Picture.declare(*patches_for_tiles(_most_tiles(layouts), spec.side))
+    picture = PictureInput.declare(*patches_for_tiles(_most_tiles(layouts), spec.side))
     choice = _choose_layout(spec.tiles.thresholds, picture.columns, picture.rows)
     embeddings = _encode_views(picture, *picture.axes(layouts, choice), spec.side, encode)
     return lay_out(pool, embedding, picture, Views(embeddings, spec.rows, spec.rows), layouts, choice)
@@ -117,7 +117,7 @@ def tiled_signature(
 def lay_out(
     pool: ConstantPool,
     embedding: specs.Embedding,
-    picture: Picture,
+    picture: PictureInput,
     views: Views,
     layouts: Sequence[specs.TileLayout],
     choice: Tensor,
@@ -175,7 +175,7 @@ def _row_order(layout: specs.TileLayout, views: Views, markers: list[int]) -> li
     return order
 
 
-def _encode_views(picture: Picture, across: Axis, down: Axis, side: int, encode: Encode) -> Tensor:
+def _encode_views(picture: PictureInput, across: Axis, down: Axis, side: int, encode: Encode) -> Tensor:
     """Encode every tile and then the whole, a few at a time."""
     tiles_left = across.places.shape[0]
     encoded: list[Tensor] = []

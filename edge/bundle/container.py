@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 from edge.bundle import checksums, header, names
 from edge.bundle.header import Kind as Kind
 from edge.bundle.header import Section as Section
-from edge.bundle.mapping import PrivateMapping, Span, evict, joined_places
+from edge.bundle.mapping import ByteRange, PrivateMapping, evict, joined_places
 from edge.bundle.tables import Flaw
 from edge.errors import BundleError
 from edge.storage.files import FileKind, fingerprint, replacing
@@ -127,7 +127,7 @@ class Bundle:
         self._lease = ReadLease(self._descriptor)
         self.edits = 0  # a checksum of what `patch` has changed
         self._private: PrivateMapping | None = None  # of the whole file, which the first `patch` makes
-        self._joined: dict[tuple[str, Span], PrivateMapping | None] = {}  # for each graph that `_join` has seen
+        self._joined: dict[tuple[str, ByteRange], PrivateMapping | None] = {}  # for each graph that `_join` has seen
         self.size = len(self._memory)
         self._require_bytes(header_end, "header")
         self._header = self._memory[header.PREAMBLE.size : header_end]
@@ -210,7 +210,7 @@ class Bundle:
         with self.reading():
             return memoryview(self._memory)[section.begin : section.end]
 
-    def weights_of(self, graph: Section) -> Span | None:
+    def weights_of(self, graph: Section) -> ByteRange | None:
         """Where the weights section lies that is paired with a graph, if there is one."""
         weights = self.find(Kind.WEIGHTS, graph.name)
         return weights.span if weights else None
@@ -228,7 +228,7 @@ class Bundle:
         """Map a graph and its weights one after the other, behind a head that points the tensors at the weights."""
         from edge.bundle import external  # it loads TFLite's schema, which only the readers of graphs need
 
-        graph = Span(self._start(section), section.end)
+        graph = ByteRange(self._start(section), section.end)
         data = memoryview(self._memory)[graph.begin : graph.end]
         if not external.has_external_weights(data):
             return None

@@ -27,7 +27,7 @@ _PRODUCTS = dict.fromkeys(("FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHW
 _WEIGHT_INPUTS = {**_LOOKUPS, **_PRODUCTS, "DEQUANTIZE": 0}
 
 
-class Matrix(NamedTuple):
+class StoredMatrix(NamedTuple):
     """The type and the size of one weight tensor."""
 
     dtype: str
@@ -38,8 +38,8 @@ class Matrix(NamedTuple):
 class Contents:
     """What one graph holds. Weights are keyed by their buffer, so one that several signatures share counts once."""
 
-    multiplied: dict[int, Matrix] = field(default_factory=dict)
-    looked_up: dict[int, Matrix] = field(default_factory=dict)
+    multiplied: dict[int, StoredMatrix] = field(default_factory=dict)
+    looked_up: dict[int, StoredMatrix] = field(default_factory=dict)
     in_branches: set[int] = field(default_factory=set)  # the weights that only an IF reaches, as those of experts
     ops: set[tuple[str, ...]] = field(default_factory=set)  # each op's name, after those of the composites around it
 
@@ -106,7 +106,7 @@ def _record_weight(contents: Contents, model: Any, op: str, tensor: Any) -> None
     shape, dtype = describe(tensor)
     count = math.prod(shape)
     # A runtime expands a constant that goes through DEQUANTIZE to float32 as it loads.
-    found[index] = Matrix(dtype, 4 * count if op == "DEQUANTIZE" else stored + _scale_bytes(tensor, count))
+    found[index] = StoredMatrix(dtype, 4 * count if op == "DEQUANTIZE" else stored + _scale_bytes(tensor, count))
 
 
 def _scale_bytes(tensor: Any, count: int) -> int:

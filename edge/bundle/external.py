@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge.bundle import names
-from edge.bundle.mapping import Span
+from edge.bundle.mapping import ByteRange
 from edge.bundle.overlay import Overlay
 from edge.bundle.schema import TYPE_BITS
 from edge.bundle.sizes import buffer_sizes, element_counts
@@ -65,7 +65,7 @@ def external_ids(tensors: Tables) -> Numbers:
     return tensors.scalars(_TENSOR_EXTERNAL_BUFFER, "<u4")
 
 
-def read_slices(data: memoryview, weights: Span | None) -> dict[int, Slice]:
+def read_slices(data: memoryview, weights: ByteRange | None) -> dict[int, Slice]:
     """Find each external tensor's bytes, by the position of its table. Raises Flaw unless `weights` holds them all."""
     require(data[4:8] == _IDENTIFIER, "it is not a TFLite model")
     model = Tables.root(data)
@@ -89,7 +89,7 @@ def read_slices(data: memoryview, weights: Span | None) -> dict[int, Slice]:
     return dict(zip(tensors.positions.tolist(), map(Slice, offsets, lengths.tolist()), strict=True))
 
 
-def _external_buffers(model: Tables, weights: Span | None) -> dict[int, Slice]:
+def _external_buffers(model: Tables, weights: ByteRange | None) -> dict[int, Slice]:
     """The model's external buffers by their ids, once they are known to lie in `weights`."""
     buffers = model.children(_MODEL_EXTERNAL_BUFFERS)
     groups = model.children(_MODEL_GROUPS).strings(0)

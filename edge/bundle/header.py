@@ -11,7 +11,7 @@ import flatbuffers
 from litert_lm_builder import litertlm_header_schema_py_generated as schema
 
 from edge.bundle import names
-from edge.bundle.mapping import Span
+from edge.bundle.mapping import ByteRange
 from edge.errors import BundleError
 
 MAGIC = b"LITERTLM"
@@ -58,8 +58,8 @@ class Section:
         return self.items.get("model_type", default).lower()
 
     @property
-    def span(self) -> Span:
-        return Span(self.begin, self.end)
+    def span(self) -> ByteRange:
+        return ByteRange(self.begin, self.end)
 
     @property
     def label(self) -> str:

@@ -23,14 +23,14 @@ else:
     _PROTECTION = mmap.PROT_READ | mmap.PROT_WRITE
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """Some consecutive bytes of a file."""
 
     begin: int
     end: int
 
 
-def joined_places(spans: Sequence[Span]) -> list[int]:
+def joined_places(spans: Sequence[ByteRange]) -> list[int]:
     """How far after the head's end each span lies in `PrivateMapping.joined`. Each keeps its place within a page."""
     places = []
     free = 0
@@ -48,7 +48,7 @@ def _whole_pages(size: int) -> int:
 class PrivateMapping:
     """Memory that shows a file until it is written to. What is written never reaches the file."""
 
-    def __init__(self, memory: mmap.mmap, shown: Span, head_pages: int = 0) -> None:
+    def __init__(self, memory: mmap.mmap, shown: ByteRange, head_pages: int = 0) -> None:
         self._memory = memory
         self._shown = shown  # the part of `memory` that `view` gives
         self._head_pages = range(head_pages)  # which no file backs
@@ -56,10 +56,10 @@ class PrivateMapping:
 
     @classmethod
     def of_file(cls, descriptor: int, size: int) -> "PrivateMapping":
-        return cls(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY), Span(0, size))
+        return cls(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY), ByteRange(0, size))
 
     @classmethod
-    def joined(cls, descriptor: int, head: bytes, spans: Sequence[Span]) -> "PrivateMapping":
+    def joined(cls, descriptor: int, head: bytes, spans: Sequence[ByteRange]) -> "PrivateMapping":
         """Show `head` and then the file's `spans`, wherever they lie in it. On Windows the spans are copied."""
         head_end = _whole_pages(len(head))
         places = [head_end + place for place in joined_places(spans)]
@@ -71,7 +71,7 @@ class PrivateMapping:
                 _map_over(memory, place, descriptor, span)
             else:
                 _copy_into(memory, place, descriptor, span)
-        return cls(memory, Span(head_end - len(head), end), head_end // _PAGE)
+        return cls(memory, ByteRange(head_end - len(head), end), head_end // _PAGE)
 
     @property
     def is_patched(self) -> bool:
@@ -109,7 +109,7 @@ def _reserve(size: int) -> mmap.mmap:
     return mmap.mmap(-1, size, flags=_FLAGS)
 
 
-def _map_over(memory: mmap.mmap, place: int, descriptor: int, span: Span) -> None:
+def _map_over(memory: mmap.mmap, place: int, descriptor: int, span: ByteRange) -> None:
     """Replace the pages of `memory` from `place` on with those of the file that hold `span`."""
     if span.begin == span.end:
         return
@@ -131,6 +131,6 @@ def _system_mmap() -> Any:
     return function
 
 
-def _copy_into(memory: mmap.mmap, place: int, descriptor: int, span: Span) -> None:
+def _copy_into(memory: mmap.mmap, place: int, descriptor: int, span: ByteRange) -> None:
     with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as source, memoryview(source) as file:
         memory[place : place + span.end - span.begin] = file[span.begin : span.end]

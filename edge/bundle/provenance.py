@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Origin:
+class SourceRecord:
     """A checkpoint or an adapter. A local folder has no `id` and no `revision`."""
 
     id: str | None = None  # on the Hub
@@ -25,7 +25,7 @@ class Provenance:
     id: str | None = None
     revision: str | None = None
     license: str | None = None
-    adapter: Origin | None = None  # the one that is merged
-    drafter: Origin | None = None
+    adapter: SourceRecord | None = None  # the one that is merged
+    drafter: SourceRecord | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # those of `convert`
     edge_lm_version: str | None = None

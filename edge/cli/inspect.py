@@ -11,7 +11,7 @@ import click
 
 from edge.bundle.container import Bundle
 from edge.bundle.metadata import read_metadata
-from edge.bundle.provenance import Origin, Provenance
+from edge.bundle.provenance import Provenance, SourceRecord
 from edge.bundle.signatures import TensorInfo
 from edge.cli import common
 from edge.cli.output import echo
@@ -90,7 +90,7 @@ def _show(info: BundleInfo) -> None:
 
 
 def _show_source(source: Provenance) -> None:
-    rows = [["Source", _origin_text(Origin(source.id, source.revision, source.license))]]
+    rows = [["Source", _origin_text(SourceRecord(source.id, source.revision, source.license))]]
     for title, origin in (("Adapter", source.adapter), ("Drafter", source.drafter)):
         if origin:
             rows.append([title, _origin_text(origin)])
@@ -100,7 +100,7 @@ def _show_source(source: Provenance) -> None:
     common.print_table(rows)
 
 
-def _origin_text(origin: Origin) -> str:
+def _origin_text(origin: SourceRecord) -> str:
     parts = [f"{origin.id} at {origin.revision}" if origin.id else "a local folder"]
     if origin.sha256:
         parts.append(f"SHA-256 {origin.sha256}")

@@ -55,7 +55,7 @@ class StringSpec(NamedTuple):
     but: Sequence["StringSpec"] = ()  # it meets none of these
 
 
-class Layout(NamedTuple):
+class ObjectSyntax(NamedTuple):
     """How an object is written, in Lark."""
 
     opening: str
@@ -69,7 +69,7 @@ class SchemaRules:
     """Builds the Lark rules for a plain schema. Call `rule`, and then find their definitions in `lines`.
 
     The rules' names begin with `prefix`. They let an array repeat an item: `edge.grammars.sets` sees to `uniqueItems`.
-    A subclass may change how strings, keys and constants are written, and give an object another `Layout`.
+    A subclass may change how strings, keys and constants are written, and give an object another `ObjectSyntax`.
 
     Within the class, a value is described by a list of schemas, all of which it must fit. A method that builds Lark for
     a value returns None if no value fits.
@@ -282,10 +282,10 @@ class SchemaRules:
                 body += "?"
         return f"{self._terminal(OPEN_LIST)} {body} {self._terminal(CLOSE_LIST)}"
 
-    def _braces(self) -> Layout:
-        return Layout(self._terminal(OPEN), self._terminal(COMMA), self._terminal(CLOSE), self.key, self._value)
+    def _braces(self) -> ObjectSyntax:
+        return ObjectSyntax(self._terminal(OPEN), self._terminal(COMMA), self._terminal(CLOSE), self.key, self._value)
 
-    def _object(self, case: Case, layout: Layout) -> str | None:
+    def _object(self, case: Case, layout: ObjectSyntax) -> str | None:
         required = required_keys(case)
         names = values_of(case, "propertyNames")
         named, open_names = self._key_names(names)
@@ -327,7 +327,7 @@ class SchemaRules:
         return named, open_names
 
     def _unlisted_members(
-        self, case: Case, listed: list[str], open_names: list[StringSpec], layout: Layout
+        self, case: Case, listed: list[str], open_names: list[StringSpec], layout: ObjectSyntax
     ) -> Iterator[tuple[StringSpec, Member]]:
         """One member for each set of patterns that a key can match, be it none, with the conditions on its keys."""
         taken = [StringSpec(among=listed)] if listed else []

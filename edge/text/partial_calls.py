@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from edge.templates.markup import CallFormat
 from edge.text import xml_calls
-from edge.text.tool_parser import Block, ParsedCall, has_keys_of_call, parse_block, split_blocks, string_pattern
+from edge.text.tool_parser import CallBlock, ParsedCall, has_keys_of_call, parse_block, split_blocks, string_pattern
 
 # Stands where an unfinished string goes on. It is made of noncharacters, which need no escape in any notation.
 UNFINISHED = "\ufdd0\ufdef"
@@ -35,7 +35,7 @@ def read_so_far(text: str, form: CallFormat) -> CallsSoFar:
     if text.startswith(form.start):
         *ended, last = split_blocks(text, form)
     elif has_keys_of_call(text):
-        ended, last = [], Block(text, text)
+        ended, last = [], CallBlock(text, text)
     else:
         return CallsSoFar([])
     finished = [call for block in ended for call in parse_block(block, form)[0]]
@@ -45,7 +45,7 @@ def read_so_far(text: str, form: CallFormat) -> CallsSoFar:
     is_xml = form.syntax == "xml" and xml_calls.begins_with_call(last.body)
     earlier: list[ParsedCall] = []
     for body in _xml_completions(last.body) if is_xml else _completions(last.body, form):
-        *earlier, current = parse_block(Block(last.raw, body), form)[0]
+        *earlier, current = parse_block(CallBlock(last.raw, body), form)[0]
         if not current.error:
             return CallsSoFar(finished + earlier, current)
     return CallsSoFar(finished + earlier)

@@ -30,7 +30,7 @@ class ParsedCall(NamedTuple):
     is_untyped: bool = False  # each value is still the text that was written, whatever its type
 
 
-class Block(NamedTuple):
+class CallBlock(NamedTuple):
     """The text from one opening marker on, which holds one call or several."""
 
     raw: str  # with its markers
@@ -50,7 +50,7 @@ def read_calls(text: str, form: CallFormat) -> Iterator[ParsedCall | str]:
 
 def read_bare(text: str, form: CallFormat) -> Iterator[ParsedCall | str]:
     """Read a reply that begins with a brace. It holds calls if it has their keys, and else is an answer in JSON."""
-    calls, rest = parse_block(Block(text, text), form) if has_keys_of_call(text) else ([], text)
+    calls, rest = parse_block(CallBlock(text, text), form) if has_keys_of_call(text) else ([], text)
     yield from calls
     yield rest
 
@@ -60,7 +60,7 @@ def has_keys_of_call(text: str) -> bool:
     return bool(re.search(r'"name"\s*:', plain) and re.search(r'"(parameters|arguments)"\s*:', plain))
 
 
-def split_blocks(text: str, form: CallFormat) -> Iterator[Block]:
+def split_blocks(text: str, form: CallFormat) -> Iterator[CallBlock]:
     """Cut a text that begins with the format's opening marker. A marker within a value cuts nothing."""
     markers = "|".join(re.escape(marker) for marker in (form.start, form.end) if marker)
     values = xml_calls.ARGUMENT if form.syntax == "xml" else string_pattern(form)
@@ -74,7 +74,7 @@ def split_blocks(text: str, form: CallFormat) -> Iterator[Block]:
         after = end + len(form.end) if closed else end
         found = text.find(form.start, after)
         next_start = found if found >= 0 else len(text)
-        yield Block(text[start:after], text[opened:end], closed, text[after:next_start])
+        yield CallBlock(text[start:after], text[opened:end], closed, text[after:next_start])
         start = next_start
 
 
@@ -83,7 +83,7 @@ def string_pattern(form: CallFormat) -> str:
     return python_calls.STRING if form.syntax == "python" else f"{_quoted_pattern(form)}|{_STRING}"
 
 
-def parse_block(block: Block, form: CallFormat) -> tuple[list[ParsedCall], str]:
+def parse_block(block: CallBlock, form: CallFormat) -> tuple[list[ParsedCall], str]:
     """The block's calls, and the text that is left.
 
     A mistake spoils the call that had last begun, and all that follows in the block. The calls before that one stand,

@@ -8,7 +8,7 @@ from edge.grammars import strings
 from edge.grammars.combinations import values_of
 from edge.grammars.plain import PlainSchema
 from edge.grammars.schema_tree import Schema, schema_of_constant
-from edge.grammars.schemas import COLON, COMMA, SPACE, Layout, SchemaRules, StringSpec
+from edge.grammars.schemas import COLON, COMMA, SPACE, ObjectSyntax, SchemaRules, StringSpec
 from edge.text import python_calls, xml_calls
 
 _ANY = "/(?s:.*)/"
@@ -37,7 +37,7 @@ class JsonArguments(SchemaRules):
             return rf"/{quoting.quote}(?:[^{quoting.quote}\\]|\\(?s:.))*{quoting.quote}/"
         return super()._quoted(text, quoting)
 
-    def _arguments(self, layout: Layout) -> str:
+    def _arguments(self, layout: ObjectSyntax) -> str:
         """The name of the rule for the whole schema, if only its outermost object has this layout."""
         root = self._plain.root
         cases = []
@@ -87,7 +87,7 @@ class PythonArguments(JsonArguments):
 
     def rule(self) -> str:
         opening, comma, closing = map(self._terminal, (rf"/\({SPACE}/", COMMA, rf"/{SPACE}\)/"))
-        return self._arguments(Layout(opening, comma, closing, self._keyword, self._value))
+        return self._arguments(ObjectSyntax(opening, comma, closing, self._keyword, self._value))
 
     def string(self, text: StringSpec) -> str:
         return self._terminal(" | ".join(f"({self._quoted(text, quoting)})" for quoting in strings.PYTHON))
@@ -112,7 +112,7 @@ class XmlArguments(JsonArguments):
 
     def rule(self) -> str:
         closing = self._terminal(f"/{SPACE}/ {literal(xml_calls.FUNCTION_END)}")
-        return self._arguments(Layout("", "", closing, self._tag, self._parameter))
+        return self._arguments(ObjectSyntax("", "", closing, self._tag, self._parameter))
 
     def _tag(self, text: StringSpec) -> str:
         if text.among is not None and not re.fullmatch(xml_calls.NAME, text.among[0]):

@@ -16,7 +16,7 @@ from converters.sources.quantized import fp8
 from converters.sources.quantized.matrix import Matrix, Rows
 from converters.sources.quantized.packing import BITS, codes_in_a_word, unpack, words_for
 from converters.sources.quantized.parts import Format, Parts
-from converters.sources.quantized.tiles import Tiles
+from converters.sources.quantized.tiles import TiledScales
 from converters.sources.repository import StoredTensor
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -70,7 +70,7 @@ def _matrix(all_schemes: Sequence[_Scheme], parts: Parts) -> Matrix:
     shape, codes, schemes = read_codes(parts, all_schemes)
     heights = [scheme.tile_height for scheme in schemes]
     widths = [scheme.tile_width for scheme in schemes]
-    tiles = Tiles.read(parts, "weight_scale", shape, heights, widths)
+    tiles = TiledScales.read(parts, "weight_scale", shape, heights, widths)
     bits = max(scheme.bits for scheme in schemes)
     has_zero_points = parts.find("weight_zero_point") or not any(scheme.is_symmetric for scheme in schemes)
     return Matrix(
@@ -118,7 +118,7 @@ def _byte_codes(parts: Parts, schemes: Sequence[_Scheme]) -> tuple[tuple[int, in
     return (outputs, inputs), fp8.codes_of(stored) if is_float else integers, fitting
 
 
-def _zero_points(parts: Parts, tiles: Tiles, bits: int) -> Rows:
+def _zero_points(parts: Parts, tiles: TiledScales, bits: int) -> Rows:
     """If they are packed, a word holds those of neighbouring outputs."""
     stored = parts.take("weight_zero_point", ["I32", *_BYTE_TYPES])
     rows, groups = tiles.scales.shape

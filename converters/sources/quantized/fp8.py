@@ -5,7 +5,7 @@ import functools
 from converters.sources.config import Config
 from converters.sources.quantized.matrix import Matrix, Rows
 from converters.sources.quantized.parts import Format, Parts
-from converters.sources.quantized.tiles import Tiles
+from converters.sources.quantized.tiles import TiledScales
 from converters.sources.repository import StoredTensor
 
 TYPES = ("F8_E4M3", "F8_E5M2")
@@ -32,7 +32,7 @@ def _matrix(height: int, width: int, parts: Parts) -> Matrix:
     codes = parts.take("weight", TYPES, (None, None))
     outputs, inputs = codes.shape
     name = "weight_scale_inv" if parts.find("weight_scale_inv") else "weight_scale"
-    tiles = Tiles.read(parts, name, (outputs, inputs), [height], [width])
+    tiles = TiledScales.read(parts, name, (outputs, inputs), [height], [width])
     return Matrix(
         shape=(outputs, inputs),
         bits=8,

@@ -14,7 +14,7 @@ from converters.sources.repository import StoredTensor
 
 
 @dataclass(frozen=True)
-class Tiles:
+class TiledScales:
     """`scales` has two axes, and each entry serves `height` outputs and `width` inputs."""
 
     scales: StoredTensor
@@ -24,7 +24,7 @@ class Tiles:
     @classmethod
     def read(
         cls, parts: Parts, name: str, shape: tuple[int, int], heights: Collection[int], widths: Collection[int]
-    ) -> "Tiles":
+    ) -> "TiledScales":
         """Take the scales of a matrix of this `shape`. `heights` and `widths` are those that the config declares."""
         scales = parts.take(name, FLOATS)
         if len(scales.shape) != 2:
