@@ -9,9 +9,15 @@ from typing import Any
 from converters import specs
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.lora import Lora
-from converters.sources.prose import load_tokenizer
 from converters.sources.repository import LEGACY_TEMPLATE_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
-from converters.sources.tokenizer import SourceTokenizer, TextFiles, read_tokenizer, read_vocabulary, token_spellings
+from converters.sources.tokenizer import (
+    SourceTokenizer,
+    TextFiles,
+    load_tokenizer,
+    read_tokenizer,
+    read_vocabulary,
+    token_spellings,
+)
 from converters.templates import turns
 from edge.bundle.metadata import Metadata
 from edge.errors import CheckpointError, TemplateError, UsageError

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from converters import specs
 from converters.chat import Chat
-from converters.sources.prose import load_tokenizer
-from converters.sources.tokenizer import SourceTokenizer
+from converters.sources.tokenizer import SourceTokenizer, load_tokenizer
 from converters.templates import PortableTemplate, make_portable
 from converters.turn_ends import with_thoughts, with_turn_ends
 from edge.bundle import model_types

@@ -7,7 +7,7 @@ from typing import Any
 
 from converters import specs
 from converters.chat import Chat
-from converters.sources.prose import load_tokenizer
+from converters.sources.tokenizer import load_tokenizer
 from converters.templates import turns
 from converters.templates.turns import Seam
 from edge.templates.markup import SAMPLE_TOOLS, Markup

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from edge import resolve
+from edge.arguments import integer, one_of, switch
 from edge.backends import choice
 from edge.batching import reply_to_each
 from edge.bundle.metadata import Task
 from edge.chat.conversation import Conversation
-from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT, Options, integer, one_of, switch
+from edge.decoding.options import EXAGGERATION, GUIDANCE_WEIGHT, Options
 from edge.decoding.results import Reply
 from edge.decoding.stream import Stream
 from edge.errors import UsageError

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from edge.arguments import integer
 from edge.decoding.group import SequenceGroup
-from edge.decoding.options import Options, integer
+from edge.decoding.options import Options
 from edge.decoding.results import Reply, Score
 from edge.decoding.stream import OnPiece, PieceBuffer, Recorder, ReplySource, Stream
 from edge.errors import UsageError

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from edge.arguments import integer
 from edge.bundle.metadata import why_no_text
 from edge.decoding.group import SequenceGroup
 from edge.decoding.logits import CandidateSource, GuidedSource, LogitsSource
-from edge.decoding.options import Options, integer
+from edge.decoding.options import Options
 from edge.decoding.results import Score
 from edge.decoding.sampler import log_probability
 from edge.decoding.stream import Recorder, ReplySource, SingleGeneration, Stream

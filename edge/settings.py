@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from edge.arguments import Check, integer, one_of, real
 from edge.backends import choice
-from edge.decoding.options import Check, integer, one_of, real
 from edge.errors import UsageError
 from edge.executor import EngineConfig
 

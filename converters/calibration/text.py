@@ -16,7 +16,8 @@ from converters.calibration.examples import render_examples
 from converters.chat import Chat
 from converters.networks.model import build
 from converters.quantize import RECIPES
-from converters.sources.prose import load_tokenizer, read_prose
+from converters.sources.prose import read_prose
+from converters.sources.tokenizer import load_tokenizer
 from edge.bundle.container import Kind, Part, write_bundle
 from edge.bundle.metadata import Extras, Metadata, metadata_parts
 from edge.dataset import SUFFIXES

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from converters.chat import read_chat
 from converters.sources.opening import open_checkpoint
-from converters.sources.prose import load_tokenizer
 from converters.sources.repository import Repository
+from converters.sources.tokenizer import load_tokenizer
 from converters.templates import turns
 from edge.storage.files import user_path
 

@@ -1,10 +1,7 @@
-"""Reads a user's text file, and loads the tokenizer that turns it into ids."""
+"""Reads a user's text file."""
 
-import json
 import os
-from typing import Any
 
-from edge.bundle.tokenizing import native_tokenizer
 from edge.errors import UsageError
 from edge.storage.files import user_path
 from edge.storage.texts import decode_text
@@ -21,9 +18,3 @@ def read_prose(option: str, file: str | os.PathLike[str]) -> str:
     if not text.strip():
         raise UsageError(f"{file} is empty: give a file with some text, or leave out --{option}")
     return text
-
-
-def load_tokenizer(definition: dict[str, Any]) -> Any:
-    """Load a tokenizer.json without its dropout, which would make the ids random."""
-    model = {key: value for key, value in definition["model"].items() if key != "dropout"}
-    return native_tokenizer(json.dumps(definition | {"model": model}))

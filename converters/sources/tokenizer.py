@@ -225,3 +225,9 @@ def read_vocabulary(definition: Mapping[str, Any]) -> dict[str, int]:
     """The id of each piece in a tokenizer.json, without the added tokens."""
     pieces: dict[str, int] | list[Any] = definition["model"]["vocab"]  # a unigram model lists them, with their scores
     return {piece: index for index, (piece, _) in enumerate(pieces)} if isinstance(pieces, list) else pieces
+
+
+def load_tokenizer(definition: dict[str, Any]) -> Any:
+    """Load a tokenizer.json without its dropout, which would make the ids random."""
+    model = {key: value for key, value in definition["model"].items() if key != "dropout"}
+    return native_tokenizer(json.dumps(definition | {"model": model}))

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edge import disk_cache
+from edge.arguments import integer
 from edge.chat.history import History
 from edge.chat.tool_loop import ToolLoop
 from edge.decoding.group import SequenceGroup
-from edge.decoding.options import Options, integer
+from edge.decoding.options import Options
 from edge.decoding.results import Reply, Score
 from edge.decoding.stream import OnPiece, PieceBuffer, Recorder, Stream
 from edge.errors import ContextError, SavedChatError, TemplateError, UsageError

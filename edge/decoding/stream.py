@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import NamedTuple, Protocol
 
+from edge.arguments import integer, real
 from edge.decoding.group import SequenceGroup
-from edge.decoding.options import integer, real
 from edge.decoding.request import Request
 from edge.decoding.results import FinishReason, Piece, Reply, Stats, ToolCall, join_pieces
 from edge.errors import UsageError

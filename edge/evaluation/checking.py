@@ -6,7 +6,7 @@ from collections.abc import Collection
 from converters import check as comparison
 from converters.check import Agreement, Scores, WorstPosition
 from converters.check import Report as CheckReport
-from edge.decoding.options import one_of
+from edge.arguments import one_of
 from edge.resolve import resolve_model
 from edge.storage.files import user_path
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from edge.arguments import integer, real
 from edge.bundle.voice import Voice, built_in_voice, read_voice
 from edge.decoding.group import SequenceGroup
-from edge.decoding.options import SPEECH_OPTIONS, Options, integer, real
+from edge.decoding.options import SPEECH_OPTIONS, Options
 from edge.decoding.results import FinishReason
 from edge.errors import BackendError, UsageError
 from edge.model import LoadedModel

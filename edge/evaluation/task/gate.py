@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edge.decoding.options import real
+from edge.arguments import real
 from edge.errors import UsageError
 from edge.evaluation.task.report import EvalResult, mean_loss
 

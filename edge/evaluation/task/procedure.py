@@ -9,8 +9,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from edge.arguments import integer, one_of, switch
 from edge.backends import choice
-from edge.decoding.options import Options, integer, one_of, switch
+from edge.decoding.options import Options
 from edge.errors import BackendError, EdgeError, UsageError
 from edge.evaluation.task.cases import Case, read_cases
 from edge.evaluation.task.gate import Gate

@@ -7,7 +7,7 @@ import pytest
 from converters.chat import read_chat
 from converters.sources.gguf.pre_tokenizers import PRE_TOKENIZERS
 from converters.sources.opening import open_checkpoint
-from converters.sources.prose import load_tokenizer
+from converters.sources.tokenizer import load_tokenizer
 from tests.support.checkpoints import BOS, END, EOS, TEMPLATE, TURN
 from tests.support.gguf_files import RECORDED, recorded_tokenizer
 
