@@ -17,8 +17,6 @@ with attention that finds the live part of the cache itself, and with rings for 
 """
 
 import itertools
-import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from converters.graph import Signature, TfliteModel, rewrites
@@ -31,12 +29,12 @@ from converters.networks.decoder_builder import AttentionForm, DecoderBuilder
 from converters.networks.decoder_settings import DecoderSettings
 from converters.networks.lora import without_unread_factors
 from edge.bundle import names
+from edge.bundle.placeholder_lengths import is_placeholder
 from edge.bundle.states import StateSpec
 
 _VERIFY_WIDTH = 5  # LiteRT-LM drafts one token fewer
 _BATCH_ROWS = 2  # on a GPU, which cannot resize it; guidance has two sequences
 _RAGGED_SEQUENCES = 8  # more would gain little, and each that is not in use still takes some time
-_LEAST_PLACEHOLDER = 11
 # The sizes that are stored in a signature that is always resized before it runs.
 _RESIZED_WIDTH = 2
 _RESIZED_LENGTH = 8
@@ -160,14 +158,5 @@ class DecoderGraph(DecoderSettings):
         if self.spec.is_hybrid:  # a convolution joins its state to the chunk, which makes new sizes at each width
             for width in (_VERIFY_WIDTH, *self._prefill_widths()):
                 sizes |= self._signature(names.VERIFY, _VERIFY, width, length=width).sizes()
-        return _prime_above(self.context, dividing_none_of=sizes)
-
-
-def _prime_above(number: int, dividing_none_of: Collection[int]) -> int:
-    candidates = itertools.count(max(number + 1, _LEAST_PLACEHOLDER))
-    primes = filter(_is_prime, candidates)
-    return next(prime for prime in primes if all(size % prime for size in dividing_none_of))
-
-
-def _is_prime(number: int) -> bool:
-    return all(number % factor for factor in range(2, math.isqrt(number) + 1))
+        primes = filter(is_placeholder, itertools.count(self.context + 1))
+        return next(prime for prime in primes if all(size % prime for size in sizes))

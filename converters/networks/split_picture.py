@@ -28,7 +28,7 @@ def split_signature(
     patches = spec.settings.patches
     assert patches
     assert patches.splitting
-    picture = tiles.Picture.declare(handover.side, handover.patches)
+    picture = tiles.PictureInput.declare(handover.side, handover.patches)
     # Of the grids with the same proportions, a large picture takes the last.
     by_ratio = {Fraction(*grid): grid for grid in tile_grids(patches, patches.tokens)}
     ratios = sorted(by_ratio)
@@ -59,7 +59,7 @@ def _layout(spec: specs.MergingVision, patches: Patches, grid: Size) -> specs.Ti
     return specs.TileLayout(grid, [token for prefix in prefixes for token in (spec.marker_ids[prefix], None)])
 
 
-def _nearest(ratios: Sequence[Fraction], picture: tiles.Picture) -> Tensor:
+def _nearest(ratios: Sequence[Fraction], picture: tiles.PictureInput) -> Tensor:
     """The index of the ratio that is nearest to the picture's, as [1]. Its columns and rows were rounded down."""
     midpoints = [float(lower + upper) / 2 for lower, upper in itertools.pairwise(ratios)]
     thresholds = ops.mul(constant([[*midpoints, 1e9]]), ops.add(picture.rows, 0.5))  # never empty
@@ -70,7 +70,7 @@ def _nearest(ratios: Sequence[Fraction], picture: tiles.Picture) -> Tensor:
 def _encode_tiles(
     pool: ConstantPool,
     spec: specs.MergingVision,
-    picture: tiles.Picture,
+    picture: tiles.PictureInput,
     across: tiles.Axis,
     down: tiles.Axis,
     reach: int,
@@ -94,7 +94,7 @@ def _encode_tiles(
     return encoded
 
 
-def _whole_grid(patches: Patches, picture: tiles.Picture, per_square: int, encoded: Sequence[Tensor]) -> PatchGrid:
+def _whole_grid(patches: Patches, picture: tiles.PictureInput, per_square: int, encoded: Sequence[Tensor]) -> PatchGrid:
     """The patches of the view of the whole. It waits for the `encoded` tiles."""
     most = view_tokens(patches, patches.tokens)
     lengths = []
@@ -106,7 +106,7 @@ def _whole_grid(patches: Patches, picture: tiles.Picture, per_square: int, encod
 
 
 def _sample_whole(
-    spec: specs.MergingVision, picture: tiles.Picture, across: tiles.Axis, down: tiles.Axis, grid: PatchGrid
+    spec: specs.MergingVision, picture: tiles.PictureInput, across: tiles.Axis, down: tiles.Axis, grid: PatchGrid
 ) -> Tensor:
     """Shrink the picture to the grid's patches, [1, 1, patches, colours]. Each is sampled as if it were a tile."""
     patches = spec.settings.patches

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from edge import cpu
 from edge.backends import Graph, allocate
-from edge.bundle import names
+from edge.bundle import names, placeholder_lengths
 from edge.bundle.container import Kind
 from edge.bundle.metadata import Metadata
 from edge.bundle.signatures import FLOATS, TensorInfo
@@ -119,8 +119,8 @@ class DecoderGraphs:
             limit = usual if metadata.extras.resizable else max(usual, wanted or 0)
         else:
             limit = min(length, metadata.context or length)
-            is_placeholder = self.tensors.has_cache and limit == length and placeholders.is_placeholder(length)
-            usual = placeholders.rounded(length) if is_placeholder else limit
+            is_placeholder = self.tensors.has_cache and limit == length and placeholder_lengths.is_placeholder(length)
+            usual = placeholder_lengths.rounded(length) if is_placeholder else limit
             if not self.resizable:  # a longer cache would give a short chat the rotary frequencies of a long one
                 usual = min(usual, metadata.extras.rotary_switch or usual)
         if wanted is not None and wanted > limit:
@@ -151,11 +151,11 @@ class DecoderGraphs:
         lengths = {}
         # A ring or a recurrent state brings sums of the width into the graph, which no scaling keeps.
         if tensors.can_rewind and not tensors.rings:
-            for width in filter(placeholders.is_placeholder, widths):
-                lengths[width] = min(placeholders.rounded(width), self.context)
-        if placeholders.is_placeholder(tensors.length):
+            for width in filter(placeholder_lengths.is_placeholder, widths):
+                lengths[width] = min(placeholder_lengths.rounded(width), self.context)
+        if placeholder_lengths.is_placeholder(tensors.length):
             lengths[tensors.length] = max([self.context, *(lengths.get(width, width) for width in widths)])
-        if placeholders.is_placeholder(tensors.batch_size):
+        if placeholder_lengths.is_placeholder(tensors.batch_size):
             lengths[tensors.batch_size] = 1
         return lengths
 

@@ -13,8 +13,6 @@ from numpy.typing import NDArray
 from edge.bundle.container import Bundle, Section
 from edge.bundle.tflite import composite_options, each, op_codes, reading, schema, stored_size, vector
 
-_LEAST = 11
-_ROUND = 256
 _OPS = schema.BuiltinOperator
 _SHAPE_OPERANDS = {_OPS.FILL: 0, _OPS.RESHAPE: 1, _OPS.BROADCAST_TO: 1, _OPS.RANGE: 1, _OPS.SLICE: 2}
 _INTEGERS = {schema.TensorType.INT32: "<i4", schema.TensorType.INT64: "<i8"}
@@ -22,16 +20,6 @@ _CACHE_UPDATE = b"odml.cache_update"
 _CACHE_SIZE = "cache_size"
 
 Integers = NDArray[Any]
-
-
-def is_placeholder(length: int) -> bool:
-    """Whether LiteRT-LM takes this length for a placeholder, as it does any prime from 11 on."""
-    return length >= _LEAST and all(length % factor for factor in range(2, math.isqrt(length) + 1))
-
-
-def rounded(prime: int) -> int:
-    """The length that LiteRT-LM gives a placeholder when none is asked for."""
-    return prime // _ROUND * _ROUND or 1 << (prime.bit_length() - 1)
 
 
 def fill_in(bundle: Bundle, section: Section, lengths: Mapping[int, int]) -> None:

@@ -9,14 +9,14 @@ import weakref
 from pathlib import Path
 
 from edge import disk_cache
-from edge.bundle import names
+from edge.bundle import names, placeholder_lengths
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.litert_lm import SUFFIX, drafts_on_gpu, litert_lm_support
 from edge.bundle.metadata import WIDE_K, Metadata, modalities, read_metadata
 from edge.bundle.signatures import read_signatures
 from edge.decoding.options import Options
 from edge.errors import BundleError, ContextError, UsageError
-from edge.executor import EngineConfig, placeholders
+from edge.executor import EngineConfig
 from edge.litert_lm.adapters import AdapterFiles
 from edge.litert_lm.messages import checked_text
 from edge.litert_lm.process import Json, WorkerProcess
@@ -176,5 +176,5 @@ def _context(bundle: Bundle, metadata: Metadata, wanted: int | None) -> int:
         advice = f"ask for less, or convert it again with --context {wanted}"
         raise ContextError(f"{bundle.path} holds {limit:,} tokens, not {wanted:,}: {advice}", wanted, limit)
     usual = metadata.litert_lm_context or _USUAL_CONTEXT
-    is_placeholder = metadata.extras.family is None and placeholders.is_placeholder(usual)
-    return wanted or (placeholders.rounded(usual) if is_placeholder else usual)
+    is_placeholder = metadata.extras.family is None and placeholder_lengths.is_placeholder(usual)
+    return wanted or (placeholder_lengths.rounded(usual) if is_placeholder else usual)

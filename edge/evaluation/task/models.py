@@ -13,7 +13,6 @@ from edge.bundle.litert_lm import SUFFIX
 from edge.bundle.metadata import read_metadata, why_no_text
 from edge.errors import CheckpointError, UsageError
 from edge.storage.files import user_path
-from edge.storage.gguf_names import is_gguf
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -29,17 +28,10 @@ class Candidate:
         return bool(adapter_inputs.module_shapes(Bundle(self.bundle)))
 
 
-def is_bundle(model: str) -> bool:
-    path = user_path("model", model)
-    if is_gguf(path):
-        return False
-    return path.is_file() or (path.suffix == SUFFIX and not path.is_dir())
-
-
 @contextlib.contextmanager
 def open_candidate(model: str, runtime: str, context: int | None, progress: resolve.Progress) -> Iterator[Candidate]:
     """A float bundle takes four bytes for each weight, so it is not left in the cache."""
-    if is_bundle(model):
+    if resolve.is_bundle(model):
         yield Candidate(_writing_text(model, resolve.resolve_model(model)))
         return
     source, adapter = _source_and_adapter(model)

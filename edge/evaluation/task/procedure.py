@@ -15,7 +15,7 @@ from edge.decoding.options import Options
 from edge.errors import BackendError, EdgeError, UsageError
 from edge.evaluation.task.cases import Case, read_cases
 from edge.evaluation.task.gate import Gate
-from edge.evaluation.task.models import Candidate, is_bundle, open_candidate
+from edge.evaluation.task.models import Candidate, open_candidate
 from edge.evaluation.task.process import TrialProcess
 from edge.evaluation.task.report import EvalReport, EvalResult
 from edge.evaluation.task.trial import Setup
@@ -64,7 +64,9 @@ def evaluate(
 
     with contextlib.ExitStack() as stack:
         candidates = {}
-        for name in sorted(dict.fromkeys(names), key=is_bundle, reverse=True):  # a slip shows before any conversion
+        for name in sorted(
+            dict.fromkeys(names), key=resolve.is_bundle, reverse=True
+        ):  # a slip shows before any conversion
             converting = functools.partial(report_progress, f"Converting {name}")
             candidates[name] = stack.enter_context(open_candidate(name, runtime, settings.get("context"), converting))
         adapters = _adapters(candidates, lora)
