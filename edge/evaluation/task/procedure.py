@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from edge import resolve
 from edge.arguments import integer, one_of, switch
 from edge.backends import choice
 from edge.decoding.options import Options
@@ -64,9 +65,8 @@ def evaluate(
 
     with contextlib.ExitStack() as stack:
         candidates = {}
-        for name in sorted(
-            dict.fromkeys(names), key=resolve.is_bundle, reverse=True
-        ):  # a slip shows before any conversion
+        bundles_first = sorted(dict.fromkeys(names), key=resolve.is_bundle, reverse=True)
+        for name in bundles_first:  # so a slip shows before any conversion
             converting = functools.partial(report_progress, f"Converting {name}")
             candidates[name] = stack.enter_context(open_candidate(name, runtime, settings.get("context"), converting))
         adapters = _adapters(candidates, lora)
