@@ -10,6 +10,7 @@ from typing import Any
 from converters import specs
 from converters.sources.checkpoint import Checkpoint
 from converters.sources.generation import GenerationConfig, default_options
+from edge.bundle import languages
 from edge.bundle.media import Transcription
 
 _FORCED = "forced_decoder_ids"
@@ -33,21 +34,6 @@ _UNSUPPORTED = {
     "stop_strings": [],
     "_detect_timestamp_from_logprob": True,
 }
-_NAMES_AND_CODES = """
-    afrikaans=af albanian=sq amharic=am arabic=ar armenian=hy assamese=as azerbaijani=az bashkir=ba basque=eu
-    belarusian=be bengali=bn bosnian=bs breton=br bulgarian=bg burmese=my cantonese=yue castilian=es catalan=ca
-    chinese=zh croatian=hr czech=cs danish=da dutch=nl english=en estonian=et faroese=fo finnish=fi flemish=nl
-    french=fr galician=gl georgian=ka german=de greek=el gujarati=gu haitian=ht haitian_creole=ht hausa=ha
-    hawaiian=haw hebrew=he hindi=hi hungarian=hu icelandic=is indonesian=id italian=it japanese=ja javanese=jw
-    kannada=kn kazakh=kk khmer=km korean=ko lao=lo latin=la latvian=lv letzeburgesch=lb lingala=ln lithuanian=lt
-    luxembourgish=lb macedonian=mk malagasy=mg malay=ms malayalam=ml maltese=mt mandarin=zh maori=mi marathi=mr
-    moldavian=ro moldovan=ro mongolian=mn myanmar=my nepali=ne norwegian=no nynorsk=nn occitan=oc panjabi=pa pashto=ps
-    persian=fa polish=pl portuguese=pt punjabi=pa pushto=ps romanian=ro russian=ru sanskrit=sa serbian=sr shona=sn
-    sindhi=sd sinhala=si sinhalese=si slovak=sk slovenian=sl somali=so spanish=es sundanese=su swahili=sw swedish=sv
-    tagalog=tl tajik=tg tamil=ta tatar=tt telugu=te thai=th tibetan=bo turkish=tr turkmen=tk ukrainian=uk urdu=ur
-    uzbek=uz valencian=ca vietnamese=vi welsh=cy yiddish=yi yoruba=yo
-"""
-_CODES = dict(pair.replace("_", " ").split("=") for pair in _NAMES_AND_CODES.split())
 
 
 def apply_generation_config(
@@ -86,7 +72,7 @@ def _language(generation: GenerationConfig, transcription: Transcription) -> str
     if isinstance(saved, list) and len(saved) == 1:
         saved = saved[0]
     spelling = str(saved).lower()
-    code = _CODES.get(spelling, spelling.removeprefix("<|").removesuffix("|>"))
+    code = languages.CODES.get(spelling, spelling.removeprefix("<|").removesuffix("|>"))
     if code not in (transcription.languages or ["en"]):
         raise generation.unsupported("language", "that is not one of the model's languages")
     return code

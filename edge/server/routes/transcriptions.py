@@ -11,7 +11,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
 
-from edge.server import fields, languages, spellings
+from edge.bundle import languages
+from edge.server import fields, spellings
 from edge.server.errors import APIError
 from edge.server.media import MediaLoader
 from edge.server.queue import Job

@@ -12,8 +12,8 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 import edge
+from edge.bundle.languages import NAMES
 from edge.decoding.scheduler import Scheduler
-from edge.server.languages import NAMES
 from edge.server.routes.transcriptions import _vtt
 from tests.support.checkpoints import save_llama
 from tests.support.server_requests import wav

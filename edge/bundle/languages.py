@@ -1,4 +1,4 @@
-"""The names that OpenAI's API gives to Whisper's languages."""
+"""The names of Whisper's languages, which OpenAI's API gives and a checkpoint's settings may use."""
 
 _PAIRS = """
 af:afrikaans am:amharic ar:arabic as:assamese az:azerbaijani ba:bashkir be:belarusian bg:bulgarian bn:bengali
@@ -12,5 +12,20 @@ pt:portuguese ro:romanian ru:russian sa:sanskrit sd:sindhi si:sinhala sk:slovak 
 sq:albanian sr:serbian su:sundanese sv:swedish sw:swahili ta:tamil te:telugu tg:tajik th:thai tk:turkmen tl:tagalog
 tr:turkish tt:tatar uk:ukrainian ur:urdu uz:uzbek vi:vietnamese yi:yiddish yo:yoruba yue:cantonese zh:chinese
 """
+_OTHER_NAMES = {
+    "burmese": "my",
+    "castilian": "es",
+    "flemish": "nl",
+    "haitian": "ht",
+    "letzeburgesch": "lb",
+    "mandarin": "zh",
+    "moldavian": "ro",
+    "moldovan": "ro",
+    "panjabi": "pa",
+    "pushto": "ps",
+    "sinhalese": "si",
+    "valencian": "ca",
+}
 
 NAMES = dict(pair.replace("_", " ").split(":") for pair in _PAIRS.split())
+CODES = {name: code for code, name in NAMES.items()} | _OTHER_NAMES
