@@ -7,7 +7,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 import converters
 import edge
-from converters.families import whisper_generation
+from edge.bundle import languages
 from edge.speech.window import Window
 from tests.support.checkpoints import edit_json
 from tests.support.whisper import (
@@ -123,7 +123,7 @@ def test_a_caller_overrides_what_is_saved_as_in_transformers(saved, load, first_
 
 
 def test_the_names_of_languages_are_those_of_transformers():
-    assert whisper_generation._CODES == TO_LANGUAGE_CODE
+    assert languages.CODES == TO_LANGUAGE_CODE
 
 
 def test_each_of_several_end_tokens_ends_a_window(saved, load, script):
