@@ -108,7 +108,7 @@ class Encoder:
             OperatorCodes=self._tables(codes),
             Subgraphs=self._tables(graphs),
             Description=self._string("edge-lm"),
-            BufferIndices=self._tables(buffers),
+            Buffers=self._tables(buffers),
             SignatureDefs=self._tables(entries),
             **self._external_lists(),
         )
