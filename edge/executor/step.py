@@ -144,11 +144,11 @@ class DecoderStep(Step):
         given |= self._tree.arrays if self._tree else {}
         given |= {key: mask.array for key, mask in self._masks.items()}
         samples_on_device = decoder.samples_on_device and name.removeprefix(names.ADAPTED) == names.DECODE
-        drawn = DeviceToken()
+        drawn = DeviceToken() if samples_on_device else None  # making one loads the GPU's library
         # An embedder runs on the CPU, so only a decoder that takes ids can read the drawn token where it lies.
         ids_name = names.find_tensor(names.TOKENS, declared)
         self._device_token = None
-        if samples_on_device and ids_name and declared[ids_name] == TensorInfo((1, 1), "int32"):
+        if drawn and ids_name and declared[ids_name] == TensorInfo((1, 1), "int32"):
             self._device_token = drawn
             given[ids_name] = drawn.tensor
 
@@ -164,7 +164,7 @@ class DecoderStep(Step):
         self._slots = np.arange(cache.length, dtype=np.int32)
         logits = self._outputs.get(names.LOGITS)
         self.device_logits = None
-        if samples_on_device and isinstance(logits, DeviceTensor):
+        if drawn and isinstance(logits, DeviceTensor):
             self.device_logits = DeviceLogits(logits, drawn)
 
     def prepare(self, tokens: Sequence[Token], position: int, tree: Tree | None = None) -> None:

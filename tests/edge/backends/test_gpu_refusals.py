@@ -71,6 +71,12 @@ def test_attention_that_the_delegate_gets_wrong_is_refused(tmp_path):
         edge.Engine(one_bank.rewritten(tmp_path / "b.litertlm", one_bank.with_added_mask), backend="gpu")
 
 
+def test_a_reply_on_the_cpu_does_not_load_the_library_for_gpus(bundle, monkeypatch):
+    monkeypatch.setattr("edge.backends.device.runtime", lambda: pytest.fail("it was loaded"))
+    with edge.Engine(bundle, threads=1) as engine:
+        assert len(engine.conversation().send("Hi", max_tokens=3, ignore_eos=True).token_ids) == 3
+
+
 def test_fp16_needs_a_gpu(bundle):
     with pytest.raises(edge.UsageError, match="only a GPU computes in fp16"):
         edge.Engine(bundle, activation_data_type="fp16")

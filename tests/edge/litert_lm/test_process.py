@@ -33,7 +33,7 @@ def test_a_crash_is_an_error_and_the_chat_goes_on(engine, phone, number):
 
 def test_a_template_that_aborts_its_renderer_is_an_error(tmp_path):
     def describe(llm):
-        llm.jinja_prompt_template = "{{ [][::-1] }}"
+        llm.jinja_prompt_template = "{{ [][::-1] }}{{ messages }}"
 
     path = repacked(fixture("llama-static"), tmp_path / "b.litertlm", llm=describe)
     with in_litert_lm(path) as engine, pytest.raises(edge.BackendError, match="crashed"):
