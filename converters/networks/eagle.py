@@ -128,9 +128,8 @@ class _EagleBuilder:
 
         mask = self._mask
         if self._follows and layer == len(self._spec.blocks) - 1:
-            last = self._inputs.declare(
-                names.EAGLE_LAST, [1, 1, 1, self._width]
-            )  # a product with it picks the last row
+            # A product with this input picks the last row.
+            last = self._inputs.declare(names.EAGLE_LAST, [1, 1, 1, self._width])
             queries = ops.matmul(last, queries)
             mask = ops.matmul(last, mask)
             x = ops.matmul(ops.reshape(last, [1, 1, -1]), x)
