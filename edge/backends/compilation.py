@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import json
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from edge.backends import native
+from edge.errors import BackendError
 
 
 class Compilation:
@@ -52,16 +53,18 @@ class Compilation:
                 library.call("AddOpaqueOptions", options, library.create("OpaqueOptions", name, text, native.KEEP))
             self.handle = create("CompiledModel", environment, self._model, options)
 
-    def names(self, signature: int, side: str, count: int) -> list[str]:
-        """The names of a signature's tensors, in the order that a call takes them. `side` is "Input" or "Output"."""
+    def names(self, signature: int, side: str, declared: Collection[str]) -> list[str]:
+        """The `declared` tensors of a signature, in the order that a call takes them. `side` is "Input" or "Output"."""
         if (signature, side) not in self._names:
             handle = ctypes.c_void_p()
             name = ctypes.c_char_p()
             names = []
             self._library.call("GetModelSignature", self._model, signature, ctypes.byref(handle))
-            for index in range(count):
+            for index in range(len(declared)):
                 self._library.call(f"GetSignature{side}Name", handle, index, ctypes.byref(name))
                 names.append((name.value or b"").decode())
+            if set(names) != set(declared):
+                raise BackendError("LiteRT finds other tensors in a signature than it lists, so the graph is damaged")
             self._names[signature, side] = names
         return self._names[signature, side]
 

@@ -104,7 +104,7 @@ class CompiledModel:
 
     def bind(self, signature: SignatureInfo, inputs: Arrays, outputs: Arrays) -> Buffers:
         def in_call_order(side: str, arrays: Arrays) -> list[_Buffer]:
-            return [self._buffer(arrays[name]) for name in self._compilation.names(signature.index, side, len(arrays))]
+            return [self._buffer(arrays[name]) for name in self._compilation.names(signature.index, side, arrays)]
 
         return Buffers(in_call_order("Input", inputs), in_call_order("Output", outputs))
 

@@ -142,7 +142,7 @@ class GpuModel:
     def bind(self, signature: GpuSignature, inputs: GpuTensors, outputs: GpuTensors) -> GpuBinding:
         binding = GpuBinding()
         for side, given, declared in (("Input", inputs, signature.inputs), ("Output", outputs, signature.outputs)):
-            for index, key in enumerate(self._compilation.names(signature.index, side, len(declared))):
+            for index, key in enumerate(self._compilation.names(signature.index, side, declared)):
                 tensor = given[key]
                 shape = declared[key].shape
                 if tensor.shape != shape:

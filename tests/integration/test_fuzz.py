@@ -23,6 +23,15 @@ def test_damage_gives_a_result_or_a_clear_error(target, count):
     assert subprocess.run(command, capture_output=True, text=True).stdout == f"{count:,} seeds, 0 faults\n"
 
 
+def test_a_signature_whose_tensors_litert_names_otherwise_is_refused(bundle):
+    with edge.Engine(bundle, threads=1) as engine:
+        graph = engine._open().decoder.graph
+        signature = graph.signatures[names.BATCH]
+        renamed = ["other", *list(signature.outputs)[1:]]
+        with pytest.raises(edge.BackendError, match="the graph is damaged"):
+            graph.load([names.BATCH])._compilation.names(signature.index, "Output", renamed)
+
+
 SEEDS = {"adapters": 10, "chats": 200, "checkpoints": 20, "examples": 100, "gguf_files": 30, "media": 100}
 SEEDS |= {"replies": 200, "schemas": 30, "templates": 20, "texts": 200, "voices": 500}
 
