@@ -17,6 +17,7 @@ const deleted = new WeakSet();
 let summaries = [];
 let showTimer = null;
 let opening = {}; // stands for the chat that is being read from the database, if any
+let knownHash = location.hash; // the address as the page last read or wrote it
 
 export let current = new Chat(ofBrowser.get("settings"));
 
@@ -32,9 +33,15 @@ export function onChange(view) {
   views.push(view);
 }
 
+// The browser changes the address some time before it says so with `hashchange`. What the user chose must stay till then.
+function nameInAddress() {
+  if (opening || location.hash !== knownHash) return;
+  knownHash = current.isEmpty ? "" : `#${current.id}`;
+  if (location.hash !== knownHash) history.replaceState(null, "", knownHash || location.pathname);
+}
+
 export function show() {
-  const hash = current.isEmpty ? "" : `#${current.id}`;
-  if (location.hash !== hash && !opening) history.replaceState(null, "", hash || location.pathname);
+  nameInAddress();
   for (const view of views) view(current);
 }
 
@@ -77,6 +84,7 @@ export function list() {
 
 export function startNew() {
   if (!current.isEmpty) history.pushState(null, "", location.pathname);
+  knownHash = location.hash;
   opening = null;
   current = new Chat(ofBrowser.get("settings"));
   showError();
@@ -113,7 +121,8 @@ async function load(id) {
 }
 
 async function openFromAddress() {
-  const id = location.hash.slice(1);
+  knownHash = location.hash;
+  const id = knownHash.slice(1);
   const ticket = (opening = {});
   const chat = id && (inMemory().find((chat) => chat.id === id) ?? (await load(id)));
   if (opening !== ticket) return; // another has been chosen since
@@ -138,12 +147,12 @@ async function catchUp() {
 
 export async function start() {
   await recover();
-  await openFromAddress();
-  await refreshList();
   addEventListener("hashchange", () => {
     showError();
     openFromAddress();
   });
+  await openFromAddress();
+  await refreshList();
   otherTabs?.addEventListener("message", catchUp);
   document.addEventListener("visibilitychange", () => document.hidden || catchUp()); // a tab in the back may sleep
 }

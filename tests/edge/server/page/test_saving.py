@@ -125,6 +125,19 @@ def test_earlier_chats_are_opened_with_their_settings_and_deleted_with_their_fil
     expect(error(page)).to_contain_text("may have been deleted")
 
 
+def test_going_back_opens_the_earlier_chat_though_this_one_changes_in_that_instant(visit, server):
+    page = visit(server, DESKTOP)
+    box(page).fill("First")
+    button(page, "New chat").click()
+    box(page).fill("Second")
+    # This runs when the address has changed and `hashchange` is yet to come, as the end of a save may.
+    box(page).evaluate("(box) => addEventListener('popstate', () => box.dispatchEvent(new Event('input')))")
+    page.go_back()
+    expect(box(page)).to_have_value("First")
+    page.go_forward()
+    expect(box(page)).to_have_value("Second")
+
+
 def test_a_reply_goes_on_while_another_chat_is_shown(in_a_reply, server, gate):
     page = in_a_reply(DESKTOP)
     button(page, "New chat").click()
