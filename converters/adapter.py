@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from converters.chat import adapt_chat
+from converters.respelling import plain_spellings
 from converters.sources.lora import Lora
-from converters.sources.tokenizer import SourceTokenizer, read_vocabulary
+from converters.sources.tokenizer import SourceTokenizer
 from edge.bundle import adapter_file, adapter_inputs, names
 from edge.bundle.adapter_file import ADAPTER_FILE, AdapterFile, Factors
 from edge.bundle.container import Bundle, Kind
@@ -136,6 +137,6 @@ def _tokenize_alike(first: str, second: str) -> bool:
         definition = json.loads(source)
         added = SourceTokenizer(definition, {}).added_ids
         sample_ids = native_tokenizer(source).encode(_SAMPLE_TEXT, add_special_tokens=False).ids
-        return read_vocabulary(definition), added, sample_ids
+        return plain_spellings(definition), added, sample_ids
 
     return behaviour(first) == behaviour(second)

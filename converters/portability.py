@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from converters import specs
 from converters.chat import Chat
+from converters.respelling import with_plain_spaces
 from converters.sources.tokenizer import SourceTokenizer, load_tokenizer
 from converters.templates import PortableTemplate, make_portable
 from converters.turn_ends import with_thoughts, with_turn_ends
@@ -76,7 +77,9 @@ def _template(spec: specs.Model, chat: Chat) -> PortableTemplate | None:
         placeholders[hearing.markers.placeholder] = model_types.audio_placeholder(kind, hearing)
     ends = {text for text, token in tokenizer.added_ids.items() if token in chat.stop_tokens}
     controls = find_control_tokens(chat.markup, tokenizer.added_ids, tokenizer.special_texts, reserved, ends)
-    return make_portable(chat.markup, tokenizer, controls, placeholders, chat.system)
+    template = make_portable(chat.markup, tokenizer, controls, placeholders, chat.system)
+    respelled = replace(template.tokenizer, definition=with_plain_spaces(template.tokenizer.definition))
+    return replace(template, tokenizer=respelled)
 
 
 def _with_tiles(spec: specs.Model, tokenizer: SourceTokenizer) -> specs.Model:

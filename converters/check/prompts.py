@@ -10,7 +10,7 @@ from converters.check.passages import QUESTIONS, Medium
 from converters.check.reference import Reference
 from converters.check.report import Agreement
 from converters.check.source import SourceCheckpoint
-from converters.sources.tokenizer import read_vocabulary
+from converters.respelling import plain_spellings
 from edge.errors import ContextError, TemplateError
 from edge.templates.chat_template import Message
 
@@ -67,12 +67,12 @@ def compare_tokenizers(
 
 
 def _vocabulary_difference(definition: Mapping[str, Any], source: SourceCheckpoint) -> str | None:
-    """The first piece whose id differs. This covers the tokens that no probe reaches."""
-    actual = read_vocabulary(definition)
-    expected = read_vocabulary(source.definition)
-    for piece, number in expected.items():
-        if actual.get(piece) != number:
-            return f"{piece!r} has the id {actual.get(piece)} in the bundle, and {number} in the source"
+    """The first id whose piece differs. This covers the tokens that no probe reaches."""
+    actual = plain_spellings(definition)
+    expected = plain_spellings(source.definition)
+    for token, piece in expected.items():
+        if actual.get(token) != piece:
+            return f"the id {token} is {actual.get(token)!r} in the bundle, and {piece!r} in the source"
     return None
 
 

@@ -8,6 +8,13 @@ import tokenizers
 
 from edge.errors import EdgeError
 
+SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
+
+
+def unmarked(piece: str) -> str:
+    """A piece with plain spaces. A bundle may hold it in either spelling."""
+    return piece.replace(SPACE_MARK, " ")
+
 
 def native_tokenizer(source: str) -> Any:
     """Load a tokenizer.json so that it never pads or truncates. Version 1 checks nothing until it compiles."""

@@ -10,6 +10,7 @@ from functools import cached_property
 import llguidance
 import numpy as np
 
+from edge.bundle.tokenizing import unmarked
 from edge.constraints.distinct import DistinctMatcher, compile_for_bytes
 from edge.constraints.matcher import CompiledGrammar, Matcher, TokenIndex
 from edge.executor import Logits
@@ -40,7 +41,7 @@ def _token_bytes(tokenizer: Tokenizer, size: int) -> list[bytes]:
             return _NOT_TEXT + (text or f"<[{token}]>").encode()
         if not tokenizer.byte_level:
             byte = _BYTE.fullmatch(text)
-            return bytes.fromhex(byte[1]) if byte else text.replace("\u2581", " ").encode()
+            return bytes.fromhex(byte[1]) if byte else unmarked(text).encode()
         if token in tokenizer.verbatim_ids:
             return text.encode()
         try:

@@ -41,5 +41,5 @@ def check_answer(answer: str, option: str, value: str) -> None:
 
 
 def broken_grammar(option: str) -> BackendError:
-    cause = "its grammars misread white space and letters such as é with most tokenizers"
+    cause = "its grammars misread some tokens, such as those with white space or with é"
     return BackendError(f"LiteRT-LM could not keep to the {option}, as {cause}. An app would meet this too")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from edge.bundle.container import Bundle
 from edge.bundle.metadata import read_metadata
+from edge.bundle.tokenizing import unmarked
 from edge.decoding.options import Options
 from edge.errors import UsageError
 from edge.executor import DecoderGraphs, EngineConfig, Executor, GraphSet, PrefixCache
@@ -78,6 +79,6 @@ def _difference(own: Tokenizer, other: Tokenizer, size: int) -> str | None:
     for token in range(size):
         ours = own.spelling(token)
         theirs = other.spelling(token)
-        if ours != theirs and token not in added:
+        if unmarked(ours or "") != unmarked(theirs or "") and token not in added:
             return f"token {token} is {theirs!r}, not {ours!r}"
     return None

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
+from edge.bundle.tokenizing import unmarked
 from edge.text.tokenizer import Tokenizer
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
 _PieceProto = _ModelProto.SentencePiece
 _SPECIAL = (_PieceProto.CONTROL, _PieceProto.UNKNOWN)
@@ -54,7 +54,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _bytes(self, token: int) -> bytes:
         piece: str = self._native.id_to_piece(token)
-        return bytes.fromhex(piece[3:-1]) if self._native.is_byte(token) else piece.replace(_SPACE, " ").encode()
+        return bytes.fromhex(piece[3:-1]) if self._native.is_byte(token) else unmarked(piece).encode()
 
     def id_of(self, token: int | str) -> int | None:
         if isinstance(token, int):

@@ -143,7 +143,7 @@ def test_a_rare_token_a_start_token_and_a_missing_template_count(run, bundle, ed
     vocabulary = definition["model"]["vocab"]
     vocabulary["Ā"], vocabulary["ā"] = vocabulary["ā"], vocabulary["Ā"]  # the bytes 0 and 1
     edit_json(editable / "tokenizer.json", model=definition["model"])
-    assert "has the id" in run(bundle, editable).tokenizer.difference
+    assert "in the bundle, and" in run(bundle, editable).tokenizer.difference
     save_tokenizer(editable, adds_start=True)
     assert "a text begins with" in run(bundle, editable).tokenizer.difference
     (editable / "chat_template.jinja").unlink()

@@ -6,11 +6,11 @@ from gguf import TokenType
 
 from converters.sources.config import Config
 from converters.sources.gguf.pre_tokenizers import PRE_TOKENIZERS
+from edge.bundle.tokenizing import SPACE_MARK
 from edge.errors import CheckpointError
 
 Json = dict[str, Any]
 
-_SPACE = "▁"
 _NAMED_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file gives others
 # A file has room for few end tokens, so llama.cpp also knows them by their spellings.
@@ -134,13 +134,13 @@ class GgufTokenizer:
 
     def _sentencepiece_steps(self) -> Json:
         """Spaces become marks, and a character that is no token becomes its bytes."""
-        normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
-        decoders: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
+        normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
+        decoders: list[Json] = [{"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
         if self._kind == "gemma4":
             self._keys.expect(add_space_prefix=False)
         elif self._keys.get("add_space_prefix", bool, True):  # before the text, and after each added token
-            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
@@ -172,7 +172,7 @@ class GgufTokenizer:
         scores = self._per_token("scores", 0.0)
         if len(set(scores)) > 1:
             return scores
-        return [-index if text.strip(_SPACE) else -len(self.tokens) for index, text in enumerate(self.tokens)]
+        return [-index if text.strip(SPACE_MARK) else -len(self.tokens) for index, text in enumerate(self.tokens)]
 
 
 def _split(pattern: str) -> Json:
