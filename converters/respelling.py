@@ -7,7 +7,7 @@ text. docs/reference/bundle-format.md says why other tokenizers stay as they are
 import collections
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from converters.sources.tokenizer import read_vocabulary
@@ -27,8 +27,7 @@ def with_plain_spaces(definition: Json) -> Json:
     if not _can_respell(definition):
         return definition
     model = definition["model"]
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    used = _used_merges([(left, right) for left, right in merges])
+    used = _used_merges(list(_merges(model)))
     respelled = {
         "vocab": {unmarked(piece): token for piece, token in model["vocab"].items()},
         "merges": [(unmarked(left), unmarked(right)) for left, right in used],
@@ -52,7 +51,8 @@ def _can_respell(definition: Json) -> bool:
     normalizers = _steps(definition.get("normalizer"), "normalizers")
     has_gemmas_steps = (
         "merges" in model
-        and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"))
+        and SPACE_MARK in model["vocab"]  # or a space would fall back to other bytes
+        and not any(map(model.get, ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")))
         and normalizers[-1:] == [_SPACE_TO_MARK]
         and all(step["type"] != "Prepend" for step in normalizers)
         and definition.get("pre_tokenizer") in (None, _AT_SPACES, _AT_LINE_BREAKS)
@@ -68,6 +68,15 @@ def _depends_on_marks(added_token: Json) -> bool:
     """Whether an added token could lose its id, or be found in other places."""
     takes_spaces = added_token["normalized"] and (added_token["lstrip"] or added_token["rstrip"])
     return bool(takes_spaces or SPACE_MARK in added_token["content"])
+
+
+def _merges(model: Json) -> Iterator[Merge]:
+    """The merges as pairs. Among strings, `tokenizers` passes over the heading of a merges.txt."""
+    for merge in model["merges"]:
+        if isinstance(merge, str) and merge.startswith("#version"):
+            continue
+        left, right = merge.split(" ") if isinstance(merge, str) else merge
+        yield left, right
 
 
 def _used_merges(merges: Sequence[Merge]) -> list[Merge]:

@@ -11,7 +11,7 @@ import transformers
 import converters
 import edge
 from converters.respelling import with_plain_spaces
-from converters.sources.tokenizer import SourceTokenizer
+from converters.sources.tokenizer import SourceTokenizer, load_tokenizer
 from tests.support.checkpoints import PROSE, SPECIAL, byte_fallback_tokenizer, byte_level_tokenizer, save_llama
 from tests.support.litert_lm import in_litert_lm
 
@@ -69,6 +69,29 @@ def test_an_added_token_that_would_change_keeps_the_marks(gemmas, token):
     tokenizer.add_tokens([token])
     definition = json.loads(tokenizer.to_str())
     assert with_plain_spaces(definition) is definition
+
+
+def renamed(model, old, new):
+    """The model with another spelling for one piece, and without the merges that had it."""
+    vocabulary = {new if piece == old else piece: token for piece, token in model["vocab"].items()}
+    return {"vocab": vocabulary, "merges": [merge for merge in model["merges"] if old not in (*merge, "".join(merge))]}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: renamed(model, "▁", "<unused>"),
+        lambda model: renamed(model, "▁▁", "  ") | {"ignore_merges": True},
+        lambda model: {"merges": ["#version: 0.2", *map(" ".join, model["merges"])]},
+    ],
+    ids=["no piece for a space", "a piece with spaces that is found whole", "the heading of a merges.txt"],
+)
+def test_an_unusual_model_with_gemmas_steps_keeps_its_ids(gemmas, change):
+    original = json.loads(gemmas.to_str())
+    original["model"] |= change(original["model"])
+    before, after = (load_tokenizer(each) for each in (original, with_plain_spaces(original)))
+    for text in ("  ", "São  Paulo"):
+        assert after.encode(text).ids == before.encode(text).ids
 
 
 @pytest.mark.parametrize("make", [byte_level_tokenizer, byte_fallback_tokenizer])
