@@ -6,6 +6,7 @@ import hashlib
 import mmap
 import os
 import struct
+import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -125,6 +126,7 @@ class Bundle:
         self.fingerprint = fingerprint(status)
         self._written_ns = status.st_mtime_ns
         self._lease = ReadLease(self._descriptor)
+        self._verifying = threading.Lock()  # the descriptor has one position for all threads
         self.edits = 0  # a checksum of what `patch` has changed
         self._private: PrivateMapping | None = None  # of the whole file, which the first `patch` makes
         self._joined: dict[tuple[str, ByteRange], PrivateMapping | None] = {}  # for each graph that `_join` has seen
@@ -152,7 +154,7 @@ class Bundle:
         if self._checksums is None:
             return
         try:
-            with open(self._descriptor, "rb", closefd=False) as file:
+            with self._verifying, open(self._descriptor, "rb", closefd=False) as file:
                 for section, expected in zip(self.sections, self._checksums, strict=True):
                     if checksums.of_section(file, section) != expected:
                         raise self.damaged(f"{section.label} section", "its checksum is wrong")

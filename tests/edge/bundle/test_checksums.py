@@ -1,7 +1,9 @@
 """Damage that leaves a bundle's size and structure as they were."""
 
+import os
 import shutil
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from litert_lm_builder import litertlm_builder
@@ -49,6 +51,16 @@ def test_the_header_holds_the_crc_32_of_each_section(bundle):
     data = bundle.read_bytes()
     words = [f"{zlib.crc32(data[section.begin : section.end]):08x}" for section in Bundle(bundle).sections]
     assert " ".join(words).encode() in data[:16384]
+
+
+def test_a_touched_bundle_stays_sound_for_threads_that_read_it_at_once(tmp_path):
+    path = tmp_path / "touched.litertlm"
+    container.write_bundle(path, [container.Part(Kind.DATA, os.urandom(8 << 20))])
+    opened = Bundle(path)
+    with ThreadPoolExecutor(4) as threads:
+        for time in range(3):
+            os.utime(path, (time, time))
+            assert {len(view) for view in threads.map(opened.view, opened.sections * 4)} == {8 << 20}
 
 
 @pytest.mark.parametrize("backend", ["cpu", "tflite", "gpu"])
