@@ -104,7 +104,19 @@ def whole_parts(name: str, file: IO[bytes]) -> list[View]:
         declared = _declared_size(file)
     if declared > _size(file) + (0 if kind else _MISCOUNT):
         raise damaged(name, f"it has {_size(file)} of its {declared} bytes")
+    if declared and not kind:
+        _require_one_recording(name, file, declared)
     return [View(file)]
+
+
+def _require_one_recording(name: str, file: IO[bytes], end: int) -> None:
+    """Refuse a file that begins again where its samples end, or after a byte of padding."""
+    if _peek(file, 0, 4) in _peek(file, end, 5):
+        raise _joined(name)
+
+
+def _joined(name: str) -> MediaError:
+    return MediaError(f"{name} is several files joined end to end; give them one at a time")
 
 
 # Formats with one header
@@ -160,6 +172,7 @@ def _chunked_view(name: str, file: IO[bytes], order: Literal["big", "little"], w
             declared = rf64_length or length
             if declared > left + _MISCOUNT:
                 raise damaged(name, f"it has {left} of its {declared} bytes of samples")
+            _require_one_recording(name, file, at + 8 + declared)
             return View(file)
         at += 8 + length + length % 2
     if at < size:
@@ -188,7 +201,7 @@ def _mp4_size(name: str, file: IO[bytes], at: int) -> int:
         if box[4:8] == b"moov":
             movies += 1
         if movies > 1:
-            raise MediaError(f"{name} is several MP4 files joined end to end; give them one at a time")
+            raise _joined(name)
         length = int.from_bytes(box[:4], "big")
         if length == 1:
             length = int.from_bytes(box[8:], "big")

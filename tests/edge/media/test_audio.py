@@ -218,6 +218,13 @@ def test_files_that_are_joined_end_to_end_are_all_read(kind, codec):
     np.testing.assert_allclose(Audio(first + tags + second + first + tags).waveform(48_000), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["WAV", "RF64", "W64", "AIFF", "CAF", "AU", "NIST"])
+def test_joined_files_of_a_format_with_one_header_are_refused(kind):
+    data = recorded(tone(16_000), kind=kind)
+    with pytest.raises(MediaError, match="joined end to end"):
+        Audio(data + data)
+
+
 def test_an_ogg_file_with_two_tracks_gives_the_first_and_must_be_whole():
     first, second = (recorded(hiss(3, seed=seed), 48_000, "OGG", "OPUS") for seed in range(2))
     pages = [page for pair in zip(ogg_pages(first), ogg_pages(second), strict=True) for page in pair]
