@@ -148,7 +148,7 @@ def _with_table_once(graphs: Mapping[str, TfliteModel]) -> Mapping[str, TfliteMo
     """Make the embedder the decoder's guest, if its table is also the decoder's head."""
     decoder = graphs[names.DECODER]
     embedder = graphs.get(names.EMBEDDER)
-    if not (embedder and embedder.weights() & decoder.weights()):
+    if not (embedder and embedder.weights & decoder.weights):
         return graphs
     others = {name: model for name, model in graphs.items() if name != names.EMBEDDER}
     return others | {names.DECODER: replace(decoder, guest=embedder.signatures)}

@@ -6,7 +6,7 @@ share one copy in the flatbuffer.
 
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import flatbuffers
 import numpy as np
@@ -22,6 +22,7 @@ from edge.errors import CheckpointError
 _MOST_TABLES = 980_000  # FlatBuffers' verifier stops at a million, and a few are not counted here
 _SCHEMA_VERSION = 3
 _IDENTIFIER = b"TFL3"
+_Built = TypeVar("_Built")
 
 
 def _table_count(tensor: Tensor) -> int:
@@ -51,7 +52,7 @@ class Encoder:
         self.guest_weights_size = 0
         self._layout = layout
         self._builder = flatbuffers.Builder(1 << 20)
-        self._shared: dict[Hashable, int] = {}
+        self._shared: dict[Hashable, Any] = {}
         self._buffers = [self._table("Buffer")]
         self._opcodes: dict[tuple[str, int], int] = {}
         # The builder works backwards, so until it finishes a place is known by its distance from the end.
@@ -147,11 +148,12 @@ class Encoder:
             values_at = external_buffer.offset if external_buffer else offsets[values]
             self.places[tensor] = WeightOffsets(values_at, scale_places)
 
-    def _once(self, key: Hashable, build: Callable[[], int]) -> int:
+    def _once(self, key: Hashable, build: Callable[[], _Built]) -> _Built:
         """Build an object the first time that its key is seen, and share it after that."""
-        if key not in self._shared:
-            self._shared[key] = build()
-        return self._shared[key]
+        built: _Built | None = self._shared.get(key)
+        if built is None:
+            built = self._shared[key] = build()
+        return built
 
     def _table(self, kind: str, **fields: Any) -> int:
         getattr(schema, f"{kind}Start")(self._builder)
@@ -350,11 +352,14 @@ class Encoder:
         if op.options:
             kind, values = op.options
             values = {**values, **{option: self._callee_index(callee) for option, callee in op.callees.items()}}
-            options = getattr(schema, f"{kind}T")(**values)
-            union = "BuiltinOptions" if hasattr(schema.BuiltinOptions, kind) else "BuiltinOptions2"
-            fields[union] = self._once((kind, *values.items()), lambda: options.Pack(self._builder))
-            fields[f"{union}Type"] = getattr(getattr(schema, union), kind)
+            fields |= self._once((kind, *values.items()), lambda: self._option_fields(kind, values))
         return self._once(("op", *fields.items()), lambda: self._table("Operator", **fields))
+
+    def _option_fields(self, kind: str, values: Mapping[str, Any]) -> dict[str, int]:
+        """Encode an op's options, and return the op's two fields for them."""
+        union = "BuiltinOptions" if hasattr(schema.BuiltinOptions, kind) else "BuiltinOptions2"
+        table = getattr(schema, f"{kind}T")(**values).Pack(self._builder)
+        return {union: table, f"{union}Type": getattr(getattr(schema, union), kind)}
 
     def _opcode(self, name: str, version: int) -> int:
         code = getattr(schema.BuiltinOperator, name)

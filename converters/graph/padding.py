@@ -32,7 +32,11 @@ def safe_rows(rows: int) -> int:
 def with_padded_int4(signatures: Sequence[Signature]) -> list[Signature]:
     """Add rows to each int4 matrix that needs them, and cut their outputs off again."""
     pad = functools.cache(_padded)  # so that the signatures still share their weights
-    return [with_strided_slices(_rewritten(signature, pad)) for signature in signatures]
+    return [with_strided_slices(_rewritten(each, pad)) if _has_short_matrix(each) else each for each in signatures]
+
+
+def _has_short_matrix(signature: Signature) -> bool:
+    return any(isinstance(tensor.source, Op) and _needs_padding(tensor.source) for tensor in signature.tensors())
 
 
 def _rewritten(signature: Signature, pad: Callable[[Tensor], Tensor]) -> Signature:

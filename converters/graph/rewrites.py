@@ -16,9 +16,10 @@ def with_strided_slices(signature: Signature) -> Signature:
     rebuilt: dict[Tensor, Tensor] = {}
     for tensor in signature.tensors():
         if isinstance(op := tensor.source, Op):
-            op = replace(op, inputs=[operand and rebuilt.get(operand, operand) for operand in op.inputs])
+            inputs = [operand and rebuilt.get(operand, operand) for operand in op.inputs]
+            op = Op(op.code, inputs, op.options, op.version, op.unread, op.callees, op.order)
             is_slice = op.code == "SLICE" and tensor.dtype in (DType.FLOAT32, DType.INT8)
-            rebuilt[tensor] = replace(tensor, source=_strided(op) if is_slice else op)
+            rebuilt[tensor] = Tensor(tensor.shape, tensor.dtype, _strided(op) if is_slice else op, tensor.name)
     return replace(signature, outputs={name: rebuilt.get(tensor, tensor) for name, tensor in signature.outputs.items()})
 
 
@@ -44,7 +45,7 @@ def branches(signatures: Sequence[Signature]) -> list[Signature]:
 
 def _branches(subgraph: Signature) -> Iterator[Signature]:
     ops = (tensor.source for tensor in subgraph.tensors() if isinstance(tensor.source, Op))
-    callees = {id(callee): (op.code, callee) for op in ops for callee in op.callees.values()}
+    callees = {id(callee): (op.code, callee) for op in ops if op.callees for callee in op.callees.values()}
     for code, callee in callees.values():
         if code == "IF":
             yield callee

@@ -1,6 +1,7 @@
 """A graph is its tensors: each knows its shape, its type and the op that makes it."""
 
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -81,8 +82,13 @@ def placeholder(shape: Sequence[int], dtype: DType = DType.FLOAT32) -> Tensor:
 
 def constant(value: ArrayLike, dtype: DType = DType.FLOAT32) -> Tensor:
     """Make a constant that is small enough to keep in memory."""
-    array = np.asarray(value, dtype=np.dtype(dtype.name.lower()).newbyteorder("<"))
+    array = np.asarray(value, dtype=_stored_type(dtype))
     return Tensor(array.shape, dtype, array.tobytes())
+
+
+@functools.cache
+def _stored_type(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(dtype.name.lower()).newbyteorder("<")
 
 
 @dataclass(frozen=True)
@@ -108,8 +114,12 @@ class Signature:
         """Collect the length of every axis of every tensor."""
         return {size for tensor in self.tensors() for size in tensor.shape}
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> Sequence[Tensor]:
         """List the inputs, then the constants, then the ops' results in the order in which they were made."""
+        return self._tensors
+
+    @functools.cached_property
+    def _tensors(self) -> tuple[Tensor, ...]:
         seen = dict.fromkeys(self.inputs.values())
         constants: list[Tensor] = []
         results: dict[int, Tensor] = {}
@@ -124,7 +134,7 @@ class Signature:
             if isinstance(tensor.source, Op):
                 results[tensor.source.order] = tensor
                 constants += tensor.source.unread
-                pending.extend(operand for operand in tensor.source.inputs if operand is not None)
+                pending += filter(None, tensor.source.inputs)
             else:
                 constants.append(tensor)
-        return [*self.inputs.values(), *constants, *(results[order] for order in sorted(results))]
+        return (*self.inputs.values(), *constants, *(results[order] for order in sorted(results)))

@@ -1,5 +1,6 @@
 """Writes signatures as one TFLite file: the flatbuffer first, then the weights, streamed piece by piece."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -25,6 +26,7 @@ class TfliteModel:
     guest: Sequence[Signature] | None = None  # another section's model, which shares weights with this one
     external: Collection[Tensor] = frozenset()  # the weights that lie in a section of their own, after the graph's
 
+    @functools.cached_property
     def weights(self) -> set[Tensor]:
         signatures = [*self.signatures, *(self.for_litert_lm or ()), *(self.guest or ())]
         tensors = {tensor for subgraph in (*signatures, *branches(signatures)) for tensor in subgraph.tensors()}
@@ -32,12 +34,12 @@ class TfliteModel:
 
     def extensions(self) -> dict[Tensor, Tensor]:
         """Map each weight that is only the first rows of another to that longer one, which is stored for both."""
-        streams = {tensor: tensor.source for tensor in self.weights() if isinstance(tensor.source, WeightStream)}
+        streams = {tensor: tensor.source for tensor in self.weights if isinstance(tensor.source, WeightStream)}
         return {stream.extends: tensor for tensor, stream in streams.items() if stream.extends}
 
     def weight_bytes(self) -> int:
         """Count the bytes that `write` will report to `advance`."""
-        return sum(map(written_size, self.weights() - self.extensions().keys()))
+        return sum(map(written_size, self.weights - self.extensions().keys()))
 
     def write(
         self, file: BinaryIO, advance: Callable[[int], None] = lambda _: None, *, hollow: bool = False
