@@ -5,7 +5,8 @@ PARALLEL := --numprocesses auto --maxprocesses 4
 QUICK := $(PARALLEL) --dist loadfile -m "not models and not gpu and not page and not speech"
 # What `make test` leaves to `make test-integration`, to stay quick.
 SLOW := tests/integration tests/converters/test_check.py tests/converters/test_calibration.py \
-	tests/converters/test_rotation.py tests/edge/cli/test_commands.py tests/edge/grammars/test_spellings.py
+	tests/converters/test_rotation.py tests/edge/cli/test_commands.py tests/edge/grammars/test_spellings.py \
+	tests/converters/families/test_gemma4.py tests/converters/sources/test_lora.py tests/edge/constraints/test_held_calls.py
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
@@ -32,7 +33,7 @@ test-gpu: .venv/.dev
 	tests/gpu/on-vulkan $(BIN)/pytest -m gpu
 
 test-page: .venv/.dev
-	$(BIN)/pytest -m page
+	$(BIN)/pytest -m page tests/edge/server/page
 
 test-speech: build/speech/.ready
 	PYTHONPATH=$(CURDIR)/build/speech $(BIN)/pytest -m "speech and not gpu" tests/speech

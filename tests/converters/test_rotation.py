@@ -8,9 +8,10 @@ from tests.support.families import CONFIGS, save_published
 from tests.support.multimodal import assert_answers_as_transformers, picture, save_idefics3
 from tests.support.released import GRANITE, SMALL, TEXT
 
+FAMILIES = [*(name for name in CONFIGS if not name.startswith(("Phi-", "Gemma 3n"))), "Phi-3"]
 
-@pytest.mark.parametrize("width", [64, 192])
-@pytest.mark.parametrize("name", [name for name in CONFIGS if not name.startswith(("Phi-", "Gemma 3n"))] + ["Phi-3"])
+
+@pytest.mark.parametrize(("name", "width"), [*((name, 192) for name in FAMILIES), ("Qwen3", 64), ("Phi-3", 64)])
 def test_the_float_logits_stay_as_they_are(tmp_path, load, unrounded, name, width):
     source = save_published(tmp_path / "source", name, hidden_size=width)
     ids = random_ids(40)

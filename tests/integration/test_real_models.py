@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.checkpoints import mean_kl, reference, reference_greedy, reference_logits, reference_prompt
 from tests.support.command import edge_command
@@ -11,6 +12,7 @@ from tests.support.released import GRANITE, SMALL, TEXT
 pytestmark = pytest.mark.models
 
 QUESTIONS = ["What is the capital of France? Answer in one sentence.", "And of Italy?", "Which did I ask about first?"]
+MOST_KL = {"int8": 0.03, "int4": 0.35}
 
 
 @pytest.fixture(autouse=True)
@@ -19,17 +21,21 @@ def _free_the_reference():
     reference.cache_clear()
 
 
-@pytest.mark.parametrize("model", [SMALL, GRANITE])
-def test_float_logits_and_greedy_ids_are_those_of_transformers(model, load):
+@pytest.mark.parametrize(("model", "contexts"), [(SMALL, [None, 512]), (GRANITE, [512])], ids=[SMALL, GRANITE])
+def test_float_logits_and_three_turns_are_those_of_transformers_also_in_litert_lm(model, contexts, load):
     engine = load(model)
     ids = engine.tokenize(TEXT)
     logits, expected = engine.session().logits(ids), reference_logits(model, ids)
     np.testing.assert_allclose(logits, expected, atol=2e-3, rtol=0)  # these logits reach 30
     chat = engine.conversation()
+    replies = []
     for question in QUESTIONS:
-        reply = chat.send(question, max_tokens=32)
+        reply = chat.send(question)
         assert reply.prompt_ids == reference_prompt(model, chat.messages[:-1])
-        assert reply.token_ids == reference_greedy(model, reply.prompt_ids, len(reply.token_ids))
+        assert reply.token_ids[:32] == reference_greedy(model, reply.prompt_ids, len(reply.token_ids[:32]))
+        replies.append(reply.text)
+    for context in contexts:
+        assert chat_in_litert_lm(engine.path, QUESTIONS, context=context) == replies
 
 
 def test_float_logits_hold_to_the_end_of_the_context(load):
@@ -37,27 +43,16 @@ def test_float_logits_hold_to_the_end_of_the_context(load):
     ids = engine.tokenize(" ".join([TEXT] * 40))[:4096]
     session = engine.session()
     session.prefill(ids[:-32])
-    assert mean_kl(reference_logits(SMALL, ids)[-32:], session.logits(ids[-32:])) < 1e-6
-
-
-@pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.03), ("int4", 0.35)])
-def test_quantised_logits_stay_near(load, quantize, limit):
-    engine = load(SMALL, quantize=quantize, calibration=False)
-    ids = engine.tokenize(TEXT)
-    assert mean_kl(reference_logits(SMALL, ids), engine.session().logits(ids)) < limit
-
-
-@pytest.mark.parametrize(("model", "context"), [(SMALL, None), (SMALL, 512), (GRANITE, 512)])
-def test_three_turns_in_litert_lm_are_the_same_as_here(load, model, context):
-    engine = load(model)
-    chat = engine.conversation()
-    replies = [chat.send(question).text for question in QUESTIONS]
-    assert chat_in_litert_lm(engine.path, QUESTIONS, context=context) == replies
+    with torch.no_grad():
+        expected = reference(SMALL)(torch.tensor([ids]), logits_to_keep=32, use_cache=False).logits[0].numpy()
+    assert mean_kl(expected, session.logits(ids[-32:])) < 1e-6
 
 
 @pytest.mark.parametrize(("quantize", "separate"), [("int8", False), ("int4", False), ("int4", True)])
-def test_a_quantised_bundle_gives_the_same_replies_in_litert_lm(load, quantize, separate):
+def test_a_quantised_bundle_stays_near_and_gives_the_same_replies_in_litert_lm(load, quantize, separate):
     engine = load(SMALL, calibration=False, quantize=quantize, separate_embedder=separate)
+    ids = engine.tokenize(TEXT)
+    assert mean_kl(reference_logits(SMALL, ids), engine.session().logits(ids)) < MOST_KL[quantize]
     chat, questions = engine.conversation(), QUESTIONS[:2]
     replies = [chat.send(question).text for question in questions]
     assert "Paris" in replies[0]

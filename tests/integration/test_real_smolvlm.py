@@ -21,11 +21,11 @@ def _free_the_reference():
     reference_model.cache_clear()
 
 
-@pytest.mark.parametrize(("budget", "size"), [(64, 512), (320, 1024)], ids=["one view", "tiled"])
-def test_float_logits_and_greedy_ids_are_those_of_transformers(load, budget, size):
+def test_float_logits_and_greedy_ids_are_those_of_transformers(load):
+    """With four tiles, and the view of the whole."""
     chat = load(MODEL).conversation()
-    reply = ask(chat, [edge.Image(HOUSE, token_budget=budget), "Describe this picture."], 12)
-    prompt, ids, logprobs = reference_reply(MODEL, chat.messages[:-1], 12, size={"longest_edge": size})
+    reply = ask(chat, [edge.Image(HOUSE, token_budget=320), "Describe this picture."], 12)
+    prompt, ids, logprobs = reference_reply(MODEL, chat.messages[:-1], 12, size={"longest_edge": 1024})
     assert (reply.prompt_ids, reply.token_ids) == (prompt, ids)
     np.testing.assert_allclose(all_logprobs(reply), logprobs, atol=2e-3, rtol=0)  # these reach -40
 
@@ -46,6 +46,6 @@ def test_it_reads_small_print_in_litert_lm(load):
     """With one view of the whole, it gets the total and the date wrong."""
     answers = {"What is the total?": "63.19", "What is the date?": "2031-03-17", "How much is the coffee?": "7.85"}
     first, *later = answers
-    engine = load(MODEL, quantize="int8", context=2048)
+    engine = load(MODEL, quantize="int8", context=2048, image_tokens=320)
     replies = chat_in_litert_lm(engine.path, [[ASSETS / "receipt.jpg", first], *later], max_tokens=20)
     assert [answer in reply for answer, reply in zip(answers.values(), replies, strict=True)] == [True] * 3

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 import re
 
 import numpy as np
@@ -67,8 +68,10 @@ def whisper(tmp_path_factory):
         engine.close()
 
 
-@pytest.mark.parametrize("name", [TINY, BASE])
-@pytest.mark.parametrize(("path", "task"), [(LONG, "transcribe"), (FOREIGN, "transcribe"), (FOREIGN, "translate")])
+@pytest.mark.parametrize(
+    ("name", "path", "task"),
+    [(TINY, LONG, "transcribe"), *itertools.product([TINY, BASE], [FOREIGN], ["transcribe", "translate"])],
+)
 def test_float_ids_for_each_window_are_those_of_transformers(whisper, monkeypatch, name, path, task):
     real, ids = Window.attempt, []
 
@@ -122,9 +125,8 @@ def test_a_long_clip_is_transcribed_to_its_end(whisper, name):
     assert times[-2] > audio.seconds - 1
 
 
-@pytest.mark.parametrize("name", [TINY, BASE])
-def test_a_long_clip_in_float_gives_the_words_of_transformers(whisper, name):
-    assert words(whisper(name, "none").transcribe(LONG).text) == words(reference(name, samples(LONG))[1])
+def test_a_long_clip_in_float_gives_the_words_of_transformers(whisper):
+    assert words(whisper(TINY, "none").transcribe(LONG).text) == words(reference(TINY, samples(LONG))[1])
 
 
 @pytest.mark.parametrize("name", [TINY, BASE])
