@@ -84,8 +84,10 @@ def _start_difference(engine: edge.Engine, source: SourceCheckpoint) -> str | No
     start = wrapped[: wrapped.index(plain[0])]
     session = engine.session()
     session.prefill("a")
-    found = session.token_ids[: len(start)]
-    return None if found == start else f"a text begins with {found} in the bundle, and with {start} in the source"
+    found = session.token_ids[: -len(engine.tokenize("a"))]
+    if found in (start, start or source.start):  # one that only the template writes may begin a plain text too
+        return None
+    return f"a text begins with {found} in the bundle, and with {start} in the source"
 
 
 def compare_templates(engine: edge.Engine, reference: Reference, has_template: bool, notes: list[str]) -> Agreement:

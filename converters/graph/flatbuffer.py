@@ -169,10 +169,10 @@ class Encoder:
         return int(self._builder.CreateNumpyVector((places - np.array(offsets, np.int64)).astype("<u4")))
 
     def _string(self, text: str) -> int:
-        return self._once(text, lambda: self._builder.CreateString(text))
+        return self._once(text, lambda: int(self._builder.CreateString(text)))
 
     def _integers(self, values: Sequence[int], use: str = "indices") -> int:
-        return self._once((use, *values), lambda: self._builder.CreateNumpyVector(np.array(values, "<i4")))
+        return self._once((use, *values), lambda: int(self._builder.CreateNumpyVector(np.array(values, "<i4"))))
 
     def _signatures(
         self, signatures: Sequence[Signature], uncalled: Signature | None = None

@@ -18,6 +18,7 @@ from converters.check.passages import read_text
 from converters.check.scoring import ScoreTotals
 from converters.templates import make_portable
 from tests.support.checkpoints import (
+    BOS,
     END,
     PAD,
     PROSE,
@@ -148,6 +149,12 @@ def test_a_rare_token_a_start_token_and_a_missing_template_count(run, bundle, ed
     assert "a text begins with" in run(bundle, editable).tokenizer.difference
     (editable / "chat_template.jinja").unlink()
     assert run(bundle, editable).template.difference == "only the bundle has a chat template"
+
+
+def test_a_start_token_that_only_the_bundle_adds_counts(run, checkpoint, editable, tmp_path):
+    save_tokenizer(editable, adds_start=True)
+    report = run(converters.convert(editable, tmp_path / "b.litertlm", quantize="none"), checkpoint)
+    assert report.tokenizer.difference == f"a text begins with [{BOS}] in the bundle, and with [] in the source"
 
 
 def test_a_tokenizer_class_that_departs_from_the_file_gets_a_note(run, editable, tmp_path):
