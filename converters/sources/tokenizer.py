@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from edge.bundle.tokenizing import native_tokenizer, tokenizer_faults
+from edge.bundle.tokenizing import SPACE_MARK, native_tokenizer, tokenizer_faults
 from edge.errors import CheckpointError
 
 # Classes with which transformers loads tokenizer.json whole. The others take only its vocabulary and merges.
@@ -135,11 +135,11 @@ def _llama_steps(tokenizer_config: dict[str, Any]) -> dict[str, Any]:
         scheme = "always"
     else:
         scheme = "first"
-    spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    spaces = {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "}
     strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if prefixed else []
     return {
         "normalizer": None,
-        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False},
+        "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False},
         "decoder": {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]},
     }
 
