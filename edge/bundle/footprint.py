@@ -33,7 +33,7 @@ class _Overheads(NamedTuple):
 
 
 _EDGE_LM = _Overheads(
-    process=72e6, per_token=650, per_op=3500, decoder_activations=2, other_activations=1.3, idle_experts=0.75
+    process=115e6, per_token=650, per_op=3500, decoder_activations=2, other_activations=1.3, idle_experts=0.75
 )
 _LITERT_LM = _Overheads(
     process=110e6, per_token=600, per_op=4000, decoder_activations=4, other_activations=2.2, idle_experts=0.4

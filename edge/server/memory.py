@@ -17,7 +17,6 @@ from edge.bundle.contents import read_contents
 from edge.bundle.metadata import read_metadata
 from edge.bundle.signatures import read_signatures
 
-SERVER_BYTES = 115_000_000  # what the process takes beside its models, with FastAPI and uvicorn
 _DEFAULT_SHARE = 0.75  # of the machine's memory; the rest is for the system, and for requests' media
 _OWN_GROUPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")

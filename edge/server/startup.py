@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from edge.bundle.container import Bundle
+from edge.bundle.footprint import PROCESS_BYTES
 from edge.bundle.metadata import read_metadata
 from edge.bundle.voice import Voice
 from edge.engine import Engine
@@ -67,7 +68,7 @@ def prepare(
         peak_bytes = _budget(loader, bound, is_strict=max_bytes is not None) if needs_estimates else 0
         engines.append(PooledEngine(loader.entry.name, loader, peak_bytes))
     batch_bytes = megabytes("batch_cache_mb", engine_args.get("batch_cache_mb", BATCH_CACHE_MB))
-    pool = EnginePool(engines, bound - memory.SERVER_BYTES, batch_bytes)
+    pool = EnginePool(engines, bound - PROCESS_BYTES, batch_bytes)
 
     offers: list[Offer] = []
     refusals: dict[Adapter, list[str]] = {adapter: [] for entry in entries for adapter in entry.adapters}
@@ -113,9 +114,9 @@ def _budget(loader: _Loader, bound: int, *, is_strict: bool) -> int:
     own_bytes = memory.model_bytes(entry.path, context, len(entry.adapters))
     if draft := arguments.get("draft_model"):
         own_bytes += memory.model_bytes(draft, context)
-    spare_bytes = bound - memory.SERVER_BYTES - own_bytes
+    spare_bytes = bound - PROCESS_BYTES - own_bytes
     if spare_bytes < 0:
-        need = f"{entry.name} needs {math.ceil((memory.SERVER_BYTES + own_bytes) / 1e6)}MB at its full context"
+        need = f"{entry.name} needs {math.ceil((PROCESS_BYTES + own_bytes) / 1e6)}MB at its full context"
         if is_strict:
             cure = "allow that, or give a smaller --context or a smaller model"
             raise UsageError(f"{need}, and --max-memory is {bound / 1e6:g}MB: {cure}")

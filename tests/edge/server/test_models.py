@@ -15,6 +15,7 @@ import torch
 import converters
 import edge
 from edge import resolve
+from edge.bundle.footprint import PROCESS_BYTES
 from edge.server import lineup, memory, startup
 from tests.edge.server.conftest import PATIENCE_S, Running
 from tests.support.checkpoints import save_llama
@@ -55,7 +56,7 @@ def start():
             entries = lineup.resolve_entries(
                 list(map(str, models)), adapters, lambda model, lora: resolve.resolve_model(model, lora=lora)
             )
-            bound = room and memory.SERVER_BYTES + round((room + 0.5) * memory.model_bytes(entries[0].path, None))
+            bound = room and PROCESS_BYTES + round((room + 0.5) * memory.model_bytes(entries[0].path, None))
             offers, pool = startup.prepare(entries, SETTINGS | {"prefix_cache_mb": prefix_cache_mb}, (), bound)
             stack.callback(pool.close)
             return stack.enter_context(contextlib.closing(Running((offers, pool), **settings)))
