@@ -6,7 +6,8 @@ QUICK := $(PARALLEL) --dist loadfile -m "not models and not gpu and not page and
 # What `make test` leaves to `make test-integration`, to stay quick.
 SLOW := tests/integration tests/converters/test_check.py tests/converters/test_calibration.py \
 	tests/converters/test_rotation.py tests/edge/cli/test_commands.py tests/edge/grammars/test_spellings.py \
-	tests/converters/families/test_gemma4.py tests/converters/sources/test_lora.py tests/edge/constraints/test_held_calls.py
+	tests/converters/families tests/converters/sources/test_lora.py tests/edge/constraints/test_held_calls.py \
+	tests/edge/speculative
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 # tflite-runtime has wheels for Python 3.10 and 3.11 on Linux.
