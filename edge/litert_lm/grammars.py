@@ -43,3 +43,9 @@ def check_answer(answer: str, option: str, value: str) -> None:
 def broken_grammar(option: str) -> BackendError:
     cause = "its grammars misread some tokens, such as those with white space or with é"
     return BackendError(f"LiteRT-LM could not keep to the {option}, as {cause}. An app would meet this too")
+
+
+def crashed_grammar(option: str) -> BackendError:
+    """llguidance tokenizes the bytes that must come next, and LiteRT-LM aborts if those end within a character."""
+    cause = "it does where all that may come next are letters which begin with one byte, such as é and è"
+    return BackendError(f"LiteRT-LM crashed under the {option}, as {cause}. So would an app: spell those in ASCII")

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from edge.decoding.options import Options
 from edge.decoding.results import FinishReason, Piece, Stats, ToolCall
 from edge.errors import BackendError, ContextError, EdgeError
-from edge.litert_lm.grammars import broken_grammar, check_answer
+from edge.litert_lm.grammars import broken_grammar, check_answer, crashed_grammar
 from edge.litert_lm.model import LiteRtLmModel
 from edge.litert_lm.process import Json, PendingRequest, WorkerProcess
 from edge.prompt.messages import ChatMessage
@@ -25,6 +25,7 @@ from edge.text.tool_parser import ParsedCall
 _POLL_S = 0.02  # how soon a cancel is noticed
 _NO_ROOM = re.compile("too long|available state entries|Exceeding the maximum number of tokens")
 _REFUSED_TOKEN = "Failed to commit token"
+_PANIC = "non-unwinding panic"
 
 
 class LiteRtLmRound:
@@ -112,8 +113,12 @@ class LiteRtLmRound:
         """The error for a failure whose own words do not tell its cause."""
         if _NO_ROOM.search(failure):
             return self._no_room()
-        if _REFUSED_TOKEN in failure and (grammar := self.options.answer_grammar):
-            return broken_grammar(grammar[0])
+        if grammar := self.options.answer_grammar:
+            option, _ = grammar
+            if _REFUSED_TOKEN in failure:
+                return broken_grammar(option)
+            if _PANIC in failure:
+                return crashed_grammar(option)
         return None
 
     def _no_room(self) -> ContextError:

@@ -108,6 +108,13 @@ def test_in_litert_lm_a_grammar_can_demand_a_space_and_forbid_one(respelled):
             assert re.fullmatch(pattern, phone.conversation().send("Where?", regex=pattern).text)
 
 
+def test_under_a_grammar_the_runtimes_differ_only_by_byte_tokens(gemmas, respelled):
+    byte_tokens = [gemmas.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+    with in_litert_lm(respelled) as phone, edge.Engine(respelled) as engine:
+        expected = phone.conversation().send("Where?", regex="[a-z ]{24}").text
+        assert engine.conversation().send("Where?", regex="[a-z ]{24}", suppress_tokens=byte_tokens).text == expected
+
+
 def test_the_bundle_passes_its_check_and_drafts_with_one_that_has_the_marks(source, respelled, tmp_path, monkeypatch):
     assert edge.check(respelled, source).passed
     monkeypatch.setattr("converters.portability.with_plain_spaces", lambda definition: definition)

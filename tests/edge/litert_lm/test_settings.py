@@ -150,6 +150,14 @@ def test_a_reply_that_breaks_its_grammar_is_an_error(phone, grammar, characters)
     assert chat.send("Hi", regex="[0-9]{3}").text.isdigit()
 
 
+@pytest.mark.parametrize("grammar", [{"regex": "caf[éè]"}, {"json_schema": {"enum": ["はい", "いいえ"]}}])
+def test_a_crash_within_a_letter_names_its_cause_and_the_chat_goes_on(phone, grammar):
+    chat = phone.conversation()
+    with pytest.raises(edge.BackendError, match="letters which begin with one byte"):
+        chat.send("Hi", **grammar)
+    assert chat.send("Hi", regex="[0-9]{3}").text.isdigit()
+
+
 def test_max_context_ends_each_turn_where_it_does_in_edge_lm(phone, engine):
     theirs, ours = phone.conversation(), engine.conversation()
     for chat in (theirs, ours):
