@@ -22,6 +22,7 @@ from converters.check.rotary import compare_rotary
 from converters.check.scoring import ScoreTotals, default_limit
 from converters.check.source import SourceCheckpoint
 from converters.families.gemma4_vision import USUAL_TOKENS
+from converters.sources.lora import download_adapter
 from edge.bundle import names
 from edge.bundle.container import Bundle, Kind
 from edge.bundle.contents import quantization, read_contents
@@ -69,6 +70,7 @@ def check(
         raise UsageError(f"the logits of {path} cannot be checked, as it {reason}")
     prose = read_text(text)
     media = _read_media(modalities(bundle, metadata), image, audio, notes)
+    lora = _recorded_adapter(metadata.extras, lora)
     source = SourceCheckpoint(against, lora, _recorded_revision(metadata.extras, against), metadata.extras.system)
     for code in source.checkpoint.custom_code():
         notes.append(f"{code.cause}. So the reference is the stock model, and may differ from that code too.")
@@ -110,6 +112,14 @@ def _recorded_revision(extras: Extras, against: str) -> str | None:
     """The commit that the bundle was converted from, if it is compared with that repository."""
     is_same_repository = against.partition(":")[0] == extras.source.id and not Path(against).exists()
     return extras.source.revision if is_same_repository else None
+
+
+def _recorded_adapter(extras: Extras, lora: str | None) -> str | None:
+    """The folder of the commit that was merged into the bundle, if `lora` is that repository. Otherwise `lora`."""
+    merged = extras.source.adapter
+    if not (lora and merged and merged.id == lora) or Path(lora).exists():
+        return lora
+    return str(download_adapter(lora, merged.revision))
 
 
 def _in_full_detail(medium: Medium, extras: Extras, source: SourceCheckpoint, notes: list[str]) -> Medium:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from edge.errors import CheckpointError
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+_SMALL_FILES = [CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES]
 _IN_PEFT = "merge the adapter with PEFT's merge_and_unload(), and convert the result"
 _TABLES = ("embed_tokens", "lm_head", "proj_out")  # the modules that have a row for each token
 # The types of adapter, each with the key under which it lists the tokens whose rows it trains.
@@ -42,11 +44,18 @@ _INERT = frozenset(
 )
 
 
+def download_adapter(hub_id: str, revision: str | None) -> Path:
+    """Download an adapter at one commit, and return its folder in the Hub's cache."""
+    files = Repository(hub_id, _SMALL_FILES, revision)
+    files.fetch([WEIGHTS])
+    return files.folder
+
+
 class Lora:
     """An adapter in a folder or on the Hub. Like a checkpoint, it records which of its weights have been read."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        files = Repository(source, [CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES])
+        files = Repository(source, _SMALL_FILES)
         self.files = files
         if not files.has(CONFIG):
             cure = advice.for_subfolders(files, [CONFIG]) or "give a folder that PEFT's save_pretrained() wrote"

@@ -50,6 +50,18 @@ def test_a_revision_pins_the_source_for_the_conversion_and_for_its_check(hub, tm
     )
 
 
+@pytest.mark.parametrize("reference", ["graph", "transformers"])
+def test_a_check_takes_the_commit_of_the_adapter_that_was_merged(checkpoint, tmp_path, monkeypatch, reference):
+    save_adapter(checkpoint, tmp_path / "first")
+    save_adapter(checkpoint, tmp_path / "later", seed=1)
+    with serving(tmp_path / "first", tmp_path / "hub", monkeypatch) as hub:
+        bundle = converters.convert(checkpoint, tmp_path / "a", quantize="none", lora=MODEL)
+        hub.push(tmp_path / "later")
+        shutil.rmtree(hub.cache)
+        assert edge.check(bundle, checkpoint, lora=MODEL, reference=reference).failures == []
+        assert edge.check(bundle, checkpoint, lora=tmp_path / "later", reference=reference).failures
+
+
 def test_a_revision_that_cannot_be_had_is_refused(hub, editable, tmp_path):
     with pytest.raises(edge.CheckpointError, match="has no revision no-such-revision"):
         converters.convert(MODEL, tmp_path / "a", revision="no-such-revision")
