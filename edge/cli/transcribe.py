@@ -14,6 +14,7 @@ from edge.cli import common
 from edge.cli.output import print_result
 from edge.engine import Engine
 from edge.errors import UsageError
+from edge.media.files import read_pipe
 from edge.media.inputs import Audio
 from edge.speech.transcript import Transcript
 from edge.storage.files import FileKind, replacing, require_writable, user_path
@@ -101,4 +102,4 @@ def _load_clip(file: str) -> Audio:
     if sys.stdin is None or sys.stdin.isatty():
         state = "a terminal" if sys.stdin else "closed"
         raise UsageError(f"standard input is {state}: pipe a clip into it, or give the clip's path")
-    return Audio(sys.stdin.buffer.read())
+    return Audio(read_pipe(sys.stdin.buffer, "clip"))

@@ -10,6 +10,9 @@ from typing import IO, Any
 
 from edge.errors import EdgeError, MediaError, UsageError
 
+MAX_PIPED_BYTES = 4 << 30  # as much as a WAV file can hold
+
+_BLOCK = 1 << 20
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:[\w/+.-]*[;,]", re.IGNORECASE)
 
 
@@ -22,7 +25,7 @@ def open_source(source: Any, noun: str) -> Iterator[tuple[str, IO[bytes]]]:
     name = _name_of(source, noun)
     try:
         file = _open(source, noun)
-    except UsageError:
+    except EdgeError:
         raise
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
@@ -52,6 +55,17 @@ def damaged(name: str, reason: str) -> MediaError:
     return MediaError(f"{name} is damaged or cut short ({reason}); copy or save it again")
 
 
+def read_pipe(pipe: IO[bytes], noun: str) -> io.BytesIO:
+    """Read a pipe to its end, as decoders cannot seek in one."""
+    content = io.BytesIO()
+    while block := pipe.read(_BLOCK):
+        content.write(block)
+        if content.tell() > MAX_PIPED_BYTES:
+            raise MediaError(f"the piped {noun} has more than the limit of {MAX_PIPED_BYTES >> 30} GiB; give a file")
+    content.seek(0)
+    return content
+
+
 def _name_of(source: Any, noun: str) -> str:
     path = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
     if path and isinstance(path, str | os.PathLike):
@@ -68,9 +82,10 @@ def _open(source: Any, noun: str) -> IO[bytes]:
         raise UsageError(f"a {noun} is read from a path, bytes, a binary file or an array, not {type(source).__name__}")
     if isinstance(source, io.TextIOBase) or not isinstance(source.read(0), bytes | bytearray):
         raise UsageError(f"the {noun}'s file is open as text; open it with mode 'rb'")
-    # As in Pillow, a buffer that was just written to needs no rewinding.
-    with contextlib.suppress(AttributeError, OSError):
-        source.seek(0)
+    try:
+        source.seek(0)  # as in Pillow, a buffer that was just written to needs no rewinding
+    except (AttributeError, OSError):
+        return read_pipe(source, noun)
     return io.BytesIO(source.read())
 
 
@@ -85,5 +100,5 @@ def _open_path(text: str, noun: str) -> IO[bytes]:
     file = path.open("rb")
     if file.seekable():
         return file
-    with file:  # a pipe, which decoders cannot seek in
-        return io.BytesIO(file.read())
+    with file:
+        return read_pipe(file, noun)

@@ -45,6 +45,16 @@ def test_a_pipe_is_read():
         assert Audio(pipe).waveform(16_000).tolist() == [0.5] * 9
 
 
+@pytest.mark.parametrize("kind", [Image, Audio])
+@pytest.mark.parametrize("by_path", [False, True])
+def test_a_pipe_without_end_is_refused(kind, by_path, monkeypatch):
+    monkeypatch.setattr("edge.media.files.MAX_PIPED_BYTES", 1 << 21)
+    with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as writer:
+        source = f"/dev/fd/{writer.stdout.fileno()}" if by_path else writer.stdout
+        with pytest.raises(MediaError, match=r"^the piped \w+ has more than the limit"):
+            kind(source)
+
+
 def test_inputs_are_private_copies_that_compare_by_content():
     array, picture, samples = SCENE.copy(), Pillow.fromarray(SCENE), tone(8000)
     first, second, clip = Image(array), Image(picture, token_budget=70), Audio(samples, sample_rate=8000)
