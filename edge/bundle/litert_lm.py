@@ -83,7 +83,7 @@ def litert_lm_support(bundle: Bundle, metadata: Metadata) -> LiteRtLmSupport:
     return LiteRtLmSupport(True, None, backends, settings, sorted(lost), _notes(bundle, metadata))
 
 
-def drafts_on_gpu(bundle: Bundle) -> bool:
+def _drafts_on_gpu(bundle: Bundle) -> bool:
     """Whether an assistant can read the decoder's cache on a GPU.
 
     LiteRT-LM compiles it for a cache in buffers, but a decoder without `param_tensor` may keep its cache in textures.
@@ -133,7 +133,7 @@ def _settings(bundle: Bundle, metadata: Metadata, backends: list[str]) -> dict[s
         settings["max_num_tokens"] = metadata.litert_lm_context
     settings |= {setting: "cpu or gpu" for graph, setting in _MEDIA_BACKENDS.items() if bundle.find(Kind.GRAPH, graph)}
     if bundle.find(Kind.GRAPH, names.MTP_DRAFTER):
-        fails_on_gpu = "gpu" in backends and not drafts_on_gpu(bundle)
+        fails_on_gpu = "gpu" in backends and not _drafts_on_gpu(bundle)
         settings["enable_speculative_decoding"] = "True on the cpu, False on a gpu" if fails_on_gpu else True
     if metadata.thought:
         settings["filter_channel_content_from_kv_cache"] = metadata.drops_thoughts

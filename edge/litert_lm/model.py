@@ -11,8 +11,8 @@ from pathlib import Path
 from edge import disk_cache
 from edge.bundle import names, placeholder_lengths
 from edge.bundle.container import Bundle, Kind
-from edge.bundle.litert_lm import SUFFIX, drafts_on_gpu, litert_lm_support
-from edge.bundle.metadata import WIDE_K, Metadata, modalities, read_metadata
+from edge.bundle.litert_lm import SUFFIX, litert_lm_support
+from edge.bundle.metadata import Metadata, modalities, read_metadata
 from edge.bundle.signatures import read_signatures
 from edge.decoding.options import Options
 from edge.errors import BundleError, ContextError, UsageError
@@ -62,9 +62,7 @@ class LiteRtLmModel:
         )
         self.options = Options().overridden(metadata.extras.sampling)
         has_assistant = bundle.find(Kind.GRAPH, names.MTP_DRAFTER) is not None
-        drafting_problem = _drafting_problem(bundle, config.backend)
-        every_token = WIDE_K if config.backend == "gpu" else self.vocabulary_size
-        self.translator = Translator(self.options, drafting_problem, every_token, self.vocabulary_size, self.context)
+        self.translator = Translator(self.options, has_assistant, self.vocabulary_size, self.context)
 
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._file = path.resolve()
@@ -79,7 +77,7 @@ class LiteRtLmModel:
             if setting := _MEDIA_BACKENDS.get(modality):
                 self._settings[setting] = getattr(config, setting) or "cpu"
         if has_assistant:
-            self._settings["enable_speculative_decoding"] = not drafting_problem
+            self._settings["enable_speculative_decoding"] = True
         self._process: WorkerProcess | None = None
         self._processes = weakref.WeakSet[WorkerProcess]()  # with those that were released and are still in use
         self._closed = False
@@ -150,7 +148,12 @@ class LiteRtLmModel:
 
 
 def engine_settings(config: EngineConfig) -> Json:
-    """LiteRT-LM's names for the settings of its decoder. Raises UsageError for one that it lacks."""
+    """LiteRT-LM's names for the settings of its decoder. Raises UsageError for one that it lacks or gets wrong."""
+    if config.backend == "gpu":
+        raise UsageError(
+            "on a desktop's GPU, LiteRT-LM's decoder has a data race that gives wrong replies: "
+            "run it on the CPU, or use the runtime edge for the GPU"
+        )
     if "tflite" in (config.backend, config.vision_backend, config.audio_backend):
         raise lacking("the backend tflite")
     for name, value in {"prefill_chunk_size": config.chunk_size, "cache_increment": config.cache_increment}.items():
@@ -158,15 +161,6 @@ def engine_settings(config: EngineConfig) -> Json:
             raise lacking(name)
     settings = {"backend": config.backend, "max_num_tokens": config.context, "activation_data_type": config.activations}
     return {name: value for name, value in settings.items() if value is not None}
-
-
-def _drafting_problem(bundle: Bundle, backend: str | None) -> str | None:
-    """Why no assistant can draft, if none can."""
-    if not bundle.find(Kind.GRAPH, names.MTP_DRAFTER):
-        return "needs a bundle with an assistant: convert the model with --drafter"
-    if backend == "gpu" and not drafts_on_gpu(bundle):
-        return "fails on LiteRT-LM's GPU backend, where this assistant cannot read the cache: use the CPU"
-    return None
 
 
 def _context(bundle: Bundle, metadata: Metadata, wanted: int | None) -> int:

@@ -31,8 +31,7 @@ class Translator:
     """Knows one bundle's own options, of which LiteRT-LM applies only some, and whether an assistant can draft."""
 
     bundled: Options
-    drafting_problem: str | None
-    every_token: int  # the `k` that stands for "top-k off"
+    has_assistant: bool
     vocabulary_size: int
     context: int
 
@@ -51,15 +50,15 @@ class Translator:
             raise lacking("a repetition_penalty below 1")
         if options.speculate not in ("off", "auto", "mtp"):
             raise lacking(f"speculate={options.speculate!r}")
-        if options.speculate == "mtp" and self.drafting_problem:
-            raise UsageError(f"speculate='mtp' {self.drafting_problem}")
+        if options.speculate == "mtp" and not self.has_assistant:
+            raise UsageError("speculate='mtp' needs a bundle with an assistant: convert the model with --drafter")
         if options.json_schema is not None:
             check_schema(json.loads(str(options.json_schema)))
 
     def speculates(self, options: Options) -> bool:
         """LiteRT-LM fails if a draft runs past the end of a grammar."""
         if options.speculate == "auto":
-            return not self.drafting_problem and options.answer_grammar is None
+            return self.has_assistant and options.answer_grammar is None
         return options.speculate == "mtp"
 
     def sampler(self, options: Options) -> Json | None:
@@ -70,7 +69,7 @@ class Translator:
         if not options.temperature:
             return {"top_k": 1, "top_p": 1.0, "temperature": 1.0, "seed": 0}
         is_stored_k = self.bundled.temperature and not self.bundled.top_k
-        top_k = options.top_k or (WIDE_K if is_stored_k else self.every_token)
+        top_k = options.top_k or (WIDE_K if is_stored_k else self.vocabulary_size)
         seed = None if options.seed is None else options.seed % _SEEDS
         return {"top_k": top_k, "top_p": options.top_p, "temperature": options.temperature, "seed": seed}
 

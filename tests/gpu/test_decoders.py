@@ -26,7 +26,7 @@ pytestmark = pytest.mark.gpu
 
 FAMILIES = ["Llama 3.2", "Ministral", "Qwen2.5", "Qwen3", "Gemma 3, scaled", "Phi-4-mini", "SmolLM3", "Granite 4"]
 FAMILIES += ["Gemma 4", "LFM2"]
-# Only the first, which takes a prefill and a decode step: on a busy machine its later ones vary from run to run.
+# Only the first, which takes a prefill and a decode step: the later ones meet its data race.
 OFFICIAL_FIRST_TOKENS = """
 import litert_lm
 from tests.support.litert_lm import bare_engine

@@ -8,17 +8,17 @@ from tests.gpu.compare import last_logits
 from tests.support.checkpoints import PROSE, save_llama
 from tests.support.external import both_forms, externalised
 from tests.support.foreign import assert_gives_recorded_logprobs, fixture
-from tests.support.litert_lm import in_litert_lm
+from tests.support.litert_lm import in_litert_lm, on_litert_lms_gpu
 from tests.support.multimodal import OMNI, all_logprobs, ask, clip, picture
 
 pytestmark = pytest.mark.gpu
 
 
-def assert_same_first_tokens(paths, messages, **settings):
-    """Only a reply's first token is compared, since on a busy machine LiteRT-LM's GPU varies in the later ones."""
+def assert_same_first_tokens(load, paths, messages, **settings):
+    """Only a reply's first token is compared, since the later ones meet the data race of LiteRT-LM's GPU."""
     replies = []
     for path in paths:
-        with in_litert_lm(path, max_tokens=1, **settings) as engine:
+        with load(path, max_tokens=1, **settings) as engine:
             replies.append([engine.conversation().send(message).text for message in messages])
     assert replies[1] == replies[0]
     assert len(set(replies[0])) > 1
@@ -34,7 +34,7 @@ def test_both_runtimes_give_what_they_do_for_the_ordinary_form(tmp_path, quantiz
         with edge.Engine(path, backend="gpu") as engine:
             logits.append(last_logits(engine))
     np.testing.assert_array_equal(logits[1], logits[0])
-    assert_same_first_tokens(paths, PROSE.split()[:12], backend="gpu")
+    assert_same_first_tokens(on_litert_lms_gpu, paths, PROSE.split()[:12])
 
 
 def test_the_encoders_do_too(tmp_path):
@@ -45,7 +45,7 @@ def test_the_encoders_do_too(tmp_path):
             logprobs.append(all_logprobs(ask(engine.conversation(), [picture(), clip(), "Who is there?"])))
     np.testing.assert_array_equal(logprobs[1], logprobs[0])
     messages = [[picture(108, 84, seed), "Who?"] for seed in range(12)]
-    assert_same_first_tokens(paths, messages, vision_backend="gpu")
+    assert_same_first_tokens(in_litert_lm, paths, messages, vision_backend="gpu")
 
 
 def test_googles_export_gives_the_answers_of_transformers(tmp_path):

@@ -50,10 +50,10 @@ def test_litert_lms_signatures_give_the_logits_of_the_cpu(tmp_path, source, conv
 def test_in_litert_lm_a_reply_is_empty_after_a_rewind(source, convert):
     path = convert(source)
     with bare_engine(path) as engine:
-        expected = reply_after_rewinding(engine, kept=40, dropped=0)
+        expected = reply_after_rewinding(engine, kept=20, dropped=0)
     with bare_engine(path, backend=litert_lm.Backend.GPU(gpu_decode_steps_per_sync=1)) as engine:
-        assert not reply_after_rewinding(engine, kept=40, dropped=10)
-        assert reply_after_rewinding(engine, kept=40, dropped=0)[0] == expected[0]
+        assert not reply_after_rewinding(engine, kept=20, dropped=5, on_gpu=True)
+        assert reply_after_rewinding(engine, kept=20, dropped=0, on_gpu=True)[0] == expected[0]
 
 
 def test_in_litert_lm_a_thought_is_dropped(tmp_path, convert):

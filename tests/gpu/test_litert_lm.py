@@ -10,7 +10,7 @@ from tests.support.checkpoints import assert_close, distance, random_ids
 from tests.support.families import save_published
 from tests.support.foreign import as_litert_lm_sees
 from tests.support.gemma3n import save_gemma3n
-from tests.support.litert_lm import bare_engine, in_litert_lm, reply_after_rewinding
+from tests.support.litert_lm import bare_engine, in_litert_lm, on_litert_lms_gpu, reply_after_rewinding
 from tests.support.multimodal import OMNI, clip, picture, save_idefics3
 
 pytestmark = pytest.mark.gpu
@@ -39,7 +39,7 @@ def test_the_audio_adapter_takes_the_buffers_of_an_encoder_on_the_gpu(tmp_path, 
 
 @pytest.mark.parametrize(("name", "context"), [("Llama 3.2", 512), ("Gemma 3", 300)])
 def test_attention_that_stops_at_the_live_length_gives_the_logits_of_the_cpu(tmp_path, convert, name, context):
-    """edge-lm drives the same delegate here, since it gives logits, and LiteRT-LM's replies vary on a busy machine."""
+    """edge-lm drives the same delegate here, since it gives logits, and LiteRT-LM races on long prompts."""
     path = convert(save_published(tmp_path / "source", name), context=512)
     seen = as_litert_lm_sees(path, tmp_path / "seen.litertlm")
     ids = random_ids(context - 1)
@@ -61,7 +61,7 @@ def test_the_live_length_is_exact_in_float16(tmp_path, convert):
 def test_a_second_turn_reads_the_token_that_ended_the_first(convert):
     """The first reply is the end token alone, and the second is one digit."""
     path = convert(OMNI)
-    with edge.Engine(path, threads=1) as desktop, in_litert_lm(path, backend="gpu") as phone:
+    with edge.Engine(path, threads=1) as desktop, on_litert_lms_gpu(path) as phone:
         every_token = set(range(desktop.vocabulary_size))
         ending = {"suppress_tokens": every_token - set(desktop.tokenize("<turn|>"))}
         one_digit = {"suppress_tokens": every_token - set(desktop.tokenize(DIGITS)), "max_tokens": 1}
@@ -90,5 +90,5 @@ def test_a_ring_gives_the_logits_of_the_cpu(tmp_path, convert, precision, most):
 def test_a_reply_is_empty_after_a_rewind_past_the_ring(tmp_path, convert):
     source = save_published(tmp_path / "source", "Gemma 3", num_hidden_layers=3, max_position_embeddings=1024)
     with bare_engine(convert(source, context=1024), backend=litert_lm.Backend.GPU()) as engine:
-        assert reply_after_rewinding(engine, kept=300, dropped=100)
-        assert not reply_after_rewinding(engine, kept=300, dropped=500)
+        assert reply_after_rewinding(engine, kept=360, dropped=100, on_gpu=True)
+        assert not reply_after_rewinding(engine, kept=360, dropped=480, on_gpu=True)

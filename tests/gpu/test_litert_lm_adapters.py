@@ -1,9 +1,9 @@
-"""Adapters on LiteRT-LM's GPU backend. Each reply is one token, as longer ones vary there on a busy machine."""
+"""Adapters on LiteRT-LM's GPU backend. Each reply is one token, as longer ones meet its data race."""
 
 import pytest
 
 from tests.support.families import save_published
-from tests.support.litert_lm import in_litert_lm
+from tests.support.litert_lm import in_litert_lm, on_litert_lms_gpu
 from tests.support.lora import save_strong_adapter
 from tests.support.paths import FIXTURES
 
@@ -25,9 +25,9 @@ def test_replies_are_those_of_the_base_and_of_merged_weights_on_the_cpu(tmp_path
         tuned = first_tokens(merged)
     assert tuned != untuned
     base = convert(source, lora_rank=4)
-    with in_litert_lm(base, backend="gpu") as engine:
+    with on_litert_lms_gpu(base) as engine:
         assert first_tokens(engine, lora=adapter) == tuned
         assert first_tokens(engine) == untuned
     monkeypatch.setattr("edge.bundle.adapter_inputs.read_rank", lambda _: None)  # as an app that names no file
-    with in_litert_lm(base, backend="gpu") as engine:
+    with on_litert_lms_gpu(base) as engine:
         assert first_tokens(engine) == untuned

@@ -7,7 +7,7 @@ import converters
 import edge
 from tests.support.assistants import assert_drafts_as_transformers, learning, save_assistant
 from tests.support.command import edge_json
-from tests.support.litert_lm import bare_engine, in_litert_lm
+from tests.support.litert_lm import bare_engine
 from tests.support.multimodal import OMNI
 
 pytestmark = pytest.mark.gpu
@@ -46,14 +46,15 @@ def test_they_are_accepted_with_fewer_bits(taught, convert, pair, quantize, prec
     assert gpu.conversation().send(QUESTION, **DRAFTS, **REPLY).stats.accepted_tokens >= 4
 
 
-def test_litert_lm_cannot_draft_on_a_gpu_so_it_replies_without_drafts(taught, convert):
+def test_litert_lm_cannot_draft_on_a_gpu_and_replies_without_drafts(taught, convert):
     path = convert(OMNI, drafter=taught)
     app = bare_engine(path, backend=litert_lm.Backend.GPU(), enable_speculative_decoding=True)
     with app, app.create_conversation(max_output_tokens=4) as chat, pytest.raises(RuntimeError):
         chat.send_message(QUESTION)
     settings = edge_json("inspect", path)["litert_lm"]["settings"]
     assert settings["enable_speculative_decoding"] == "True on the cpu, False on a gpu"
-    with edge.Engine(path, threads=1, max_tokens=4) as desktop, in_litert_lm(path, backend="gpu") as phone:
-        assert phone.conversation().send(QUESTION, max_tokens=4).text == desktop.conversation().send(QUESTION).text
-        with pytest.raises(edge.UsageError, match="cannot read the cache"):
-            phone.conversation().send(QUESTION, speculate="mtp")
+    with edge.Engine(path, threads=1, max_tokens=2) as desktop:
+        expected = desktop.conversation().send(QUESTION).text
+    app = bare_engine(path, backend=litert_lm.Backend.GPU(), enable_speculative_decoding=False)
+    with app, app.create_conversation(max_output_tokens=2) as chat:
+        assert str(chat.send_message(QUESTION)) == expected

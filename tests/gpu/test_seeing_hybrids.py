@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.checkpoints import assert_close
-from tests.support.litert_lm import in_litert_lm
+from tests.support.litert_lm import in_litert_lm, on_litert_lms_gpu
 from tests.support.multimodal import all_logprobs, ask, picture
 from tests.support.seeing_hybrids import save_lfm2_vl, save_qwen3_5_vl
 
@@ -22,8 +22,9 @@ def test_pictures_give_the_logits_of_the_cpu_and_its_first_token_in_litert_lm(sa
     assert_close(gpu, cpu)
 
     found = []
-    for backends in ({}, on_gpu):
-        with in_litert_lm(path, **backends, regex="[0-9a-z]", max_tokens=1) as engine:
+    load_for_gpu = on_litert_lms_gpu if decoder == "gpu" else in_litert_lm
+    for load, vision_backend in [(in_litert_lm, "cpu"), (load_for_gpu, "gpu")]:
+        with load(path, vision_backend=vision_backend, regex="[0-9a-z]", max_tokens=1) as engine:
             replies = [engine.conversation().send([picture(200, 60 * seed, seed), "?"]) for seed in range(1, 5)]
         found.append([(reply.text, reply.stats.prefill_tokens) for reply in replies])
     assert found[0] == found[1]

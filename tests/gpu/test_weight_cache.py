@@ -9,7 +9,7 @@ import pytest
 from converters.networks import decoder
 from tests.support.checkpoints import PROSE, assert_close, distance
 from tests.support.families import save_published
-from tests.support.litert_lm import in_litert_lm
+from tests.support.litert_lm import on_litert_lms_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -82,7 +82,7 @@ def test_our_runtime_is_right_for_unpadded_int4_after_its_worker_restarts(unpadd
     def first_tokens(engine):
         return [engine.conversation().send(prompt, max_tokens=1).text for prompt in PROMPTS]
 
-    with in_litert_lm(unpadded, backend="gpu", regex="[a-z]") as engine:
+    with on_litert_lms_gpu(unpadded, regex="[a-z]") as engine:
         expected = first_tokens(engine)
         engine.release()
         assert first_tokens(engine) == expected

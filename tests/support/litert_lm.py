@@ -1,15 +1,30 @@
 """Shorthands for the runtime litert-lm."""
 
 import ctypes
+import itertools
 from pathlib import Path
+from unittest import mock
 
 import litert_lm
 
 import edge
+from edge.litert_lm import model
 
 
 def in_litert_lm(bundle, **settings):
     return edge.Engine(bundle, runtime="litert-lm", threads=1, **settings)
+
+
+def on_litert_lms_gpu(bundle, **settings):
+    """With the decoder on the GPU, which the runtime refuses for its race.
+
+    On one core, that takes three calls of a signature in a row: keep to short prompts and a reply's first two tokens.
+    """
+    on_cpu = model.engine_settings
+    with mock.patch.object(model, "engine_settings", lambda config: on_cpu(config) | {"backend": "gpu"}):
+        engine = in_litert_lm(bundle, **settings)
+    assert engine._model._settings["backend"] == "gpu"
+    return engine
 
 
 def chat_in_litert_lm(bundle, messages, **settings):
@@ -38,14 +53,26 @@ def printable(text):
     return "".join(character for character in text if character.isascii() and character.isalnum())
 
 
-def reply_after_rewinding(engine, *, kept, dropped):
-    """Read two runs of digits in a `bare_engine`, take the second back, and go on. Only the C API can rewind."""
+def reply_after_rewinding(engine, *, kept, dropped, on_gpu=False):
+    """Read two runs of digits in a `bare_engine`, take the second back, and go on. Only the C API can rewind.
+
+    A GPU races when it runs one signature three times in a row. So there long and short prefills take turns, and the
+    reply is one token.
+    """
+
+    def read(digits):
+        lengths = itertools.cycle([100, 20] if on_gpu else [len(digits)])
+        while digits:
+            length = next(lengths)
+            session.run_prefill([digits[:length]])
+            digits = digits[length:]
+
     library = engine._lib
     library.litert_lm_session_rewind_to_step.argtypes = [ctypes.c_void_p, ctypes.c_int]
-    with engine.create_session(apply_prompt_template=False, max_output_tokens=8) as session:
-        session.run_prefill([("31415926" * kept)[:kept]])
+    with engine.create_session(apply_prompt_template=False, max_output_tokens=1 if on_gpu else 8) as session:
+        read(("31415926" * kept)[:kept])
         if dropped:
-            session.run_prefill(["7" * dropped])
+            read("7" * dropped)
             assert library.litert_lm_session_rewind_to_step(session._ptr, kept) == 0
-        session.run_prefill(["2718" * 10])
+        read("2718" * 25)
         return session.run_decode().texts[0]

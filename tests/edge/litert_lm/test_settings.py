@@ -64,6 +64,11 @@ def test_a_setting_of_the_engine(bundle, setting):
         in_litert_lm(bundle, **setting)
 
 
+def test_the_decoder_is_kept_off_the_gpu_where_its_replies_would_be_wrong(bundle):
+    with pytest.raises(edge.UsageError, match=r"data race.*runtime edge"):
+        in_litert_lm(bundle, backend="gpu")
+
+
 def test_what_only_edge_lms_runtime_does(phone, tmp_path):
     for attempt in [
         lambda: phone.conversation(drop_oldest=True),
