@@ -6,7 +6,7 @@ import safetensors.torch
 from converters.families import FAMILIES
 from converters.quantize import RECIPES, ConstantPool
 from converters.sources.checkpoint import Checkpoint
-from tests.support.checkpoints import assert_close, random_ids, reference_logits
+from tests.support.checkpoints import assert_close, needs_transformers, random_ids, reference_logits
 from tests.support.families import save_published
 
 
@@ -36,5 +36,6 @@ def test_gemmas_projection_to_per_layer_inputs_keeps_its_levels_and_its_epsilon(
     resize_weights(source, "per_layer_model_projection.weight", 0.003)
     projection = FAMILIES["gemma3n_text"](Checkpoint(source)).decoder.per_layer.projection
     assert highest_levels(projection).min() > 64
+    needs_transformers("5.21", "fails on an id past Gemma 3n's per-layer table")
     ids = random_ids(20)
     assert_close(load(source).session().logits(ids), reference_logits(source, ids))

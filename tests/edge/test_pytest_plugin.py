@@ -21,7 +21,7 @@ def test_chat(edge_engine, edge_runtime, attempt):
 @pytest.mark.parametrize(("flags", "count"), [([], 4), (["--edge-runtime", "litert-lm"], 2)], ids=["both", "one"])
 def test_each_test_runs_in_each_runtime_and_shares_its_engine(bundle, tmp_path, flags, count):
     (tmp_path / "test_app.py").write_text(f"import pytest\nBUNDLE = {str(bundle)!r}\n{SUITE}")
-    command = [sys.executable, "-m", "pytest", "--verbose", *flags]
+    command = [sys.executable, "-m", "pytest", "--verbose", "--disable-warnings", *flags]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False).stdout
     assert f"{count} passed" in output
     assert output.count("[litert-lm-") == 2

@@ -44,7 +44,8 @@ def _table(rows, random):
     writer = csv.DictWriter(file := io.StringIO(), names, delimiter=random.choice(",;\t|"))
     writer.writeheader()
     for row in rows:
-        writer.writerow({key: cell if isinstance(cell, str) else json.dumps(cell) for key, cell in row.items()})
+        cells = {key: cell if isinstance(cell, str) else json.dumps(cell) for key, cell in row.items()}
+        writer.writerow({key: cell.replace("\0", "") for key, cell in cells.items()})  # Python 3.10 writes no NUL
     return file.getvalue()
 
 

@@ -11,6 +11,7 @@ from tests.support.checkpoints import (
     LLAMA,
     assert_close,
     edit_json,
+    needs_transformers,
     random_ids,
     reference_greedy,
     reference_logits,
@@ -27,6 +28,8 @@ def resave(folder):
 
 @each_family
 def test_logits_are_those_of_transformers_in_the_old_and_the_new_spelling(tmp_path, load, name, caplog):
+    if name == "Gemma 3n":
+        needs_transformers("5.21", "fails on an id past Gemma 3n's per-layer table")
     source = save_published(tmp_path / "source", name)
     ids = random_ids(200)
     engine = load(source)

@@ -14,7 +14,7 @@ from converters.families import FAMILIES
 from converters.sources.checkpoint import Checkpoint
 from tests.support import mobilenet
 from tests.support.agreement import assert_same_chat, short_reply
-from tests.support.checkpoints import assert_close, edit_json, random_ids, reference
+from tests.support.checkpoints import assert_close, edit_json, needs_transformers, random_ids, reference
 from tests.support.families import save_published
 from tests.support.gemma3n import HARD_TOKENS, save_gemma3n, without_timm
 from tests.support.litert_lm import in_litert_lm
@@ -79,6 +79,7 @@ def test_hard_tokens_have_their_own_embeddings_and_the_table_is_still_stored_onc
 
 
 def test_calibration_takes_a_text_through_the_streams_as_transformers_does(tmp_path):
+    needs_transformers("5.21", "fails on an id past Gemma 3n's per-layer table")
     source = save_published(tmp_path / "source", "Gemma 3n", altup_num_inputs=3, altup_correct_scale=False)
     decoder = FAMILIES["gemma3n_text"](Checkpoint(source)).decoder
     ids = np.array(random_ids(40), np.int32)

@@ -5,6 +5,7 @@ import peft
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.numpy import load_file, save_file
 
 import converters
@@ -90,6 +91,8 @@ def test_a_tied_head_that_the_adapter_leaves_alone_is_still_stored_once(tmp_path
     ids=str,
 )
 def test_variants_that_leave_the_base_model_alone_are_merged(tmp_path, load, settings):
+    if "nora" in settings.values() and Version(peft.__version__) < Version("0.22"):
+        pytest.skip("PEFT before 0.22 has no NoRA")
     assert_merged(save_llama(tmp_path / "source", attention_bias=True), tmp_path / "adapter", load, **settings)
 
 
