@@ -95,6 +95,8 @@ def split_pattern(pattern: str) -> Iterator[RegexPart]:
         text = match[0]
         if kind == "end":
             text = r"\Z"  # `$` would also match before a last line break
+        elif text in (r"[^\s\S]", r"[^\S\s]"):
+            text = r"[^\x00-\U0010ffff]"  # `regex` 2025.8 to 2026.9 matches every character with the usual spelling
         elif text in _ASCII_CLASSES:
             text = f"[{_ASCII_CLASSES[text]}]"
         elif kind == "set":

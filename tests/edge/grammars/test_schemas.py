@@ -168,6 +168,7 @@ def test_just_the_valid_values_are_admitted(name):
         (r"^(?=.*A)(?=.*\d).{3,}?$", "Aa1"),  # a password
         (r"a(?!b)|(?=c$)", "abc"),
         (r"(^|,)(a(,|$)){2,3}", "aa,"),
+        (r"a[^\s\S]|b[^\w\W]|c", "abc"),  # sets of no character
         (r"(?i)^(?!a)(?:b$)?$", "aAbB"),
     ],
 )
