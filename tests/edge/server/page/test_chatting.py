@@ -28,7 +28,9 @@ pytestmark = pytest.mark.page
 
 
 def copied(page, index):
-    button(reply(page, index), "Copy").click()
+    copy = button(reply(page, index), "Copy")
+    copy.click()
+    expect(copy.locator(".tick")).to_be_visible()  # until then, the clipboard has what it had
     return pasted(page)
 
 
